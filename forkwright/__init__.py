@@ -1,0 +1,1 @@
+"""Forkwright: a runtime for LLM programs."""

@@ -1,0 +1,1 @@
+"""What programs, the runtime and the server exchange."""

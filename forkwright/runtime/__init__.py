@@ -1,0 +1,1 @@
+"""The engine: sessions, scheduling, generation and models."""
