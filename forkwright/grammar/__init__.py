@@ -1,0 +1,6 @@
+"""Constraints on generated text: JSON Schema, regular expressions, EBNF and choices."""
+
+from forkwright.grammar.compiler import Compiler, Grammar
+from forkwright.protocol.errors import GrammarError
+
+__all__ = ["Compiler", "Grammar", "GrammarError"]

@@ -1,0 +1,1 @@
+"""One matcher interface, and an adapter for each grammar engine."""
