@@ -1,0 +1,106 @@
+"""What a decoder may ask of a back end.
+
+A back end chooses its own types for activations (`Rows`, one for each token of the step) and for weights.
+It may run each operation at once or record it, so a decoder never looks inside them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from forkwright.protocol.step import Runner
+
+Rows = TypeVar("Rows")
+Matrix = TypeVar("Matrix")
+Vector = TypeVar("Vector")
+
+
+class Activation(IntEnum):
+    SILU = 1
+    GELU_TANH = 2
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What the KV pool holds for each token."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention. Consecutive query heads share a KV head."""
+
+    layer: int
+    heads: int
+    scale: float
+    window: int | None = None
+    """How many positions a query sees, its own included."""
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer as checkpoints have it: `weight` is outputs by inputs."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @staticmethod
+    def stack(*parts: "Projection") -> "Projection":
+        """One projection whose outputs are those of `parts`, side by side."""
+        biases = [part.bias for part in parts if part.bias is not None]
+        return Projection(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+
+
+class Kernels(Protocol[Rows, Matrix, Vector]):
+    page_bytes: int
+    """The memory that one KV page takes, over all layers."""
+
+    def vector(self, values: Tensor) -> Vector:
+        """Keep a copy of `values`."""
+
+    def matrix(self, projection: Projection) -> Matrix:
+        """Keep a copy of a projection, for `linear`."""
+
+    def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
+        """Keep a copy of two projections, for `gated`."""
+
+    def vocabulary_matrix(self, weight: Tensor) -> Matrix:
+        """Keep a copy of a table with one line for each token, for `embed`, `logits` or both."""
+
+    def embed(self, table: Matrix) -> Rows:
+        """Look up the step's tokens."""
+
+    def rotation(self, frequencies: Vector, scale: float) -> Rows:
+        """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`."""
+
+    def norm(self, rows: Rows, weight: Vector, epsilon: float) -> Rows:
+        """RMSNorm."""
+
+    def linear(self, rows: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
+        """Project `rows`, and add `residual`."""
+
+    def gated(self, rows: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """`activation(gate(rows)) * up(rows)`."""
+
+    def rotate_and_store(self, projected: Rows, rotation: Rows, attention: Attention) -> Rows:
+        """Given queries, keys and values side by side: apply RoPE, write the pages, return the queries."""
+
+    def attend(self, queries: Rows, attention: Attention) -> Rows:
+        """Causal attention over each row's pages."""
+
+    def keep_logit_rows(self, rows: Rows) -> Rows:
+        """Drop the rows that need no logits."""
+
+    def logits(self, rows: Rows, table: Matrix) -> Rows:
+        """Score the vocabulary. A back end may leave out scores that no question can depend on."""
+
+    def runner(self, forward: Callable[[], Rows], page_count: int) -> Runner:
+        """Make a pool, and a runner that computes each step's logits by `forward`."""

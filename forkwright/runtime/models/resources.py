@@ -1,0 +1,65 @@
+"""How much of the machine this process may use. In a container that is less than the machine has."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# The limit, the usage, and the statistic that counts file cache which the kernel would give up.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that can still be taken."""
+    room = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        statistics = _words(group / "memory.stat")
+        counts = dict(zip(statistics[::2], statistics[1::2], strict=False))
+        for limit_file, usage_file, cache_names in _MEMORY_FILES:
+            limit, usage = _numbers(group / limit_file), _numbers(group / usage_file)
+            if limit and usage:
+                room.append(limit[0] - usage[0] + sum(int(counts.get(name, 0)) for name in cache_names))
+    return max(0, min(room))
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """The threads worth running. Two on one physical core would only share its vector units."""
+    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        cores.append(len(os.sched_getaffinity(0)))
+    for group in _control_groups(root, "cpu"):
+        match _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+            case [quota, period]:
+                cores.append(math.ceil(quota / period))
+    return min(cores)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroups, of either version, and their ancestors, whose limits bind it too."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The files' numbers, without "max" and -1, which both mean that there is no limit."""
+    return [int(word) for path in paths for word in _words(path) if word.isdigit()]
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
