@@ -1,6 +1,10 @@
 import os
+from pydoc_data.topics import topics
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+import forkwright as fw
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -8,3 +12,52 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_name():
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def shared_runtime(model_name):
+    with fw.Runtime(model_name, device="cpu", kv_cache_tokens=32768) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def runtime(shared_runtime):
+    """Every test that uses it also checks that no page is left held, however its programs ended."""
+    yield shared_runtime
+    assert shared_runtime.stats().pages_in_use == 0
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model_name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model_name)
+
+
+@pytest.fixture(scope="session")
+def oracle(model_name):
+    """From token ids to transformers' log-probabilities, in fp32, at every position."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def logprobs(ids):
+        return model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+    return logprobs
+
+
+@pytest.fixture(scope="session")
+def prose(tokenizer):
+    """English text of about a given number of tokens."""
+    ids = tokenizer.encode(
+        " ".join(topics["execmodel"].split() + topics["naming"].split() + topics["class"].split())
+    )
+    return lambda length, start=0: tokenizer.decode(ids[start : start + length])

@@ -17,6 +17,12 @@ class ContextLengthError(InputError):
     """The work can never fit in the model's context or in the KV pool."""
 
 
+class UnknownVariableError(Error, KeyError):
+    """A program read a name that nothing was generated under."""
+
+    __str__ = Exception.__str__
+
+
 class ModelError(Error):
     """A model cannot be found, read or run."""
 

@@ -38,7 +38,7 @@ class StepPlan(msgspec.Struct, array_like=True):
 
 
 class Draw(msgspec.Struct):
-    """How to choose a token, in this order: repetition penalty, bias, mask, temperature, top-k, top-p, min-p."""
+    """Applied in this order: repetition penalty, bias, mask, temperature, top-k, top-p, min-p."""
 
     key: int
     """64 random bits. With the logits they decide the token, whatever else is in the step."""

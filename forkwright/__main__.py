@@ -1,0 +1,3 @@
+from forkwright.cli import main
+
+main()

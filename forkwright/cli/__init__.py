@@ -1,0 +1,25 @@
+"""The `forkwright` command. Each command imports what it needs only when it runs, so that help is instant."""
+
+import sys
+
+import typer
+
+from forkwright.cli.bench.command import bench
+from forkwright.cli.demo import demo
+from forkwright.protocol.errors import Error
+
+app = typer.Typer(
+    help="A runtime for LLM programs: fork, join, call tools and return typed values.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except Error as error:
+        sys.exit(f"forkwright: {error}")

@@ -1,0 +1,56 @@
+"""Scripts as Forkwright programs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import forkwright as fw
+from forkwright.cli.bench.figures import Timing
+from forkwright.cli.bench.workloads import SAMPLING, Ask, Script
+
+Timings = dict[str | None, Timing]
+
+
+class InProcess:
+    name = "forkwright"
+
+    def __init__(self, model: str, quantize: str | None) -> None:
+        self._runtime = fw.Runtime(model, quantize=quantize)
+
+    def run(self, scripts: list[Script]) -> list[Timing] | None:
+        with ThreadPoolExecutor(len(scripts)) as pool:
+            return [timing for timings in pool.map(self._follow, scripts) for timing in timings]
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    def _follow(self, script: Script) -> list[Timing]:
+        timings: Timings = {}
+        for event in self._runtime.stream(_play(script, timings), logprobs=False):
+            if event.kind == "text":
+                timings[event.name].mark()
+        return list(timings.values())
+
+
+@fw.program
+def _play(s: fw.State, script: Script, timings: Timings) -> None:
+    if script.system:
+        s += fw.system(script.system)
+    for number, stage in enumerate(script.stages):
+        names = [f"{number}.{index}" for index in range(len(stage))]
+        branches = s.fork(len(stage)) if len(stage) > 1 else [s]
+        for branch, name, ask in zip(branches, names, stage, strict=True):
+            timings[name] = Timing()
+            _ask(branch, name, ask)
+        for branch, name in zip(branches, names, strict=True):
+            details = branch.details(name)
+            timings[name].prompt_tokens = details.usage.prompt_tokens
+            timings[name].output_tokens = details.usage.generated_tokens
+            if branch is not s:
+                s += f"\n{details.text}"
+
+
+def _ask(s: fw.State, name: str, ask: Ask) -> None:
+    if ask.schema:
+        s += fw.user(ask.text)
+        s += fw.assistant(fw.gen(name, schema=ask.schema, max_tokens=ask.max_tokens, temperature=0))
+    else:
+        s += ask.text + fw.gen(name, max_tokens=ask.max_tokens, **SAMPLING)

@@ -1,0 +1,101 @@
+"""Workloads as data, so that every target runs the same ones in its own best way."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
+"""For free text. Ignoring the end token makes every target write the same number of tokens."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """With a schema, a user's turn and a greedy answer; without, plain text and its continuation."""
+
+    text: str
+    max_tokens: int
+    schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Script:
+    """One program. A stage of several asks is a fork, whose answers are joined onto the trunk."""
+
+    stages: list[list[Ask]]
+    system: str | None = None
+
+
+Workload = Callable[[random.Random], list[Script]]
+
+
+def solo(rng: random.Random) -> list[Script]:
+    """One stream: 200 words in, 128 tokens out."""
+    return [Script([[Ask(_prose(rng, 200), 128)]])]
+
+
+def shared(rng: random.Random) -> list[Script]:
+    """32 requests that share about 1,000 tokens, with 32 tokens out."""
+    prefix = _prose(rng, 900)
+    return [Script([[Ask(f"{prefix}\n{_prose(rng, 12)}", 32)]]) for _ in range(32)]
+
+
+def batch(rng: random.Random) -> list[Script]:
+    """32 unrelated requests: 60 words in, 48 tokens out."""
+    return [Script([[Ask(_prose(rng, 60), 48)]]) for _ in range(32)]
+
+
+def tree(rng: random.Random) -> list[Script]:
+    """3 programs that read 500 words, fork eight ways, join and conclude."""
+    views = [Ask(f"\nView {number}:", 32) for number in range(8)]
+    return [
+        Script([[Ask(f"{_prose(rng, 500)}\nPlan:", 16)], views, [Ask("\nIn sum:", 24)]]) for _ in range(3)
+    ]
+
+
+def extract(rng: random.Random) -> list[Script]:
+    """16 passages under one instruction, each to a JSON record."""
+    system = f"{_prose(rng, 200)}\nDescribe the passage as JSON."
+    return [Script([[Ask(_prose(rng, 50), 200, _DESCRIPTION)]], system) for _ in range(16)]
+
+
+def agent(rng: random.Random) -> list[Script]:
+    """8 conversations under one long system prompt, of four JSON answers each."""
+    system = f"{_prose(rng, 500)}\nLook things up, as JSON."
+    return [Script([[Ask(_prose(rng, 30), 100, _LOOKUP)] for _ in range(4)], system) for _ in range(8)]
+
+
+WORKLOADS: dict[str, Workload] = {work.__name__: work for work in (solo, shared, batch, tree, extract, agent)}
+
+
+def _record(**fields: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+_DESCRIPTION = _record(
+    main_subject={"type": "string", "maxLength": 30},
+    intended_reader={"enum": ["beginner", "practitioner", "specialist"]},
+    contains_example={"type": "boolean"},
+    difficulty_rating={"type": "integer", "minimum": 1, "maximum": 10},
+)
+_LOOKUP = _record(
+    source={"enum": ["glossary", "reference_manual"]},
+    query={"type": "string", "maxLength": 20},
+    result_count={"type": "integer", "minimum": 1, "maximum": 9},
+)
+
+
+def _prose(rng: random.Random, length: int) -> str:
+    """It opens with a random number, so that no cache has seen it."""
+    words = _words()
+    start = rng.randrange(len(words) - length)
+    return " ".join([str(rng.randrange(10**5)), *words[start : start + length]])
+
+
+@cache
+def _words() -> list[str]:
+    """Real English that every Python has: the language reference."""
+    from pydoc_data.topics import topics
+
+    return [word for text in topics.values() for word in text.split() if word.strip(".,").isalpha()]

@@ -1,0 +1,17 @@
+"""`forkwright demo`."""
+
+from typing import Annotated
+
+import typer
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def demo(
+    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEMO_MODEL,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same run.")] = 1,
+) -> None:
+    """Run a fork/join program with typed output, and say what sharing saved."""
+    from forkwright.cli.review import show_review
+
+    show_review(model, seed)

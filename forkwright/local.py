@@ -1,0 +1,65 @@
+"""`Runtime`: programs joined to an engine in the same process."""
+
+import atexit
+from pathlib import Path
+
+from forkwright.programs.client import Client
+from forkwright.runtime.backend import LocalBackend
+from forkwright.runtime.host import Host
+from forkwright.runtime.options import Options
+
+
+class Runtime(Client):
+    """Loads a model, from the hub or a folder, and runs programs on it.
+
+    Args:
+        device: A torch device. By default, the best one present.
+        kv_cache_tokens: The size of the KV pool. By default it follows from the memory available.
+        kv_cache_dtype: "int8" halves the pool's memory.
+        max_context: A limit on context below the model's own.
+        step_tokens: The most tokens in one step. Fewer make streams smoother beside long prompts.
+        prefix_cache: Whether programs share pages with each other. A program's forks always do.
+        fast_forward: Whether text that a grammar dictates skips sampling.
+        grammar_engine: "auto", "llguidance", "xgrammar" or "outlines".
+        quantize: "int8" or "int4", to quantize the weights as they load.
+        kernels: "reference" for the plain torch kernels, which are slow and simple.
+        threads: How many threads the CPU kernels use. By default, one for each core.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        device: str | None = None,
+        kv_cache_tokens: int | None = None,
+        kv_cache_dtype: str | None = None,
+        max_context: int | None = None,
+        step_tokens: int = Options.step_tokens,
+        prefix_cache: bool = True,
+        fast_forward: bool = True,
+        grammar_engine: str = "auto",
+        quantize: str | None = None,
+        kernels: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        options = Options(
+            device=device,
+            kv_cache_tokens=kv_cache_tokens,
+            kv_cache_dtype=kv_cache_dtype,
+            max_context=max_context,
+            step_tokens=step_tokens,
+            prefix_cache=prefix_cache,
+            fast_forward=fast_forward,
+            grammar_engine=grammar_engine,
+            quantize=quantize,
+            kernels=kernels,
+            threads=threads,
+        )
+        backend = LocalBackend(Host(model, options))
+        super().__init__(backend)
+        # The engine's thread must not be in the middle of a step when the interpreter goes.
+        atexit.register(backend.close)
+
+    def close(self) -> None:
+        atexit.unregister(self._backend.close)
+        super().close()

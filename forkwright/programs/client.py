@@ -1,0 +1,91 @@
+"""The ways to run a program, on any back end."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar, Unpack
+
+from forkwright.programs import streaming
+from forkwright.programs.execution import Execution, Visit
+from forkwright.programs.mapping import Mapping
+from forkwright.programs.program import Call
+from forkwright.programs.results import Event, Result
+from forkwright.programs.settings import RunArguments, Settings
+from forkwright.programs.state import State
+from forkwright.programs.threads import in_thread
+from forkwright.protocol.backend import Backend
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.events import Stats
+
+T = TypeVar("T")
+
+
+class Client:
+    """Safe to share between threads. Programs that run at the same time share steps and pages."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await in_thread(self.close)
+
+    def run(self, call: Call[T], **arguments: Unpack[RunArguments]) -> Result[T]:
+        """Run a program to its end. However it ends, its pages are free on return."""
+        return Execution(self._backend, call, Settings.of(arguments)).run()
+
+    async def arun(self, call: Call[T], **arguments: Unpack[RunArguments]) -> Result[T]:
+        return await Execution(self._backend, call, Settings.of(arguments)).arun()
+
+    def stream(self, call: Call[Any], **arguments: Unpack[RunArguments]) -> Generator[Event, None, None]:
+        """Yield events as the program runs, and its `Result` last. Closing the stream cancels the program."""
+        return streaming.stream(self._backend, call, Settings.of(arguments, stream=True))
+
+    def astream(self, call: Call[Any], **arguments: Unpack[RunArguments]) -> AsyncGenerator[Event, None]:
+        return streaming.astream(self._backend, call, Settings.of(arguments, stream=True))
+
+    def map(
+        self, calls: Iterable[Call[T]], *, concurrency: int = 64, **arguments: Unpack[RunArguments]
+    ) -> Generator[Result[T], None, None]:
+        """Run many programs, reading `calls` lazily and yielding in order. A failed item has an `error`."""
+        return self._mapping(concurrency, arguments).results(calls, 0)
+
+    async def amap(
+        self, calls: Iterable[Call[T]], *, concurrency: int = 64, **arguments: Unpack[RunArguments]
+    ) -> AsyncGenerator[Result[T], None]:
+        mapping = self._mapping(concurrency, arguments)
+        results = mapping.results(calls, 0)
+        try:
+            while result := await in_thread(lambda: next(results, None)):
+                yield result
+        finally:
+            mapping.cancel()
+
+    @contextmanager
+    def state(self, **arguments: Unpack[RunArguments]) -> Iterator[State]:
+        """A state outside any program, for chats and notebooks."""
+        visit = Visit(self._backend, Settings.of(arguments))
+        try:
+            yield visit.state
+            visit.trunk.ledger.raise_unread()
+        finally:
+            visit.end()
+
+    def stats(self) -> Stats:
+        return self._backend.stats()
+
+    def close(self) -> None:
+        """Cancel what is running, and let go of the back end."""
+        self._backend.close()
+
+    def _mapping(self, concurrency: int, arguments: RunArguments) -> Mapping[Any]:
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise InputError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
+        return Mapping(self._backend, Settings.of(arguments), concurrency)

@@ -1,0 +1,130 @@
+"""What can be added to a state: text, role blocks and model calls."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal, Unpack
+
+from forkwright.programs.shapes import Shape, shape_of
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.operations import Constraint, Ebnf, JsonSchema, Regex, Role
+from forkwright.protocol.sampling import Sampling, SamplingArguments
+
+
+class Part:
+    """Parts and strings join with `+`."""
+
+    def __add__(self, other: "Part | str") -> "Part":
+        return Parts((self, other))
+
+    def __radd__(self, other: str) -> "Part":
+        return Parts((other, self))
+
+    def __format__(self, specification: str) -> str:
+        raise InputError('A model call cannot go inside an f-string: write fw.assistant("text", fw.gen(...))')
+
+
+@dataclass(frozen=True)
+class Parts(Part):
+    parts: tuple[Part | str, ...]
+
+
+@dataclass(frozen=True)
+class Turn(Part):
+    role: Role
+    parts: tuple[Part | str, ...]
+
+
+@dataclass(frozen=True)
+class Gen(Part):
+    name: str | None
+    sampling: Sampling
+    constraint: Constraint | None
+    shape: Shape | None
+    on_budget: Literal["error", "close"]
+
+
+@dataclass(frozen=True)
+class Select(Part):
+    name: str | None
+    options: tuple[str, ...]
+    terminator: str | None
+
+
+def system(*parts: Part | str) -> Part:
+    """A system turn in the model's chat template."""
+    return Turn("system", parts)
+
+
+def user(*parts: Part | str) -> Part:
+    """A user turn in the model's chat template."""
+    return Turn("user", parts)
+
+
+def assistant(*parts: Part | str) -> Part:
+    """An assistant turn in the model's chat template."""
+    return Turn("assistant", parts)
+
+
+def gen(
+    name: str | None = None,
+    *,
+    schema: Any = None,
+    regex: Any = None,
+    grammar: str | None = None,
+    on_budget: Literal["error", "close"] = "error",
+    **sampling: Unpack[SamplingArguments],
+) -> Part:
+    """Generate text, or a value that satisfies one of `schema`, `regex` and `grammar`.
+
+    `schema` is a JSON Schema or a type, `regex` a pattern or an Outlines term, and `grammar` EBNF.
+    A value that outgrows `max_tokens` is an error, unless `on_budget="close"` steers it to an end in time.
+    """
+    _check_name(name)
+    if sum(given is not None for given in (schema, regex, grammar)) > 1:
+        raise InputError("gen takes only one of schema, regex and grammar")
+    if on_budget not in ("error", "close"):
+        raise InputError(f"on_budget must be 'error' or 'close', not {on_budget!r}")
+    shape = None if schema is None else shape_of(schema)
+    constraint = JsonSchema(shape.schema) if shape else _text_constraint(regex, grammar)
+    return Gen(name, Sampling.of(sampling), constraint, shape, on_budget)
+
+
+def select(name: str | None, options: Iterable[str], *, terminator: str | None = None) -> Part:
+    """Choose the most probable option.
+
+    Each is scored through the terminator, which is not appended: by default the end of the turn inside a
+    role, and a newline outside one.
+    """
+    _check_name(name)
+    listed = tuple(options)
+    if isinstance(options, str) or not all(isinstance(option, str) for option in listed):
+        raise InputError(f"select's options must be a list of strings, not {options!r:.60}")
+    if not isinstance(terminator, str | None):
+        raise InputError(f"select's terminator must be a string, not {terminator!r:.60}")
+    return Select(name, listed, terminator)
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str | None):
+        raise InputError(f"A variable's name must be a string, not {name!r:.60}")
+
+
+def _text_constraint(regex: Any, grammar: object) -> Constraint | None:
+    if regex is not None:
+        return Regex(_pattern(regex))
+    if not isinstance(grammar, str | None):
+        raise InputError(f"grammar must be a string of EBNF, not {grammar!r:.60}")
+    return None if grammar is None else Ebnf(grammar)
+
+
+def _pattern(regex: Any) -> str:
+    if isinstance(regex, str):
+        return regex
+    if isinstance(regex, re.Pattern) and isinstance(regex.pattern, str):
+        flags = "".join(letter for letter in "aimsx" if regex.flags & getattr(re, letter.upper()))
+        return f"(?{flags}){regex.pattern}" if flags else regex.pattern
+    if type(regex).__module__.startswith("outlines."):  # So Outlines is installed.
+        return str(import_module("outlines.types.dsl").to_regex(regex))
+    raise InputError(f"regex must be a pattern or an Outlines term, not {regex!r:.60}")

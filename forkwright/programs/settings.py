@@ -1,0 +1,47 @@
+"""The keyword arguments that every way of running a program takes."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.operations import SessionOptions
+from forkwright.protocol.sampling import Sampling, SamplingArguments
+
+_SESSION_ARGUMENTS = ("adapter", "cache_salt", "priority")
+
+
+class RunArguments(SamplingArguments, total=False):
+    """Sampling arguments are defaults for each `gen` of the program."""
+
+    timeout: float | None
+    adapter: str | None
+    cache_salt: str | None
+    priority: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    session: SessionOptions
+    timeout: float | None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], stream: bool = False) -> "Settings":
+        sampling = {"logprobs": True, **arguments}
+        timeout = sampling.pop("timeout", None)
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < threading.TIMEOUT_MAX
+        ):
+            raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        given = {name: sampling.pop(name) for name in _SESSION_ARGUMENTS if name in sampling}
+        try:
+            session = msgspec.convert(given, SessionOptions)
+        except msgspec.ValidationError as error:
+            raise InputError(f"Bad argument: {error}") from None
+        return cls(msgspec.structs.replace(session, defaults=Sampling.of(sampling), stream=stream), timeout)
+
+    def at(self, index: int) -> "Settings":
+        return Settings(msgspec.structs.replace(self.session, index=index), self.timeout)

@@ -1,0 +1,80 @@
+"""Running a program as a stream of events."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from forkwright.programs.execution import Execution
+from forkwright.programs.link import Reply
+from forkwright.programs.partial import partial_value
+from forkwright.programs.program import Call
+from forkwright.programs.results import Event
+from forkwright.programs.settings import Settings
+from forkwright.programs.threads import spawn
+from forkwright.protocol.backend import Backend
+from forkwright.protocol.events import Delta
+
+News = tuple[Reply, Delta | None]
+
+
+class Narrator:
+    """Makes events of the link's news. It runs where the stream is read, since parsing takes time."""
+
+    def __init__(self) -> None:
+        self._texts: dict[Reply, str] = {}
+
+    def tell(self, reply: Reply, delta: Delta | None) -> list[Event]:
+        if delta is not None:
+            return self._text(reply, delta.text)
+        told = len(self._texts.get(reply, ""))
+        events = self._text(reply, reply.future.result().text[told:])
+        self._texts.pop(reply, None)
+        if reply.has_value():
+            events.append(Event(kind="value", branch=reply.path, name=reply.name, value=reply.value()))
+        return events
+
+    def _text(self, reply: Reply, text: str) -> list[Event]:
+        if not text:
+            return []
+        so_far = self._texts[reply] = self._texts.get(reply, "") + text
+        value = partial_value(so_far, reply.shape.annotation) if reply.shape else None
+        return [Event(kind="text", branch=reply.path, name=reply.name, text=text, value=value)]
+
+
+def stream(backend: Backend, call: Call[Any], settings: Settings) -> Generator[Event, None, None]:
+    news: SimpleQueue[News | None] = SimpleQueue()
+    execution = Execution(backend, call, settings, lambda *item: news.put(item))
+    try:
+        running = spawn(lambda: execution.run(detached=True))
+        running.add_done_callback(lambda _: news.put(None))
+        narrator = Narrator()
+        while item := news.get():
+            yield from narrator.tell(*item)
+        yield running.result()
+    finally:
+        execution.cancel()
+        execution.end()
+
+
+async def astream(backend: Backend, call: Call[Any], settings: Settings) -> AsyncGenerator[Event, None]:
+    loop = asyncio.get_running_loop()
+    news: asyncio.Queue[News | None] = asyncio.Queue()
+
+    def watch(reply: Reply, delta: Delta | None) -> None:
+        with suppress(RuntimeError):  # The reader's loop has closed.
+            loop.call_soon_threadsafe(news.put_nowait, (reply, delta))
+
+    execution = Execution(backend, call, settings, watch)
+    running = asyncio.create_task(execution.arun())
+    running.add_done_callback(lambda _: news.put_nowait(None))
+    try:
+        narrator = Narrator()
+        while item := await news.get():
+            for event in narrator.tell(*item):
+                yield event
+        yield running.result()
+    finally:
+        execution.cancel()
+        await asyncio.gather(running, return_exceptions=True)

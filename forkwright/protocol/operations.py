@@ -1,0 +1,136 @@
+"""What a program asks of an engine.
+
+A session starts with state 0. Each state performs its own operations in order, and states run side by
+side. The sender numbers new states and requests; every `Request` gets one `Done` or `Failed` event.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from forkwright.protocol.sampling import Sampling
+
+MAX_FORK_WIDTH = 4096
+MAX_OPEN_STATES = 16384
+MAX_OPTIONS = 4096
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class _Tagged(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, forbid_unknown_fields=True):
+    pass
+
+
+class JsonSchema(_Tagged, frozen=True):
+    schema: dict[str, Any] | bool
+
+
+class Regex(_Tagged, frozen=True):
+    pattern: str
+
+
+class Ebnf(_Tagged, frozen=True):
+    text: str
+
+
+class Choice(_Tagged, frozen=True):
+    options: tuple[str, ...]
+
+
+Constraint = JsonSchema | Regex | Ebnf | Choice
+
+
+class _OnState(_Tagged, frozen=True):
+    state: int
+
+
+class Request(_OnState, frozen=True):
+    id: int
+
+
+class Append(_OnState, frozen=True):
+    text: str
+    raw: bool = False
+    """Read control tokens' text as control tokens. Only for prompts that a client has templated itself."""
+
+
+class AppendTokens(_OnState, frozen=True):
+    token_ids: tuple[int, ...]
+
+
+class BeginTurn(_OnState, frozen=True):
+    """Open a turn, ending the one that is open."""
+
+    role: Role
+
+
+class EndTurn(_OnState, frozen=True):
+    pass
+
+
+class Generate(Request, frozen=True):
+    sampling: Sampling = Sampling()
+    constraint: Constraint | None = None
+    on_budget: Literal["error", "close", "cut"] = "error"
+    """What becomes of a constrained value that outgrows `max_tokens`."""
+
+
+class Select(Request, frozen=True):
+    options: tuple[str, ...]
+    terminator: str | None = None
+
+
+class Describe(Request, frozen=True):
+    """Ask for the context so far."""
+
+
+class Fork(_OnState, frozen=True):
+    branches: tuple[int, ...]
+
+
+class Offer(Request, frozen=True):
+    """Hand the context at this point to the state that adopts this request."""
+
+
+class Adopt(_OnState, frozen=True):
+    """Wait for an `Offer`, which may be sent later, and continue from its context."""
+
+    offer: int
+
+
+class Resume(_OnState, frozen=True):
+    """After a failure a state refuses requests, whose context would lack a value, until told to go on."""
+
+    cause: int
+
+
+class Close(_OnState, frozen=True):
+    """Unlike the others this does not wait its turn: it cancels what the state has yet to do."""
+
+
+Operation = (
+    Append
+    | AppendTokens
+    | BeginTurn
+    | EndTurn
+    | Generate
+    | Select
+    | Describe
+    | Fork
+    | Offer
+    | Adopt
+    | Resume
+    | Close
+)
+
+
+class SessionOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    defaults: Sampling = Sampling()
+    index: int = 0
+    """The program's place in a `map`. With the seed and the fork path, it keys the random numbers."""
+    stream: bool = False
+    """Whether `Started` and `Delta` events are wanted."""
+    adapter: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    """Lower goes first."""

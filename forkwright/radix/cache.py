@@ -1,0 +1,151 @@
+"""Sequences' views of shared pages: reuse, copy-on-write and eviction."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from forkwright.protocol.step import PAGE_TOKENS
+from forkwright.radix.pool import PagePool
+from forkwright.radix.tree import Match, Namespace, Node, RadixTree
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    """One sequence's pages, a reference to each. The first `length` positions are computed."""
+
+    namespace: Namespace
+    nodes: list[Node] = field(default_factory=list)
+    length: int = 0
+    claim: Node | None = None
+    """The partial page that the current step appends to in place."""
+    source: Node | None = None
+    """The partial page that the current step copies; held so that nothing overwrites it meanwhile."""
+
+    @property
+    def pages(self) -> list[int]:
+        return [node.page for node in self.nodes]
+
+
+class RadixCache:
+    """A step first `reserve`s slots, then `commit`s the tokens it keeps. Committed slots never change."""
+
+    def __init__(self, page_count: int) -> None:
+        self._pool = PagePool(page_count)
+        self._tree = RadixTree()
+        # A table holds a whole path and lets go of it from the far end, so the oldest entry is a leaf.
+        self._unused: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def pages_total(self) -> int:
+        return self._pool.size
+
+    @property
+    def pages_cached(self) -> int:
+        return len(self._unused)
+
+    @property
+    def pages_available(self) -> int:
+        return self._pool.free_count + len(self._unused)
+
+    @property
+    def pages_in_use(self) -> int:
+        return self.pages_total - self.pages_available
+
+    def match(self, namespace: Namespace, tokens: list[int], limit: int) -> Match:
+        return self._tree.match(namespace, tokens, limit)
+
+    def acquire(self, namespace: Namespace, match: Match) -> PageTable:
+        for node in match.nodes:
+            self._retain(node)
+        return PageTable(namespace, list(match.nodes), match.length)
+
+    def pages_needed(self, table: PageTable, length: int) -> int:
+        """How many available pages `reserve` would take."""
+        return pages_for(length) - len(table.nodes) + self._must_copy(table)
+
+    def reserve(self, table: PageTable, length: int) -> tuple[int, int] | None:
+        """Make the slots up to `length` writable. Returns the page copy that must come first, if any."""
+        copy = None
+        if self._must_copy(table):
+            table.source, table.nodes[-1] = table.nodes[-1], self._allocate()
+            copy = table.source.page, table.nodes[-1].page
+        elif self._partial_page(table):
+            table.claim = table.nodes[-1]
+            table.claim.claimed = True
+        while len(table.nodes) < pages_for(length):
+            table.nodes.append(self._allocate())
+        return copy
+
+    def commit(self, table: PageTable, tokens: list[int], length: int) -> None:
+        """End a step with `tokens[:length]` computed. A shorter length than before is a rewind."""
+        if length > table.length or table.source:
+            for index in range(table.length // PAGE_TOKENS, pages_for(length)):
+                start = index * PAGE_TOKENS
+                self._publish(table, index, tuple(tokens[start : min(start + PAGE_TOKENS, length)]))
+        self._shorten(table, length)
+
+    def release(self, table: PageTable) -> None:
+        """Let go of every page, in whatever state the table is. Harmless to repeat."""
+        self._shorten(table, 0)
+
+    def forget(self, namespace: Namespace) -> None:
+        """Free the cached pages of a namespace that no table uses any longer."""
+        for node in reversed(list(self._tree.descendants(namespace))):
+            del self._unused[node]
+            self._free(node)
+
+    def _partial_page(self, table: PageTable) -> Node | None:
+        """The page that the next position falls in, if it is begun and not reserved already."""
+        if table.length % PAGE_TOKENS == 0 or table.claim or table.source:
+            return None
+        return table.nodes[-1]
+
+    def _must_copy(self, table: PageTable) -> bool:
+        node = self._partial_page(table)
+        return node is not None and (node.claimed or len(node.tokens) != table.length % PAGE_TOKENS)
+
+    def _publish(self, table: PageTable, index: int, tokens: tuple[int, ...]) -> None:
+        node = table.nodes[index]
+        parent = table.nodes[index - 1] if index else table.namespace
+        twin, shared = self._tree.closest(parent, tokens) if len(tokens) == PAGE_TOKENS else (None, 0)
+        if twin and shared == PAGE_TOKENS:
+            # Two equal full pages would split their descendants between them, and hide half from a match.
+            self._retain(twin)
+            table.nodes[index] = twin
+            self._release(node)
+        else:
+            self._tree.write(node, parent, tokens)
+
+    def _shorten(self, table: PageTable, length: int) -> None:
+        if table.claim:
+            table.claim.claimed = False
+        if table.source:
+            self._release(table.source)
+        table.claim = table.source = None
+        while len(table.nodes) > pages_for(length):
+            self._release(table.nodes.pop())
+        table.length = length
+
+    def _allocate(self) -> Node:
+        if not self._pool.free_count:
+            self._free(self._unused.popitem(last=False)[0])
+        return Node(self._pool.allocate())
+
+    def _retain(self, node: Node) -> None:
+        self._pool.retain(node.page)
+        self._unused.pop(node, None)
+
+    def _release(self, node: Node) -> None:
+        if not self._pool.release(node.page):
+            return
+        if node.parent is None:
+            self._free(node)
+        else:
+            self._unused[node] = None
+
+    def _free(self, node: Node) -> None:
+        self._tree.remove(node)
+        self._pool.free(node.page)

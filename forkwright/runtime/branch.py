@@ -1,0 +1,151 @@
+"""One state of a program on the engine's side: a transcript, and a task that works through its operations."""
+
+import asyncio
+import logging
+from collections import deque
+from typing import NamedTuple
+
+from forkwright.protocol import operations as ops
+from forkwright.protocol.errors import Error, Failure, InputError
+from forkwright.protocol.events import Context, Details, Done, Failed
+from forkwright.runtime.calls import Caller, Scope
+from forkwright.runtime.text.transcript import Text, Tokens, Transcript
+
+logger = logging.getLogger("forkwright")
+
+NO_REQUEST = -1
+"""The cause of a failure in an operation that has no number."""
+
+
+class Fault(NamedTuple):
+    failure: Failure
+    cause: int
+
+
+class Snapshot(NamedTuple):
+    """What a fork or an adoption hands over. The pages follow by themselves, through the radix tree."""
+
+    transcript: Transcript
+    fault: Fault | None
+
+
+class Step(NamedTuple):
+    operation: ops.Operation
+    handover: "asyncio.Future[Snapshot] | None" = None
+    """What a `Fork` or an `Offer` fills, and an `Adopt` waits for."""
+
+    def hand_over(self, snapshot: Snapshot) -> None:
+        if self.handover and not isinstance(self.operation, ops.Adopt) and not self.handover.done():
+            self.handover.set_result(snapshot)
+
+    def refuse(self, scope: Scope, fault: Fault) -> None:
+        self.hand_over(Snapshot(Transcript(), fault))
+        if isinstance(self.operation, ops.Request):
+            scope.listener(Failed(self.operation.id, *fault))
+
+
+class Branch:
+    def __init__(self, scope: Scope, path: tuple[int, ...]) -> None:
+        self._scope = scope
+        self._caller = Caller(scope, path)
+        self._transcript = Transcript()
+        self._fault: Fault | None = None
+        self._steps: deque[Step] = deque()
+        self._forks = 0
+        self.task: asyncio.Task[None] | None = None
+
+    def new_branch(self) -> "Branch":
+        """Numbered across all of this state's forks, so that no two branches draw the same numbers."""
+        self._forks += 1
+        return Branch(self._scope, (*self._caller.path, self._forks - 1))
+
+    def enqueue(self, step: Step) -> None:
+        self._steps.append(step)
+        if len(self._steps) == 1:
+            self.task = asyncio.create_task(self._work())
+
+    def close(self, fault: Fault) -> None:
+        if self.task:
+            self.task.cancel()
+        self._caller.release()
+        while self._steps:
+            self._steps.popleft().refuse(self._scope, fault)
+
+    async def _work(self) -> None:
+        while self._steps:
+            step = self._steps[0]
+            try:
+                await self._perform(step)
+            except Exception as error:
+                if not isinstance(error, Error):
+                    logger.exception("An operation failed inside the engine")
+                self._fail(step, error)
+            self._steps.popleft()
+
+    def _fail(self, step: Step, error: Exception) -> None:
+        cause = step.operation.id if isinstance(step.operation, ops.Request) else NO_REQUEST
+        self._fault = self._fault or Fault(Failure.of(error), cause)
+        step.refuse(self._scope, self._fault)
+
+    async def _perform(self, step: Step) -> None:
+        step.hand_over(Snapshot(self._transcript, self._fault))
+        match step.operation:
+            case ops.Adopt() if step.handover:
+                await self._adopt(step.handover)
+            case ops.Resume(cause=cause) if self._fault and self._fault.cause == cause:
+                self._fault = None
+            case ops.Request() if self._fault:
+                step.refuse(self._scope, self._fault)
+            case ops.Request() as request:
+                self._scope.listener(Done(request.id, await self._answer(request)))
+            case operation:
+                self._transcript = self._edited(operation)
+
+    async def _adopt(self, handover: asyncio.Future[Snapshot]) -> None:
+        # Shielded, since every branch of a fork waits for the same future.
+        snapshot = handover.result() if handover.done() else await asyncio.shield(handover)
+        self._fault = self._fault or snapshot.fault
+        if snapshot.transcript.turns or not snapshot.fault:
+            self._transcript = snapshot.transcript
+
+    async def _answer(self, request: ops.Request) -> Details | Context | None:
+        if isinstance(request, ops.Describe):
+            text = self._scope.host.language.encoder.text(self._transcript)
+            return Context(text, self._transcript.messages())
+        if not isinstance(request, ops.Generate | ops.Select):
+            return None
+        # Straight after somebody else's turn, the only sensible thing to write is the assistant's.
+        replies = self._transcript.awaits_reply
+        before = self._transcript.begin("assistant") if replies else self._transcript
+        if isinstance(request, ops.Generate):
+            details, after = await self._caller.generate(request, before)
+        else:
+            details, after = await self._caller.select(request, before)
+        self._transcript = after.end() if replies else after
+        return details
+
+    def _edited(self, operation: ops.Operation) -> Transcript:
+        transcript, host = self._transcript, self._scope.host
+        match operation:
+            case ops.Append(text=text, raw=raw):
+                if (characters := transcript.characters + len(text)) > host.max_characters:
+                    raise host.too_long(f"it has {characters} characters")
+                return transcript.append(Text(text, raw))
+            case ops.AppendTokens(token_ids=ids):
+                return transcript.append(self._given_tokens(ids))
+            case ops.BeginTurn(role=role):
+                return transcript.begin(role)
+            case ops.EndTurn():
+                return transcript.end()
+        return transcript
+
+    def _given_tokens(self, ids: tuple[int, ...]) -> Tokens:
+        host = self._scope.host
+        vocabulary = host.language.vocabulary
+        if len(ids) > host.max_context:
+            raise host.too_long(f"it has {len(ids)} tokens")
+        if strangers := [token for token in ids if not 0 <= token < vocabulary.size]:
+            raise InputError(
+                f"The prompt has token {strangers[0]}, but the vocabulary ends at {vocabulary.size - 1}"
+            )
+        return Tokens(vocabulary.join(ids).decode(errors="replace"), ids)

@@ -1,0 +1,49 @@
+"""Everything that one runtime's sessions share."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from pathlib import Path
+
+from forkwright.grammar import Compiler
+from forkwright.protocol.errors import ContextLengthError, InputError
+from forkwright.runtime.engine import Engine
+from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.options import Options
+from forkwright.runtime.text.language import Language
+
+PREPARING_THREADS = 16
+"""Enough that a few pathological grammars, each waiting out its deadline, leave room for the rest."""
+
+
+class Host:
+    def __init__(self, model: str | Path, options: Options) -> None:
+        checkpoint = Checkpoint.open(model)
+        if (options.max_context or 0) > checkpoint.max_context:
+            raise InputError(
+                f"max_context={options.max_context} is past the model's {checkpoint.max_context}"
+            )
+        self.name = checkpoint.name
+        self.options = options
+        self.language = Language.load(checkpoint.name, checkpoint.vocabulary_size)
+        self.compiler = Compiler(self.language.vocabulary, options.grammar_engine)
+        shared = {field.name: getattr(options, field.name) for field in fields(RunnerOptions)}
+        self._runner = load_runner(checkpoint, RunnerOptions(**shared))
+        self.engine = Engine(self._runner, options.step_tokens)
+        self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
+        self._model_context = options.max_context or checkpoint.max_context
+        self.max_context = min(self._model_context, self.engine.scheduler.capacity)
+        self.max_characters = self.max_context * max(map(len, self.language.vocabulary.token_bytes))
+        """No text longer than this can fit, so it need not be tokenized to be refused."""
+
+    def too_long(self, what: str) -> ContextLengthError:
+        bound = (
+            "the context holds"
+            if self.max_context == self._model_context
+            else "the KV pool (kv_cache_tokens) holds"
+        )
+        return ContextLengthError(f"The prompt is too long: {what}, but {bound} {self.max_context} tokens")
+
+    def close(self) -> None:
+        self.workers.shutdown(cancel_futures=True)
+        self.compiler.close()
+        self._runner.close()

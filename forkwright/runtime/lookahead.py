@@ -1,0 +1,46 @@
+"""Guessed tokens, played on a copy of the writer so that each gets the very draw it would get in its turn.
+
+A guess is kept only if the model then draws it, so guessing changes how many steps an output takes and
+nothing else.
+"""
+
+from forkwright.protocol.errors import ConstraintError
+from forkwright.protocol.step import Draw
+from forkwright.runtime.writer import Writer
+
+
+class Lookahead:
+    def __init__(self, writer: Writer) -> None:
+        self.draft: list[int] = []
+        self.draws = {len(writer.tokens) - 1: writer.draw()}
+        """By the position whose logits they use. Forced tokens have none."""
+        self.is_open = True
+        self._known = len(writer.tokens)
+        self._writer = writer
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._writer.tokens
+
+    @property
+    def next_draw(self) -> Draw:
+        return self.draws[self._known + len(self.draft) - 1]
+
+    def guess(self, token: int) -> None:
+        """Add a guess to the draft, or close the draft if nothing could be drawn after it."""
+        mask = self.next_draw.mask
+        self.is_open = mask is None or bool(int(mask[token // 32]) >> token % 32 & 1)
+        if self.is_open:
+            try:
+                self._play(token)
+            except ConstraintError:
+                self.is_open = False
+
+    def _play(self, token: int) -> None:
+        writer = self._writer = self._writer if self.draft else self._writer.fork()
+        rewinds = writer.rewinds
+        writer.take(token)
+        self.is_open = not writer.finish_reason and writer.rewinds == rewinds
+        if self.is_open:
+            self.draws[len(writer.tokens) - 1] = writer.draw()
+            self.draft = writer.tokens[self._known :]

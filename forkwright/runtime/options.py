@@ -1,0 +1,28 @@
+"""How a runtime is set up."""
+
+from dataclasses import dataclass
+
+from forkwright.protocol.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`None` leaves the choice to the runtime, which looks at the model and the machine."""
+
+    device: str | None = None
+    kv_cache_tokens: int | None = None
+    kv_cache_dtype: str | None = None
+    max_context: int | None = None
+    step_tokens: int = 256
+    prefix_cache: bool = True
+    fast_forward: bool = True
+    grammar_engine: str = "auto"
+    quantize: str | None = None
+    kernels: str | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("kv_cache_tokens", 32), ("max_context", 2), ("step_tokens", 1)):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < least):
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -1,0 +1,80 @@
+"""Works out, before a generation is queued, what it may do; and refuses one that can never be done."""
+
+from msgspec.structs import replace
+
+from forkwright.grammar import Compiler, Grammar
+from forkwright.grammar.guide import Guide
+from forkwright.protocol import operations
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.operations import Constraint, Generate
+from forkwright.protocol.sampling import Sampling
+from forkwright.runtime.host import Host
+from forkwright.runtime.sampler import Sampler
+from forkwright.runtime.writer import Rules
+
+FREE_TEXT_TOKENS = 1024
+"""The budget of free text when nobody has set one, lest a model that loops fill the whole context."""
+
+
+def settle(host: Host, request: Generate, defaults: Sampling, prompt_tokens: int) -> Generate:
+    """The request with every default filled in, and a `max_tokens` that fits."""
+    sampling = request.sampling.over(defaults).over(host.language.defaults)
+    size = host.language.vocabulary.size
+    for name in ("logit_bias", "stop_token_ids"):
+        if (token := max(getattr(sampling, name) or [0])) >= size:
+            raise InputError(f"{name} names token {token}, but the vocabulary ends at {size - 1}")
+    if request.constraint:
+        # The grammar wins: nothing else may end a value early, or keep it from ending.
+        sampling = replace(sampling, stop=None, stop_token_ids=None, ignore_eos=None)
+    least, most = _length_range(sampling, host.max_context if request.constraint else FREE_TEXT_TOKENS)
+    room = host.max_context - prompt_tokens
+    if least > room:
+        raise host.too_long(f"it has {prompt_tokens} tokens and needs room for {least} more")
+    return replace(request, sampling=replace(sampling, max_tokens=min(most, room)))
+
+
+def make_rules(host: Host, request: Generate, prompt: list[int], stream: bytes, may_heal: bool) -> Rules:
+    sampling, vocabulary = request.sampling, host.language.vocabulary
+    endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
+    # A prompt that is being scored must stay exactly as it was given.
+    heals = may_heal and sampling.prompt_logprobs is None and len(prompt) > 1
+    heals = heals and vocabulary.can_extend(prompt[-1])
+    return Rules(
+        vocabulary=vocabulary,
+        sampler=Sampler(sampling, stream, endings),
+        base=len(prompt) - heals,
+        healed=prompt[-1] if heals else None,
+        max_tokens=sampling.max_tokens or 0,
+        endings=frozenset(endings),
+        fast_forward=host.options.fast_forward,
+    )
+
+
+def make_guide(host: Host, request: Generate, rules: Rules) -> Guide:
+    """Compiles, so it belongs on a worker thread."""
+    assert request.constraint
+    grammar = _compile(host.compiler, request.constraint)
+    return grammar.guide(rules.healed, rules.max_tokens if request.on_budget == "close" else None)
+
+
+def _length_range(sampling: Sampling, default: int) -> tuple[int, int]:
+    least, most = sampling.min_tokens or 0, sampling.max_tokens
+    if most is None:
+        return max(least, 1), max(least, default)
+    if least > most:
+        raise InputError(f"min_tokens={least} is more than max_tokens={most}")
+    if sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids):
+        return most, most
+    return max(least, min(most, 1)), most
+
+
+def _compile(compiler: Compiler, constraint: Constraint) -> Grammar:
+    match constraint:
+        case operations.JsonSchema(schema):
+            return compiler.json_schema(schema)
+        case operations.Regex(pattern):
+            return compiler.regex(pattern)
+        case operations.Ebnf(text):
+            return compiler.ebnf(text)
+        case operations.Choice(options):
+            return compiler.choice(options)

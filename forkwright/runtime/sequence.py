@@ -1,0 +1,46 @@
+"""A run of tokens as the scheduler sees it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from forkwright.protocol.step import PAGE_TOKENS
+from forkwright.radix import Match, Namespace, PageTable
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Known tokens, of which the first `computed` have KV. Steps close the gap; its owner widens it."""
+
+    tokens: list[int]
+    wanted_from: int
+    """The first position whose logits are still needed. From here on the cache cannot stand in."""
+    namespace: Namespace = field(default_factory=Namespace)
+    adapter: int = 0
+    priority: int = 0
+    draft: list[int] = field(default_factory=list)
+    """Guesses at what follows `tokens`, computed too if the step has room."""
+
+    table: PageTable | None = None
+    arrival: int = 0
+    overtaken: int = 0
+    cached_tokens: int | None = None
+    """How many tokens the cache had when the sequence first ran."""
+    computed_tokens: int = 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.arrival
+
+    @property
+    def computed(self) -> int:
+        return self.table.length if self.table else 0
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def next_slot(self, known: Match | PageTable) -> Hashable:
+        """Equal for sequences that would compute the same token after the same prefix."""
+        full_pages = known.length // PAGE_TOKENS
+        parent = known.nodes[full_pages - 1] if full_pages else self.namespace
+        return parent, *self.tokens[full_pages * PAGE_TOKENS : known.length + 1]

@@ -1,0 +1,87 @@
+"""Turns a transcript into token ids."""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.runtime.text.markup import CUT, GUARD, ControlTokens, Markup, unmarked
+from forkwright.runtime.text.template import ChatTemplate
+from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+LONG_TEXT = 32_768
+"""Characters. Longer text is tokenized off the engine's thread, and is not remembered."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
+        self._template = ChatTemplate(tokenizer)
+        self._vocabulary = vocabulary
+        self._control_tokens = ControlTokens(vocabulary.control_tokens)
+        self._opening = _opening_tokens(tokenizer)
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        # Programs encode the same turns again at each call, and share system prompts.
+        self._remembered = lru_cache(512)(self._tokenize)
+
+    def text(self, transcript: Transcript) -> str:
+        return unmarked(self._template.render(transcript, Markup(self._control_tokens)))
+
+    def encode(self, transcript: Transcript, ending: str = "") -> list[int]:
+        """The transcript's ids. `ending` is template text to go after it, such as `turn_ending`'s."""
+        markup = Markup(self._control_tokens)
+        ids: list[int] = []
+        for part in markup.read(self._template.render(transcript, markup) + ending):
+            if isinstance(part, str):
+                ids += self._encode_text(part, continues=bool(ids))
+            elif part.replaces is None:
+                ids += part.ids
+            elif ids[-1:] == [part.replaces]:
+                ids[-1:] = part.ids
+            else:
+                ids += self._vocabulary.encode(part.text)
+        return self._opening + ids if self._lacks_opening(transcript, ids) else ids
+
+    def turn_ending(self, transcript: Transcript) -> str:
+        """What the template writes to end the open turn, as far as its first control token."""
+        turn = transcript.turns[-1]
+        closed = Transcript((*transcript.turns[:-1], Turn(turn.role, (Text(CUT, raw=True),))))
+        after = self._template.render(closed, Markup(self._control_tokens)).partition(CUT)[2]
+        return "".join(self._control_tokens.split(after)[:2])
+
+    def _lacks_opening(self, transcript: Transcript, ids: list[int]) -> bool:
+        """A template writes its own BOS, and a client that sends ids has chosen them all."""
+        if not ids or transcript.turns[0].role or isinstance(transcript.turns[0].pieces[0], Tokens):
+            return False
+        return ids[: len(self._opening)] != self._opening
+
+    def _encode_text(self, text: str, continues: bool) -> list[int]:
+        ids: list[int] = []
+        parts = ["", *self._control_tokens.split(text), ""]
+        for index in range(1, len(parts), 2):
+            before, plain, after = parts[index - 1 : index + 2]
+            if GUARD in plain or (continues and not before):
+                ids += self._vocabulary.encode(plain.replace(GUARD, ""))
+            elif plain:
+                ids += (self._tokenize if len(plain) > LONG_TEXT else self._remembered)(before, plain, after)
+            if after:
+                ids.append(self._vocabulary.control_tokens[after])
+        return ids
+
+    def _tokenize(self, before: str, text: str, after: str) -> list[int]:
+        """Some tokenizers add or strip a space beside a control token, so the neighbours come along."""
+        whole = before + text + after
+        if len(text) > LONG_TEXT:  # Only the batch form lets go of the GIL.
+            ids = self._tokenizer.encode_batch_fast([whole], add_special_tokens=False)[0].ids
+        else:
+            ids = self._tokenizer.encode(whole, add_special_tokens=False).ids
+        return list(ids[bool(before) : len(ids) - bool(after)])
+
+
+def _opening_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """What the tokenizer puts before plain text: a BOS, or nothing."""
+    ids = tokenizer.encode("a")
+    return list(ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])])

@@ -1,0 +1,93 @@
+"""A state's context. It is immutable, so a fork shares it for nothing."""
+
+from typing import Any, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.operations import Role
+
+
+class Text(Struct, frozen=True):
+    """Text that is tokenized together with the text around it."""
+
+    text: str
+    raw: bool = False
+    heals: bool = True
+    """Whether a generation that follows may finish its last token. A chosen value is whole as it is."""
+
+
+class Tokens(Struct, frozen=True):
+    """Ids that are kept as they are."""
+
+    text: str
+    ids: tuple[int, ...]
+    replaces: int | None = None
+    """The token before these, if healing merged it into the first of them."""
+
+
+Piece = Text | Tokens
+
+
+class Turn(Struct, frozen=True):
+    role: Role | None
+    """None for text outside any role, which the chat template never sees."""
+    pieces: tuple[Piece, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+
+class Transcript(Struct, frozen=True):
+    turns: tuple[Turn, ...] = ()
+    is_open: bool = False
+    characters: int = 0
+
+    @property
+    def open_role(self) -> Role | None:
+        return self.turns[-1].role if self.is_open else None
+
+    @property
+    def awaits_reply(self) -> bool:
+        return bool(self.turns) and not self.is_open and self.turns[-1].role != "assistant"
+
+    @property
+    def heals(self) -> bool:
+        last = self.turns[-1].pieces[-1] if self.is_open and self.turns[-1].pieces else None
+        return isinstance(last, Text) and last.heals
+
+    def begin(self, role: Role | None) -> Self:
+        return replace(self, turns=(*self.turns, Turn(role)), is_open=True)
+
+    def end(self) -> Self:
+        return replace(self, is_open=False) if self.open_role else self
+
+    def append(self, piece: Piece) -> Self:
+        if not (piece.ids if isinstance(piece, Tokens) else piece.text):
+            return self
+        check_text(piece.text)
+        *earlier, turn = (self if self.is_open else self.begin(None)).turns
+        turn = replace(turn, pieces=_joined(turn.pieces, piece))
+        characters = self.characters + len(piece.text)
+        return replace(self, turns=(*earlier, turn), is_open=True, characters=characters)
+
+    def messages(self) -> list[dict[str, Any]]:
+        return [{"role": turn.role, "content": turn.text} for turn in self.turns if turn.role]
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text has a lone surrogate, {text[error.start]!r}, which is not Unicode"
+        ) from None
+
+
+def _joined(pieces: tuple[Piece, ...], piece: Piece) -> tuple[Piece, ...]:
+    last = pieces[-1] if pieces else None
+    if isinstance(last, Text) and isinstance(piece, Text) and last.raw == piece.raw:
+        return (*pieces[:-1], replace(piece, text=last.text + piece.text))
+    return (*pieces, piece)

@@ -1,0 +1,134 @@
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from forkwright.protocol.step import PAGE_TOKENS
+from forkwright.radix import Namespace, RadixCache, common_length, pages_for
+
+NAMESPACES = [Namespace(), Namespace(salt="tenant"), Namespace(adapter="tenant")]
+runs = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 20)), min_size=1, max_size=4)
+token_lists = runs.map(lambda pairs: [token for token, times in pairs for _ in range(times)])
+
+
+def compute(cache, tokens, namespace=NAMESPACES[0]):
+    table = cache.acquire(namespace, cache.match(namespace, tokens, len(tokens) - 1))
+    copy = cache.reserve(table, len(tokens))
+    cache.commit(table, tokens, len(tokens))
+    return table, copy
+
+
+def cached(cache, tokens):
+    return cache.match(NAMESPACES[0], tokens, len(tokens)).length
+
+
+def test_a_match_is_exact_to_the_token():
+    cache = RadixCache(8)
+    compute(cache, list(range(40)))
+    assert [cached(cache, [*range(length), -1]) for length in range(41)] == list(range(41))
+
+
+def test_the_first_branch_appends_in_place_and_the_next_copies_one_page():
+    cache = RadixCache(8)
+    trunk, _ = compute(cache, list(range(20)))
+    first, first_copy = compute(cache, [*range(20), 100])
+    second, second_copy = compute(cache, [*range(20), 200])
+    assert (first_copy, first.pages) == (None, trunk.pages)
+    assert second_copy == (trunk.pages[1], second.pages[1])
+    assert cache.pages_in_use == 3
+
+
+def test_the_least_recently_used_is_evicted_from_its_end():
+    cache = RadixCache(4)
+    old, new = [1] * 32, [2] * 32
+    for tokens in (new, old):
+        cache.release(compute(cache, tokens)[0])
+    cache.release(cache.acquire(NAMESPACES[0], cache.match(NAMESPACES[0], new, 32)))
+    compute(cache, [3] * 16)
+    assert (cached(cache, old), cached(cache, new)) == (16, 32)
+
+
+class CacheAgainstNaiveModel(RuleBasedStateMachine):
+    """Each slot of a pretend KV store holds the whole prefix that was computed into it."""
+
+    pages = 12
+
+    def __init__(self):
+        super().__init__()
+        self.cache = RadixCache(self.pages)
+        self.store = {}
+        self.live = []
+        self.history = []
+        self.may_have_evicted = False
+
+    @rule(namespace=st.sampled_from(NAMESPACES), tokens=token_lists, data=st.data())
+    def start(self, namespace, tokens, data):
+        if self.history and data.draw(st.booleans()):
+            earlier = data.draw(st.sampled_from(self.history))[1]
+            tokens = earlier[: data.draw(st.integers(0, len(earlier)))] + tokens
+        match = self.cache.match(namespace, tokens, len(tokens))
+        seen = [common_length(tokens, other) for space, other in self.history if space == namespace]
+        held = [common_length(tokens, other) for table, other in self.live if table.namespace == namespace]
+        assert max(held, default=0) <= match.length <= max(seen, default=0)
+        assert self.may_have_evicted or match.length == max(seen, default=0)
+        self.live.append((self.cache.acquire(namespace, match), tokens[: match.length]))
+
+    @precondition(lambda self: self.live)
+    @rule(data=st.data())
+    def step(self, data):
+        """Several tables grow at once, and each keeps only some of what it computed, or even rewinds."""
+        work, copies = [], []
+        for table, tokens in self.live:
+            grown = tokens + data.draw(token_lists)
+            needed = self.cache.pages_needed(table, len(grown))
+            if data.draw(st.booleans()) and needed <= self.cache.pages_available:
+                self.may_have_evicted |= needed > self.cache.pages_available - self.cache.pages_cached
+                copies.append(self.cache.reserve(table, len(grown)))
+                work.append((table, tokens, grown))
+        for source, destination in filter(None, copies):
+            for slot in range(PAGE_TOKENS):
+                self.store[destination, slot] = self.store.get((source, slot))
+        for table, tokens, grown in work:
+            for position in range(len(tokens), len(grown)):
+                self.store[self.slot(table, position)] = table.namespace, grown[: position + 1]
+        for table, tokens, grown in work:
+            tokens[:] = grown[: len(grown) - data.draw(st.integers(0, len(grown)))]
+            self.cache.commit(table, tokens, len(tokens))
+            self.history.append((table.namespace, list(tokens)))
+
+    @precondition(lambda self: self.live)
+    @rule(data=st.data())
+    def release(self, data):
+        table, _ = self.live.pop(data.draw(st.integers(0, len(self.live) - 1)))
+        self.cache.release(table)
+        self.cache.release(table)
+
+    @invariant()
+    def every_table_reads_its_own_prefix(self):
+        for table, tokens in self.live:
+            assert len(table.pages) == pages_for(len(tokens))
+            for position in range(len(tokens)):
+                assert self.store[self.slot(table, position)] == (table.namespace, tokens[: position + 1])
+
+    @invariant()
+    def pages_in_use_are_those_of_live_tables(self):
+        assert self.cache.pages_in_use == len({page for table, _ in self.live for page in table.pages})
+
+    def teardown(self):
+        for table, _ in self.live:
+            self.cache.release(table)
+        for namespace in NAMESPACES:
+            self.cache.forget(namespace)
+        assert (self.cache.pages_in_use, self.cache.pages_cached) == (0, 0)
+
+    @staticmethod
+    def slot(table, position):
+        return table.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+
+
+class RoomyCacheAgainstNaiveModel(CacheAgainstNaiveModel):
+    pages = 4096
+
+
+TestTightCache = CacheAgainstNaiveModel.TestCase
+TestRoomyCache = RoomyCacheAgainstNaiveModel.TestCase
+TestTightCache.settings = TestRoomyCache.settings = settings(max_examples=40, stateful_step_count=25)

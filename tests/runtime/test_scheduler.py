@@ -1,0 +1,204 @@
+"""The engine and its scheduler, over a runner whose next token is a hash of all that it reads from pages."""
+
+import asyncio
+import random
+
+import pytest
+
+from forkwright.protocol.step import PAGE_TOKENS, Answer, Question
+from forkwright.runtime.engine import Engine
+from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.waiting import PATIENCE
+
+
+def next_token(context):
+    return hash(tuple(context)) % 5
+
+
+class FakeRunner:
+    def __init__(self, page_count):
+        self.page_count = page_count
+        self.store = [[None] * PAGE_TOKENS for _ in range(page_count)]
+        self.plans = []
+
+    def forward(self, plan):
+        self.plans.append(plan)
+        assert not {source for source, _ in plan.page_copies} & {target for _, target in plan.page_copies}
+        for source, target in plan.page_copies:
+            self.store[target] = list(self.store[source])
+        rows = [
+            (chunk, chunk.start + i, token) for chunk in plan.chunks for i, token in enumerate(chunk.tokens)
+        ]
+        for chunk, position, token in rows:
+            self.store[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = token
+        self.contexts = [self.read(*rows[row][:2]) for row in plan.logit_rows]
+
+    def read(self, chunk, position):
+        return [token for page in chunk.pages for token in self.store[page]][: position + 1]
+
+    def answer(self, questions):
+        return [Answer(next_token(context)) for context in self.contexts]
+
+
+class Continuation:
+    def __init__(self, prompt, length, priority=0, drafts=False):
+        self.sequence = Sequence(list(prompt), len(prompt) - 1, priority=priority)
+        self.prompt, self.goal, self.drafts = prompt, len(prompt) + length, drafts
+
+    @property
+    def finished(self):
+        return len(self.sequence.tokens) == self.goal
+
+    def wanted(self, start, stop):
+        return list(range(max(start, self.sequence.wanted_from), stop))
+
+    def question(self, position):
+        return Question()
+
+    def commit(self, answers):
+        tokens = self.sequence.tokens
+        for answer, guess in zip(answers.values(), [*self.sequence.draft, None], strict=False):
+            tokens.append(answer.token)
+            if answer.token != guess or self.finished:
+                break
+        self.sequence.wanted_from = len(tokens) - 1
+        self.sequence.draft = [next_token(tokens), 0, 1] if self.drafts else []
+
+    def is_right(self):
+        tokens = self.sequence.tokens
+        return all(tokens[end] == next_token(tokens[:end]) for end in range(len(self.prompt), len(tokens)))
+
+
+class Bench:
+    """Steps an engine by hand."""
+
+    def __init__(self, pages, step_tokens):
+        self.runner = FakeRunner(pages)
+        self.engine = Engine(self.runner, step_tokens)
+        self.loop = asyncio.new_event_loop()
+        self.tasks = {}
+
+    def add(self, job):
+        self.tasks[job] = self.loop.create_task(self.engine.complete(job))
+        return job
+
+    def settle(self):
+        self.loop.run_until_complete(asyncio.sleep(0))
+
+    def step(self):
+        self.settle()
+        if self.engine.stats().running or self.engine.stats().waiting:
+            self.engine.step()
+        self.settle()
+
+    def finish(self):
+        for _ in range(20_000):
+            if all(task.done() for task in self.tasks.values()):
+                return
+            self.step()
+        raise AssertionError("no progress")
+
+
+@pytest.fixture
+def bench():
+    made = []
+    yield lambda pages=512, step_tokens=64: made.append(Bench(pages, step_tokens)) or made[-1]
+    for one in made:
+        one.finish()
+        for job in one.tasks:
+            one.engine.release(job.sequence)
+        assert one.engine.stats().pages_in_use == 0
+        one.loop.close()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_arrivals_forks_and_cancellations(bench, seed):
+    rng = random.Random(seed)
+    step_tokens = rng.choice([1, 7, 32, 256])
+    b = bench(rng.choice([9, 12, 40]), step_tokens)
+    for _ in range(120):
+        jobs = list(b.tasks)
+        stem = (
+            rng.choice(jobs).sequence.tokens[: rng.choice([17, 48, 80])]
+            if jobs and rng.random() < 0.7
+            else []
+        )
+        for _ in range(rng.choice([0, 0, 0, 1, 4])):
+            prompt = stem + rng.choices(range(3), k=rng.randrange(not stem, 16))
+            b.add(Continuation(prompt, rng.randint(1, 30), rng.choice([0, 0, 1]), drafts=rng.random() < 0.3))
+        if jobs and rng.random() < 0.2:
+            b.tasks[rng.choice(jobs)].cancel()
+        b.step()
+    b.finish()
+    assert all(job.is_right() and (task.cancelled() or job.finished) for job, task in b.tasks.items())
+    assert all(0 < sum(len(chunk.tokens) for chunk in plan.chunks) <= step_tokens for plan in b.runner.plans)
+
+
+def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(bench):
+    b = bench()
+    jobs = [b.add(Continuation([7] * 1000 + [100 + index], 1)) for index in range(32)]
+    b.finish()
+    assert sum(job.sequence.computed_tokens for job in jobs) == 1000 + 32
+    assert b.engine.stats().page_copies <= 31
+
+
+def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(bench):
+    b = bench()
+    b.add(Continuation([1], 1))
+    stream = b.add(Continuation([2], 100))
+    b.step()
+    b.add(Continuation([3] * 4000, 1, priority=-1))
+    for _ in range(50):
+        b.step()
+    assert len(stream.sequence.tokens) == 52
+
+
+def test_cached_prefixes_go_first_but_nobody_starves(bench):
+    b = bench(step_tokens=1)
+    b.add(Continuation([1] * 40, 1))
+    b.finish()
+    cold = b.add(Continuation([2], 1))
+    for step in range(PATIENCE + 1):
+        assert not cold.finished
+        b.add(Continuation([1] * 40 + [step], 1))
+        b.step()
+    assert cold.finished
+
+
+def test_lower_priority_numbers_go_first(bench):
+    b = bench(step_tokens=1)
+    late, early = b.add(Continuation([1], 1, priority=5)), b.add(Continuation([2], 1, priority=-5))
+    b.step()
+    assert (early.finished, late.finished) == (True, False)
+
+
+def test_parked_pages_yield_to_work(bench):
+    b = bench(pages=5)
+    for token in range(3):
+        job = b.add(Continuation([token] * 60, 4))
+        b.finish()
+        assert job.finished
+    assert b.engine.stats().preemptions == 0
+
+
+@pytest.mark.parametrize("method", ["question", "commit"])
+def test_a_job_that_fails_takes_no_other_with_it(bench, method):
+    b = bench()
+    bad, good = b.add(Continuation([1, 2], 5)), b.add(Continuation([3, 4], 5))
+    setattr(bad, method, lambda _: 1 / 0)
+    b.finish()
+    assert isinstance(b.tasks[bad].exception(), ZeroDivisionError)
+    assert good.finished
+    assert good.is_right()
+
+
+def test_the_engine_outlives_a_failed_step(bench, monkeypatch):
+    b = bench()
+    lost = b.add(Continuation([1, 2], 5))
+    with monkeypatch.context() as patch:
+        patch.setattr(b.runner, "forward", lambda plan: 1 / 0)
+        b.finish()
+    later = b.add(Continuation([1, 2], 5))
+    b.finish()
+    assert isinstance(b.tasks[lost].exception(), ZeroDivisionError)
+    assert later.is_right()

@@ -1,0 +1,37 @@
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forkwright.runtime.text.output import Output
+
+texts = st.text("ab é🦔", max_size=12)
+
+
+@given(
+    texts, st.lists(texts.filter(bool).map(lambda text: text[:3]), max_size=1), st.sets(st.integers(1, 40))
+)
+def test_any_split_into_tokens_streams_the_text_before_the_stop(text, stops, cuts):
+    data, output, streamed = text.encode(), Output(stops), ""
+    for start, end in pairwise([0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]):
+        output.add(data[start:end])
+        if output.stopped:
+            break
+        streamed += output.release(final=False)[0]
+    expected = text.partition(stops[0])[0] if stops else text
+    assert streamed + output.release(final=True)[0] == output.text == expected
+    assert expected.startswith(output.whole_tokens()[1])
+
+
+def test_only_what_could_become_a_stop_is_held_back():
+    output = Output(["END"])
+    output.add(b"the EN")
+    assert output.release(final=False) == ("the ", 0)
+    output.add(b"emy")
+    assert output.release(final=False) == ("ENemy", 2)
+
+
+def test_half_a_character_is_left_out():
+    output = Output()
+    output.add(b"a" + "🦔".encode()[:2])
+    assert output.text == output.release(final=True)[0] == "a"
