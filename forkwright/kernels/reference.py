@@ -1,4 +1,4 @@
-"""The kernels in plain torch: the statement of what every back end computes, and a fallback for any device."""
+"""The kernels in plain torch: what every back end must compute, and a fallback for any device."""
 
 from collections.abc import Callable, Sequence
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
+from forkwright.kernels.cpu import host
+from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
 from forkwright.kernels.interface import CacheShape, Kernels
 from forkwright.kernels.reference import ReferenceKernels
 from forkwright.protocol.errors import InputError, ModelError
 from forkwright.protocol.step import PAGE_TOKENS, Runner
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
-from forkwright.runtime.models.resources import available_memory
+from forkwright.runtime.models.resources import available_cores, available_memory
 from forkwright.runtime.models.weights import read_weights
 
 _POOL_SHARE = 0.5
@@ -62,8 +64,18 @@ def _device(name: str | None) -> torch.device:
 
 
 def _kernels(cache: CacheShape, device: torch.device, options: RunnerOptions) -> Kernels[Any, Any, Any]:
+    can_compile = device.type == "cpu" and host.IS_SUPPORTED
+    if can_compile and options.kernels != "reference":
+        threads = options.threads or available_cores()
+        return CpuKernels(
+            cache, CpuOptions(options.step_tokens, threads, options.quantize, options.kv_cache_dtype)
+        )
+    if options.kernels == "cpu":
+        raise InputError(
+            "kernels='cpu' needs device='cpu', Linux or macOS, and a processor with AVX2 or NEON"
+        )
     if options.quantize or options.kv_cache_dtype:
-        raise InputError("quantize and kv_cache_dtype need the cpu kernels")
+        raise InputError("quantize and kv_cache_dtype are not supported by the reference kernels")
     return ReferenceKernels(cache, device)
 
 

@@ -1,0 +1,223 @@
+"""The kernel interface on the CPU. Operations are not run but recorded, with their buffers, for replay."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forkwright.kernels.cpu import attention as attention_kernel
+from forkwright.kernels.cpu import matmul, pages, rowwise, sampling
+from forkwright.kernels.cpu.emit import LANES
+from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PANEL
+from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
+from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
+from forkwright.kernels.cpu.program import Program, Recording, Work
+from forkwright.kernels.cpu.runner import CpuRunner, StepInputs, StepList
+from forkwright.kernels.cpu.tiles import QUANTIZED_BLOCK
+from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+
+_ROW_GRAIN = 8
+"""The small kernels take less time over fewer rows than a hand-off does."""
+
+_NO_WINDOW = 2**40
+
+
+@dataclass(frozen=True)
+class CpuOptions:
+    step_tokens: int
+    threads: int
+    quantize: str | None = None
+    kv_cache_dtype: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Activations. When the decoder lets go of one, its memory serves a later operation."""
+
+    grid: Grid
+    width: int
+    places: StepList
+    """All the step's rows, or its logit rows."""
+
+
+@dataclass(frozen=True)
+class PaddedVector:
+    start: Pointer
+    length: int
+
+
+class CpuKernels:
+    def __init__(self, cache: CacheShape, options: CpuOptions) -> None:
+        self._options = options
+        self._weights, self._activations = Arena(), Arena()
+        self._spare: defaultdict[int, list[Grid]] = defaultdict(list)
+        self._zeros: dict[int, Pointer] = {}
+        self._recording = Recording()
+        self._inputs: StepInputs
+        self._ranks = Pointer(np.zeros(options.step_tokens, np.int64))
+        self.pool = pages.PagePool(cache, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
+        self.page_bytes = self.pool.page_bytes
+
+    def vector(self, values: Tensor) -> PaddedVector:
+        padded = self._weights.zeros(round_up(len(values), PANEL))
+        padded[: len(values)] = values.float().numpy()
+        return PaddedVector(Pointer(padded), len(values))
+
+    def matrix(self, projection: Projection) -> PackedMatrix:
+        return self._pack(projection, self._options.quantize)
+
+    def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
+        bias = None if gate.bias is None or up.bias is None else _interleave(gate.bias, up.bias)
+        return self.matrix(Projection(_interleave(gate.weight, up.weight), bias))
+
+    def vocabulary_matrix(self, weight: Tensor) -> PackedMatrix:
+        # Errors here reach the logits undamped, so it never goes below eight bits.
+        return self._pack(Projection(weight), self._options.quantize and "int8")
+
+    def embed(self, table: PackedMatrix) -> Buffer:
+        out = self._buffer(table.inputs, self._inputs.rows)
+        job = rowwise.Embed(out.places.items, table.panels, out.grid)
+        self._recording.add(rowwise.embed, job, Work(out.places.count), rowwise.EMBED_SCRATCH_FLOATS)
+        return out
+
+    def rotation(self, frequencies: PaddedVector, scale: float) -> Buffer:
+        out = self._buffer(2 * frequencies.length, self._inputs.rows)
+        job = rowwise.Rotation(
+            out.places.items, frequencies.start, frequencies.length, float(scale), out.grid
+        )
+        self._recording.add(rowwise.rotation, job, _each_row(out))
+        return out
+
+    def norm(self, rows: Buffer, weight: PaddedVector, epsilon: float) -> Buffer:
+        out = self._buffer(rows.width, rows.places)
+        job = rowwise.Norm(rows.grid, rows.width, weight.start, float(epsilon), out.grid)
+        self._recording.add(rowwise.norm, job, _each_row(out))
+        return out
+
+    def linear(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None = None) -> Buffer:
+        out = self._buffer(matrix.outputs, rows.places)
+        product = self._product(rows, matrix, out)
+        self._multiply(product._replace(residual=residual.grid) if residual else product, matrix, out)
+        return out
+
+    def gated(self, rows: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
+        out = self._buffer(matrix.outputs // 2, rows.places)
+        self._multiply(self._product(rows, matrix, out)._replace(activation=int(activation)), matrix, out)
+        return out
+
+    def rotate_and_store(self, projected: Buffer, rotation: Buffer, attention: Attention) -> Buffer:
+        size, layer = self.pool.padded_size, self.pool.layer(attention.layer)
+        out = self._buffer(attention.heads * size, projected.places)
+        job = pages.RotateAndStore(
+            projected.grid, rotation.grid, out.places.items, attention.heads, layer, out.grid
+        )
+        self._recording.add(pages.rotate_and_store, job, _each_row(out), 2 * size)
+        return out
+
+    def attend(self, queries: Buffer, attention: Attention) -> Buffer:
+        layer, places = self.pool.layer(attention.layer), queries.places
+        out = self._buffer(attention.heads * layer.head_size, places)
+        job = attention_kernel.Attend(
+            queries=queries.grid,
+            places=places.items,
+            row_count=places.count,
+            layer=layer,
+            group=attention.heads // layer.kv_heads,
+            scale=float(attention.scale),
+            window=attention.window or _NO_WINDOW,
+            soft_cap=float(attention.soft_cap or 0),
+            out=out.grid,
+        )
+        scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
+        self._recording.add(attention_kernel.attend, job, Work(places.count, layer.kv_heads), scratch)
+        return out
+
+    def keep_logit_rows(self, rows: Buffer) -> Buffer:
+        return self._gather(rows, self._inputs.logit_row_numbers.items)
+
+    def logits(self, rows: Buffer, table: PackedMatrix) -> Buffer:
+        asks, panels = self._inputs.asks, round_up(table.outputs, PANEL) // PANEL
+        row_counts = Pointer(np.zeros(panels, np.int64))
+        ranking = sampling.Ranking(asks.items, asks.count, panels, self._ranks, row_counts)
+        self._recording.add(sampling.rank_rows, ranking, Work(asks.count, 0, 1), self._options.step_tokens)
+        ranked = self._gather(rows, self._ranks)
+        out = self._buffer(table.outputs, rows.places)
+        self._multiply(self._product(ranked, table, out)._replace(row_counts=Grid(row_counts, 1)), table, out)
+        return out
+
+    def runner(self, forward: Callable[[], Buffer], page_count: int) -> CpuRunner:
+        self.pool.allocate(page_count)
+        inputs = self._inputs = StepInputs(self._options.step_tokens, page_count)
+        copies = pages.PageCopies(self.pool.whole_pages(), inputs.page_copies.items)
+        self._recording.add(pages.copy_pages, copies, Work(inputs.page_copies.count))
+        logits = forward()
+        job = sampling.Sample(logits.grid, logits.width, inputs.asks.items, self._ranks)
+        self._recording.add(
+            sampling.sample, job, Work(inputs.asks.count), sampling.scratch_floats(logits.width)
+        )
+        return CpuRunner(Program(self._recording, self._options.threads), inputs, logits.width)
+
+    def _pack(self, projection: Projection, quantize: str | None) -> PackedMatrix:
+        weight = projection.weight
+        layout = LAYOUTS[quantize or str(weight.dtype).removeprefix("torch.")]
+        bias = None if projection.bias is None else self.vector(projection.bias).start
+        return PackedMatrix(
+            matmul.pack(weight, layout, self._weights), layout, len(weight), weight.shape[1], bias
+        )
+
+    def _buffer(self, width: int, places: StepList) -> Buffer:
+        # An odd number of cache lines from row to row keeps a tile's rows out of one cache set.
+        stride = round_up(width, BLOCK) + LANES
+        spare = self._spare[stride]
+        if not spare:
+            spare.append(Grid(Pointer(self._activations.zeros(self._options.step_tokens * stride)), stride))
+        buffer = Buffer(spare.pop(), width, places)
+        weakref.finalize(buffer, spare.append, buffer.grid)
+        return buffer
+
+    def _gather(self, rows: Buffer, chosen: Pointer) -> Buffer:
+        out = self._buffer(rows.width, self._inputs.logit_rows)
+        self._recording.add(rowwise.gather, rowwise.Gather(rows.grid, chosen, out.grid), _each_row(out))
+        return out
+
+    def _product(self, rows: Buffer, matrix: PackedMatrix, out: Buffer) -> matmul.Product:
+        """The plainest product: all rows, no activation and no residual."""
+        if matrix.layout.has_scales:
+            rows = self._quantize(rows, matrix.panels.blocks)
+        width = round_up(matrix.outputs, PANEL)
+        zeros = self._zeros.setdefault(width, Pointer(np.zeros(width, np.float32)))
+        return matmul.Product(
+            rows=rows.grid,
+            row_block=QUANTIZED_BLOCK if matrix.layout.has_scales else BLOCK,
+            row_counts=Grid(rows.places.count, 0),
+            panels=matrix.panels,
+            bias=matrix.bias or zeros,
+            activation=NO_ACTIVATION,
+            residual=Grid(zeros, 0),
+            out=out.grid,
+        )
+
+    def _quantize(self, rows: Buffer, blocks: int) -> Buffer:
+        out = self._buffer(blocks * QUANTIZED_BLOCK, rows.places)
+        self._recording.add(rowwise.quantize, rowwise.Quantize(rows.grid, blocks, out.grid), _each_row(out))
+        return out
+
+    def _multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
+        work = Work(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
+        self._recording.add(matmul.multiply, product, work, matmul.SCRATCH_FLOATS)
+
+
+def _each_row(rows: Buffer) -> Work:
+    return Work(rows.places.count, grain=_ROW_GRAIN)
+
+
+def _interleave(gate: Tensor, up: Tensor) -> Tensor:
+    """Half a panel of each in turn, so that one tile has both factors of its outputs."""
+    padding = (0, 0) * (gate.dim() - 1) + (0, -len(gate) % BLOCK)
+    halves = [functional.pad(part, padding).unflatten(0, (-1, LANES)) for part in (gate, up)]
+    return torch.stack(halves, dim=1).flatten(0, 2)

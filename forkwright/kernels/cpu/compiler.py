@@ -1,0 +1,112 @@
+"""From Python functions to machine code, kept on disk."""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import types
+from numba.core import event
+from numba.extending import intrinsic
+
+from forkwright.kernels.cpu.memory import Pointer, PointerType, Records
+from forkwright.protocol import step
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Kernel = Callable[[Pointer, int, int, Pointer], None]
+"""`kernel(job, first, last, scratch)` does the units `first` to `last` of the work that `job[0]` describes."""
+
+FLOATS = PointerType(types.float32)
+
+# Without fastmath, LLVM keeps every sum in the order written: results do not depend on how loops are split.
+_OPTIONS = {"error_model": "numpy", "fastmath": False}
+_C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+def compiled(function: Function) -> Function:
+    """Mark a function that only kernels call."""
+    inner = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(**inner, **_OPTIONS)(function))
+
+
+def primitive(
+    result: Any, *parameters: Any, typed: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Mark `emit(builder, *values)`, which writes LLVM code in place of each call `emit(*values)` in a kernel.
+
+    A parameter declared as None takes any type. If `typed`, `emit` also gets the keyword `kinds`: their types.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value = emit(builder, *values, **({"kinds": signature.args} if typed else {}))
+            return context.get_dummy_value() if result is types.void else value
+
+        def resolve(_context: Any, *given: Any) -> Any:
+            kinds = [kind if own is None else own for own, kind in zip(parameters, given, strict=True)]
+            return result(*kinds), generate
+
+        names = emit.__code__.co_varnames[: emit.__code__.co_argcount]
+        vars(resolve)["__signature__"] = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        )
+        resolve.__name__ = emit.__name__
+        return cast(Callable[..., Any], intrinsic(resolve))
+
+    return decorate
+
+
+class Task:
+    """A kernel, compiled for one job and bound to it."""
+
+    def __init__(self, kernel: Kernel, job: tuple[Any, ...]) -> None:
+        records = Records(job)
+        self.job = Pointer(records)
+        self.address: int = _compile(kernel, records.type).address
+
+    def __call__(self, first: int, last: int, scratch: Pointer) -> None:
+        """Run on this thread, without the GIL."""
+        _C_FUNCTION(self.address)(self.job.address, first, last, scratch.address)
+
+
+@functools.cache
+def _compile(kernel: Kernel, job_type: Any) -> Any:
+    # Numba names a cache file after the function, and notices changes to that function's file only. A name of
+    # its own for each variant and each edition of the sources keeps stale code out, and rival processes apart.
+    variant = FunctionType(kernel.__code__, kernel.__globals__)
+    edition = hashlib.sha256(_sources() + str(job_type).encode()).hexdigest()[:16]
+    variant.__qualname__ = f"{kernel.__name__}_{edition}"
+    signature = types.void(PointerType(job_type), types.int64, types.int64, FLOATS)
+    with event.install_listener("numba:compile", _Notice()):
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+        except (OSError, RuntimeError):  # Neither the package's folder nor the user's cache can be written.
+            return numba.cfunc(signature, cache=False, **_OPTIONS)(variant)
+
+
+@functools.cache
+def _sources() -> bytes:
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(step.__file__)]
+    return b"".join(file.read_bytes() for file in files)
+
+
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Numba raises this event only when its cache misses."""
+
+    def on_start(self, _event: Any) -> None:
+        _announce_once()
+
+    def on_end(self, _event: Any) -> None:
+        pass
+
+
+@functools.cache
+def _announce_once() -> None:
+    print("Compiling kernels for this processor. They are cached for next time.", file=sys.stderr, flush=True)

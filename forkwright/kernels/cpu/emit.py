@@ -1,0 +1,89 @@
+"""Shorthand for writing LLVM vector code."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
+
+LANES = 16
+"""LLVM maps a vector onto the host's registers: one of AVX-512's, two of AVX2's or four of NEON's."""
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+
+
+def vector_of(element: Any, count: int = LANES) -> Any:
+    return ir.VectorType(element, count)
+
+
+FLOAT_VECTOR, INTEGER_VECTOR = vector_of(F32), vector_of(I32)
+
+
+def constant(kind: Any, value: float) -> Value:
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def shuffle(builder: Builder, vector: Value, lanes: Iterable[int], second: Value | None = None) -> Value:
+    order = list(lanes)
+    other = vector if second is None else second
+    return builder.shuffle_vector(vector, other, ir.Constant(vector_of(I32, len(order)), order))
+
+
+def splat(builder: Builder, scalar: Value) -> Value:
+    single = builder.insert_element(ir.Constant(vector_of(scalar.type), ir.Undefined), scalar, I32(0))
+    return shuffle(builder, single, [0] * LANES)
+
+
+def offset(builder: Builder, pointer: Value, *terms: Value | tuple[Value, Value]) -> Value:
+    """`pointer` plus each term, in elements. A pair is a product. Python's integers will do."""
+    for term in terms:
+        first, second = term if isinstance(term, tuple) else (term, 1)
+        factors = [I64(factor) if isinstance(factor, int) else factor for factor in (first, second)]
+        pointer = builder.gep(pointer, [builder.mul(*factors)])
+    return pointer
+
+
+def read(builder: Builder, pointer: Value, kind: Any) -> Value:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def write(builder: Builder, pointer: Value, value: Value) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    """Call one of LLVM's intrinsics, or a function of the C library."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def multiply_add(builder: Builder, first: Value, second: Value, addend: Value) -> Value:
+    return call(builder, f"llvm.fma.v{LANES}f32", FLOAT_VECTOR, first, second, addend)
+
+
+def prefetch(builder: Builder, pointer: Value) -> None:
+    """Ask for a line to be brought near. Any address is safe."""
+    line, reading, locality, data = builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, locality, data)
+
+
+@contextmanager
+def loop(builder: Builder, count: Value) -> Iterator[Value]:
+    with cgutils.for_range(builder, I64(count) if isinstance(count, int) else count) as counter:
+        yield counter.index
+
+
+def variable(builder: Builder, value: Value) -> Value:
+    """A slot that starts as `value`, and that LLVM will keep in registers."""
+    slot = cgutils.alloca_once(builder, value.type)
+    builder.store(value, slot)
+    return slot
+
+
+def fields(builder: Builder, record: Value) -> Sequence[Value]:
+    return list(cgutils.unpack_tuple(builder, record))

@@ -1,0 +1,28 @@
+"""What the processor offers. Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override it."""
+
+import os
+import platform
+
+from llvmlite import binding
+from numba import config
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+
+def _features() -> frozenset[str]:
+    flags = config.CPU_FEATURES
+    if flags is None:
+        flags = binding.get_host_cpu_features().flatten() if IS_X86 else ""
+    return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+
+
+FEATURES = _features()
+
+IS_SUPPORTED = os.name == "posix" and (_IS_ARM or {"avx2", "fma", "f16c"} <= FEATURES)
+
+ACCUMULATORS = 24 if "avx512f" in FEATURES else 6
+"""The vectors of sums that fit in registers beside their operands: 24 of AVX-512's 32 registers,
+12 of AVX2's 16 and 24 of NEON's 32."""
+
+TILE_ROWS = min(ACCUMULATORS, 12)

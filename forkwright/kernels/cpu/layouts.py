@@ -1,0 +1,127 @@
+"""How weights lie in memory: each layout's packing beside the code that reads it back.
+
+A matrix is a run of panels, each of 32 outputs. A panel is a run of blocks, each of 32 inputs. A block is a
+run of cache lines, which alternate between the panel's two halves, and then its scales and offsets, if any.
+A line holds a few consecutive inputs' weights for 16 outputs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forkwright.kernels.cpu import emit
+from forkwright.kernels.cpu.emit import F16, FLOAT_VECTOR, I8, I16, INTEGER_VECTOR, LANES, Builder, Value
+from forkwright.kernels.cpu.memory import CACHE_LINE
+from forkwright.kernels.quantization import GROUP, Groups, quantize_int4, quantize_int8
+
+PANEL = 2 * LANES
+BLOCK = GROUP
+
+PAIR_VECTOR = emit.vector_of(I16, 2 * LANES)
+"""For each of 16 outputs, the integer weights of two consecutive inputs."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    line_inputs: int
+    pack: Callable[[Tensor], Tensor]
+    """From whole panels of whole blocks, outputs by inputs, to bytes: panels by blocks by `block_bytes`."""
+    read_line: Callable[[Builder, Value], list[Value]]
+    """Gives a vector of floats for each input, or if quantized a `PAIR_VECTOR` for each two."""
+    has_scales: bool = False
+    has_offsets: bool = False
+
+    @property
+    def half_lines(self) -> int:
+        return BLOCK // self.line_inputs
+
+    @property
+    def block_bytes(self) -> int:
+        return (2 * self.half_lines + self.has_scales + self.has_offsets) * CACHE_LINE
+
+    def line(self, builder: Builder, block: Value, index: Value, half: Value) -> list[Value]:
+        return self.read_line(
+            builder, emit.offset(builder, block, (index, 2 * CACHE_LINE), (half, CACHE_LINE))
+        )
+
+    def scales(self, builder: Builder, block: Value, half: Value) -> Value:
+        return self._trailer(builder, block, 0, half)
+
+    def offsets(self, builder: Builder, block: Value, half: Value) -> Value:
+        return self._trailer(builder, block, 1, half)
+
+    def _trailer(self, builder: Builder, block: Value, index: int, half: Value) -> Value:
+        start = (2 * self.half_lines + index) * CACHE_LINE
+        return _read_float16(builder, emit.offset(builder, block, start, (half, CACHE_LINE // 2)))
+
+
+def _lines(weight: Tensor, vectors: int, together: int) -> Tensor:
+    """Axes: panel, block, line, half, vector of the line, output, and the inputs that share a lane."""
+    split = weight.reshape(len(weight) // PANEL, 2, LANES, weight.shape[1] // BLOCK, -1, vectors, together)
+    return split.permute(0, 3, 4, 1, 5, 2, 6)
+
+
+def _bytes(blocks: Tensor) -> Tensor:
+    return blocks.flatten(2).contiguous().view(torch.uint8)
+
+
+def _with_trailer(lines: Tensor, groups: Groups) -> Tensor:
+    numbers = [part for part in (groups.scales, groups.offsets) if part is not None]
+    return torch.cat([_bytes(lines), *(_bytes(part.unflatten(0, (-1, PANEL)).mT) for part in numbers)], dim=2)
+
+
+def _read_float32(builder: Builder, line: Value) -> list[Value]:
+    return [emit.read(builder, line, FLOAT_VECTOR)]
+
+
+def _read_float16(builder: Builder, pointer: Value) -> Value:
+    return builder.fpext(emit.read(builder, pointer, emit.vector_of(F16)), FLOAT_VECTOR)
+
+
+def _read_float16_line(builder: Builder, line: Value) -> list[Value]:
+    return [_read_float16(builder, emit.offset(builder, line, start)) for start in (0, CACHE_LINE // 2)]
+
+
+def _read_bfloat16(builder: Builder, line: Value) -> list[Value]:
+    """A bfloat16 is the top half of a float32, so with two in a lane a shift and a mask widen them."""
+    words = emit.read(builder, line, INTEGER_VECTOR)
+    first = builder.shl(words, emit.constant(INTEGER_VECTOR, 16))
+    second = builder.and_(words, emit.constant(INTEGER_VECTOR, -1 << 16))
+    return [builder.bitcast(first, FLOAT_VECTOR), builder.bitcast(second, FLOAT_VECTOR)]
+
+
+def _pack_int8(weight: Tensor) -> Tensor:
+    groups = quantize_int8(weight)
+    return _with_trailer(_lines(groups.integers, 2, 2), groups)
+
+
+def _read_int8(builder: Builder, line: Value) -> list[Value]:
+    starts = [emit.offset(builder, line, start) for start in (0, CACHE_LINE // 2)]
+    return [builder.sext(emit.read(builder, at, emit.vector_of(I8, 2 * LANES)), PAIR_VECTOR) for at in starts]
+
+
+def _pack_int4(weight: Tensor) -> Tensor:
+    groups = quantize_int4(weight)
+    first, second, third, fourth = _lines(groups.integers.short(), 4, 2).unbind(4)
+    return _with_trailer(first | second << 4 | third << 8 | fourth << 12, groups)
+
+
+def _read_int4(builder: Builder, line: Value) -> list[Value]:
+    words = emit.read(builder, line, PAIR_VECTOR)
+    shifted = [builder.lshr(words, emit.constant(PAIR_VECTOR, bits)) for bits in (0, 4, 8, 12)]
+    return [builder.and_(nibbles, emit.constant(PAIR_VECTOR, 15)) for nibbles in shifted]
+
+
+LAYOUTS = {
+    layout.name: layout
+    for layout in (
+        Layout("float32", 1, lambda weight: _bytes(_lines(weight, 1, 1)), _read_float32),
+        Layout("float16", 2, lambda weight: _bytes(_lines(weight, 2, 1)), _read_float16_line),
+        Layout("bfloat16", 2, lambda weight: _bytes(_lines(weight, 1, 2)), _read_bfloat16),
+        Layout("int8", 4, _pack_int8, _read_int8, has_scales=True),
+        Layout("int4", 8, _pack_int4, _read_int4, has_scales=True, has_offsets=True),
+    )
+}

@@ -1,0 +1,170 @@
+"""Rows times packed weights, with the bias, the gated activation and the residual fused in."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forkwright.kernels.cpu.compiler import compiled
+from forkwright.kernels.cpu.emit import LANES
+from forkwright.kernels.cpu.host import TILE_ROWS
+from forkwright.kernels.cpu.layouts import BLOCK, PANEL, Layout
+from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
+from forkwright.kernels.cpu.tiles import multiply_tile
+from forkwright.kernels.cpu.vectors import Vector, load, sigmoid, store
+from forkwright.kernels.interface import Activation
+
+# A band of rows, cut to a span of blocks, stays in the L2 cache while a group of panels streams past it.
+_BAND_ROWS = 96
+_SPAN_BLOCKS = 24
+_GROUP_PANELS = 8
+
+_STREAM_LEAD = 2048
+"""How many bytes ahead to prefetch when each weight is used only once."""
+
+_PACKING_WEIGHTS = 1 << 19
+"""Packing goes a slice at a time, so that its temporaries stay small."""
+
+SCRATCH_FLOATS = _BAND_ROWS * _GROUP_PANELS * PANEL
+
+NO_ACTIVATION = 0
+_SILU = int(Activation.SILU)
+_GELU_SLOPE = math.sqrt(8 / math.pi)
+
+
+class Panels(NamedTuple):
+    weights: Pointer
+    blocks: int
+    """In each panel."""
+    block_bytes: int
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    panels: Panels
+    layout: Layout
+    outputs: int
+    inputs: int
+    bias: Pointer | None = None
+
+
+def pack(weight: Tensor, layout: Layout, arena: Arena) -> Panels:
+    """Lay out a matrix, with zeros to fill its last panel and its last blocks."""
+    outputs, inputs = round_up(len(weight), PANEL), round_up(weight.shape[1], BLOCK)
+    memory = arena.zeros(outputs // PANEL * inputs // BLOCK * layout.block_bytes, np.uint8)
+    packed = torch.from_numpy(memory).view(outputs // PANEL, -1, layout.block_bytes)
+    at_once = max(1, _PACKING_WEIGHTS // (PANEL * inputs))
+    for source, target in zip(weight.split(at_once * PANEL), packed.split(at_once), strict=True):
+        padding = (0, inputs - source.shape[1], 0, -len(source) % PANEL)
+        target.copy_(layout.pack(functional.pad(source, padding)))
+    return Panels(Pointer(memory, layout.name), inputs // BLOCK, layout.block_bytes)
+
+
+class Product(NamedTuple):
+    """A unit is a panel. With an activation, a panel's halves are gate and up, and it has 16 outputs."""
+
+    rows: Grid
+    row_block: int
+    """The floats that a block of a row takes."""
+    row_counts: Grid
+    """For each panel, how many of the rows need it."""
+    panels: Panels
+    bias: Pointer
+    activation: int
+    residual: Grid
+    out: Grid
+
+
+def multiply(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
+    product: Product = job[0]
+    counts = product.row_counts
+    rows = 0
+    for panel in range(first, last):
+        rows = max(rows, counts.start[panel * counts.stride])
+    # A few rows fit in the cache whole, and then the weights are best read in the order in which they lie.
+    group = _GROUP_PANELS if rows > 2 * TILE_ROWS else 1
+    band = _even_part(-(-rows // TILE_ROWS), _BAND_ROWS // TILE_ROWS) * TILE_ROWS
+    for panel in range(first, last, group):
+        for row in range(0, rows, band):
+            _multiply_band(product, row, band, panel, min(panel + group, last), scratch)
+
+
+@compiled
+def _even_part(count: int, most: int) -> int:
+    """The size of the fewest, near-equal parts of `count` that are no larger than `most`."""
+    parts = max(1, -(-count // most))
+    return max(1, -(-count // parts))
+
+
+@compiled
+def _multiply_band(product: Product, row: int, band: int, first: int, last: int, scratch: Pointer) -> None:
+    weights, blocks, block_bytes = product.panels
+    span = _even_part(blocks, _SPAN_BLOCKS)
+    for block in range(0, blocks, span):
+        rows = Grid(
+            product.rows.start + (row * product.rows.stride + block * product.row_block), product.rows.stride
+        )
+        for panel in range(first, last):
+            height = min(band, product.row_counts.start[panel * product.row_counts.stride] - row)
+            sums = scratch + (panel - first) * band * PANEL
+            if block == 0:
+                _start(sums, height, product.bias + panel * PANEL)
+            here = panel * blocks + block
+            if panel + 1 < last:
+                following = here + blocks
+            else:
+                following = first * blocks + block + span if block + span < blocks else last * blocks
+            part = Panels(weights + here * block_bytes, min(span, blocks - block), block_bytes)
+            _multiply_part(rows, height, part, sums, weights + following * block_bytes)
+            if block + span >= blocks:
+                _finish(product, sums, row, height, panel)
+
+
+@compiled
+def _multiply_part(rows: Grid, height: int, part: Panels, sums: Pointer, following: Pointer) -> None:
+    """Each tile prefetches its share of the weights that come next."""
+    tiles = -(-height // TILE_ROWS)
+    if height <= 3:
+        following = part.weights + _STREAM_LEAD
+    for tile in range(tiles):
+        top, bottom = height * tile // tiles, height * (tile + 1) // tiles
+        share = -(-part.block_bytes // tiles)
+        multiply_tile(
+            bottom - top,
+            Grid(rows.start + top * rows.stride, rows.stride),
+            part.weights,
+            part.blocks,
+            Grid(sums + top * PANEL, PANEL),
+            Grid(following + tile * share * part.blocks, share),
+        )
+
+
+@compiled
+def _start(sums: Pointer, height: int, bias: Pointer) -> None:
+    for row in range(height):
+        store(sums + row * PANEL, load(bias))
+        store(sums + (row * PANEL + LANES), load(bias + LANES))
+
+
+@compiled
+def _finish(product: Product, sums: Pointer, first_row: int, height: int, panel: int) -> None:
+    for row in range(height):
+        left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
+        out = product.out.start + (first_row + row) * product.out.stride
+        if product.activation == NO_ACTIVATION:
+            residual = product.residual.start + ((first_row + row) * product.residual.stride + panel * PANEL)
+            store(out + panel * PANEL, left + load(residual))
+            store(out + (panel * PANEL + LANES), right + load(residual + LANES))
+        else:
+            store(out + panel * LANES, _activate(left, product.activation) * right)
+
+
+@compiled
+def _activate(gate: Vector, activation: int) -> Vector:
+    if activation == _SILU:
+        return gate * sigmoid(gate)
+    return gate * sigmoid(gate * (gate * gate * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE))

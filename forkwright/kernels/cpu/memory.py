@@ -1,0 +1,134 @@
+"""Raw memory, and typed pointers to it that mean the same in Python and in compiled code.
+
+Kernels take pointers, not arrays, so that a call is a row of 64-bit words which can be recorded and replayed.
+"""
+
+import mmap
+import operator
+import struct
+from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model, typeof_impl
+from numpy.typing import DTypeLike, NDArray
+
+CACHE_LINE = 64
+_SLAB_BYTES = 64 << 20
+
+
+class PointerType(types.CPointer):  # type: ignore[misc]
+    """Kernels are compiled for the types of their pointers, so `layout` selects code at no run-time cost."""
+
+    def __init__(self, element: Any, layout: str = "") -> None:
+        super().__init__(element)
+        self.layout = layout
+        self.name += layout
+
+    @property
+    def key(self) -> tuple[Any, str]:
+        return self.dtype, self.layout
+
+
+register_model(PointerType)(models.PointerModel)
+
+
+class Pointer:
+    """An address that keeps its memory alive. Compiled code can index it and add to it."""
+
+    __slots__ = ("address", "layout", "owner")
+
+    def __init__(self, owner: "NDArray[Any] | array[Any] | Records", layout: str = "") -> None:
+        self.owner = owner
+        self.layout = layout
+        memory = owner.words if isinstance(owner, Records) else owner
+        self.address: int = memory.buffer_info()[0] if isinstance(memory, array) else memory.ctypes.data
+
+    if TYPE_CHECKING:
+
+        def __add__(self, elements: int) -> "Pointer": ...
+        def __getitem__(self, index: int) -> Any: ...
+        def __setitem__(self, index: int, value: Any) -> None: ...
+
+
+class Grid(NamedTuple):
+    """Rows that lie `stride` elements apart."""
+
+    start: Pointer
+    stride: int
+
+
+class Records:
+    """Room for named tuples like `example`, whose fields are integers, floats, pointers or such tuples."""
+
+    def __init__(self, example: Any, capacity: int = 1) -> None:
+        self.type = numba.typeof(example)
+        fields = _flatten([example], [])
+        self._format = "".join("d" if isinstance(field, float) else "q" for field in fields)
+        self.words = array("q", bytes(8 * len(fields) * capacity))
+        self.write([example])
+
+    def write(self, records: list[Any]) -> None:
+        struct.pack_into(self._format * len(records), self.words, 0, *_flatten(records, []))
+        self._keep_alive = records
+
+
+def _flatten(fields: Iterable[Any], words: list[float]) -> list[float]:
+    for field in fields:
+        if isinstance(field, tuple):
+            _flatten(field, words)
+        else:
+            words.append(field.address if isinstance(field, Pointer) else field)
+    return words
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Zeroed bytes that take memory only as they are written."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Streaming through small pages misses the TLB every 4 KB. Not every system has large ones.
+    with suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)
+
+
+class Arena:
+    """Lays arrays end to end, so that small ones share huge pages and a step reads its weights in order."""
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def zeros(self, count: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        size = count * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = reserve(max(size, _SLAB_BYTES))
+        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
+        return taken.view(dtype)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@typeof_impl.register(Pointer)  # type: ignore[untyped-decorator]
+def _type_of_pointer(pointer: Pointer, _context: Any) -> PointerType:
+    owner = pointer.owner
+    if isinstance(owner, Records):
+        return PointerType(owner.type)
+    dtype = np.dtype(owner.typecode) if isinstance(owner, array) else owner.dtype
+    return PointerType(numba.from_dtype(dtype), pointer.layout)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _advance(_typing: Any, pointer: Any, _elements: Any) -> Any:
+    return pointer(pointer, types.int64), lambda _c, builder, _s, values: builder.gep(values[0], values[1:])
+
+
+@overload(operator.add, jit_options={"forceinline": True}, strict=False)  # type: ignore[untyped-decorator]
+def _add_to_pointer(pointer: Any, elements: Any) -> Any:
+    if isinstance(pointer, PointerType):
+        return lambda pointer, elements: _advance(pointer, elements)
+    return None

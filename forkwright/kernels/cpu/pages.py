@@ -1,0 +1,176 @@
+"""The KV pool, and the kernels that write it.
+
+A page holds all its layers together, so the pool takes memory only as pages are used. Within a page, each layer's
+each head has 16 key scales, 16 value scales, its keys as dimensions by slots, and its values in strips of 32
+dimensions, each strip slots by dimensions. Both are then the right-hand side of a matrix product as they lie.
+
+Keys and values are integers, with a scale for each slot of each head. In 16 bits that is finer than float16 and
+cannot overflow, and whatever an unwritten slot holds is a finite number that a zero weight cancels.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
+from forkwright.kernels.cpu.emit import F32, LANES, Builder, Value
+from forkwright.kernels.cpu.layouts import PANEL
+from forkwright.kernels.cpu.memory import Grid, Pointer, reserve, round_up
+from forkwright.kernels.cpu.rowwise import row_of
+from forkwright.kernels.cpu.vectors import (
+    largest,
+    load,
+    magnitude,
+    maximum,
+    nearest_whole,
+    splat,
+    store,
+    total,
+)
+from forkwright.kernels.interface import CacheShape
+from forkwright.protocol.step import PAGE_TOKENS
+
+_SCALE_BYTES = 2 * PAGE_TOKENS * 4
+
+
+class Place(NamedTuple):
+    """Where a row stands in its sequence."""
+
+    token: int
+    position: int
+    pages: Pointer
+
+
+class LayerPages(NamedTuple):
+    """One layer's part of every page. Lengths are in the pool's integers."""
+
+    pool: Grid
+    kv_heads: int
+    head_size: int
+    padded_size: int
+    scales_length: int
+    head_length: int
+    largest_integer: float
+
+
+class PagePool:
+    def __init__(self, shape: CacheShape, dtype: type[np.signedinteger[Any]]) -> None:
+        self.shape = shape
+        self.padded_size = round_up(shape.head_size, PANEL)
+        self._dtype = np.dtype(dtype)
+        self._scales_length = _SCALE_BYTES // self._dtype.itemsize
+        self._head_length = self._scales_length + 2 * PAGE_TOKENS * self.padded_size
+        self.page_bytes = shape.layers * shape.kv_heads * self._head_length * self._dtype.itemsize
+        self.memory = np.empty(0, np.uint8)
+
+    def allocate(self, page_count: int) -> None:
+        self.memory = reserve(page_count * self.page_bytes)
+
+    def whole_pages(self) -> Grid:
+        return Grid(Pointer(self.memory.view(np.float32)), self.page_bytes // 4)
+
+    def layer(self, index: int) -> LayerPages:
+        start = self.memory.view(self._dtype)[index * self.shape.kv_heads * self._head_length :]
+        return LayerPages(
+            pool=Grid(Pointer(start), self.page_bytes // self._dtype.itemsize),
+            kv_heads=self.shape.kv_heads,
+            head_size=self.shape.head_size,
+            padded_size=self.padded_size,
+            scales_length=self._scales_length,
+            head_length=self._head_length,
+            largest_integer=float(np.iinfo(self._dtype).max),
+        )
+
+
+@primitive(FLOATS, None)
+def as_floats(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, F32.as_pointer())
+
+
+class PageCopies(NamedTuple):
+    """A unit is a copy."""
+
+    pool: Grid
+    pairs: Pointer
+
+
+def copy_pages(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    pool, pairs = job[0]
+    for index in range(first, last):
+        source, destination = row_of(pool, pairs[index][0]), row_of(pool, pairs[index][1])
+        for column in range(0, pool.stride, LANES):
+            store(destination + column, load(source + column))
+
+
+class RotateAndStore(NamedTuple):
+    """A unit is a row. In `queries`, each head is padded."""
+
+    projected: Grid
+    rotation: Grid
+    places: Pointer
+    heads: int
+    layer: LayerPages
+    queries: Grid
+
+
+def rotate_and_store(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
+    projected, rotation, places, heads, layer, queries = job[0]
+    size, padded = layer.head_size, layer.padded_size
+    for row in range(first, last):
+        source, angles, place = row_of(projected, row), row_of(rotation, row), places[row]
+        for head in range(heads):
+            _rotate(source + head * size, angles, layer, row_of(queries, row) + head * padded)
+        page, slot = (
+            row_of(layer.pool, place.pages[place.position // PAGE_TOKENS]),
+            place.position % PAGE_TOKENS,
+        )
+        for head in range(layer.kv_heads):
+            key, value = source + (heads + head) * size, source + (heads + layer.kv_heads + head) * size
+            _rotate(key, angles, layer, scratch)
+            for index in range(padded):
+                scratch[padded + index] = value[index] if index < size else 0.0
+            _store_head(scratch, scratch + padded, layer, page + head * layer.head_length, slot)
+
+
+@compiled
+def _rotate(source: Pointer, angles: Pointer, layer: LayerPages, target: Pointer) -> None:
+    half = layer.head_size // 2
+    whole = half - half % LANES
+    for index in range(0, whole, LANES):
+        first, second = load(source + index), load(source + (half + index))
+        cosine, sine = load(angles + index), load(angles + (half + index))
+        store(target + index, first * cosine - second * sine)
+        store(target + (half + index), second * cosine + first * sine)
+    for index in range(whole, half):
+        target[index] = source[index] * angles[index] - source[half + index] * angles[half + index]
+        target[half + index] = source[half + index] * angles[index] + source[index] * angles[half + index]
+    for index in range(layer.head_size, layer.padded_size):
+        target[index] = 0.0
+
+
+@compiled
+def _store_head(key: Pointer, value: Pointer, layer: LayerPages, head: Pointer, slot: int) -> None:
+    as_floats(head)[slot] = _round_in_place(key, layer)
+    as_floats(head)[PAGE_TOKENS + slot] = _round_in_place(value, layer)
+    keys = head + (layer.scales_length + slot)
+    for index in range(layer.padded_size):
+        keys[index * PAGE_TOKENS] = key[index]
+    values = head + (layer.scales_length + PAGE_TOKENS * layer.padded_size + slot * PANEL)
+    for strip in range(0, layer.padded_size, PANEL):
+        for index in range(PANEL):
+            values[strip * PAGE_TOKENS + index] = value[strip + index]
+
+
+@compiled
+def _round_in_place(head: Pointer, layer: LayerPages) -> float:
+    """Scale a head to the range of the pool's integers. The scale returned is NaN if any element is."""
+    peaks, poison = splat(1e-20), splat(0.0)
+    for index in range(0, layer.padded_size, LANES):
+        peaks = maximum(magnitude(load(head + index)), peaks)
+        poison += load(head + index) * 0.0
+    scale: float = largest(peaks) / layer.largest_integer + total(poison)
+    for index in range(0, layer.padded_size, LANES):
+        whole = nearest_whole(load(head + index) * (1.0 / scale))
+        store(head + index, maximum(whole, -layer.largest_integer))
+    return scale

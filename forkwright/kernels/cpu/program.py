@@ -1,0 +1,63 @@
+"""A step as a table of kernel calls, recorded once and replayed in a single call without the GIL."""
+
+from typing import Any, NamedTuple
+
+from forkwright.kernels.cpu.compiler import Kernel, Task
+from forkwright.kernels.cpu.memory import Pointer, Records
+from forkwright.kernels.cpu.team import Board, Team, share_out
+
+
+class Work(NamedTuple):
+    """How many units a kernel has in a step: `rows[0] * per_row + fixed`, or none if there are no rows."""
+
+    rows: Pointer
+    per_row: int = 1
+    fixed: int = 0
+    grain: int = 1
+    """The fewest units that are worth handing to another thread."""
+
+
+class _Instruction(NamedTuple):
+    kernel: int
+    job: int
+    work: Work
+
+
+class _Replay(NamedTuple):
+    instructions: Pointer
+    board: Board
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.calls: list[tuple[Task, Work]] = []
+        self.scratch_floats = 1
+
+    def add(self, kernel: Kernel, job: tuple[Any, ...], work: Work, scratch_floats: int = 0) -> None:
+        self.calls.append((Task(kernel, job), work))
+        self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+
+class Program:
+    def __init__(self, recording: Recording, threads: int) -> None:
+        self._calls = recording.calls
+        instructions = [_Instruction(task.address, task.job.address, work) for task, work in self._calls]
+        table = Records(instructions[0], len(instructions))
+        table.write(instructions)
+        self._team = Team(threads, recording.scratch_floats)
+        self._replay = Task(_replay, _Replay(Pointer(table), self._team.board))
+
+    def run(self) -> None:
+        self._replay(0, len(self._calls), self._team.scratch)
+
+    def close(self) -> None:
+        self._team.close()
+
+
+def _replay(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
+    instructions, board = job[0]
+    for index in range(first, last):
+        kernel, arguments, work = instructions[index]
+        rows = work.rows[0]
+        if rows:
+            share_out(board, kernel, arguments, rows * work.per_row + work.fixed, work.grain, scratch)

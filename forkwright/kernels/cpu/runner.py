@@ -1,0 +1,119 @@
+"""Puts each step's plan and questions where the recorded program reads them."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from forkwright.kernels.cpu.attention import TABLE_PADDING
+from forkwright.kernels.cpu.memory import Pointer, Records
+from forkwright.kernels.cpu.pages import Place
+from forkwright.kernels.cpu.program import Program
+from forkwright.kernels.cpu.questions import Ask, Asker, read_answer
+from forkwright.protocol.errors import EngineError
+from forkwright.protocol.step import PAGE_TOKENS, Answer, Chunk, Question, StepPlan
+
+
+class StepList:
+    """Records that change with every step, at an address that does not."""
+
+    def __init__(self, example: Any, capacity: int) -> None:
+        self._records = Records(example, capacity)
+        self._count = array("q", [0])
+        self.items = Pointer(self._records)
+        self.count = Pointer(self._count)
+
+    def write(self, records: list[Any]) -> None:
+        self._records.write(records)
+        self._count[0] = len(records)
+
+
+class StepInputs:
+    def __init__(self, step_tokens: int, page_count: int) -> None:
+        place = Place(0, 0, Pointer(array("I")))
+        self.step_tokens = step_tokens
+        self.page_count = page_count
+        self.rows = StepList(place, step_tokens)
+        self.logit_rows = StepList(place, step_tokens)
+        self.logit_row_numbers = StepList(0, step_tokens)
+        self.page_copies = StepList((0, 0), page_count)
+        self.asks = StepList(Asker(1).ask(Question()), step_tokens)
+
+
+class CpuRunner:
+    """A step with logit rows runs in `answer`, where the masks are known: it takes the GIL back only once."""
+
+    def __init__(self, program: Program, inputs: StepInputs, vocabulary_size: int) -> None:
+        self.page_count = inputs.page_count
+        self._program: Program | None = program
+        self._inputs = inputs
+        self._vocabulary_size = vocabulary_size
+        self._asker = Asker(vocabulary_size)
+        self._waiting: list[int] = []
+        """For each logit row of a step that has yet to run, the number of its question."""
+
+    def forward(self, plan: StepPlan) -> None:
+        if self._waiting:
+            self.answer([Question()] * len(self._waiting))
+        self._check(plan)
+        # In the order of their page tables, chunks that share a prefix are neighbours, as attention wants.
+        firsts = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
+        questions = {row: number for number, row in enumerate(plan.logit_rows)}
+        places: list[Place] = []
+        kept: dict[int, int] = {}
+        for chunk, first in sorted(zip(plan.chunks, firsts, strict=False), key=lambda pair: pair[0].pages):
+            pages = Pointer(array("I", chunk.pages + [0] * TABLE_PADDING))
+            for index, token in enumerate(chunk.tokens):
+                if first + index in questions:
+                    kept[len(places)] = questions[first + index]
+                places.append(Place(token, chunk.start + index, pages))
+        self._inputs.rows.write(places)
+        self._inputs.logit_rows.write([places[row] for row in kept])
+        self._inputs.logit_row_numbers.write(list(kept))
+        self._inputs.page_copies.write([tuple(pair) for pair in plan.page_copies])
+        self._waiting = list(kept.values())
+        if not self._waiting:
+            self._run([])
+
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        if len(questions) != len(self._waiting):
+            raise EngineError(f"The step has {len(self._waiting)} logit rows, but {len(questions)} questions")
+        asks = [self._asker.ask(question) for question in questions]
+        if asks:
+            self._run([asks[number] for number in self._waiting])
+        return [read_answer(question, ask) for question, ask in zip(questions, asks, strict=True)]
+
+    def close(self) -> None:
+        program, self._program = self._program, None
+        if program:
+            program.close()
+
+    def _run(self, asks: list[Ask]) -> None:
+        if self._program is None:
+            raise EngineError("The runner is closed")
+        self._waiting = []
+        self._inputs.asks.write(asks)
+        self._program.run()
+
+    def _check(self, plan: StepPlan) -> None:
+        """Compiled code checks no bounds, so a wrong plan must not reach it."""
+        rows = sum(len(chunk.tokens) for chunk in plan.chunks)
+        if rows > self._inputs.step_tokens:
+            raise EngineError(f"The plan has {rows} rows, but step_tokens is {self._inputs.step_tokens}")
+        _check_range("logit row", plan.logit_rows, rows)
+        _check_range("page", [page for pair in plan.page_copies for page in pair], self.page_count)
+        for chunk in plan.chunks:
+            self._check_chunk(chunk)
+
+    def _check_chunk(self, chunk: Chunk) -> None:
+        if chunk.adapter:
+            raise EngineError(f"The plan names adapter {chunk.adapter}, but none is loaded")
+        _check_range("token", chunk.tokens, self._vocabulary_size)
+        _check_range("page", chunk.pages, self.page_count)
+        positions = range(chunk.start, chunk.start + len(chunk.tokens))
+        _check_range("position", positions, len(chunk.pages) * PAGE_TOKENS)
+
+
+def _check_range(name: str, numbers: Sequence[int], end: int) -> None:
+    if numbers and not 0 <= min(numbers) <= max(numbers) < end:
+        raise EngineError(f"The plan has a {name} outside 0 to {end - 1}")

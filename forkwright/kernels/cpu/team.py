@@ -1,0 +1,184 @@
+"""Threads that share out a kernel's units without ever taking the GIL.
+
+Units are numbered on from one kernel to the next. The leader, who is the caller, publishes a kernel by raising
+the count of units on offer. Anyone may claim some, and the leader moves on when all are done. Nobody waits for
+a thread, only for work that was claimed, so a helper that is asleep or has lost its core holds nothing up.
+"""
+
+import ctypes
+import threading
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from forkwright.kernels.cpu import emit, host
+from forkwright.kernels.cpu.compiler import FLOATS, Task, compiled, primitive
+from forkwright.kernels.cpu.emit import I32, I64, Builder, Value
+from forkwright.kernels.cpu.memory import Arena, Pointer, PointerType
+
+_WORDS = PointerType(types.int64)
+
+_SPINS = 4096
+"""About a tenth of a millisecond: longer than the gaps within a step, and soon over when a core is wanted."""
+
+# A signal is a counter that threads can sleep on. These are its words.
+_COUNT, _SLEEPERS, _MUTEX, _CONDITION, _SIGNAL_WORDS = 0, 1, 16, 32, 48
+
+# The words that describe the kernel on offer.
+_KERNEL, _JOB, _FIRST_UNIT, _GRAIN, _STOPPING = range(5)
+
+
+class Board(NamedTuple):
+    """What the threads share."""
+
+    offered: Pointer
+    done: Pointer
+    claimed: Pointer
+    notice: Pointer
+    threads: int
+
+
+class Team:
+    def __init__(self, threads: int, scratch_floats: int) -> None:
+        arena = Arena()
+        offered, done, claimed, notice = (arena.zeros(_SIGNAL_WORDS, np.int64) for _ in range(4))
+        library = ctypes.CDLL(None)
+        for signal in (offered, done):
+            library.pthread_mutex_init(ctypes.c_void_p(signal[_MUTEX:].ctypes.data), None)
+            library.pthread_cond_init(ctypes.c_void_p(signal[_CONDITION:].ctypes.data), None)
+        self.board = Board(Pointer(offered), Pointer(done), Pointer(claimed), Pointer(notice), threads)
+        self.scratch, *others = (Pointer(arena.zeros(scratch_floats)) for _ in range(threads))
+        serve = Task(_serve, self.board)
+        self._helpers = [
+            threading.Thread(target=serve, args=(0, 0, scratch), name="forkwright-kernels", daemon=True)
+            for scratch in others
+        ]
+        self._dismiss = weakref.finalize(self, Task(_dismiss, self.board), 0, 0, self.scratch)
+        for helper in self._helpers:
+            helper.start()
+
+    def close(self) -> None:
+        self._dismiss()
+        for helper in self._helpers:
+            helper.join()
+
+
+@compiled
+def share_out(board: Board, kernel: int, job: int, units: int, grain: int, scratch: Pointer) -> None:
+    """Run all of a kernel's units, in claims of at least `grain`."""
+    if units <= grain or board.threads == 1:
+        _call(kernel, job, 0, units, scratch)
+        return
+    first = _read(board.claimed)
+    board.notice[_KERNEL], board.notice[_JOB] = kernel, job
+    board.notice[_FIRST_UNIT], board.notice[_GRAIN] = first, grain
+    _raise(board.offered, units)
+    _work(board, first + units, scratch)
+    _wait(board.done, first + units)
+
+
+def _serve(job: Pointer, _first: int, _last: int, scratch: Pointer) -> None:
+    board, end = job[0], 0
+    while True:
+        _wait(board.offered, end + 1)
+        end = _read(board.offered + _COUNT)
+        if _read(board.notice + _STOPPING):
+            return
+        _work(board, end, scratch)
+
+
+def _dismiss(job: Pointer, _first: int, _last: int, _scratch: Pointer) -> None:
+    _add(job[0].notice + _STOPPING, 1)
+    _raise(job[0].offered, 1)
+
+
+@compiled
+def _work(board: Board, end: int, scratch: Pointer) -> None:
+    """Claims shrink as the work runs out: long streams through memory at first, and an even finish."""
+    notice, start = board.notice, _read(board.claimed)
+    while start < end:
+        left = end - start
+        size = min(left, max(_read(notice + _GRAIN), left // (2 * board.threads)))
+        if _exchange(board.claimed, start, start + size):
+            # The notice cannot change now, until these units are done.
+            first = start - notice[_FIRST_UNIT]
+            _call(notice[_KERNEL], notice[_JOB], first, first + size, scratch)
+            _raise(board.done, size)
+        start = _read(board.claimed)
+
+
+@compiled
+def _wait(signal: Pointer, target: int) -> None:
+    """Sleeping, unlike yielding, leaves the core idle, so the system moves a displaced teammate onto it."""
+    for _ in range(_SPINS):
+        if _read(signal + _COUNT) >= target:
+            return
+        _pause()
+    _lock(signal + _MUTEX)
+    _add(signal + _SLEEPERS, 1)
+    while _read(signal + _COUNT) < target:
+        _sleep(signal + _CONDITION, signal + _MUTEX)
+    _add(signal + _SLEEPERS, -1)
+    _unlock(signal + _MUTEX)
+
+
+@compiled
+def _raise(signal: Pointer, amount: int) -> None:
+    _add(signal + _COUNT, amount)
+    if _read(signal + _SLEEPERS):
+        # A sleeper holds the mutex from its last look at the count until it sleeps.
+        _lock(signal + _MUTEX)
+        _unlock(signal + _MUTEX)
+        _wake_all(signal + _CONDITION)
+
+
+@primitive(types.int64, _WORDS)
+def _read(builder: Builder, word: Value) -> Value:
+    return builder.load_atomic(word, "seq_cst", 8)
+
+
+@primitive(types.void, _WORDS, types.int64)
+def _add(builder: Builder, word: Value, amount: Value) -> None:
+    builder.atomic_rmw("add", word, amount, "seq_cst")
+
+
+@primitive(types.boolean, _WORDS, types.int64, types.int64)
+def _exchange(builder: Builder, word: Value, expected: Value, replacement: Value) -> Value:
+    return builder.extract_value(builder.cmpxchg(word, expected, replacement, "seq_cst", "seq_cst"), 1)
+
+
+@primitive(types.void)
+def _pause(builder: Builder) -> None:
+    if host.IS_X86:
+        emit.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    else:
+        emit.call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+@primitive(types.void, _WORDS)
+def _lock(builder: Builder, mutex: Value) -> None:
+    emit.call(builder, "pthread_mutex_lock", I32, mutex)
+
+
+@primitive(types.void, _WORDS)
+def _unlock(builder: Builder, mutex: Value) -> None:
+    emit.call(builder, "pthread_mutex_unlock", I32, mutex)
+
+
+@primitive(types.void, _WORDS, _WORDS)
+def _sleep(builder: Builder, condition: Value, mutex: Value) -> None:
+    emit.call(builder, "pthread_cond_wait", I32, condition, mutex)
+
+
+@primitive(types.void, _WORDS)
+def _wake_all(builder: Builder, condition: Value) -> None:
+    emit.call(builder, "pthread_cond_broadcast", I32, condition)
+
+
+@primitive(types.void, types.int64, types.int64, types.int64, types.int64, FLOATS)
+def _call(builder: Builder, kernel: Value, job: Value, first: Value, last: Value, scratch: Value) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64, I64, I64, scratch.type])
+    builder.call(builder.inttoptr(kernel, kind.as_pointer()), [job, first, last, scratch])

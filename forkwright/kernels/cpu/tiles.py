@@ -1,0 +1,262 @@
+"""The innermost loops: up to `TILE_ROWS` rows times 32 columns, with the sums in registers.
+
+Code is written out for every height. In each, one sum is one chain of multiply-adds in the order of its inputs,
+so a row's result does not depend on the height of its tile or on its neighbours.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from numba import types
+
+from forkwright.kernels.cpu import emit, host
+from forkwright.kernels.cpu.compiler import FLOATS, primitive
+from forkwright.kernels.cpu.emit import F32, FLOAT_VECTOR, I32, I64, INTEGER_VECTOR, LANES, Builder, Value
+from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PAIR_VECTOR, Layout
+from forkwright.protocol.step import PAGE_TOKENS
+
+QUANTIZED_BLOCK = BLOCK // 2 + 2
+"""The floats that a block of a quantized row takes: 32 int16, their scale, and the sum of what they stand for."""
+
+_INTEGER = types.int64
+_ZEROS = emit.constant(FLOAT_VECTOR, 0.0)
+
+
+class _Tile:
+    """The sums of some rows, over one or both halves of the 32 columns."""
+
+    def __init__(self, builder: Builder, height: int, halves: Sequence[Value]) -> None:
+        self.builder = builder
+        self.height = height
+        self.halves = halves
+        self.cells = [(row, index) for row in range(height) for index in range(len(halves))]
+        self._sums: dict[tuple[int, int], Value] = {}
+
+    def cell(self, grid: Value, row: int, index: int) -> Value:
+        start, stride = emit.fields(self.builder, grid)
+        return emit.offset(self.builder, start, (row, stride), (self.halves[index], LANES))
+
+    def column(self, grid: Value, kind: Any, *column: Any) -> Callable[[int], Value]:
+        """Gives, for a row, its element at `column` in every lane."""
+        builder = self.builder
+        start, stride = emit.fields(builder, grid)
+        top = emit.offset(builder, start, *column)
+        return lambda row: emit.splat(
+            builder, emit.read(builder, emit.offset(builder, top, (row, stride)), kind)
+        )
+
+    def clear(self, zeros: Value) -> None:
+        self._sums = {cell: emit.variable(self.builder, zeros) for cell in self.cells}
+
+    def load(self, grid: Value) -> None:
+        for cell in self.cells:
+            value = emit.read(self.builder, self.cell(grid, *cell), FLOAT_VECTOR)
+            self._sums[cell] = emit.variable(self.builder, value)
+
+    def sum(self, row: int, index: int) -> Value:
+        return self.builder.load(self._sums[row, index])
+
+    def store(self, grid: Value) -> None:
+        for cell in self.cells:
+            emit.write(self.builder, self.cell(grid, *cell), self.sum(*cell))
+
+    def accumulate(
+        self, column: Callable[[int], Value], vectors: Sequence[Value], add: Any = emit.multiply_add
+    ) -> None:
+        """Add the outer product of a column of the rows with a vector for each half."""
+        for row in range(self.height):
+            factor = column(row)
+            for index, vector in enumerate(vectors):
+                updated = add(self.builder, factor, vector, self.sum(row, index))
+                self.builder.store(updated, self._sums[row, index])
+
+
+def _each_shape(builder: Builder, height: Value) -> Iterator[_Tile]:
+    """Branch on `height`. Tiles too tall to hold both halves take them in turn."""
+    end = builder.append_basic_block("tile.end")
+    switch = builder.switch(height, end)
+    for rows in range(1, host.TILE_ROWS + 1):
+        case = builder.append_basic_block(f"tile.{rows}")
+        switch.add_case(I64(rows), case)
+        builder.position_at_end(case)
+        if 2 * rows <= host.ACCUMULATORS:
+            yield _Tile(builder, rows, [0, 1])
+        else:
+            with emit.loop(builder, 2) as half:
+                yield _Tile(builder, rows, [half])
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
+class _Prefetcher:
+    """Walks over memory at an even pace, so that fetching it overlaps the arithmetic."""
+
+    def __init__(self, builder: Builder, ahead: Value, calls_per_block: int) -> None:
+        start, bytes_per_block = emit.fields(builder, ahead)
+        self._builder = builder
+        self._cursor = emit.variable(builder, start)
+        self._pace = builder.udiv(
+            builder.add(bytes_per_block, I64(calls_per_block - 1)), I64(calls_per_block)
+        )
+
+    def step(self, tile: _Tile) -> None:
+        for _ in tile.halves:
+            cursor = self._builder.load(self._cursor)
+            emit.prefetch(self._builder, cursor)
+            self._builder.store(emit.offset(self._builder, cursor, self._pace), self._cursor)
+
+
+@primitive(types.void, _INTEGER, None, None, _INTEGER, None, None, typed=True)
+def multiply_tile(
+    builder: Builder,
+    height: Value,
+    rows: Value,
+    panel: Value,
+    blocks: Value,
+    sums: Value,
+    ahead: Value,
+    *,
+    kinds: Any,
+) -> None:
+    """`sums += rows @ panel`, over `blocks` blocks. For each block, `ahead.stride` more bytes are prefetched."""
+    layout = LAYOUTS[kinds[2].layout]
+    prefetcher = _Prefetcher(builder, ahead, 2 * (layout.half_lines + layout.has_scales))
+    for tile in _each_shape(builder, height):
+        if layout.has_scales:
+            with emit.loop(builder, blocks) as index:
+                block = emit.offset(builder, panel, (index, layout.block_bytes))
+                _multiply_integers(tile, layout, rows, block, index, prefetcher)
+                _add_scaled(tile, layout, rows, block, index, sums)
+            continue
+        tile.load(sums)
+        with emit.loop(builder, builder.mul(blocks, I64(layout.half_lines))) as line:
+            prefetcher.step(tile)
+            lines = [layout.line(builder, panel, line, half) for half in tile.halves]
+            for step, vectors in enumerate(zip(*lines, strict=True)):
+                tile.accumulate(tile.column(rows, F32, (line, layout.line_inputs), step), vectors)
+        tile.store(sums)
+
+
+def _multiply_integers(
+    tile: _Tile, layout: Layout, rows: Value, block: Value, index: Value, prefetcher: _Prefetcher
+) -> None:
+    builder = tile.builder
+    tile.clear(emit.constant(INTEGER_VECTOR, 0))
+    prefetcher.step(tile)
+    with emit.loop(builder, layout.half_lines) as line:
+        prefetcher.step(tile)
+        lines = [layout.line(builder, block, line, half) for half in tile.halves]
+        for step, vectors in enumerate(zip(*lines, strict=True)):
+            pairs = tile.column(rows, I32, (index, QUANTIZED_BLOCK), (line, layout.line_inputs // 2), step)
+            tile.accumulate(pairs, vectors, _add_pair_products)
+
+
+def _add_scaled(tile: _Tile, layout: Layout, rows: Value, block: Value, index: Value, sums: Value) -> None:
+    builder = tile.builder
+    row_scales = tile.column(rows, F32, (index, QUANTIZED_BLOCK), BLOCK // 2)
+    row_totals = tile.column(rows, F32, (index, QUANTIZED_BLOCK), BLOCK // 2 + 1)
+    scales = [layout.scales(builder, block, half) for half in tile.halves]
+    offsets = [layout.offsets(builder, block, half) for half in tile.halves if layout.has_offsets]
+    for row, half in tile.cells:
+        cell = tile.cell(sums, row, half)
+        product = builder.fmul(builder.sitofp(tile.sum(row, half), FLOAT_VECTOR), scales[half])
+        updated = emit.multiply_add(builder, product, row_scales(row), emit.read(builder, cell, FLOAT_VECTOR))
+        if offsets:
+            updated = emit.multiply_add(builder, offsets[half], row_totals(row), updated)
+        emit.write(builder, cell, updated)
+
+
+def _add_pair_products(builder: Builder, pairs: Value, weights: Value, sums: Value) -> Value:
+    """Multiply int16 by int16, and add each lane's two products to its int32 sum."""
+    pairs = builder.bitcast(pairs, PAIR_VECTOR)
+    if "avx512bw" in host.FEATURES:
+        products = emit.call(builder, "llvm.x86.avx512.pmaddw.d.512", INTEGER_VECTOR, pairs, weights)
+    elif "avx2" in host.FEATURES:
+        parts = []
+        for lanes in (range(LANES), range(LANES, 2 * LANES)):
+            operands = emit.shuffle(builder, pairs, range(LANES)), emit.shuffle(builder, weights, lanes)
+            parts.append(emit.call(builder, "llvm.x86.avx2.pmadd.wd", emit.vector_of(I32, 8), *operands))
+        products = emit.shuffle(builder, parts[0], range(LANES), parts[1])
+    else:
+        wide = builder.mul(*(builder.sext(part, emit.vector_of(I32, 2 * LANES)) for part in (pairs, weights)))
+        products = builder.add(*(emit.shuffle(builder, wide, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
+    return builder.add(sums, products)
+
+
+@primitive(types.void, None, _INTEGER, FLOATS, typed=True)
+def unpack_block(builder: Builder, block: Value, half: Value, out: Value, *, kinds: Any) -> None:
+    """Write one half of a block as floats: a vector for each input."""
+    layout = LAYOUTS[kinds[0].layout]
+    with emit.loop(builder, layout.half_lines) as line:
+        vectors = layout.line(builder, block, line, half)
+        if layout.has_scales:
+            scales = layout.scales(builder, block, half)
+            offsets = layout.offsets(builder, block, half) if layout.has_offsets else _ZEROS
+            integers = [
+                emit.shuffle(builder, pair, range(odd, 2 * LANES, 2)) for pair in vectors for odd in (0, 1)
+            ]
+            floats = [builder.sitofp(vector, FLOAT_VECTOR) for vector in integers]
+            vectors = [emit.multiply_add(builder, vector, scales, offsets) for vector in floats]
+        for step, vector in enumerate(vectors):
+            emit.write(
+                builder, emit.offset(builder, out, (line, layout.line_inputs * LANES), step * LANES), vector
+            )
+
+
+def _read_cached(builder: Builder, pointer: Value) -> Value:
+    integers = emit.read(builder, pointer, emit.vector_of(pointer.type.pointee))
+    return builder.sitofp(builder.sext(integers, INTEGER_VECTOR), FLOAT_VECTOR)
+
+
+def _page(builder: Builder, pool: Value, pages: Value, index: Value) -> Value:
+    start, stride = emit.fields(builder, pool)
+    return emit.offset(
+        builder, start, (builder.zext(builder.load(emit.offset(builder, pages, index)), I64), stride)
+    )
+
+
+@primitive(types.void, _INTEGER, None, None, None, _INTEGER, None)
+def score_tile(
+    builder: Builder, height: Value, queries: Value, keys: Value, pages: Value, size: Value, scores: Value
+) -> None:
+    """`scores = queries @ keys` for two pages. The values, which follow the keys, are prefetched."""
+    for tile in _each_shape(builder, height):
+        starts = [_page(builder, keys, pages, half) for half in tile.halves]
+        tile.clear(_ZEROS)
+        with emit.loop(builder, builder.lshr(size, I64(1))) as pair:
+            lines = [emit.offset(builder, start, (pair, 2 * PAGE_TOKENS)) for start in starts]
+            for line in lines:
+                emit.prefetch(builder, emit.offset(builder, line, (size, PAGE_TOKENS)))
+            for step in range(2):
+                vectors = [
+                    _read_cached(builder, emit.offset(builder, at, step * PAGE_TOKENS)) for at in lines
+                ]
+                tile.accumulate(tile.column(queries, F32, (pair, 2), step), vectors)
+        tile.store(scores)
+
+
+@primitive(types.void, _INTEGER, None, None, None, _INTEGER, None, None)
+def weigh_tile(
+    builder: Builder,
+    height: Value,
+    weights: Value,
+    values: Value,
+    pages: Value,
+    count: Value,
+    sums: Value,
+    keys: Value,
+) -> None:
+    """`sums += weights @ values` for 32 dimensions of `count` pages. The next pages' `keys` are prefetched."""
+    for tile in _each_shape(builder, height):
+        tile.load(sums)
+        with emit.loop(builder, count) as index:
+            start = _page(builder, values, pages, index)
+            ahead = _page(builder, keys, pages, builder.add(index, count))
+            with emit.loop(builder, PAGE_TOKENS) as slot:
+                emit.prefetch(builder, emit.offset(builder, ahead, (slot, 2 * LANES)))
+                lines = [
+                    emit.offset(builder, start, (slot, 2 * LANES), (half, LANES)) for half in tile.halves
+                ]
+                vectors = [_read_cached(builder, line) for line in lines]
+                tile.accumulate(tile.column(weights, F32, (index, PAGE_TOKENS), slot), vectors)
+        tile.store(sums)

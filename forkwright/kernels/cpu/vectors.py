@@ -1,0 +1,171 @@
+"""A vector of sixteen floats for kernels written in Python. Numbers mix with vectors, as in numpy."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_cast, models, overload, register_model
+
+from forkwright.kernels.cpu import emit
+from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
+from forkwright.kernels.cpu.emit import FLOAT_VECTOR, I16, I32, INTEGER_VECTOR, LANES, Builder, Value
+
+Vector: TypeAlias = Any
+
+LOG2_E = math.log2(math.e)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, bits: int) -> None:
+        super().__init__(f"Vector{bits}")
+        self.bits = bits
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, FLOAT_VECTOR if kind.bits == 32 else emit.vector_of(ir.IntType(1)))
+
+
+VECTOR, CONDITION = _VectorType(32), _VectorType(1)
+
+
+@lower_cast(types.Number, _VectorType)  # type: ignore[untyped-decorator]
+def _number_to_vector(context: Any, builder: Builder, kind: Any, _vector: Any, number: Value) -> Value:
+    return emit.splat(builder, context.cast(builder, number, kind, types.float32))
+
+
+def _define(operations: list[Any], result: Any, code: Callable[..., Value], operand: Any = VECTOR) -> None:
+    apply = primitive(result, operand, operand)(code)
+
+    def implement(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if operand in (left, right) else None
+
+    for operation in operations:
+        overload(operation, jit_options={"forceinline": True}, strict=False)(implement)
+
+
+_define([operator.add, operator.iadd], VECTOR, lambda builder, left, right: builder.fadd(left, right))
+_define([operator.sub], VECTOR, lambda builder, left, right: builder.fsub(left, right))
+_define([operator.mul], VECTOR, lambda builder, left, right: builder.fmul(left, right))
+_define([operator.truediv], VECTOR, lambda builder, left, right: builder.fdiv(left, right))
+_define([operator.gt], CONDITION, lambda builder, left, right: builder.fcmp_ordered(">", left, right))
+_define([operator.le], CONDITION, lambda builder, left, right: builder.fcmp_ordered("<=", left, right))
+_define([operator.and_], CONDITION, lambda builder, left, right: builder.and_(left, right), CONDITION)
+
+
+@primitive(VECTOR, VECTOR)
+def splat(_builder: Builder, number: Value) -> Value:
+    return number
+
+
+@primitive(VECTOR)
+def lane_numbers(_builder: Builder) -> Value:
+    return ir.Constant(FLOAT_VECTOR, [float(lane) for lane in range(LANES)])
+
+
+@primitive(VECTOR, FLOATS)
+def load(builder: Builder, pointer: Value) -> Value:
+    return emit.read(builder, pointer, FLOAT_VECTOR)
+
+
+@primitive(types.void, FLOATS, VECTOR)
+def store(builder: Builder, pointer: Value, vector: Value) -> None:
+    emit.write(builder, pointer, vector)
+
+
+@primitive(types.void, FLOATS, VECTOR)
+def store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
+    """Store whole numbers in half the room. What is not a number becomes some integer."""
+    integers = builder.bitcast(builder.fadd(vector, emit.constant(FLOAT_VECTOR, _ROUNDER)), INTEGER_VECTOR)
+    emit.write(builder, pointer, builder.trunc(integers, emit.vector_of(I16)))
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def multiply_add(builder: Builder, first: Value, second: Value, addend: Value) -> Value:
+    return emit.multiply_add(builder, first, second, addend)
+
+
+@primitive(VECTOR, CONDITION, VECTOR, VECTOR)
+def where(builder: Builder, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    return builder.select(condition, chosen, otherwise)
+
+
+@primitive(VECTOR, VECTOR, VECTOR)
+def maximum(builder: Builder, first: Value, second: Value) -> Value:
+    """Where either is not a number, `second`."""
+    return _larger(builder, first, second)
+
+
+@primitive(types.boolean, CONDITION)
+def any_lane(builder: Builder, condition: Value) -> Value:
+    return builder.icmp_unsigned("!=", builder.bitcast(condition, I16), I16(0))
+
+
+@primitive(CONDITION, types.int32)
+def lanes_of_bits(builder: Builder, bits: Value) -> Value:
+    own = builder.and_(emit.splat(builder, bits), ir.Constant(INTEGER_VECTOR, [1 << n for n in range(LANES)]))
+    return builder.icmp_unsigned("!=", own, emit.constant(INTEGER_VECTOR, 0))
+
+
+@primitive(types.float32, VECTOR)
+def total(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, builder.fadd)
+
+
+@primitive(types.float32, VECTOR)
+def largest(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, lambda first, second: _larger(builder, first, second))
+
+
+def _larger(builder: Builder, first: Value, second: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def _fold(builder: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while (half := vector.type.count // 2) > 0:
+        low, high = (emit.shuffle(builder, vector, range(start, start + half)) for start in (0, half))
+        vector = combine(low, high)
+    return builder.extract_element(vector, I32(0))
+
+
+# Adding this leaves no room for a fraction: the sum's lowest bits are the nearest integer.
+_ROUNDER = 1.5 * 2**23
+_EXPONENT_BIAS = 127
+EXPONENT_LIMIT = 80.0
+
+
+@compiled
+def nearest_whole(vector: Vector) -> Vector:
+    return (vector + _ROUNDER) - _ROUNDER
+
+
+@primitive(VECTOR, VECTOR)
+def exp2(builder: Builder, power: Value) -> Value:
+    """For powers up to `EXPONENT_LIMIT`. Below its negative the result is 0, which avoids slow subnormals."""
+
+    def number(value: float) -> Value:
+        return emit.constant(FLOAT_VECTOR, value)
+
+    rounded = builder.fadd(power, number(_ROUNDER + _EXPONENT_BIAS))
+    fraction = builder.fsub(power, builder.fsub(rounded, number(_ROUNDER + _EXPONENT_BIAS)))
+    exponent = builder.shl(builder.bitcast(rounded, INTEGER_VECTOR), emit.constant(INTEGER_VECTOR, 23))
+    series, *coefficients = (number(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
+    for coefficient in coefficients:
+        series = emit.multiply_add(builder, series, fraction, coefficient)
+    result = builder.fmul(series, builder.bitcast(exponent, FLOAT_VECTOR))
+    return builder.select(builder.fcmp_ordered("<", power, number(-EXPONENT_LIMIT)), number(0.0), result)
+
+
+@compiled
+def sigmoid(vector: Vector) -> Vector:
+    power = vector * -LOG2_E
+    return 1.0 / (1.0 + exp2(where(power > EXPONENT_LIMIT, EXPONENT_LIMIT, power)))
+
+
+@compiled
+def magnitude(vector: Vector) -> Vector:
+    return maximum(0.0 - vector, vector)
