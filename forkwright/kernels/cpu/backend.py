@@ -80,6 +80,7 @@ class CpuKernels:
         return self._pack(Projection(weight), self._options.quantize and "int8")
 
     def embed(self, table: PackedMatrix) -> Buffer:
+        self._inputs.token_count = table.outputs
         out = self._buffer(table.inputs, self._inputs.rows)
         job = rowwise.Embed(out.places.items, table.panels, out.grid)
         self._recording.add(rowwise.embed, job, Work(out.places.count), rowwise.EMBED_SCRATCH_FLOATS)

@@ -33,6 +33,7 @@ class StepInputs:
         place = Place(0, 0, Pointer(array("I")))
         self.step_tokens = step_tokens
         self.page_count = page_count
+        self.token_count = 0
         self.rows = StepList(place, step_tokens)
         self.logit_rows = StepList(place, step_tokens)
         self.logit_row_numbers = StepList(0, step_tokens)
@@ -47,7 +48,6 @@ class CpuRunner:
         self.page_count = inputs.page_count
         self._program: Program | None = program
         self._inputs = inputs
-        self._vocabulary_size = vocabulary_size
         self._asker = Asker(vocabulary_size)
         self._waiting: list[int] = []
         """For each logit row of a step that has yet to run, the number of its question."""
@@ -108,7 +108,7 @@ class CpuRunner:
     def _check_chunk(self, chunk: Chunk) -> None:
         if chunk.adapter:
             raise EngineError(f"The plan names adapter {chunk.adapter}, but none is loaded")
-        _check_range("token", chunk.tokens, self._vocabulary_size)
+        _check_range("token", chunk.tokens, self._inputs.token_count)
         _check_range("page", chunk.pages, self.page_count)
         positions = range(chunk.start, chunk.start + len(chunk.tokens))
         _check_range("position", positions, len(chunk.pages) * PAGE_TOKENS)

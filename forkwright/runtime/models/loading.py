@@ -1,5 +1,7 @@
 """Choose a back end, load a checkpoint into it, and size its KV pool."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +53,20 @@ class RunnerOptions:
 def load_runner(checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
     device = _device(options.device)
     kernels = _kernels(checkpoint.architecture.cache, device, options)
-    with read_weights(checkpoint.weight_files()) as weights:
+    with _one_torch_thread(), read_weights(checkpoint.weight_files()) as weights:
         decoder = Decoder(checkpoint.architecture, weights, kernels)
     return kernels.runner(decoder.forward, _page_count(kernels.page_bytes, device, options.kv_cache_tokens))
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Loading is thousands of small operations. On busy cores, each would wait for all of torch's threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _device(name: str | None) -> torch.device:

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from forkwright.kernels.interface import Activation, Projection
+from forkwright.kernels.quantization import GROUP, quantize_int4, quantize_int8
+from tests.kernels.support import Bench, cpu, one_chunk, random, reference
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.float32, "int8"), (torch.float32, "int4")]
+
+
+def restored(groups):
+    weight = groups.integers.unflatten(1, (-1, GROUP)) * groups.scales[..., None].float()
+    return (weight if groups.offsets is None else weight + groups.offsets[..., None]).flatten(1)
+
+
+def linear(kernels, inputs, projection):
+    matrix = kernels.matrix(projection)
+    return Bench(kernels, inputs, lambda rows: kernels.linear(rows, matrix))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 47), (300, 1700)])
+def test_any_shape_matches_the_reference(dtype, outputs, inputs):
+    rows, projection = (
+        random(200, inputs),
+        Projection(random(outputs, inputs, seed=1).to(dtype), random(outputs)),
+    )
+    ours, theirs = (
+        linear(kernels, rows, projection)(one_chunk(range(200))) for kernels in (cpu(), reference())
+    )
+    assert_close(ours, theirs, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weights_are_widened_exactly(dtype):
+    weight = (random(40, 50) * 10.0 ** torch.arange(-7, 3).repeat(5)).to(dtype)
+    assert torch.equal(
+        linear(cpu(), torch.eye(50), Projection(weight))(one_chunk(range(50))), weight.float().T
+    )
+
+
+@pytest.mark.parametrize(("dtype", "quantize"), FORMATS)
+def test_a_row_is_the_same_in_a_tile_of_any_height_on_any_thread(dtype, quantize):
+    rows, projection = random(200, 900), Projection(random(330, 900, seed=1).to(dtype))
+    together = linear(cpu(threads=1, quantize=quantize), rows, projection)(one_chunk(range(200)))
+    multiply = linear(cpu(threads=3, quantize=quantize), rows, projection)
+    for count in [*range(1, 27), 97, 150]:
+        assert torch.equal(
+            multiply(one_chunk(range(count, 2 * count)[: 200 - count])), together[count : 2 * count]
+        )
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("int8", quantize_int8), ("int4", quantize_int4)])
+def test_integer_products_match_the_weights_that_they_stand_for(name, quantize):
+    rows, weight = random(20, 928), random(70, 928, seed=1) + 0.5
+    rows[:, 5] *= 300
+    ours = linear(cpu(quantize=name), rows, Projection(weight))(one_chunk(range(20)))
+    assert_close(ours, rows @ restored(quantize(weight)).T, atol=0.2, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("quantize", "error"), [(quantize_int8, 0.006), (quantize_int4, 0.077)])
+def test_quantization_error_is_small_even_for_constant_groups(quantize, error):
+    weight = random(64, 256)
+    weight[0], weight[1] = 0.0, 0.25
+    assert (restored(quantize(weight)) - weight).square().mean().sqrt() < error
+    assert_close(restored(quantize(weight))[:2], weight[:2], atol=1e-3, rtol=0)
+
+
+def test_a_quantized_table_is_looked_up_like_its_weights():
+    kernels, weight = cpu(quantize="int8"), random(70, 64)
+    table = kernels.vocabulary_matrix(weight)
+    found = Bench(kernels, weight, lambda _: kernels.embed(table))(one_chunk(range(70)))
+    assert torch.equal(found, restored(quantize_int8(weight)))
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_a_feed_forward_block_matches_the_reference(activation):
+    def block(kernels):
+        weight = kernels.vector(random(50) * 8)
+        gate, up = (Projection(random(70, 50, seed=seed), random(70, seed=seed)) for seed in (1, 2))
+        both, down = kernels.gated_matrix(gate, up), kernels.matrix(Projection(random(50, 70) / 1e4))
+
+        def compute(rows):
+            return kernels.linear(
+                kernels.gated(kernels.norm(rows, weight, 1e-2), both, activation), down, rows
+            )
+
+        return Bench(kernels, random(30, 50), compute)(one_chunk(range(30)))
+
+    assert_close(block(cpu()), block(reference()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_row_that_is_not_a_number_stays_so_and_spoils_no_other(quantize):
+    rows = random(7, 40)
+    rows[3, 20] = torch.nan
+    result = linear(cpu(quantize=quantize), rows, Projection(random(40, 40)))(one_chunk(range(7)))
+    assert result.isnan().sum(1).tolist() == [0, 0, 0, 40, 0, 0, 0]

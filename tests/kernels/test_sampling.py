@@ -1,0 +1,139 @@
+import math
+import random as randomness
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from forkwright.protocol.step import Chunk, Draw, Question, StepPlan
+from tests.kernels.support import Bench, cpu, random, reference
+
+SIZE = 1003
+
+
+def sampler(kernels, logits):
+    """Returns a function that answers its question `n` from row `n % len(logits)`."""
+    table = kernels.vocabulary_matrix(logits.T.contiguous())
+    runner = Bench(
+        kernels, torch.eye(len(logits)), lambda rows: kernels.logits(kernels.keep_logit_rows(rows), table)
+    ).runner
+
+    def ask(*questions):
+        rows = list(range(len(questions)))
+        runner.forward(StepPlan([Chunk([row % len(logits) for row in rows], 0, list(range(16)))], rows, []))
+        return runner.answer(questions)
+
+    return ask
+
+
+def mask_of(tokens, size=SIZE):
+    bits = np.zeros(-(-size // 32) * 32, np.uint8)
+    bits[list(tokens)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def any_question(rng):
+    def tokens(*counts):
+        return rng.sample(range(SIZE), rng.choice(counts))
+
+    draw = Draw(
+        key=rng.getrandbits(64),
+        temperature=rng.choice([0, 0.3, 1, 1, 5]),
+        top_k=rng.choice([0, 0, 1, 7, 400, 10**30]),
+        top_p=rng.choice([1, 1, 0.95, 0.4]),
+        min_p=rng.choice([0, 0, 0.05]),
+        repetition_penalty=rng.choice([1, 1.5, 0.5]),
+        repeated=tokens(0, 300),
+        bias={token: rng.uniform(-8, 8) for token in tokens(0, 40)},
+        mask=rng.choice([None, mask_of(tokens(1, 4, 600))]),
+    )
+    if rng.random() < 0.6:
+        return Question(draw)
+    return Question(rng.choice([draw, draw, None]), rng.random() < 0.5, tokens(0, 3), rng.choice([0, 1, 20]))
+
+
+@pytest.fixture(params=[cpu, reference])
+def kernels(request):
+    return request.param()
+
+
+def test_matches_the_reference_on_random_questions():
+    logits, rng = random(8, SIZE) * torch.tensor([0.1, 1, 2, 3, 4, 5, 10, 30])[:, None], randomness.Random(0)
+    ours, theirs = sampler(cpu(), logits), sampler(reference(), logits)
+    for count in (1, 2, 5, 30, 256, 256):
+        questions = [any_question(rng) for _ in range(count)]
+        for answer, expected in zip(ours(*questions), theirs(*questions), strict=True):
+            assert answer.token == expected.token
+            assert [token for token, _ in answer.top] == [token for token, _ in expected.top]
+            assert numbers(answer) == pytest.approx(numbers(expected), abs=1e-4)
+
+
+def numbers(answer):
+    return [answer.logprob, *answer.targets, *(logprob for _, logprob in answer.top)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [8, 4, 2, 1, 1]),
+        ({"temperature": 0.5}, [64, 16, 4, 1, 1]),
+        ({"top_k": 2}, [8, 4]),
+        ({"top_p": 0.8}, [8, 4, 2]),
+        ({"top_k": 3, "top_p": 0.8}, [8, 4]),
+        ({"min_p": 0.2}, [8, 4, 2]),
+        ({"bias": {4: math.log(8)}, "mask": mask_of([1, 4], 5)}, [0, 4, 0, 0, 8]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, weights):
+    ask = sampler(cpu(), torch.tensor([[8.0, 4, 2, 1, 1]]).log())
+    keys = np.arange(4000).reshape(-1, 250).tolist()
+    counts = Counter(
+        answer.token for some in keys for answer in ask(*(Question(Draw(key, **settings)) for key in some))
+    )
+    assert set(counts) == {token for token, weight in enumerate(weights) if weight}
+    for token, weight in enumerate(weights):
+        assert counts[token] / 4000 == pytest.approx(weight / sum(weights), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 0}, {"temperature": 5e-324}, {"temperature": 1e-6}, {"top_p": 5e-324}, {"min_p": 1}],
+)
+def test_extreme_settings_are_greedy(kernels, settings):
+    logits = random(8, SIZE)
+    answers = sampler(kernels, logits)(*(Question(Draw(key, **settings)) for key in range(8)))
+    assert [answer.token for answer in answers] == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1e300, "top_p": 0.9, "min_p": 0.1},
+        {"temperature": math.inf, "top_k": 50},
+        {"bias": {5: -math.inf, 1002: -math.inf, 6: math.inf}},
+        {"repetition_penalty": 1e300, "repeated": [5, 1002]},
+        {"repetition_penalty": 1e-300, "repeated": [5, 6, 1002]},
+    ],
+)
+def test_a_masked_token_or_padding_is_never_drawn(kernels, settings):
+    mask = mask_of([5, 1002, 1003, 1020])
+    answers = sampler(kernels, random(8, SIZE) - 9)(
+        *(Question(Draw(key, mask=mask, **settings)) for key in range(64))
+    )
+    assert {answer.token for answer in answers} <= {5, 1002}
+
+
+def test_nothing_is_drawn_from_an_empty_mask_or_from_what_is_not_a_number(kernels):
+    logits = random(1, SIZE)
+    logits[0, 700] = torch.nan
+    draws = [Draw(1), Draw(1, temperature=0), Draw(1, mask=mask_of([])), Draw(1, mask=mask_of([701]))]
+    assert [answer.token for answer in sampler(kernels, logits)(*map(Question, draws))] == [-1, -1, -1, 701]
+
+
+def test_similar_logits_and_one_key_usually_draw_the_same_token():
+    logits = random(1, SIZE) * 2
+    ask = sampler(cpu(), torch.cat([logits, logits + random(1, SIZE, seed=1) / 10]))
+    tokens = [answer.token for answer in ask(*(Question(Draw(row // 2)) for row in range(256)))]
+    assert len(set(tokens)) > 40
+    assert sum(first == second for first, second in zip(tokens[::2], tokens[1::2], strict=True)) > 110
