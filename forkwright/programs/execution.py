@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, TypeVar, cast
 
 from forkwright.programs.line import Line, settled
@@ -98,7 +98,8 @@ class Execution(Visit, Generic[T]):
 
     def _run_detached(self) -> T:
         body = spawn(self._run_body)
-        wait([cast(Any, body), self.link.aborted], return_when=FIRST_COMPLETED)
+        either: list[Future[Any]] = [body, self.link.aborted]
+        wait(either, return_when=FIRST_COMPLETED)
         return body.result() if body.done() else self._raise_abort()
 
     def _raise_abort(self) -> T:

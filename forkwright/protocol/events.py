@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from forkwright.protocol.errors import Failure
+from forkwright.protocol.tools import CallDelta, ToolCall
 
 Alternatives = list[tuple[int, float]]
 """The most probable tokens at one position, with their log-probabilities, best first."""
@@ -33,7 +34,7 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """How a value came about. Log-probabilities are the model's own, before masks and temperature."""
 
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     token_ids: list[int] = []
     logprobs: list[float] = []
     top_logprobs: list[Alternatives] = []
@@ -48,12 +49,15 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """For `select`: how much of the model's probability the options hold between them."""
     steered: bool = False
     """Whether `on_budget="close"` had to bring the value to an end."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
     usage: Usage = Usage()
 
 
 class Context(msgspec.Struct, frozen=True, tag="context"):
     text: str
     messages: list[dict[str, Any]]
+    token_ids: list[int] = []
 
 
 class _Tagged(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -75,6 +79,8 @@ class Delta(_Tagged, frozen=True):
     token_ids: list[int] = []
     logprobs: list[float] = []
     top_logprobs: list[Alternatives] = []
+    reasoning: str = ""
+    tool_calls: list[CallDelta] = []
 
 
 class Done(_Tagged, frozen=True):

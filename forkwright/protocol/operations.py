@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from forkwright.protocol.sampling import Sampling
+from forkwright.protocol.tools import ReplyForm, ToolCall, ToolSpec
 
 MAX_FORK_WIDTH = 4096
 MAX_OPEN_STATES = 16384
@@ -44,7 +45,7 @@ class _OnState(_Tagged, frozen=True):
     state: int
 
 
-class Request(_OnState, frozen=True):
+class _Numbered(_OnState, frozen=True):
     id: int
 
 
@@ -68,27 +69,47 @@ class EndTurn(_OnState, frozen=True):
     pass
 
 
-class Generate(Request, frozen=True):
+class AddMessage(_OnState, frozen=True):
+    """A whole turn, with what only whole turns have."""
+
+    role: Role
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+
+
+class DeclareTools(_OnState, frozen=True):
+    """Templates put tools in the system turn, so declaring them late renders the context again."""
+
+    tools: tuple[ToolSpec, ...]
+
+
+class Generate(_Numbered, frozen=True):
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
     on_budget: Literal["error", "close", "cut"] = "error"
     """What becomes of a constrained value that outgrows `max_tokens`."""
+    reply: ReplyForm | None = None
+    """Write a whole assistant turn. The constraint is then that of its answer."""
 
 
-class Select(Request, frozen=True):
+class Select(_Numbered, frozen=True):
     options: tuple[str, ...]
     terminator: str | None = None
 
 
-class Describe(Request, frozen=True):
+class Describe(_Numbered, frozen=True):
     """Ask for the context so far."""
+
+    with_tokens: bool = False
 
 
 class Fork(_OnState, frozen=True):
     branches: tuple[int, ...]
 
 
-class Offer(Request, frozen=True):
+class Offer(_Numbered, frozen=True):
     """Hand the context at this point to the state that adopts this request."""
 
 
@@ -108,20 +129,9 @@ class Close(_OnState, frozen=True):
     """Unlike the others this does not wait its turn: it cancels what the state has yet to do."""
 
 
-Operation = (
-    Append
-    | AppendTokens
-    | BeginTurn
-    | EndTurn
-    | Generate
-    | Select
-    | Describe
-    | Fork
-    | Offer
-    | Adopt
-    | Resume
-    | Close
-)
+Request = Generate | Select | Describe | Offer
+Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | DeclareTools
+Operation = Request | Edit | Fork | Adopt | Resume | Close
 
 
 class SessionOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

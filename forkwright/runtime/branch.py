@@ -5,11 +5,13 @@ import logging
 from collections import deque
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, Failure, InputError
 from forkwright.protocol.events import Context, Details, Done, Failed
 from forkwright.runtime.calls import Caller, Scope
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript
+from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
 
 logger = logging.getLogger("forkwright")
 
@@ -94,12 +96,12 @@ class Branch:
                 await self._adopt(step.handover)
             case ops.Resume(cause=cause) if self._fault and self._fault.cause == cause:
                 self._fault = None
-            case ops.Request() if self._fault:
+            case operation if not isinstance(operation, ops.Request):
+                self._transcript = self._bounded(self._edited(operation))
+            case _ if self._fault:
                 step.refuse(self._scope, self._fault)
-            case ops.Request() as request:
+            case request:
                 self._scope.listener(Done(request.id, await self._answer(request)))
-            case operation:
-                self._transcript = self._edited(operation)
 
     async def _adopt(self, handover: asyncio.Future[Snapshot]) -> None:
         # Shielded, since every branch of a fork waits for the same future.
@@ -110,33 +112,40 @@ class Branch:
 
     async def _answer(self, request: ops.Request) -> Details | Context | None:
         if isinstance(request, ops.Describe):
-            text = self._scope.host.language.encoder.text(self._transcript)
-            return Context(text, self._transcript.messages())
+            return await self._caller.describe(request, self._transcript)
         if not isinstance(request, ops.Generate | ops.Select):
             return None
         # Straight after somebody else's turn, the only sensible thing to write is the assistant's.
-        replies = self._transcript.awaits_reply
+        replies = self._transcript.awaits_reply or (isinstance(request, ops.Generate) and request.reply)
         before = self._transcript.begin("assistant") if replies else self._transcript
         if isinstance(request, ops.Generate):
-            details, after = await self._caller.generate(request, before)
+            details, self._transcript = await self._caller.generate(request, before)
         else:
-            details, after = await self._caller.select(request, before)
-        self._transcript = after.end() if replies else after
+            details, self._transcript = await self._caller.select(request, before)
         return details
 
     def _edited(self, operation: ops.Operation) -> Transcript:
-        transcript, host = self._transcript, self._scope.host
+        transcript = self._transcript
         match operation:
             case ops.Append(text=text, raw=raw):
-                if (characters := transcript.characters + len(text)) > host.max_characters:
-                    raise host.too_long(f"it has {characters} characters")
                 return transcript.append(Text(text, raw))
+            case ops.AddMessage(role=role, content=content, tool_calls=calls):
+                return transcript.add(
+                    Turn(role, (Text(content),), calls, operation.tool_call_id, operation.reasoning)
+                )
+            case ops.DeclareTools(tools=tools):
+                return replace(transcript, tools=tools)
             case ops.AppendTokens(token_ids=ids):
                 return transcript.append(self._given_tokens(ids))
             case ops.BeginTurn(role=role):
                 return transcript.begin(role)
             case ops.EndTurn():
                 return transcript.end()
+        return transcript
+
+    def _bounded(self, transcript: Transcript) -> Transcript:
+        if transcript.characters > self._scope.host.max_characters:
+            raise self._scope.host.too_long(f"it has {transcript.characters} characters")
         return transcript
 
     def _given_tokens(self, ids: tuple[int, ...]) -> Tokens:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from forkwright.protocol import operations
 from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import ConstraintError, InputError
-from forkwright.protocol.events import Details, Started, Usage
+from forkwright.protocol.events import Context, Details, Started, Usage
 from forkwright.protocol.operations import MAX_OPTIONS, Generate, Select, SessionOptions
 from forkwright.radix import Namespace
 from forkwright.runtime.engine import Job
@@ -78,6 +78,11 @@ class Caller:
         await self._complete(list(selection.jobs), selection.usage)
         details = selection.details(request.options, self._host.language.vocabulary)
         return details, transcript.append(Text(details.text, heals=False))
+
+    async def describe(self, request: operations.Describe, transcript: Transcript) -> Context:
+        encoder = self._host.language.encoder
+        ids = await self._in_worker(partial(encoder.encode, transcript)) if request.with_tokens else []
+        return Context(encoder.text(transcript), transcript.messages(), ids)
 
     def release(self) -> None:
         for sequence in self._held:

@@ -170,7 +170,7 @@ def test_every_wait_has_an_awaitable_twin(client):
     assert (
         asyncio.run(client.arun(twins())).value
         == client.run(twins()).value
-        == (["x", "y"], ["y", "y"], "z", "y", 3)
+        == (["x", "y"], ["y", "y"], "z", "y", 2)
     )
 
 

@@ -97,7 +97,7 @@ def test_same_answer_in_a_batch_of_32(runtime, prose, alone):
 
 @pytest.mark.parametrize(
     "options",
-    [{"step_tokens": 1}, {"step_tokens": 23, "prefix_cache": False}, {"kv_cache_tokens": 160}],
+    [{"step_tokens": 1}, {"step_tokens": 23, "prefix_cache": False}, {"kv_cache_tokens": 144}],
     ids=str,
 )
 def test_same_answer_with_any_chunk_size_and_under_preemption(model_name, prose, alone, options):

@@ -6,6 +6,8 @@ import re
 import pytest
 
 import forkwright as fw
+from forkwright.protocol.sampling import Sampling
+from forkwright.runtime.sampler import Sampler
 
 END, LETTER_A, ZERO = 2, 81, 32
 COUNTING = "one, two, three, four,"
@@ -40,12 +42,17 @@ def test_seeds_decide_the_sample(generate):
     assert first == again != other
 
 
-@pytest.mark.parametrize(
-    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 5}], ids=str
-)
+@pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repetition_penalty": 50}], ids=str)
 def test_penalties_cut_repetition(generate, penalty):
-    plain, penalised = (generate("go go go\n", max_tokens=16, **more).token_ids for more in ({}, penalty))
+    plain, penalised = (
+        generate("Go\n", logit_bias={LETTER_A: 12}, **more).token_ids for more in ({}, penalty)
+    )
     assert len(set(penalised)) / len(penalised) > len(set(plain)) / len(plain)
+
+
+def test_presence_counts_once_and_frequency_each_time_in_the_output_only():
+    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=1, logit_bias={8: 4}), b"", ())
+    assert sampler.draw([6, 7, 7, 8], output_start=1, mask=None).bias == {7: -2.5, 8: 2.5}
 
 
 def test_a_stop_string_may_span_tokens_and_cut_one(runtime):

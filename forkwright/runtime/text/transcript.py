@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Role
+from forkwright.protocol.tools import ToolCall, ToolSpec
 
 
 class Text(Struct, frozen=True):
@@ -34,16 +35,25 @@ class Turn(Struct, frozen=True):
     role: Role | None
     """None for text outside any role, which the chat template never sees."""
     pieces: tuple[Piece, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    reasoning: str | None = None
 
     @property
     def text(self) -> str:
         return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def size(self) -> int:
+        calls = sum(len(call.name) + len(call.arguments) for call in self.tool_calls)
+        return len(self.text) + len(self.reasoning or "") + calls
 
 
 class Transcript(Struct, frozen=True):
     turns: tuple[Turn, ...] = ()
     is_open: bool = False
     characters: int = 0
+    tools: tuple[ToolSpec, ...] = ()
 
     @property
     def open_role(self) -> Role | None:
@@ -60,6 +70,9 @@ class Transcript(Struct, frozen=True):
 
     def begin(self, role: Role | None) -> Self:
         return replace(self, turns=(*self.turns, Turn(role)), is_open=True)
+
+    def add(self, turn: Turn) -> Self:
+        return replace(self, turns=(*self.turns, turn), is_open=False, characters=self.characters + turn.size)
 
     def end(self) -> Self:
         return replace(self, is_open=False) if self.open_role else self

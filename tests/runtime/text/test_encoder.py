@@ -10,7 +10,8 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.runtime.text.encoder import Encoder
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 
-REWRITING = """{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}
+REWRITING = """{% for m in messages %}
+{%- if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}
 {{- '<|im_start|>' + m.role + '\n' + m.content.split('</think>')[-1].strip() + '<|im_end|>' }}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 
