@@ -1,58 +1,134 @@
-"""From a constraint to a grammar."""
+"""From a constraint to a grammar: limits, the choice of engine, and the cache."""
 
 import json
-import re
-from collections.abc import Sequence
-from functools import cached_property
+import threading
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
-from forkwright.grammar.engines.base import Matcher, Source
-from forkwright.grammar.engines.llguidance import LLGuidanceEngine
-from forkwright.grammar.guide import Guide
+from forkwright.grammar.engines import ENGINES, load_engine
+from forkwright.grammar.engines.base import Engine, Matcher, Source
+from forkwright.grammar.engines.trial import TrialFailed, Trials
+from forkwright.grammar.grammar import Grammar
+from forkwright.grammar.masks import is_empty
+from forkwright.grammar.patterns import literal, respell
+from forkwright.grammar.reader import Reader, TextReader
+from forkwright.grammar.schema.plan import plans, schema_text
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.errors import ConstraintError, GrammarError, InputError, ModelError
 
+MAX_BYTES = 1_000_000
+CACHED_GRAMMARS = 128
 
-class Grammar:
-    def __init__(self, matcher: Matcher, vocabulary: Vocabulary) -> None:
-        self._matcher = matcher
-        self._vocabulary = vocabulary
+_SAFE_CHARACTERS = 32_000
 
-    def guide(self, healed: int | None = None, close_within: int | None = None) -> Guide:
-        return Guide(self._matcher.fork(), self._vocabulary, healed)
-
-    def accepts(self, text: str, checks: bool = True) -> bool:
-        return self._matcher.fork().accepts([*self._vocabulary.encode(text), self._vocabulary.end_tokens[0]])
+_AUTOMATIC = {
+    "json_schema": ("llguidance", "xgrammar"),
+    "regex": ("llguidance", "outlines"),
+    "choice": ("llguidance", "outlines"),
+    "ebnf": ("xgrammar",),
+}
 
 
 class Compiler:
+    """Compiles constraints for one vocabulary. Each method may be called from any thread."""
+
     def __init__(self, vocabulary: Vocabulary, engine: str = "auto") -> None:
+        if engine != "auto" and engine not in ENGINES:
+            raise InputError(f"the grammar engine must be auto, {', '.join(ENGINES)}, not {engine!r}")
         self._vocabulary = vocabulary
+        self._chosen = engine
+        self._engines: dict[str, Engine] = {}
+        self._locks = {name: threading.Lock() for name in ENGINES}
+        self._trials = Trials(vocabulary)
+        self._cached = lru_cache(CACHED_GRAMMARS)(self._build)
 
     @classmethod
-    def for_model(cls, name: str) -> Self:
-        from transformers import AutoTokenizer
+    def for_model(cls, name: str, engine: str = "auto") -> Self:
+        """A compiler for the tokenizer of a model on the hub or in a folder."""
+        from transformers import AutoTokenizer  # It takes seconds to import.
 
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        return cls(Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]))
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot load the tokenizer of {name!r}: {error}") from error
+        end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        return cls(Vocabulary(tokenizer, len(tokenizer), end_tokens), engine)
 
     def json_schema(self, schema: dict[str, Any] | bool) -> Grammar:
-        return self._compile(Source("json_schema", json.dumps({} if schema is True else schema)))
+        """JSON that meets a schema of drafts 4 to 2020-12, with properties in the schema's order."""
+        return self._grammar("json_schema", schema_text(schema))
 
     def regex(self, pattern: str) -> Grammar:
-        return self._compile(Source("regex", pattern))
+        """Text that the pattern matches from end to end."""
+        return self._grammar("regex", pattern)
 
     def ebnf(self, text: str) -> Grammar:
-        return self._compile(Source("ebnf", text))
+        """Text of the rule `root`, in EBNF as llama.cpp's GBNF spells it."""
+        return self._grammar("ebnf", text)
 
     def choice(self, options: Sequence[str]) -> Grammar:
-        return self.regex("|".join(map(re.escape, options)))
+        """Exactly one of the options."""
+        if isinstance(options, str) or not options or not all(isinstance(option, str) for option in options):
+            raise GrammarError("a choice needs a list of one or more strings")
+        return self._grammar("choice", json.dumps(list(options), ensure_ascii=False))
 
     def close(self) -> None:
-        vars(self).pop("_engine", None)
+        """Stops the helper process and empties the cache. Grammars go on working."""
+        self._trials.close()
+        self._cached.cache_clear()
 
-    def _compile(self, source: Source) -> Grammar:
-        return Grammar(self._engine.compile(source), self._vocabulary)
+    def _grammar(self, kind: str, text: str) -> Grammar:
+        if not isinstance(text, str):
+            raise GrammarError(f"the {kind} must be a string, not {type(text).__name__}")
+        try:
+            if len(text) > MAX_BYTES or len(text.encode()) > MAX_BYTES:
+                raise GrammarError(f"the {kind} is too large: it has over {MAX_BYTES} bytes")
+        except UnicodeEncodeError:
+            raise GrammarError(f"the {kind} holds a lone surrogate") from None
+        return self._cached(kind, text)
 
-    @cached_property
-    def _engine(self) -> LLGuidanceEngine:
-        return LLGuidanceEngine(self._vocabulary)
+    def _build(self, kind: str, text: str) -> Grammar:
+        refusals: dict[tuple[str, Source], str] = {}
+        for engine in _AUTOMATIC[kind] if self._chosen == "auto" else [self._chosen]:
+            for source, reader in _plans(kind, text, trusted=engine == "llguidance"):
+                try:
+                    if (engine, source) not in refusals:
+                        return Grammar(self._compile(engine, source), reader, self._vocabulary)
+                except TrialFailed as error:
+                    raise GrammarError(str(error)) from None
+                except (GrammarError, ConstraintError) as error:
+                    refusals[engine, source] = f"{engine} refuses the {kind}: {str(error)[:500]}"
+        raise GrammarError(next(iter(refusals.values())))
+
+    def _compile(self, engine: str, source: Source) -> Matcher:
+        if _is_risky(engine, source):
+            self._trials.run(engine, source)
+        with self._locks[engine]:
+            if engine not in self._engines:
+                self._engines[engine] = load_engine(engine, self._vocabulary)
+        matcher = self._engines[engine].compile(source)
+        if is_empty(matcher.mask()):
+            raise GrammarError("it admits no text that this model can write")
+        return matcher
+
+
+def _is_risky(engine: str, source: Source) -> bool:
+    """llguidance bounds its own work, but neither its stack nor its intersections of automata."""
+    if engine != "llguidance" or source.kind == "ebnf" or len(source.text) > _SAFE_CHARACTERS:
+        return True
+    return source.kind == "json_schema" and ('"pattern' in source.text or '"multipleOf"' in source.text)
+
+
+def _plans(kind: str, text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
+    if kind == "json_schema":
+        yield from plans(text, trusted)
+    elif kind == "regex":
+        pattern = respell(text, whole=True)
+        checked = None if pattern.exact and trusted else text
+        yield Source("regex", pattern.text), TextReader([pattern.example.encode()], checked)
+    elif kind == "choice":
+        options = sorted(dict.fromkeys(json.loads(text)), key=len)
+        yield Source("regex", "|".join(map(literal, options))), TextReader([one.encode() for one in options])
+    else:
+        yield Source("ebnf", text), TextReader()

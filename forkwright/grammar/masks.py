@@ -28,3 +28,9 @@ def allows(mask: Mask, token: int) -> bool:
 
 def is_empty(mask: Mask) -> bool:
     return not np.count_nonzero(mask)
+
+
+def first_token(mask: Mask) -> int:
+    index = int((mask != 0).argmax())
+    word = mask.item(index)
+    return index * 32 + (word & -word).bit_length() - 1

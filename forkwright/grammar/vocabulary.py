@@ -35,8 +35,10 @@ class Vocabulary:
         }
         self.token_bytes = _token_bytes(description, size)
         self._encoder = _continuation_encoder(description)
-        self.starting_with = lru_cache(256)(self._starting_with)
-        self.spell = lru_cache(1024)(self._spell)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process builds its own tables and caches."""
+        return {name: value for name, value in vars(self).items() if not hasattr(Vocabulary, name)}
 
     def encode(self, text: str) -> list[int]:
         """Text as a continuation: nothing is put before it, and no part of it becomes a control token."""
@@ -78,6 +80,25 @@ class Vocabulary:
     def join(self, tokens: Sequence[int]) -> bytes:
         return b"".join([self.token_bytes[token] for token in tokens])
 
+    def spell_bytewise(self, data: bytes) -> Sequence[int] | None:
+        """The quickest tokens to find, for a matcher's eyes only."""
+        tokens = [self.byte_tokens[byte] for byte in data]
+        return tokens if -1 not in tokens else self.spell_greedily(data)
+
+    @cached_property
+    def spell(self) -> Callable[[bytes], tuple[int, ...] | None]:
+        """The tokenizer's own tokens for some bytes, unless they would not be exactly those bytes."""
+        return lru_cache(1024)(self._spell)
+
+    @cached_property
+    def starting_with(self) -> Callable[[bytes], Mask]:
+        return lru_cache(256)(self._starting_with)
+
+    @cached_property
+    def byte_tokens(self) -> list[int]:
+        """The token for each single byte, or -1."""
+        return [self._token_by_bytes.get(bytes([byte]), -1) for byte in range(256)]
+
     @cached_property
     def text_bytes(self) -> list[bytes]:
         """`token_bytes`, except that an end token is never text."""
@@ -88,7 +109,6 @@ class Vocabulary:
         return mask_of(self.end_tokens, self.size)
 
     def _spell(self, data: bytes) -> tuple[int, ...] | None:
-        """The tokenizer's own tokens, unless they are not exactly these bytes."""
         tokens = self.encode(data.decode(errors="ignore"))
         pieces = [self.text_bytes[token] if token < self.size else b"" for token in tokens]
         return tuple(tokens) if all(pieces) and b"".join(pieces) == data else self.spell_greedily(data)

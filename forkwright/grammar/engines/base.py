@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol, Self
 
+from forkwright.grammar.masks import first_token, is_empty
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.step import Mask
 
 ITEM_SEPARATOR = ", "
 KEY_SEPARATOR = ": "
 """JSON has the white space of `json.dumps` and no other, so it cannot run away, and more text is forced."""
+
+_FORCED_BYTES = 256
 
 
 class Source(NamedTuple):
@@ -46,12 +49,25 @@ class Engine(Protocol):
         """A matcher at the start of the grammar, or `GrammarError`."""
 
 
-def unmergeable_tokens(forced: bytes, vocabulary: Vocabulary) -> list[int]:
-    """The tokens of forced text, up to the first that a longer token could replace."""
-    tokens = list(vocabulary.spell(forced) or ())
-    start = 0
+def find_forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> list[int]:
+    """For engines that cannot say: the forced text's tokens, up to the first that a longer one could replace."""
+    forced = _forced_bytes(matcher, vocabulary)
+    tokens, start = list(vocabulary.spell(forced) or ()), 0
     for index, token in enumerate(tokens):
         if vocabulary.has_longer(forced[start:]):
             return tokens[:index]
         start += len(vocabulary.token_bytes[token])
     return tokens
+
+
+def _forced_bytes(matcher: Matcher, vocabulary: Vocabulary) -> bytes:
+    forced = b""
+    while len(forced) < _FORCED_BYTES and not matcher.can_end() and not is_empty(mask := matcher.mask()):
+        byte = vocabulary.token_bytes[first_token(mask)][:1]
+        token = vocabulary.byte_tokens[byte[0]]
+        if token < 0 or not is_empty(mask & ~vocabulary.starting_with(byte)):
+            break
+        matcher.advance([token])
+        forced += byte
+    matcher.roll_back(len(forced))
+    return forced

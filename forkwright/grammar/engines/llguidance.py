@@ -90,7 +90,6 @@ def _grammar(source: Source) -> str:
                 "item_separator": ITEM_SEPARATOR,
                 "key_separator": KEY_SEPARATOR,
                 "whitespace_flexible": False,
-                "lenient": True,
             },
         )
     try:

@@ -1,0 +1,85 @@
+"""outlines-core: a finite automaton over tokens, built whole before the first of them."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, Self
+
+import outlines_core
+
+from forkwright.grammar.engines.base import Source, find_forced_tokens
+from forkwright.grammar.masks import mask_of
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.errors import ConstraintError, GrammarError
+from forkwright.protocol.step import Mask
+
+
+class OutlinesEngine:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        tokens: dict[bytes, list[int]] = {}
+        for token, piece in enumerate(vocabulary.text_bytes):
+            if piece:
+                tokens.setdefault(piece, []).append(token)
+        self._tokens = outlines_core.Vocabulary(vocabulary.end_tokens[0], tokens)
+
+    def compile(self, source: Source) -> "OutlinesMatcher":
+        try:
+            # Without the anchor, the automaton stops at the first alternative that matches.
+            index = outlines_core.Index(f"(?:{_regex(source)})$", self._tokens)
+        except (TypeError, ValueError) as error:
+            raise GrammarError(str(error)) from error
+
+        @lru_cache(256)
+        def mask_at(state: int) -> Mask:
+            mask = mask_of(index.get_allowed_tokens(state) or (), self._vocabulary.size)
+            return mask | self._vocabulary.end_mask if index.is_final_state(state) else mask
+
+        return OutlinesMatcher(index, mask_at, self._vocabulary, [index.get_initial_state()])
+
+
+class OutlinesMatcher:
+    def __init__(self, index: Any, mask_at: Callable[[int], Mask], vocabulary: Vocabulary, states: list[int]) -> None:
+        self._index = index
+        self._mask_at = mask_at
+        self._vocabulary = vocabulary
+        self._states = states
+
+    def mask(self) -> Mask:
+        return self._mask_at(self._states[-1])
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        return len(self._follow(tokens)) == len(tokens)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        states = self._follow(tokens)
+        if len(states) < len(tokens):
+            raise ConstraintError("the grammar does not allow the token")
+        self._states += states
+
+    def roll_back(self, count: int) -> None:
+        del self._states[len(self._states) - count :]
+
+    def can_end(self) -> bool:
+        return bool(self._index.is_final_state(self._states[-1]))
+
+    def forced_tokens(self) -> list[int]:
+        return find_forced_tokens(self, self._vocabulary)
+
+    def fork(self) -> Self:
+        return type(self)(self._index, self._mask_at, self._vocabulary, self._states.copy())
+
+    def _follow(self, tokens: Sequence[int]) -> list[int]:
+        states = self._states[-1:]
+        for token in tokens:
+            if (state := self._index.get_next_state(states[-1], token)) is None:
+                break
+            states.append(state)
+        return states[1:]
+
+
+def _regex(source: Source) -> str:
+    if source.kind == "ebnf":
+        raise GrammarError("outlines-core builds finite automata, which cannot hold an EBNF grammar")
+    if source.kind == "regex":
+        return source.text
+    return str(outlines_core.json_schema.build_regex_from_schema(source.text, "[ ]?"))

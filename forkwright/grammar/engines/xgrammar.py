@@ -1,0 +1,74 @@
+"""xgrammar: an Earley parser over characters, with most of each mask worked out beforehand."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+import xgrammar
+
+from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, Source, find_forced_tokens
+from forkwright.grammar.masks import empty_mask
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.errors import ConstraintError, GrammarError
+from forkwright.protocol.step import Mask
+
+_LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")
+
+
+class XGrammarEngine:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        tokenizer = xgrammar.TokenizerInfo(vocabulary.text_bytes, stop_token_ids=list(vocabulary.end_tokens))
+        self._compiler = xgrammar.GrammarCompiler(
+            tokenizer, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
+        )
+
+    def compile(self, source: Source) -> "XGrammarMatcher":
+        try:
+            compiled = self._compiler.compile_grammar(_grammar(source))
+        except (RuntimeError, ValueError) as error:
+            raise GrammarError(_LOG_PREFIX.sub("", str(error)).strip()) from error
+        return XGrammarMatcher(xgrammar.GrammarMatcher(compiled), self._vocabulary)
+
+
+class XGrammarMatcher:
+    def __init__(self, matcher: Any, vocabulary: Vocabulary) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+
+    def mask(self) -> Mask:
+        mask = empty_mask(self._vocabulary.size)
+        self._matcher.fill_next_token_bitmask(mask[None])
+        return mask
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        accepted = bool(self._matcher.accept_string(self._vocabulary.join(tokens)))
+        self._matcher.rollback(int(accepted))
+        return accepted
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        if not all(map(self._matcher.accept_token, tokens)):
+            raise ConstraintError("the grammar does not allow the token")
+
+    def roll_back(self, count: int) -> None:
+        self._matcher.rollback(count)
+
+    def can_end(self) -> bool:
+        return bool(self._matcher.is_completed())
+
+    def forced_tokens(self) -> list[int]:
+        return find_forced_tokens(self, self._vocabulary)
+
+    def fork(self) -> Self:
+        return type(self)(self._matcher.fork(), self._vocabulary)
+
+
+def _grammar(source: Source) -> Any:
+    if source.kind == "regex":
+        return xgrammar.Grammar.from_regex(source.text)
+    if source.kind == "json_schema":
+        return xgrammar.Grammar.from_json_schema(
+            source.text, any_whitespace=False, separators=(ITEM_SEPARATOR, KEY_SEPARATOR), strict_mode=False
+        )
+    # xgrammar masks wrongly under a root that refers to itself, so the root gets a rule above it.
+    return xgrammar.Grammar.concat(xgrammar.Grammar.from_ebnf(source.text))

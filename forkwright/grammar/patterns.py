@@ -1,0 +1,190 @@
+"""Regular expressions, respelled so that every engine reads them alike.
+
+Where Python and ECMAScript disagree, as on `\\w`, the respelling matches what both match. What no automaton
+can express (look-around, back-references, word boundaries) is widened, and left to a check.
+"""
+
+import re
+import string
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any, NamedTuple
+
+import regex
+
+from forkwright.protocol.errors import GrammarError
+
+MAX_PATTERN_LENGTH = 20_000
+MAX_REPEATED_ITEMS = 100_000
+ANY_CHARACTER = r"[\s\S]"
+
+_PLAIN_CHARACTERS = "a0A" + string.printable + "éя中"
+_DIALECT = re.compile(r"\\[pP]\{[\w=]+\}|\\.|\(\?<(?=\w)", re.DOTALL)
+_FIRST_PLACEHOLDER = 0x10F000
+_NARROW = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0d\x20"}
+_WIDE = {
+    "DIGIT": r"\p{Nd}",
+    "WORD": r"\p{L}\p{N}_",
+    "SPACE": "\\x09-\\x0d\\x1c-\\x20\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff",
+}
+
+_Item = tuple[Any, Any]
+
+
+class Pattern(NamedTuple):
+    """`text` matches whole strings. Unless it is `exact`, it matches some that the original does not."""
+
+    text: str
+    example: str = ""
+    exact: bool = True
+
+
+def literal(text: str) -> str:
+    """The one encoder of literal text."""
+    return "".join(c if c.isalnum() or not c.isascii() else f"\\x{ord(c):02x}" for c in text)
+
+
+def respell(pattern: str, *, whole: bool) -> Pattern:
+    """A pattern that must match a `whole` string, or else anywhere in it. A bad one is refused."""
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise GrammarError(f"the pattern is longer than {MAX_PATTERN_LENGTH} characters")
+    try:
+        respelled = _Respeller(pattern).respell(padded=not whole)
+        regex.compile(pattern)
+    except (re.error, regex.error, FutureWarning, OverflowError, RecursionError) as error:
+        raise GrammarError(f"{pattern[:80]!r} is not a valid regular expression: {error}") from None
+    return respelled
+
+
+class _Respeller:
+    def __init__(self, pattern: str) -> None:
+        self._properties: dict[int, str] = {}
+        self._tree = _parser.parse(_DIALECT.sub(self._into_python, pattern))
+        self._repeats = 1
+        self._items = 0
+
+    def respell(self, padded: bool) -> Pattern:
+        return self._group(self._tree, self._tree.state.flags, 0, padded, padded)
+
+    def _into_python(self, match: re.Match[str]) -> str:
+        """Python's parser knows neither `(?<name>` nor `\\p{...}`; a private character stands for the latter."""
+        if match[0] == "(?<":
+            return "(?P<"
+        if len(match[0]) == 2:
+            return r"\Z" if match[0] == r"\z" else match[0]
+        placeholder = _FIRST_PLACEHOLDER + len(self._properties)
+        self._properties[placeholder] = match[0]
+        return chr(placeholder)
+
+    def _group(self, items: Any, flags: int, outer_flags: int, left: bool | None, right: bool | None) -> Pattern:
+        inner = self._sequence(list(items), flags, left, right)
+        if (flags ^ outer_flags) & re.IGNORECASE:
+            switch = "i" if flags & re.IGNORECASE else "-i"
+            return inner._replace(text=f"(?{switch}:{inner.text})", exact=False)
+        return inner
+
+    def _sequence(self, items: list[_Item], flags: int, left: bool | None, right: bool | None) -> Pattern:
+        """`left` and `right` say whether any text may stand on that side; they are None away from the edges."""
+        while left is not None and items and _is_anchor(items[0], "AT_BEGINNING"):
+            items, left = items[1:], False
+        while right is not None and items and _is_anchor(items[-1], "AT_END"):
+            items, right = items[:-1], False
+        parts = [
+            self._item(item, flags, left if index == 0 else None, right if index == len(items) - 1 else None)
+            for index, item in enumerate(items)
+        ] or [_pad(Pattern(""), left or right, None)]
+        return Pattern(
+            "".join(part.text for part in parts),
+            "".join(part.example for part in parts),
+            all(part.exact for part in parts),
+        )
+
+    def _item(self, item: _Item, flags: int, left: bool | None, right: bool | None) -> Pattern:
+        # The checking engine unrolls counted repeats as it compiles.
+        self._items += self._repeats
+        if self._items > MAX_REPEATED_ITEMS:
+            raise GrammarError(f"the pattern repeats more than {MAX_REPEATED_ITEMS} items")
+        operation, argument = item
+        match operation.name:
+            case "SUBPATTERN":
+                _number, added, removed, items = argument
+                return self._group(items, (flags | added) & ~removed, flags, left, right)
+            case "BRANCH":
+                return _either([self._sequence(list(items), flags, left, right) for items in argument[1]])
+            case "ATOMIC_GROUP":
+                return self._sequence(list(argument), flags, left, right)._replace(exact=False)
+            case _:
+                return _pad(self._atom(operation.name, argument, flags), left, right)
+
+    def _atom(self, operation: str, argument: Any, flags: int) -> Pattern:
+        match operation:
+            case "LITERAL" if argument not in self._properties and not _is_surrogate(argument):
+                return Pattern(literal(chr(argument)), chr(argument))
+            case "LITERAL" | "NOT_LITERAL":
+                return self._class([(_parser.LITERAL, argument)], negated=operation == "NOT_LITERAL")
+            case "IN":
+                negated = argument[0][0] is _parser.NEGATE
+                return self._class(argument[negated:], negated)
+            case "ANY":
+                return Pattern(ANY_CHARACTER if flags & re.DOTALL else r"[^\x0a]", "a")
+            case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
+                repeat = self._repeat(argument[0], argument[1], list(argument[2]), flags)
+                return repeat._replace(exact=False) if operation == "POSSESSIVE_REPEAT" else repeat
+            case "ASSERT" | "ASSERT_NOT":
+                self._sequence(list(argument[1]), flags, None, None)  # Only to count its repeats.
+                return Pattern("", exact=False)
+            case "AT" | "FAILURE":
+                return Pattern("", exact=False)
+            case _:
+                return Pattern(f"{ANY_CHARACTER}*", exact=False)
+
+    def _repeat(self, least: int, most: int, items: list[_Item], flags: int) -> Pattern:
+        outer, self._repeats = self._repeats, self._repeats * max(least, 1)
+        body = self._sequence(items, flags, None, None)
+        self._repeats = outer
+        counts = f"{least}," if most == _parser.MAXREPEAT else f"{least},{most}"
+        return Pattern(f"(?:{body.text}){{{counts}}}" if body.text else "", body.example * least, body.exact)
+
+    def _class(self, items: list[_Item], negated: bool) -> Pattern:
+        categories = {argument.name for operation, argument in items if operation is _parser.CATEGORY}
+        if not negated and any(name.replace("_", "_NOT_") in categories for name in categories):
+            return Pattern(ANY_CHARACTER, "a")
+        members = "".join(self._member(operation.name, argument, negated) for operation, argument in items)
+        if not members:
+            return Pattern(ANY_CHARACTER, "a") if negated else Pattern(r"[^\s\S]")
+        text = f"[^{members}]" if negated else f"[{members}]"
+        example = regex.search(text, _PLAIN_CHARACTERS + members, regex.VERSION1)
+        return Pattern(text, example[0] if example else "")
+
+    def _member(self, operation: str, argument: Any, negated: bool) -> str:
+        if operation == "CATEGORY":
+            name, complement = argument.name.rpartition("_")[2], "NOT" in argument.name
+            members = (_NARROW if complement == negated else _WIDE)[name]
+            return f"[^{members}]" if complement else members
+        if argument in self._properties:
+            return self._properties[argument]
+        first, last = argument if operation == "RANGE" else (argument, argument)
+        first, last = 0xE000 if _is_surrogate(first) else first, 0xD7FF if _is_surrogate(last) else last
+        if first >= last:
+            return literal(chr(first)) if first == last else ""
+        return f"{literal(chr(first))}-{literal(chr(last))}"
+
+
+def _either(options: list[Pattern]) -> Pattern:
+    return Pattern(
+        f"(?:{'|'.join(option.text for option in options)})",
+        min((option.example for option in options), key=len),
+        all(option.exact for option in options),
+    )
+
+
+def _pad(pattern: Pattern, left: bool | None, right: bool | None) -> Pattern:
+    anything = f"{ANY_CHARACTER}*"
+    return pattern._replace(text=anything * bool(left) + pattern.text + anything * bool(right))
+
+
+def _is_anchor(item: _Item, kind: str) -> bool:
+    return item[0] is _parser.AT and item[1].name.startswith(kind)
+
+
+def _is_surrogate(code: int) -> bool:
+    return 0xD800 <= code <= 0xDFFF

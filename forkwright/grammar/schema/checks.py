@@ -1,0 +1,81 @@
+"""The checks that run on the engine thread as text closes. Each returns its complaint, if it has one."""
+
+import json
+import math
+from collections.abc import Hashable, Iterable, Sequence, Set
+from typing import Any
+
+from forkwright.grammar.schema.document import Schema
+from forkwright.grammar.schema.forms import Node, Object
+from forkwright.grammar.schema.validation import Validator
+from forkwright.grammar.work import Work
+
+_STEPS = 50_000
+_STEPS_PER_BYTE = 20
+
+
+class Checks:
+    def __init__(self, validator: Validator, root: Schema) -> None:
+        self._validator = validator
+        self._root = root
+
+    def whole(self, text: bytes) -> str | None:
+        return self._any_of(text, [[self._root]])
+
+    def value(self, text: bytes, nodes: Sequence[Node]) -> str | None:
+        return self._any_of(text, [node.terms for node in nodes])
+
+    def name(self, name: str, earlier: Set[str], forms: Sequence[Object]) -> str | None:
+        if name in earlier:
+            return f"the property {name!r} is repeated"
+        if not forms or not all(form.name_terms for form in forms):
+            return None
+        return self._any_of(json.dumps(name).encode(), [form.name_terms for form in forms])
+
+    def identity(self, text: bytes) -> Hashable:
+        """Equal for values that JSON Schema calls equal."""
+        try:
+            return _frozen(_parse(text))
+        except (ValueError, RecursionError):
+            return text
+
+    def _any_of(self, text: bytes, options: Iterable[Sequence[Schema]]) -> str | None:
+        try:
+            value = _parse(text)
+        except (ValueError, RecursionError) as error:
+            return f"the text is not sound JSON: {error}"
+        work = Work(_STEPS + _STEPS_PER_BYTE * len(text))
+        complaint = None
+        for terms in options:
+            complaints = (self._validator.complaint(term, value, work) for term in terms)
+            if (complaint := next(filter(None, complaints), None)) is None:
+                break
+        return complaint
+
+
+def _parse(text: bytes) -> Any:
+    """Stricter than `json.loads`, which lets by what other readers of JSON would not."""
+    value = json.loads(text.decode(), object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+    if b"\\u" in text:
+        json.dumps(value, ensure_ascii=False).encode()  # Raises on a lone surrogate.
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise ValueError("a property is repeated")
+    return result
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((name, _frozen(member)) for name, member in value.items())
+    if isinstance(value, list):
+        return ("array", *map(_frozen, value))
+    return isinstance(value, bool), value

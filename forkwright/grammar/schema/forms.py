@@ -1,0 +1,125 @@
+"""A schema as a graph: each node is a choice of forms, and each form is one kind of value."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from forkwright.grammar.patterns import Pattern
+from forkwright.grammar.schema.document import Schema
+from forkwright.grammar.schema.shapes import Bound
+
+EXACT_INTEGERS = 2**53
+"""Engines hold numbers as floats, which tell integers apart up to here."""
+
+
+@dataclass(eq=False)
+class Node:
+    """The values that meet all the `terms`."""
+
+    terms: tuple[Schema, ...]
+    forms: list["Form"] = field(default_factory=list)
+    checked: bool = False
+    """Whether masks let through values that must be refused as they close."""
+    cost: float = math.inf
+    """About how long the shortest value is; infinite if there is none."""
+    lists_containers: bool = False
+    """Whether an array or an object is among its literals, whose parts then follow no form."""
+
+    def children(self) -> Iterator["Node"]:
+        for form in self.forms:
+            if isinstance(form, Array | Object):
+                yield from form.children()
+
+
+@dataclass(eq=False)
+class Literals:
+    values: list[Any]
+    texts: list[str]
+    """The values as JSON, shortest first."""
+
+    def cost(self) -> float:
+        return len(self.texts[0])
+
+
+@dataclass(eq=False)
+class Number:
+    whole: bool
+    low: Bound
+    high: Bound
+    multiple: Fraction | None = None
+
+    def cost(self) -> float:
+        return len(str(int(max(self.low.value, -self.high.value, 0)))) + (not self.whole) / 2
+
+    def is_wide(self) -> bool:
+        return any(EXACT_INTEGERS <= abs(bound.value) < math.inf for bound in (self.low, self.high))
+
+
+@dataclass(eq=False)
+class String:
+    least: int
+    most: float
+    patterns: list[Pattern]
+    formats: list[str]
+
+    def cost(self) -> float:
+        return 2 + max([self.least, 12 * len(self.formats), *(len(one.example) for one in self.patterns)])
+
+
+@dataclass(eq=False)
+class Array:
+    prefix: list[Node]
+    rest: Node
+    least: int
+    most: float
+    unique: bool
+    wanted: list[Node]
+    """Items that would satisfy `contains`."""
+
+    def children(self) -> list[Node]:
+        return [*self.prefix, self.rest, *self.wanted]
+
+    def item(self, index: int) -> Node:
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+    def cost(self) -> float:
+        others = self.least - len(self.prefix)
+        total = sum(node.cost + 2 for node in self.prefix[: self.least])
+        return 2 + total + (min(others, EXACT_INTEGERS) * (self.rest.cost + 2) if others > 0 else 0)
+
+
+@dataclass(eq=False)
+class Object:
+    members: dict[str, Node]
+    required: list[str]
+    patterned: list[tuple[Pattern, Node]]
+    rest: Node
+    least: int
+    most: float
+    name_terms: list[Schema]
+
+    def children(self) -> list[Node]:
+        return [*self.members.values(), *self.unnamed()]
+
+    def member(self, name: str) -> list[Node]:
+        return [self.members[name]] if name in self.members else self.unnamed()
+
+    def unnamed(self) -> list[Node]:
+        """What the value of a property that is not among `members` may be."""
+        return [*(node for _, node in self.patterned), self.rest]
+
+    def cost(self) -> float:
+        total = 2 + sum(len(name) + 6 + self.members[name].cost for name in self.required)
+        missing = self.least - len(self.required)
+        if missing <= 0:
+            return total
+        optional = sorted(node.cost for name, node in self.members.items() if name not in self.required)
+        unnamed = min(node.cost for node in self.unnamed())
+        costs = [min(cost, unnamed) + 8 for cost in optional[:missing]]
+        others = min(missing - len(costs), EXACT_INTEGERS)
+        return total + sum(costs) + (others * (unnamed + 8) if others else 0)
+
+
+Form = Literals | Number | String | Array | Object

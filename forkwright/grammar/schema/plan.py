@@ -1,0 +1,67 @@
+"""A schema, turned into what an engine masks and what a reader checks."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from forkwright.grammar.engines.base import Source
+from forkwright.grammar.schema.checks import Checks
+from forkwright.grammar.schema.document import Document
+from forkwright.grammar.schema.graph import Graph, Precision
+from forkwright.grammar.schema.reader import JsonReader
+from forkwright.grammar.schema.rewrite import plain_schema
+from forkwright.grammar.schema.validation import Validator
+from forkwright.grammar.work import BackgroundWork, TooMuchWork
+from forkwright.protocol.errors import GrammarError
+
+MAX_DEPTH = 128
+MAX_VALUES = 100_000
+
+_READING_STEPS = 200_000
+_ANALYSIS_STEPS = 100_000
+_COARSE_STEPS = 200_000
+
+
+def schema_text(schema: Any) -> str:
+    """The schema as JSON, in its own order, once it is known to be of a bearable size."""
+    if not isinstance(schema, dict | bool):
+        raise GrammarError(f"a schema is an object or a boolean, not {type(schema).__name__}", pointer="")
+    level, values = [schema], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, dict | list | tuple)]
+        values += sum(map(len, containers))
+        if values > MAX_VALUES:
+            raise GrammarError(f"the schema is too large: it holds over {MAX_VALUES} values")
+        if not containers:
+            try:
+                return json.dumps(schema, ensure_ascii=False)
+            except (TypeError, ValueError) as error:
+                raise GrammarError(f"the schema is not JSON: {error}") from None
+        level = [part for one in containers for part in (one.values() if isinstance(one, dict) else one)]
+    raise GrammarError(f"the schema is too deep: it nests over {MAX_DEPTH} levels")
+
+
+def plans(text: str, trusted: bool) -> Iterator[tuple[Source, JsonReader]]:
+    """Ways to enforce the schema, each asking less of the engine than the one before.
+
+    Unless the engine is `trusted` to enforce every keyword that it is given, every value is checked.
+    """
+    try:
+        document = Document(json.loads(text), BackgroundWork(_READING_STEPS))
+        validator = Validator(document)
+        for graph in _graphs(document, validator):
+            for node in graph.nodes:
+                node.checked |= not trusted
+            source = Source("json_schema", json.dumps(plain_schema(graph.root), ensure_ascii=False))
+            yield source, JsonReader(Checks(validator, document.root), (graph.root,))
+    except (TooMuchWork, RecursionError, OverflowError) as error:
+        raise GrammarError(f"the schema is too complex: {error}") from None
+
+
+def _graphs(document: Document, validator: Validator) -> Iterator[Graph]:
+    try:
+        yield Graph(document, validator, BackgroundWork(_ANALYSIS_STEPS), Precision())
+        yield Graph(document, validator, BackgroundWork(_ANALYSIS_STEPS), Precision(separate_key_patterns=False))
+    except (TooMuchWork, RecursionError):
+        yield Graph(document, validator, BackgroundWork(_COARSE_STEPS), Precision(False, False))
+    yield Graph(document, validator, BackgroundWork(_COARSE_STEPS), Precision(False, False, False))

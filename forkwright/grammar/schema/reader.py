@@ -1,0 +1,192 @@
+"""Follows JSON text through a schema's forms, and checks each value as it closes."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from forkwright.grammar.reader import END, Violation
+from forkwright.grammar.schema import hints
+from forkwright.grammar.schema.checks import Checks
+from forkwright.grammar.schema.forms import Array, Form, Node, Object
+from forkwright.grammar.schema.numbers import barred_digits, is_infinite
+
+_STRING_STOP = re.compile(rb'["\\]')
+_WORD = re.compile(rb"[-+.\w]*")
+_QUOTE, _SPACE = b'"'[0], b" "[0]
+
+
+class Container(Struct, frozen=True):
+    """An array or an object that is still open."""
+
+    parent: "Container | None"
+    start: int
+    nodes: tuple[Node, ...]
+    arrays: tuple[Array, ...]
+    objects: tuple[Object, ...]
+    """The forms that it may still turn out to have."""
+    is_object: bool
+    held: int | None
+    count: int = 0
+    seen: frozenset[Any] = frozenset()
+    """An object's names, or a unique array's items."""
+
+
+class JsonReader(Struct, frozen=True):
+    """It trusts the matcher for syntax. `state` is what comes next, or what it is in the middle of."""
+
+    checks: Checks | None
+    nodes: tuple[Node, ...]
+    """What the current value may be."""
+    container: Container | None = None
+    state: str = "value"
+    start: int = 0
+    """Where the current value or name began; before one, where the last part ended."""
+    escaped: bool = False
+
+    def read(self, text: bytes, start: int) -> Self:
+        reader, at = self, start
+        while at < len(text):
+            if reader.state in ("in string", "in name"):
+                reader, at = reader._read_string(text, at)
+            elif reader.state == "in word":
+                reader, at = reader._read_word(text, at)
+            else:
+                reader, at = reader if text[at] == _SPACE else reader._read_mark(text, at), at + 1
+        return reader
+
+    def end(self, text: bytes) -> None:
+        if self.state == "in word":
+            self._close_value(text + END, len(text), len(text) + 1)
+
+    def verify(self, text: bytes) -> None:
+        if self.checks and (complaint := self.checks.whole(text)):
+            raise Violation(complaint, text + END, 0)
+
+    def held(self) -> int | None:
+        if self.container and self.container.held is not None:
+            return self.container.held
+        if self.state in ("name", "in name"):
+            # A name that repeats another can always be made longer, unless a pattern forbids it.
+            assert self.container
+            return self.start if any(form.patterned for form in self.container.objects) else None
+        return self.start if self.state in ("value", "in string", "in word") and self._is_checked() else None
+
+    def barred(self, text: bytes) -> bytes:
+        if self.state != "in word" or text[self.start] not in b"-0123456789":
+            return b""
+        return barred_digits(text[self.start :], self._forms())
+
+    def suggestions(self, text: bytes) -> Iterator[bytes]:
+        written = text[self.start :]
+        if text.endswith((b",", b":")) and self.state in ("name", "value"):
+            yield b" "
+        if self.container and self.state not in ("in string", "in name", "colon"):
+            yield from (b"}" if self.container.is_object else b"]", b",")
+        if self.state in ("name", "in name"):
+            assert self.container
+            written = written if self.state == "in name" else b""
+            yield from hints.names(written, self.container.objects, self.container.seen)
+        elif self.state in ("value", "in string", "in word"):
+            wanted = [node for form in self.container.arrays for node in form.wanted] if self.container else []
+            forms = [form for node in wanted for form in node.forms] + self._forms()
+            yield from hints.values(b"" if self.state == "value" else written, forms)
+
+    def without_checks(self) -> Self:
+        return replace(self, checks=None)
+
+    def _forms(self) -> list[Form]:
+        return [form for node in self.nodes for form in node.forms]
+
+    def _is_checked(self) -> bool:
+        return any(node.checked for node in self.nodes)
+
+    def _read_string(self, text: bytes, at: int) -> tuple[Self, int]:
+        if self.escaped:
+            return replace(self, escaped=False), at + 1
+        if not (stop := _STRING_STOP.search(text, at)):
+            return self, len(text)
+        end = stop.end()
+        if text[end - 1] != _QUOTE:
+            return replace(self, escaped=True), end
+        return self._close_name(text, end) if self.state == "in name" else self._close_value(text, end, end), end
+
+    def _read_word(self, text: bytes, at: int) -> tuple[Self, int]:
+        """A number, true, false or null, which only the next byte closes."""
+        word = _WORD.match(text, at)
+        assert word
+        end = word.end()
+        if is_infinite(text[self.start : end]):
+            raise Violation("the number is too large for a float", text[:end], end)
+        return self if end == len(text) else self._close_value(text, end, end + 1), end
+
+    def _read_mark(self, text: bytes, at: int) -> Self:
+        match text[at : at + 1]:
+            case b'"':
+                return replace(self, state="in name" if self.state == "name" else "in string", start=at)
+            case b"{" | b"[" as bracket:
+                return self._open(at, is_object=bracket == b"{")
+            case b"}" | b"]":
+                return self._close_container(text, at + 1)
+            case b",":
+                return self._next_part(text, at)
+            case b":":
+                return replace(self, state="value", start=at)
+            case _:
+                return replace(self, state="in word", start=at)
+
+    def _open(self, at: int, is_object: bool) -> Self:
+        forms = self._forms() if not any(node.lists_containers for node in self.nodes) else []
+        arrays = tuple(form for form in forms if isinstance(form, Array) and not is_object)
+        objects = tuple(form for form in forms if isinstance(form, Object) and is_object)
+        container = Container(self.container, at, self.nodes, arrays, objects, is_object, self.held())
+        items = tuple(form.item(0) for form in arrays)
+        return replace(self, container=container, nodes=items, state="name" if is_object else "value", start=at)
+
+    def _next_part(self, text: bytes, at: int) -> Self:
+        container = self.container
+        assert container
+        if not container.is_object:
+            items = tuple(dict.fromkeys(form.item(container.count) for form in container.arrays))
+            return replace(self, nodes=items, state="value", start=at)
+        if self.checks and container.objects and all(container.count >= form.most for form in container.objects):
+            raise Violation("the object has too many properties", text[: at + 1], at + 1)
+        return replace(self, state="name", start=at)
+
+    def _close_name(self, text: bytes, end: int) -> Self:
+        container = self.container
+        assert container
+        name = json.loads(text[self.start : end].decode(errors="replace"), strict=False)
+        if self.checks and (complaint := self.checks.name(name, container.seen, container.objects)):
+            raise Violation(complaint, text[:end], self.start + 1)
+        options = {form: [node for node in form.member(name) if node.forms] for form in container.objects}
+        nodes = tuple(dict.fromkeys(node for nodes in options.values() for node in nodes))
+        objects = tuple(form for form, nodes in options.items() if nodes)
+        container = replace(container, objects=objects, seen=container.seen | {name})
+        return replace(self, container=container, nodes=nodes, state="colon")
+
+    def _close_container(self, text: bytes, end: int) -> Self:
+        container = self.container
+        assert container
+        if self.checks and container.objects and all(container.count < form.least for form in container.objects):
+            raise Violation("the object has too few properties", text[:end], end)
+        value = replace(self, container=container.parent, nodes=container.nodes, start=container.start)
+        return value._close_value(text, end, end)
+
+    def _close_value(self, text: bytes, end: int, known: int) -> Self:
+        """The value stops at `end`, which could be told from the text up to `known`."""
+        container, value = self.container, text[self.start : end]
+        content = self.start + (value[0] in b'"[{')
+        if self.checks and self._is_checked() and (complaint := self.checks.value(value, self.nodes)):
+            raise Violation(complaint, text[:known], content)
+        if container is None:
+            return replace(self, state="after")
+        seen = container.seen
+        if self.checks and container.arrays and all(form.unique for form in container.arrays):
+            if (item := self.checks.identity(value)) in seen:
+                raise Violation("the array repeats an item (uniqueItems)", text[:known], content)
+            seen |= {item}
+        return replace(self, container=replace(container, count=container.count + 1, seen=seen), state="after")

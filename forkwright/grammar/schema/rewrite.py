@@ -1,0 +1,129 @@
+"""The graph of forms, spelled as a schema of only those keywords that engines enforce well."""
+
+import math
+from collections import Counter
+from decimal import Decimal
+
+from forkwright.grammar.patterns import Pattern
+from forkwright.grammar.schema.document import Keywords, Schema
+from forkwright.grammar.schema.formats import FORMAT_PATTERNS, MASKED_FORMATS
+from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Node, Number, Object, String
+from forkwright.grammar.schema.shapes import Bound
+
+_INLINE_DEPTH = 12
+_LARGEST_BOUND = 9e18
+_LARGEST_DIVISOR = 4096
+"""An engine keeps a state for each remainder."""
+_UNREACHABLE_COUNT = 2**24
+"""No context holds this much, so such a maximum says nothing."""
+
+
+def plain_schema(root: Node) -> Keywords:
+    return _Writer(root).schema()
+
+
+class _Writer:
+    def __init__(self, root: Node) -> None:
+        self._root = root
+        self._uses = Counter([root])
+        self._names: dict[Node, str] = {}
+        self._named: list[Node] = []
+        reached = [root]
+        for node in reached:
+            for child in node.children():
+                self._uses[child] += 1
+                reached += [child] if self._uses[child] == 1 else []
+
+    def schema(self) -> Keywords:
+        schema = self._use(self._root, 0)
+        assert isinstance(schema, dict)
+        definitions = {self._names[node]: self._define(node, 0) for node in self._named}
+        return schema | {"$defs": definitions} if definitions else schema
+
+    def _use(self, node: Node, depth: int) -> Schema:
+        if not node.forms or not node.terms:
+            return {} if node.forms else False
+        if self._uses[node] == 1 and depth < _INLINE_DEPTH:
+            return self._define(node, depth + 1)
+        if node not in self._names:
+            self._names[node] = f"n{len(self._names)}"
+            self._named.append(node)
+        return {"$ref": f"#/$defs/{self._names[node]}"}
+
+    def _define(self, node: Node, depth: int) -> Keywords:
+        options = [self._form(form, depth) for form in node.forms]
+        return options[0] if len(options) == 1 else {"anyOf": options}
+
+    def _form(self, form: Form, depth: int) -> Keywords:
+        match form:
+            case Literals():
+                return {"enum": form.values}
+            case Number():
+                return _number(form)
+            case String():
+                return _string(form)
+            case Array():
+                return self._array(form, depth)
+            case Object():
+                return self._object(form, depth)
+
+    def _array(self, form: Array, depth: int) -> Keywords:
+        items = [*form.prefix, form.rest]
+        most = min(form.most, next((index for index, node in enumerate(items) if not node.forms), math.inf))
+        schema: Keywords = {"type": "array", **_counts("Items", form.least, most)}
+        if prefix := [self._use(node, depth) for index, node in enumerate(form.prefix) if index < most]:
+            schema["prefixItems"] = prefix
+        return schema | {"items": self._use(form.rest, depth)}
+
+    def _object(self, form: Object, depth: int) -> Keywords:
+        closed = not any(node.forms for node in form.unnamed())
+        members = {name: self._use(node, depth) for name, node in form.members.items() if node.forms or not closed}
+        schema = {
+            "type": "object",
+            "properties": members,
+            "required": form.required,
+            "additionalProperties": self._use(form.rest, depth),
+        }
+        if form.patterned and not closed:
+            schema["patternProperties"] = {_anchored(key): self._use(node, depth) for key, node in form.patterned}
+        if len(members) == len(form.required):  # Engines count only what follows the named properties.
+            schema |= _counts("Properties", form.least, form.most)
+        return schema
+
+
+def _number(form: Number) -> Keywords:
+    schema: Keywords = {"type": "integer" if form.whole else "number"}
+    if low := _floor(form.low):
+        schema["exclusiveMinimum" if low.exclusive else "minimum"] = low.value
+    if high := _floor(Bound(-form.high.value, form.high.exclusive)):
+        schema["exclusiveMaximum" if high.exclusive else "maximum"] = -high.value
+    if form.multiple:
+        step = form.multiple.numerator if form.whole else float(form.multiple)
+        if int(format(Decimal(str(step)), "f").replace(".", "")) <= _LARGEST_DIVISOR:
+            schema["multipleOf"] = step
+    return schema
+
+
+def _floor(bound: Bound) -> Bound | None:
+    """A lower bound that an engine can hold, and that is no higher."""
+    if abs(bound.value) < EXACT_INTEGERS:
+        return bound
+    if bound.value < -_LARGEST_BOUND:
+        return None
+    return Bound(int(math.nextafter(min(bound.value, _LARGEST_BOUND), -math.inf)))
+
+
+def _string(form: String) -> Keywords:
+    patterns = [*form.patterns, *(FORMAT_PATTERNS[name] for name in form.formats if name in FORMAT_PATTERNS)]
+    parts = [{"pattern": _anchored(pattern)} for pattern in patterns]
+    parts += [{"format": name} for name in form.formats if name in MASKED_FORMATS]
+    schema = {"type": "string", **_counts("Length", form.least, form.most), **(parts[0] if parts else {})}
+    return schema | {"allOf": parts[1:]} if parts[1:] else schema
+
+
+def _anchored(pattern: Pattern) -> str:
+    return f"^{pattern.text}$"
+
+
+def _counts(what: str, least: int, most: float) -> Keywords:
+    return ({f"min{what}": least} if least else {}) | ({f"max{what}": most} if most < _UNREACHABLE_COUNT else {})
