@@ -1,0 +1,65 @@
+"""Finding programs in a user's file."""
+
+import sys
+import traceback
+from hashlib import sha256
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from forkwright.programs.program import Program
+from forkwright.protocol.errors import InputError
+
+
+def load_programs(path: str | Path) -> dict[str, Program[..., Any]]:
+    """Run a file, and return its programs by name. Those whose names begin with `_` are its own affair."""
+    found = vars(_imported(Path(path))).items()
+    programs = {name: value for name, value in found if isinstance(value, Program) and name[0] != "_"}
+    if not programs:
+        raise InputError(f"{path} has no programs: mark a function with @fw.program")
+    return programs
+
+
+def load_program(target: str) -> Program[..., Any]:
+    """The program that `FILE.py:NAME` names. A file with only one program needs no name."""
+    path, colon, name = target.rpartition(":")
+    if not (colon and name.isidentifier()):
+        path, name = target.removesuffix(":"), ""
+    programs = load_programs(path)
+    if not name and len(programs) == 1:
+        (name,) = programs
+    if name not in programs:
+        problem = f"{path} has no program named {name!r}" if name else f"Name a program, as in {path}:NAME"
+        raise InputError(f"{problem}; it has {', '.join(programs)}")
+    return programs[name]
+
+
+def _imported(path: Path) -> ModuleType:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}") from None
+    whole_path = path.resolve()
+    # Not under the file's own name, which may be that of a module in use.
+    module = ModuleType(f"_programs_{sha256(bytes(whole_path)).hexdigest()[:12]}")
+    module.__file__ = str(whole_path)
+    if str(whole_path.parent) not in sys.path:
+        sys.path.insert(0, str(whole_path.parent))
+    # pydantic and dataclasses look postponed annotations up there.
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, whole_path, "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        del sys.modules[module.__name__]
+        raise InputError(_located(error, path)) from error
+    return module
+
+
+def _located(error: BaseException, path: Path) -> str:
+    if isinstance(error, SyntaxError) and error.filename:
+        place = path if Path(error.filename) == path.resolve() else error.filename
+        return f"{place}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
+    line = f", line {lines[-1]}" if lines else ""
+    return f"{path}{line}: {type(error).__name__}: {' '.join(str(error).split())}"
