@@ -13,7 +13,9 @@ from forkwright.grammar.vocabulary import Vocabulary
 _GUESSES = 96
 """How many blind bytes and failed checks a search may take."""
 _PIECES = 2048
-_BYTE_ORDER = bytes(dict.fromkeys(b'"}])>0a1A' + (string.punctuation + string.printable).encode() + bytes(range(256))))
+_BYTE_ORDER = bytes(
+    dict.fromkeys(b'"}])>0a1A' + (string.punctuation + string.printable).encode() + bytes(range(256)))
+)
 
 
 class _Point(NamedTuple):

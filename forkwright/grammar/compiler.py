@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Self
 
+from forkwright.grammar.calls import CallLayout, call_plans, calls_text
 from forkwright.grammar.engines import ENGINES, load_engine
 from forkwright.grammar.engines.base import Engine, Matcher, Source
 from forkwright.grammar.engines.trial import TrialFailed, Trials
@@ -16,6 +17,7 @@ from forkwright.grammar.reader import Reader, TextReader
 from forkwright.grammar.schema.plan import plans, schema_text
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError, InputError, ModelError
+from forkwright.protocol.tools import ToolSpec
 
 MAX_BYTES = 1_000_000
 CACHED_GRAMMARS = 128
@@ -24,6 +26,7 @@ _SAFE_CHARACTERS = 32_000
 
 _AUTOMATIC = {
     "json_schema": ("llguidance", "xgrammar"),
+    "tool list": ("llguidance", "xgrammar"),
     "regex": ("llguidance", "outlines"),
     "choice": ("llguidance", "outlines"),
     "ebnf": ("xgrammar",),
@@ -72,6 +75,10 @@ class Compiler:
         if isinstance(options, str) or not options or not all(isinstance(option, str) for option in options):
             raise GrammarError("a choice needs a list of one or more strings")
         return self._grammar("choice", json.dumps(list(options), ensure_ascii=False))
+
+    def calls(self, tools: Sequence[ToolSpec], layout: CallLayout) -> Grammar:
+        """Calls of these tools, as one model family spells them. For the runtime, not for users."""
+        return self._grammar("tool list", calls_text(tools, layout))
 
     def close(self) -> None:
         """Stops the helper process and empties the cache. Grammars go on working."""
@@ -123,6 +130,8 @@ def _is_risky(engine: str, source: Source) -> bool:
 def _plans(kind: str, text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
     if kind == "json_schema":
         yield from plans(text, trusted)
+    elif kind == "tool list":
+        yield from call_plans(text, trusted)
     elif kind == "regex":
         pattern = respell(text, whole=True)
         checked = None if pattern.exact and trusted else text

@@ -42,7 +42,9 @@ class Grammar:
 def _replay(guide: Guide, data: bytes, vocabulary: Vocabulary) -> bool:
     """Takes the tokenizer's own token where the mask allows it, and else the longest that it does."""
     tokens = vocabulary.spell(data) or ()
-    own = dict(zip(accumulate((len(vocabulary.token_bytes[t]) for t in tokens), initial=0), tokens, strict=False))
+    own = dict(
+        zip(accumulate((len(vocabulary.token_bytes[t]) for t in tokens), initial=0), tokens, strict=False)
+    )
     at = 0
     while at < len(data) and not guide.finished:
         mask = guide.mask()

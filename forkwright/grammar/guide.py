@@ -45,7 +45,12 @@ class Guide:
     """Steers one generation to a valid value. It is deterministic, and not for several threads at once."""
 
     def __init__(
-        self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary, healing: Healing | None, budget: int | None
+        self,
+        matcher: Matcher,
+        reader: Reader,
+        vocabulary: Vocabulary,
+        healing: Healing | None,
+        budget: int | None,
     ) -> None:
         self.finished = False
         """The value is whole and valid, and takes no more tokens."""
@@ -253,7 +258,9 @@ class Guide:
         self.steered = True
 
     def _dictation(self) -> Mask:
-        return mask_of((self._steps[-1].ending or ())[:1] or self._vocabulary.end_tokens, self._vocabulary.size)
+        return mask_of(
+            (self._steps[-1].ending or ())[:1] or self._vocabulary.end_tokens, self._vocabulary.size
+        )
 
     def _error(self, message: str, text: bytes | None = None) -> ConstraintError:
         return ConstraintError(message, (text or self._text).decode(errors="ignore"))

@@ -75,7 +75,9 @@ class _Respeller:
         self._properties[placeholder] = match[0]
         return chr(placeholder)
 
-    def _group(self, items: Any, flags: int, outer_flags: int, left: bool | None, right: bool | None) -> Pattern:
+    def _group(
+        self, items: Any, flags: int, outer_flags: int, left: bool | None, right: bool | None
+    ) -> Pattern:
         inner = self._sequence(list(items), flags, left, right)
         if (flags ^ outer_flags) & re.IGNORECASE:
             switch = "i" if flags & re.IGNORECASE else "-i"

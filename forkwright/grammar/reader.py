@@ -78,7 +78,9 @@ class TextReader(NamedTuple):
 
 
 def remainders(written: bytes, examples: Sequence[bytes]) -> Iterator[bytes]:
-    return (example[len(written) :] for example in examples if example.startswith(written) and example != written)
+    return (
+        example[len(written) :] for example in examples if example.startswith(written) and example != written
+    )
 
 
 def tails(examples: Sequence[bytes]) -> Iterator[bytes]:

@@ -19,6 +19,9 @@ class Source(NamedTuple):
 
     kind: Literal["json_schema", "regex", "ebnf"]
     text: str
+    before: str = ""
+    after: str = ""
+    """Literals around a schema's JSON."""
 
 
 class Matcher(Protocol):

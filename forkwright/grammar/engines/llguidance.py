@@ -1,5 +1,6 @@
 """llguidance: an Earley parser over lazily built lexers, with limits on its own work."""
 
+import json
 from collections.abc import Sequence
 from typing import Self
 
@@ -80,18 +81,20 @@ class _Tokenizer:
         return list(self._vocabulary.spell(text.encode() if isinstance(text, str) else text) or ())
 
 
+def _json_grammar(source: Source) -> str:
+    options = {"item_separator": ITEM_SEPARATOR, "key_separator": KEY_SEPARATOR, "whitespace_flexible": False}
+    schema = json.dumps(json.loads(source.text) | {"x-guidance": options}, ensure_ascii=False)
+    before, after = (
+        json.dumps(text, ensure_ascii=False) if text else "" for text in (source.before, source.after)
+    )
+    return LLMatcher.grammar_from_lark(f"start: {before} value {after}\nvalue: %json {schema}\n")
+
+
 def _grammar(source: Source) -> str:
     if source.kind == "regex":
         return LLMatcher.grammar_from_regex(source.text)
     if source.kind == "json_schema":
-        return LLMatcher.grammar_from_json_schema(
-            source.text,
-            overrides={
-                "item_separator": ITEM_SEPARATOR,
-                "key_separator": KEY_SEPARATOR,
-                "whitespace_flexible": False,
-            },
-        )
+        return _json_grammar(source)
     try:
         return LLMatcher.grammar_from_lark(gbnf_to_lark(source.text))
     except Exception as error:  # The converter raises nothing more specific.

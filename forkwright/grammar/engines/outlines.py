@@ -8,6 +8,7 @@ import outlines_core
 
 from forkwright.grammar.engines.base import Source, find_forced_tokens
 from forkwright.grammar.masks import mask_of
+from forkwright.grammar.patterns import literal
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
@@ -38,7 +39,9 @@ class OutlinesEngine:
 
 
 class OutlinesMatcher:
-    def __init__(self, index: Any, mask_at: Callable[[int], Mask], vocabulary: Vocabulary, states: list[int]) -> None:
+    def __init__(
+        self, index: Any, mask_at: Callable[[int], Mask], vocabulary: Vocabulary, states: list[int]
+    ) -> None:
         self._index = index
         self._mask_at = mask_at
         self._vocabulary = vocabulary
@@ -82,4 +85,5 @@ def _regex(source: Source) -> str:
         raise GrammarError("outlines-core builds finite automata, which cannot hold an EBNF grammar")
     if source.kind == "regex":
         return source.text
-    return str(outlines_core.json_schema.build_regex_from_schema(source.text, "[ ]?"))
+    value = outlines_core.json_schema.build_regex_from_schema(source.text, "[ ]?")
+    return f"{literal(source.before)}(?:{value}){literal(source.after)}"

@@ -8,6 +8,7 @@ import xgrammar
 
 from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, Source, find_forced_tokens
 from forkwright.grammar.masks import empty_mask
+from forkwright.grammar.patterns import literal
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
@@ -63,12 +64,17 @@ class XGrammarMatcher:
         return type(self)(self._matcher.fork(), self._vocabulary)
 
 
+def _literal(text: str) -> list[Any]:
+    return [xgrammar.Grammar.from_regex(literal(text))] if text else []
+
+
 def _grammar(source: Source) -> Any:
     if source.kind == "regex":
         return xgrammar.Grammar.from_regex(source.text)
     if source.kind == "json_schema":
-        return xgrammar.Grammar.from_json_schema(
+        value = xgrammar.Grammar.from_json_schema(
             source.text, any_whitespace=False, separators=(ITEM_SEPARATOR, KEY_SEPARATOR), strict_mode=False
         )
+        return xgrammar.Grammar.concat(*_literal(source.before), value, *_literal(source.after))
     # xgrammar masks wrongly under a root that refers to itself, so the root gets a rule above it.
     return xgrammar.Grammar.concat(xgrammar.Grammar.from_ebnf(source.text))

@@ -42,12 +42,19 @@ def _are_types(value: Any) -> bool:
 
 _COUNT = ("a whole number, zero or more", lambda value: _is_number(value) and value >= 0 and value % 1 == 0)
 _EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    **{f"{end}{what}": _COUNT for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")},
+    **{
+        f"{end}{what}": _COUNT
+        for end in ("min", "max")
+        for what in ("Length", "Items", "Properties", "Contains")
+    },
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), ("a number", _is_number)),
     **dict.fromkeys((*_REFERENCES, "pattern", "format"), ("a string", lambda value: isinstance(value, str))),
     **dict.fromkeys(_SCHEMA_LISTS, ("a list of schemas", lambda value: isinstance(value, list))),
     **dict.fromkeys((*_SCHEMA_MAPS, "dependencies"), ("an object", lambda value: isinstance(value, dict))),
-    "dependentRequired": ("lists of names", lambda v: isinstance(v, dict) and all(map(_are_names, v.values()))),
+    "dependentRequired": (
+        "lists of names",
+        lambda v: isinstance(v, dict) and all(map(_are_names, v.values())),
+    ),
     "enum": ("a list", lambda value: isinstance(value, list)),
     "multipleOf": ("a number above zero", lambda value: _is_number(value) and value > 0),
     "required": ("a list of names", _are_names),
@@ -72,7 +79,9 @@ class _Draft(NamedTuple):
 
     @classmethod
     def read_by(cls, validator: Any, specification: Specification[Any]) -> "_Draft":
-        companions = [name for key, names in _COMPANIONS.items() if key in validator.VALIDATORS for name in names]
+        companions = [
+            name for key, names in _COMPANIONS.items() if key in validator.VALIDATORS for name in names
+        ]
         return cls(frozenset([*validator.VALIDATORS, *companions, *_ALWAYS_READ]), specification)
 
 
@@ -82,10 +91,11 @@ _LATEST = _Draft.read_by(Draft202012Validator, DRAFT202012)
 class Document:
     """Every `$ref` under `root` is a key of `targets`, and every pattern a key of `patterns`."""
 
-    def __init__(self, source: Schema, work: Work) -> None:
+    def __init__(self, source: Schema, work: Work, namespace: str = "") -> None:
         self.targets: dict[str, Schema] = {}
         self.patterns: dict[str, Pattern] = {}
         self._source = source
+        self._namespace = namespace
         self._work = work
         self._origins: dict[int, Keywords] = {}
         self._names: dict[tuple[Any, ...], str] = {}
@@ -158,7 +168,9 @@ class Document:
         # Many old schemas give ids to their parts and still point from the root, so that is tried second.
         for base in (resolver, self._resolver):
             try:
-                found = lookup_recursive_ref(base) if keyword == "$recursiveRef" else base.lookup(schema[keyword])
+                found = (
+                    lookup_recursive_ref(base) if keyword == "$recursiveRef" else base.lookup(schema[keyword])
+                )
                 draft = _Draft.of(found.resolver.lookup("").contents) or draft
             except (Unresolvable, LookupError, AttributeError, TypeError, ValueError):
                 continue
@@ -173,7 +185,7 @@ class Document:
         scope = [uri for uri, _ in resolver.dynamic_scope()] if "dependentSchemas" in draft.keywords else []
         key = (id(target), *dict.fromkeys(reversed(scope)))
         if key not in self._names:
-            self._names[key] = f"#/$defs/{len(self._names)}"
+            self._names[key] = f"#/$defs/{self._namespace}{len(self._names)}"
             self._unread.append((self._names[key], target, resolver, draft))
         return self._names[key]
 
@@ -193,7 +205,9 @@ def _modernize(keywords: Keywords) -> Keywords:
     """Older drafts' spellings are told by their form, because many schemas name no draft or the wrong one."""
     additional = keywords.pop("additionalItems", True)
     if isinstance(keywords.get("items"), list):
-        keywords |= {"prefixItems": keywords.pop("items")} | ({} if additional is True else {"items": additional})
+        keywords |= {"prefixItems": keywords.pop("items")} | (
+            {} if additional is True else {"items": additional}
+        )
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(keywords.get(flag), bool) and keywords.pop(flag) and bound in keywords:
             keywords[flag] = keywords.pop(bound)

@@ -8,15 +8,27 @@ from typing import Any, NamedTuple
 
 from forkwright.grammar.patterns import ANY_CHARACTER, Pattern
 from forkwright.grammar.schema.document import Document, Schema, in_place
-from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Node, Number, Object, String
+from forkwright.grammar.schema.forms import (
+    EXACT_INTEGERS,
+    Array,
+    Form,
+    Literals,
+    Node,
+    Number,
+    Object,
+    String,
+)
 from forkwright.grammar.schema.logic import Logic
-from forkwright.grammar.schema.shapes import NUMBERS, Bound, Shape
+from forkwright.grammar.schema.shapes import NUMBERS, Bound, Implied, Shape
 from forkwright.grammar.schema.validation import FORMATS, Validator
 from forkwright.grammar.work import Work
 from forkwright.protocol.errors import GrammarError
 
 MAX_SHORTEST_VALUE = 100_000
 """A value that needs more characters than this counts as impossible: it could never be finished."""
+
+ARGUMENTS = Implied(type="object")
+"""A tool's arguments are an object, which has undeclared properties only if its schema speaks of them."""
 
 _SMALL_RANGE = 128
 
@@ -32,7 +44,9 @@ class Precision(NamedTuple):
 class Graph:
     """`nodes` starts with the root. No form is left that has no finite value."""
 
-    def __init__(self, document: Document, validator: Validator, work: Work, precision: Precision) -> None:
+    def __init__(
+        self, document: Document, validator: Validator, work: Work, precision: Precision, also: Schema = True
+    ) -> None:
         _refuse_loops(document)
         self.nodes: list[Node] = []
         self._document = document
@@ -41,13 +55,19 @@ class Graph:
         self._logic = Logic(document, validator, work, precision.logic)
         self._by_terms: dict[tuple[int, ...], Node] = {}
         self._unions: dict[tuple[int, ...], Schema] = {}
-        self.root = self._node([document.root])
+        self.root = self._node([document.root, also])
         for node in self.nodes:
             self._fill(node)
         self._find_costs()
         if self.root.cost == math.inf:
             raise self._why_empty()
         self._check_ambiguous_parents()
+
+    def checked_root(self, trusted: bool) -> Node:
+        """Unless the engine is `trusted` to enforce every keyword that it is given, every value is checked."""
+        for node in self.nodes:
+            node.checked |= not trusted
+        return self.root
 
     def _node(self, terms: Iterable[Schema]) -> Node:
         self._work.spend(2)
@@ -105,7 +125,9 @@ class Graph:
         if "fraction" in shape.kinds:
             form = Number(False, *shape.bounds(), multiple)
             # Digits that are within bounds may not be once they are rounded to a float.
-            node.checked |= form.low.value > -math.inf or form.high.value < math.inf or "integer" not in shape.kinds
+            node.checked |= (
+                form.low.value > -math.inf or form.high.value < math.inf or "integer" not in shape.kinds
+            )
         else:
             first, last, _step = shape.integers()
             form = Number(True, Bound(first), Bound(last), multiple)
@@ -139,10 +161,13 @@ class Graph:
         name_terms = list(self._logic.essence(shape.each("propertyNames")))
         choices = self._choices(name_terms) if name_terms else None
         members = {
-            name: self._node(shape.member(name, self._work) if self._logic.admits(name_terms, name) else [False])
+            name: self._node(
+                shape.member(name, self._work) if self._logic.admits(name_terms, name) else [False]
+            )
             for name in [*shape.names(), *(name for name in choices or () if isinstance(name, str))]
         }
-        rest = self._node(shape.each("additionalProperties") if choices is None else [False])
+        is_open = choices is None and not _takes_only_declared(shape)
+        rest = self._node(shape.each("additionalProperties") if is_open else [False])
         patterned = self._patterned(shape, node) if choices is None else []
         if name_terms and choices is None:
             node.checked = True
@@ -169,7 +194,9 @@ class Graph:
         # A name that a narrowed class leaves out, or a widened pattern takes in, would get the wrong value.
         doubtful = False not in rest.terms and any("\\" in key or "$" in key for key in terms)
         node.checked |= doubtful or len(holders) > 1 or not all(pattern.exact for pattern, _ in pairs)
-        pairs = [(pattern, child if pattern.exact else self._union([child, rest])) for pattern, child in pairs]
+        pairs = [
+            (pattern, child if pattern.exact else self._union([child, rest])) for pattern, child in pairs
+        ]
         if len(pairs) == 1 or self._precision.separate_key_patterns:
             return pairs
         node.checked = True
@@ -207,7 +234,9 @@ class Graph:
                 if cost < min(node.cost, MAX_SHORTEST_VALUE):
                     node.cost, changed = cost, True
         for node in self.nodes:
-            node.forms = sorted((f for f in node.forms if f.cost() < MAX_SHORTEST_VALUE), key=lambda form: form.cost())
+            node.forms = sorted(
+                (f for f in node.forms if f.cost() < MAX_SHORTEST_VALUE), key=lambda form: form.cost()
+            )
 
     def _check_ambiguous_parents(self) -> None:
         """A part may pass its check for one form while the text follows another, so the whole is checked."""
@@ -241,11 +270,23 @@ class Graph:
         keywords = list(schema)
         starts = ({key: schema[key] for key in keywords[: count + 1]} for count in range(len(keywords)))
         culprit = next((list(start)[-1] for start in starts if not self._logic.shapes(start)), keywords[-1])
-        return self._document.error(schema, culprit, f"admits no value of under {MAX_SHORTEST_VALUE} characters")
+        return self._document.error(
+            schema, culprit, f"admits no value of under {MAX_SHORTEST_VALUE} characters"
+        )
 
     def _is_empty(self, schema: Schema) -> bool:
         known = self._by_terms.get(tuple(map(id, self._logic.essence([schema]))))
         return known.cost == math.inf if known else not self._logic.shapes(schema)
+
+
+def _takes_only_declared(shape: Shape) -> bool:
+    if not any(atom is ARGUMENTS for atom in shape.atoms):
+        return False
+    if shape.each("additionalProperties") or shape.each("propertyNames"):
+        return False
+    # A loose shape may have lost the very subschemas that declare its properties.
+    is_declared = bool(shape.each("properties")) or "object" not in shape.loose
+    return is_declared and shape.counts("Properties")[0] <= len(shape.names())
 
 
 def _refuse_loops(document: Document) -> None:

@@ -51,7 +51,9 @@ class Logic:
             if len(terms) == 1:
                 shapes = self._expand(terms[0])
             else:
-                shapes = self._product(self.shapes(*terms[:-1]), self.shapes(terms[-1])) if terms else [Shape()]
+                shapes = (
+                    self._product(self.shapes(*terms[:-1]), self.shapes(terms[-1])) if terms else [Shape()]
+                )
             self._shapes[key] = terms, shapes  # Holding the terms keeps their ids from being used again.
         return self._shapes[key][1]
 
@@ -115,7 +117,9 @@ class Logic:
         present = self._product([implied(OBJECT, required=[name])], then)
         return self._product(shapes, [implied(KINDS, properties={name: False}), *present])
 
-    def _exactly_one(self, shapes: list[Shape], branches: list[Schema], before: Keywords | None) -> list[Shape]:
+    def _exactly_one(
+        self, shapes: list[Shape], branches: list[Schema], before: Keywords | None
+    ) -> list[Shape]:
         if not self._precise:
             return _loosened(self._product(shapes, self._union(branches), before))
         parts = [self._product(shapes, self.shapes(branch), before) for branch in branches]

@@ -44,7 +44,9 @@ def breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[S
         elif keyword in _OPPOSITE_BOUND:
             yield implied(NUMBERS, **{_OPPOSITE_BOUND[keyword]: value})
         elif (counted := keyword[3:]) in _COUNTED:
-            opposite = {f"max{counted}": value - 1} if keyword.startswith("min") else {f"min{counted}": value + 1}
+            opposite = (
+                {f"max{counted}": value - 1} if keyword.startswith("min") else {f"min{counted}": value + 1}
+            )
             yield implied(_COUNTED[counted], **opposite)
         elif keyword in _INEXPRESSIBLE and not _always_holds(keyword, value):
             yield Shape(_INEXPRESSIBLE[keyword], loose=KINDS)

@@ -18,7 +18,11 @@ def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
     """The digits that would run past the cap, to infinity, or out of a range that masks hold only roughly."""
     run = len(written) - len(written.rstrip(DIGITS))
     if b"e" in written.lower():
-        return DIGITS if run >= _EXPONENT_DIGITS else bytes(d for d in DIGITS if is_infinite(written + bytes([d])))
+        return (
+            DIGITS
+            if run >= _EXPONENT_DIGITS
+            else bytes(d for d in DIGITS if is_infinite(written + bytes([d])))
+        )
     if run >= MAX_DIGITS and run >= max(map(_digits_needed, forms), default=0):
         return DIGITS
     numbers = [form for form in forms if isinstance(form, Number)]
@@ -59,7 +63,11 @@ def _digits_needed(form: Form) -> int:
         bounds = [form.low.value, form.high.value]
         numbers += [bound for bound in bounds if form.whole or abs(bound) < 1]
         numbers += [max(form.low.value, -form.high.value, 0), form.multiple]
-    finite = (Fraction(str(n)) for n in numbers if type(n) in (int, float, Fraction) and n not in (math.inf, -math.inf))
+    finite = (
+        Fraction(str(n))
+        for n in numbers
+        if type(n) in (int, float, Fraction) and n not in (math.inf, -math.inf)
+    )
     return max((len(_positional(number)) + 1 for number in finite), default=0)
 
 
@@ -68,7 +76,9 @@ def _can_start(written: bytes, form: Form) -> bool:
         return any(text.encode().startswith(written) for text in form.texts)
     if not isinstance(form, Number):
         return False
-    low, high = (-form.high.value, -form.low.value) if written[0] == ord("-") else (form.low.value, form.high.value)
+    low, high = (
+        (-form.high.value, -form.low.value) if written[0] == ord("-") else (form.low.value, form.high.value)
+    )
     first = abs(int(written))
     last = first + 1
     while 0 < first <= high and last <= low:

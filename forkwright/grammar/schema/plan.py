@@ -1,23 +1,25 @@
 """A schema, turned into what an engine masks and what a reader checks."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from forkwright.grammar.engines.base import Source
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document
+from forkwright.grammar.schema.forms import Node
 from forkwright.grammar.schema.graph import Graph, Precision
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.rewrite import plain_schema
 from forkwright.grammar.schema.validation import Validator
-from forkwright.grammar.work import BackgroundWork, TooMuchWork
+from forkwright.grammar.work import BackgroundWork, TooMuchWork, Work
 from forkwright.protocol.errors import GrammarError
 
 MAX_DEPTH = 128
 MAX_VALUES = 100_000
 
-_READING_STEPS = 200_000
+READING_STEPS = 200_000
 _ANALYSIS_STEPS = 100_000
 _COARSE_STEPS = 200_000
 
@@ -42,26 +44,34 @@ def schema_text(schema: Any) -> str:
 
 
 def plans(text: str, trusted: bool) -> Iterator[tuple[Source, JsonReader]]:
-    """Ways to enforce the schema, each asking less of the engine than the one before.
-
-    Unless the engine is `trusted` to enforce every keyword that it is given, every value is checked.
-    """
-    try:
-        document = Document(json.loads(text), BackgroundWork(_READING_STEPS))
+    """Ways to enforce the schema, each asking less of the engine than the one before."""
+    with bounded():
+        document = Document(json.loads(text), BackgroundWork(READING_STEPS))
         validator = Validator(document)
-        for graph in _graphs(document, validator):
-            for node in graph.nodes:
-                node.checked |= not trusted
-            source = Source("json_schema", json.dumps(plain_schema(graph.root), ensure_ascii=False))
-            yield source, JsonReader(Checks(validator, document.root), (graph.root,))
+
+        def analyse(work: Work, precision: Precision) -> Node:
+            return Graph(document, validator, work, precision).checked_root(trusted)
+
+        for root in at_each_precision(analyse):
+            yield source_of(root), JsonReader(Checks(validator, document.root), (root,))
+
+
+def at_each_precision(analyse: Callable[[Work, Precision], Node]) -> Iterator[Node]:
+    try:
+        yield analyse(BackgroundWork(_ANALYSIS_STEPS), Precision())
+        yield analyse(BackgroundWork(_ANALYSIS_STEPS), Precision(separate_key_patterns=False))
+    except (TooMuchWork, RecursionError):
+        yield analyse(BackgroundWork(_COARSE_STEPS), Precision(False, False))
+    yield analyse(BackgroundWork(_COARSE_STEPS), Precision(False, False, False))
+
+
+def source_of(root: Node) -> Source:
+    return Source("json_schema", json.dumps(plain_schema(root), ensure_ascii=False))
+
+
+@contextmanager
+def bounded() -> Iterator[None]:
+    try:
+        yield
     except (TooMuchWork, RecursionError, OverflowError) as error:
         raise GrammarError(f"the schema is too complex: {error}") from None
-
-
-def _graphs(document: Document, validator: Validator) -> Iterator[Graph]:
-    try:
-        yield Graph(document, validator, BackgroundWork(_ANALYSIS_STEPS), Precision())
-        yield Graph(document, validator, BackgroundWork(_ANALYSIS_STEPS), Precision(separate_key_patterns=False))
-    except (TooMuchWork, RecursionError):
-        yield Graph(document, validator, BackgroundWork(_COARSE_STEPS), Precision(False, False))
-    yield Graph(document, validator, BackgroundWork(_COARSE_STEPS), Precision(False, False, False))

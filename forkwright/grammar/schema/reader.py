@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from forkwright.grammar.reader import END, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
-from forkwright.grammar.schema.forms import Array, Form, Node, Object
+from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object, String
 from forkwright.grammar.schema.numbers import barred_digits, is_infinite
 
 _STRING_STOP = re.compile(rb'["\\]')
@@ -33,6 +33,7 @@ class Container(Struct, frozen=True):
     count: int = 0
     seen: frozenset[Any] = frozenset()
     """An object's names, or a unique array's items."""
+    name: str = ""
 
 
 class JsonReader(Struct, frozen=True):
@@ -49,7 +50,7 @@ class JsonReader(Struct, frozen=True):
 
     def read(self, text: bytes, start: int) -> Self:
         reader, at = self, start
-        while at < len(text):
+        while at < len(text) and reader.state != "done":
             if reader.state in ("in string", "in name"):
                 reader, at = reader._read_string(text, at)
             elif reader.state == "in word":
@@ -91,7 +92,9 @@ class JsonReader(Struct, frozen=True):
             written = written if self.state == "in name" else b""
             yield from hints.names(written, self.container.objects, self.container.seen)
         elif self.state in ("value", "in string", "in word"):
-            wanted = [node for form in self.container.arrays for node in form.wanted] if self.container else []
+            wanted = (
+                [node for form in self.container.arrays for node in form.wanted] if self.container else []
+            )
             forms = [form for node in wanted for form in node.forms] + self._forms()
             yield from hints.values(b"" if self.state == "value" else written, forms)
 
@@ -112,7 +115,9 @@ class JsonReader(Struct, frozen=True):
         end = stop.end()
         if text[end - 1] != _QUOTE:
             return replace(self, escaped=True), end
-        return self._close_name(text, end) if self.state == "in name" else self._close_value(text, end, end), end
+        return self._close_name(text, end) if self.state == "in name" else self._close_value(
+            text, end, end
+        ), end
 
     def _read_word(self, text: bytes, at: int) -> tuple[Self, int]:
         """A number, true, false or null, which only the next byte closes."""
@@ -144,7 +149,9 @@ class JsonReader(Struct, frozen=True):
         objects = tuple(form for form in forms if isinstance(form, Object) and is_object)
         container = Container(self.container, at, self.nodes, arrays, objects, is_object, self.held())
         items = tuple(form.item(0) for form in arrays)
-        return replace(self, container=container, nodes=items, state="name" if is_object else "value", start=at)
+        return replace(
+            self, container=container, nodes=items, state="name" if is_object else "value", start=at
+        )
 
     def _next_part(self, text: bytes, at: int) -> Self:
         container = self.container
@@ -152,26 +159,34 @@ class JsonReader(Struct, frozen=True):
         if not container.is_object:
             items = tuple(dict.fromkeys(form.item(container.count) for form in container.arrays))
             return replace(self, nodes=items, state="value", start=at)
-        if self.checks and container.objects and all(container.count >= form.most for form in container.objects):
+        if (
+            self.checks
+            and container.objects
+            and all(container.count >= form.most for form in container.objects)
+        ):
             raise Violation("the object has too many properties", text[: at + 1], at + 1)
         return replace(self, state="name", start=at)
 
     def _close_name(self, text: bytes, end: int) -> Self:
         container = self.container
         assert container
-        name = json.loads(text[self.start : end].decode(errors="replace"), strict=False)
+        name = _string(text[self.start : end])
         if self.checks and (complaint := self.checks.name(name, container.seen, container.objects)):
             raise Violation(complaint, text[:end], self.start + 1)
         options = {form: [node for node in form.member(name) if node.forms] for form in container.objects}
         nodes = tuple(dict.fromkeys(node for nodes in options.values() for node in nodes))
         objects = tuple(form for form, nodes in options.items() if nodes)
-        container = replace(container, objects=objects, seen=container.seen | {name})
+        container = replace(container, objects=objects, seen=container.seen | {name}, name=name)
         return replace(self, container=container, nodes=nodes, state="colon")
 
     def _close_container(self, text: bytes, end: int) -> Self:
         container = self.container
         assert container
-        if self.checks and container.objects and all(container.count < form.least for form in container.objects):
+        if (
+            self.checks
+            and container.objects
+            and all(container.count < form.least for form in container.objects)
+        ):
             raise Violation("the object has too few properties", text[:end], end)
         value = replace(self, container=container.parent, nodes=container.nodes, start=container.start)
         return value._close_value(text, end, end)
@@ -183,10 +198,32 @@ class JsonReader(Struct, frozen=True):
         if self.checks and self._is_checked() and (complaint := self.checks.value(value, self.nodes)):
             raise Violation(complaint, text[:known], content)
         if container is None:
-            return replace(self, state="after")
+            return replace(self, state="done")
+        if len(container.objects) > 1 and value[0] == _QUOTE:
+            container = _told_apart(container, _string(value))
         seen = container.seen
         if self.checks and container.arrays and all(form.unique for form in container.arrays):
             if (item := self.checks.identity(value)) in seen:
                 raise Violation("the array repeats an item (uniqueItems)", text[:known], content)
             seen |= {item}
-        return replace(self, container=replace(container, count=container.count + 1, seen=seen), state="after")
+        return replace(
+            self, container=replace(container, count=container.count + 1, seen=seen), state="after"
+        )
+
+
+def _string(text: bytes) -> str:
+    return str(json.loads(text.decode(errors="replace"), strict=False))
+
+
+def _told_apart(container: Container, tag: str) -> Container:
+    """Keeps the forms in which the current property can hold this string."""
+
+    def holds(form: Form) -> bool:
+        return isinstance(form, String) or (isinstance(form, Literals) and tag in form.values)
+
+    objects = tuple(
+        one
+        for one in container.objects
+        if any(holds(form) for node in one.member(container.name) for form in node.forms)
+    )
+    return replace(container, objects=objects)

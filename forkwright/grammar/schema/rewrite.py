@@ -7,7 +7,16 @@ from decimal import Decimal
 from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.document import Keywords, Schema
 from forkwright.grammar.schema.formats import FORMAT_PATTERNS, MASKED_FORMATS
-from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Node, Number, Object, String
+from forkwright.grammar.schema.forms import (
+    EXACT_INTEGERS,
+    Array,
+    Form,
+    Literals,
+    Node,
+    Number,
+    Object,
+    String,
+)
 from forkwright.grammar.schema.shapes import Bound
 
 _INLINE_DEPTH = 12
@@ -77,7 +86,9 @@ class _Writer:
 
     def _object(self, form: Object, depth: int) -> Keywords:
         closed = not any(node.forms for node in form.unnamed())
-        members = {name: self._use(node, depth) for name, node in form.members.items() if node.forms or not closed}
+        members = {
+            name: self._use(node, depth) for name, node in form.members.items() if node.forms or not closed
+        }
         schema = {
             "type": "object",
             "properties": members,
@@ -85,7 +96,9 @@ class _Writer:
             "additionalProperties": self._use(form.rest, depth),
         }
         if form.patterned and not closed:
-            schema["patternProperties"] = {_anchored(key): self._use(node, depth) for key, node in form.patterned}
+            schema["patternProperties"] = {
+                _anchored(key): self._use(node, depth) for key, node in form.patterned
+            }
         if len(members) == len(form.required):  # Engines count only what follows the named properties.
             schema |= _counts("Properties", form.least, form.most)
         return schema
@@ -126,4 +139,6 @@ def _anchored(pattern: Pattern) -> str:
 
 
 def _counts(what: str, least: int, most: float) -> Keywords:
-    return ({f"min{what}": least} if least else {}) | ({f"max{what}": most} if most < _UNREACHABLE_COUNT else {})
+    return ({f"min{what}": least} if least else {}) | (
+        {f"max{what}": most} if most < _UNREACHABLE_COUNT else {}
+    )

@@ -69,7 +69,9 @@ class Shape(msgspec.Struct, frozen=True):
         factors = [Fraction(str(factor)) for factor in self.each("multipleOf")]
         if not factors:
             return None
-        return Fraction(math.lcm(*(f.numerator for f in factors)), math.gcd(*(f.denominator for f in factors)))
+        return Fraction(
+            math.lcm(*(f.numerator for f in factors)), math.gcd(*(f.denominator for f in factors))
+        )
 
     def integers(self) -> tuple[float, float, int]:
         """The first and the last integer, either of which may be infinite, and the step between them."""
@@ -98,13 +100,17 @@ class Shape(msgspec.Struct, frozen=True):
         terms = []
         for atom in self.atoms:
             own = [atom["properties"][name]] if name in atom.get("properties", ()) else []
-            own += [child for key, child in atom.get("patternProperties", {}).items() if work.search(key, name)]
+            own += [
+                child for key, child in atom.get("patternProperties", {}).items() if work.search(key, name)
+            ]
             terms += own or [atom.get("additionalProperties", True)]
         return terms
 
     def item(self, index: int) -> list[Schema]:
         """The schemas that an array's item must meet."""
         return [
-            atom["prefixItems"][index] if index < len(atom.get("prefixItems", ())) else atom.get("items", True)
+            atom["prefixItems"][index]
+            if index < len(atom.get("prefixItems", ()))
+            else atom.get("items", True)
             for atom in self.atoms
         ]

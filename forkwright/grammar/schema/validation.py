@@ -19,10 +19,12 @@ _work: ContextVar[Work] = ContextVar("work")
 
 
 class Validator:
-    """Judges values by a document or by any part of it."""
+    """Judges values by any part of some documents, whose namespaces must differ."""
 
-    def __init__(self, document: Document) -> None:
-        definitions = {name.rpartition("/")[2]: target for name, target in document.targets.items()}
+    def __init__(self, *documents: Document) -> None:
+        definitions = {
+            name.rpartition("/")[2]: target for one in documents for name, target in one.targets.items()
+        }
         self._validator = _Bounded({"$defs": definitions}, format_checker=FORMATS)
 
     def complaint(self, schema: Schema, value: Any, work: Work) -> str | None:

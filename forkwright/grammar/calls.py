@@ -1,0 +1,137 @@
+"""Tool calls: each tool's schema is analysed alone, and their graphs are joined under one envelope."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+from forkwright.grammar.engines.base import Source
+from forkwright.grammar.reader import END, Reader, Violation
+from forkwright.grammar.schema.checks import Checks
+from forkwright.grammar.schema.document import Document, Keywords
+from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object
+from forkwright.grammar.schema.graph import ARGUMENTS, Graph, Precision
+from forkwright.grammar.schema.plan import READING_STEPS, at_each_precision, bounded, schema_text, source_of
+from forkwright.grammar.schema.reader import JsonReader
+from forkwright.grammar.schema.validation import Validator
+from forkwright.grammar.work import BackgroundWork, TooMuchWork, Work
+from forkwright.protocol.errors import GrammarError
+from forkwright.protocol.tools import ToolSpec
+
+
+class CallLayout(NamedTuple):
+    """How a model spells calls: `before`, one call or an array of 1 to `most` of them, then `after`."""
+
+    before: str
+    after: str
+    arguments_key: str
+    most: int | None
+
+
+def calls_text(tools: Sequence[ToolSpec], layout: CallLayout) -> str:
+    """All that the grammar depends on, as JSON."""
+    schemas: dict[str, str] = {}
+    for tool in tools:
+        with _blaming(tool.name):
+            if tool.name in schemas:
+                raise GrammarError("another tool has the same name")
+            schemas[tool.name] = schema_text(tool.parameters)
+    if not schemas:
+        raise GrammarError("a call needs at least one tool")
+    return json.dumps([layout, schemas], ensure_ascii=False)
+
+
+def call_plans(text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
+    fields, schemas = json.loads(text)
+    layout = CallLayout(*fields)
+    with bounded():
+        documents = _read(schemas)
+        validator = Validator(*documents.values())
+
+        def analyse(work: Work, precision: Precision) -> Node:
+            calls = {}
+            for name, document in documents.items():
+                with _blaming(name):
+                    calls[name] = Graph(document, validator, work, precision, ARGUMENTS).checked_root(trusted)
+            return _envelope(calls, layout)
+
+        for root in at_each_precision(analyse):
+            reader = JsonReader(Checks(validator, root.terms[0]), (root,))
+            source = source_of(root)._replace(before=layout.before, after=layout.after)
+            yield source, _FramedReader(reader, len(layout.before.encode()), len(layout.after.encode()))
+
+
+def _read(schemas: dict[str, str]) -> dict[str, Document]:
+    work, documents = BackgroundWork(READING_STEPS), {}
+    for index, (name, text) in enumerate(schemas.items()):
+        with _blaming(name):
+            document = documents[name] = Document(json.loads(text), work, namespace=f"{index}.")
+            if isinstance(document.root, dict) and "object" not in document.root.get("type", "object"):
+                raise document.error(document.root, "type", "must be object")
+    return documents
+
+
+@contextmanager
+def _blaming(tool: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise GrammarError(f"the tool {tool!r}: {error}", error.keyword, error.pointer) from None
+    except TooMuchWork as error:
+        raise TooMuchWork(f"at the tool {tool!r}, {error}") from None
+
+
+def _envelope(arguments: dict[str, Node], layout: CallLayout) -> Node:
+    """It needs no check of its own: the name settles which schema the arguments are checked by."""
+    nothing = Node((False,))
+    forms: list[Form] = []
+    schemas: list[Keywords] = []
+    for name, node in arguments.items():
+        literal = _node({"const": name}, [Literals([name], [json.dumps(name, ensure_ascii=False)])])
+        members = {"name": literal, layout.arguments_key: node}
+        forms.append(Object(members, list(members), [], nothing, 0, 2, []))
+        properties = {key: {"allOf": list(member.terms)} for key, member in members.items()}
+        schemas.append({"type": "object", "properties": properties, "required": list(members)})
+    call = _node({"anyOf": schemas}, forms)
+    if layout.most is None:
+        return call
+    array = {"type": "array", "items": call.terms[0], "minItems": 1, "maxItems": layout.most}
+    return _node(array, [Array([], call, 1, layout.most, False, [])])
+
+
+def _node(schema: Keywords, forms: list[Form]) -> Node:
+    forms = sorted(forms, key=lambda form: form.cost())
+    return Node((schema,), forms, cost=forms[0].cost())
+
+
+class _FramedReader(NamedTuple):
+    """Reads JSON that stands between two literals, of which it needs only the lengths."""
+
+    inner: JsonReader
+    before: int
+    after: int
+
+    def read(self, text: bytes, start: int) -> Self:
+        inner = self.inner.read(text, max(start, self.before))
+        return self if inner is self.inner else self._replace(inner=inner)
+
+    def end(self, text: bytes) -> None:
+        self.inner.end(text)
+
+    def verify(self, text: bytes) -> None:
+        try:
+            self.inner.verify(text[self.before : len(text) - self.after])
+        except Violation as violation:
+            raise Violation(str(violation), text + END, self.before) from None
+
+    def held(self) -> int | None:
+        return self.inner.held()
+
+    def barred(self, text: bytes) -> bytes:
+        return self.inner.barred(text)
+
+    def suggestions(self, text: bytes) -> Iterator[bytes]:
+        return self.inner.suggestions(text) if len(text) >= self.before else iter(())
+
+    def without_checks(self) -> Self:
+        return self._replace(inner=self.inner.without_checks())
