@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import forkwright as fw
 
+pytest_plugins = ["tests.serving"]
+
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 settings.register_profile(

@@ -6,6 +6,7 @@ import typer
 
 from forkwright.cli.bench.command import bench
 from forkwright.cli.demo import demo
+from forkwright.cli.serve import serve
 from forkwright.protocol.errors import Error
 
 app = typer.Typer(
@@ -14,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, bench):
+for command in (demo, serve, bench):
     app.command()(command)
 
 

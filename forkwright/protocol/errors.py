@@ -56,6 +56,22 @@ class EngineError(Error):
     """The engine failed for a reason that is not the request's fault."""
 
 
+class AuthenticationError(Error):
+    """A server needs an API key, and got none or a wrong one."""
+
+
+class NotFoundError(InputError):
+    """A server has no model, program or state of that name."""
+
+
+class TooLargeError(InputError):
+    """A request's body is past the server's limit."""
+
+
+class OverloadError(Error):
+    """A server has no room for more work just now."""
+
+
 class Failure(msgspec.Struct, frozen=True):
     """An error as data, so that it is raised alike in process and across HTTP."""
 

@@ -1,0 +1,68 @@
+"""`forkwright serve`."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forkwright.cli.options import with_runtime_flags
+from forkwright.protocol.errors import InputError
+from forkwright.runtime.options import Options
+from forkwright.server.service import Limits, Service
+
+
+def _limit(text: str, least: int = 1) -> Any:
+    return typer.Option(help=text, min=least, rich_help_panel="Limits")
+
+
+@with_runtime_flags
+def serve(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.", min=0, max=65535)] = 8000,
+    programs: Annotated[
+        Path | None, typer.Option(help="A Python file whose programs are served by name.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(help="Require this key on every route but /health.", envvar="FORKWRIGHT_API_KEY"),
+    ] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    max_body_bytes: Annotated[int, _limit("A larger body gets 413.")] = Limits.max_body_bytes,
+    max_fan_out: Annotated[int, _limit("The most choices or branches in a request.")] = Limits.max_fan_out,
+    max_queue: Annotated[int, _limit("With this many calls under way, requests get 429.")] = Limits.max_queue,
+    drain_seconds: Annotated[
+        float, _limit("How long work may go on after SIGTERM.", 0)
+    ] = Limits.drain_seconds,
+    runtime: dict[str, Any],
+) -> None:
+    """Serve a model over HTTP: OpenAI's API, and programs."""
+    from forkwright.server.running import Server, listen
+
+    if api_key == "":
+        raise InputError("The API key is empty: give one, or leave --api-key out")
+    options = Options(**runtime)
+    limits = Limits(
+        max_body_bytes=max_body_bytes,
+        max_fan_out=max_fan_out,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
+    # Whatever can be refused is refused before the slow imports and the model.
+    with listen(host, port) as listener:
+        from forkwright.runtime.backend import LocalBackend
+        from forkwright.runtime.host import Host
+        from forkwright.server.app import create_app
+
+        with closing(LocalBackend(Host(model, options))) as backend:
+            service = Service(
+                backend=backend,
+                model=served_model_name or model,
+                vocabulary=backend.host.language.vocabulary,
+                max_context=backend.host.max_context,
+                limits=limits,
+                api_key=api_key,
+            )
+            Server(create_app(service)).run([listener])

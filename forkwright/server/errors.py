@@ -1,0 +1,55 @@
+"""Errors as HTTP statuses, in OpenAI's shape."""
+
+from http import HTTPStatus
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from forkwright.protocol import errors
+from forkwright.protocol.errors import Failure, InputError
+
+# The most specific first.
+_STATUSES: tuple[tuple[type[BaseException], int, str | None], ...] = (
+    (errors.AuthenticationError, 401, "invalid_api_key"),
+    (errors.NotFoundError, 404, "not_found"),
+    (errors.TooLargeError, 413, "request_too_large"),
+    (errors.ContextLengthError, 400, "context_length_exceeded"),
+    (errors.GrammarError, 400, "invalid_constraint"),
+    (errors.ConstraintError, 422, "constraint_not_met"),
+    (errors.OverloadError, 429, "queue_full"),
+    (errors.CancelledError, 503, "unavailable"),
+    (errors.DeadlineError, 504, "deadline_exceeded"),
+    (errors.EngineError, 500, None),
+    (errors.ModelError, 500, None),
+    (errors.Error, 400, None),
+    (BaseException, 500, None),
+)
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
+    """The status and the body. The body's `error` also decodes as a `Failure`, for our own client."""
+    if isinstance(error, HTTPException):
+        status, code = error.status_code, HTTPStatus(error.status_code).name.lower()
+        return status, _body(Failure.of(InputError(error.detail)), status, code)
+    status, known = next(row[1:] for row in _STATUSES if isinstance(error, row[0]))
+    return status, _body(Failure.of(error), status, known)
+
+
+def bad_parameter(name: str, problem: str) -> InputError:
+    error = InputError(f"{name} {problem}")
+    vars(error)["param"] = name
+    return error
+
+
+def _body(failure: Failure, status: int, code: str | None) -> dict[str, Any]:
+    return {
+        "error": {
+            "message": failure.message,
+            "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
+            "param": failure.attributes.get("param"),
+            "code": code,
+            "kind": failure.kind,
+            "attributes": failure.attributes,
+        }
+    }

@@ -1,0 +1,43 @@
+"""`/health`: whether the engine takes work and gets on with it, not merely whether HTTP answers."""
+
+import time
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from forkwright.protocol.errors import Error
+from forkwright.protocol.operations import SessionOptions
+from forkwright.server.admission import Admission
+from forkwright.server.service import Service
+from forkwright.server.wire import json_response
+
+
+class Health:
+    def __init__(self, service: Service, admission: Admission) -> None:
+        self.route = Route("/health", self._answer)
+        self._backend = service.backend
+        self._stall_seconds = service.limits.stall_seconds
+        self._admission = admission
+        self._busy_at_step: int | None = None
+        self._since = 0.0
+
+    async def _answer(self, request: Request) -> Response:
+        status = self._status()
+        return json_response({"status": status}, 200 if status == "ok" else 503)
+
+    def _status(self) -> str:
+        if self._admission.is_draining:
+            return "draining"
+        try:
+            self._backend.open(SessionOptions(), lambda event: None).close()
+        except Error:
+            return "stopped"
+        return "stalled" if self._seconds_without_progress() > self._stall_seconds else "ok"
+
+    def _seconds_without_progress(self) -> float:
+        stats = self._backend.stats()
+        step = stats.steps if stats.running or stats.waiting else None
+        if step is None or step != self._busy_at_step:
+            self._busy_at_step, self._since = step, time.monotonic()
+        return time.monotonic() - self._since

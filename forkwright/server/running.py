@@ -1,0 +1,76 @@
+"""The server's life as a process: claim the port, serve, and drain on a signal."""
+
+import asyncio
+import os
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+from starlette.applications import Starlette
+
+from forkwright.protocol.errors import InputError
+from forkwright.server.admission import Admission
+from forkwright.server.service import Service
+
+BACKLOG = 2048
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep an idle connection, so that they never send on one that is closing."""
+LAST_WORDS_SECONDS = 2
+"""For clients to take their last events, once every session has ended."""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise InputError(f"Cannot listen on {host}, port {port}: {reason}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """It goes on listening while it drains: probes must hear of that, and leased states need their routes."""
+
+    def __init__(self, app: Starlette) -> None:
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._service: Service = app.state.service
+        self._admission: Admission = app.state.admission
+        self._deadline = 0.0
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            print(f"Serving {self._service.model} at {url_of(listener)}", flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal starts the drain, and a second cuts it short."""
+        patience = 0 if self._admission.is_draining else self._service.limits.drain_seconds
+        self._deadline = time.monotonic() + patience
+        self._admission.is_draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._admission.is_draining and (
+            not self._admission.sessions or time.monotonic() > self._deadline
+        ):
+            await asyncio.to_thread(self._service.backend.close)
+            return True
+        return await super().on_tick(counter)

@@ -1,0 +1,44 @@
+"""What a server serves, and the limits that it states."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from forkwright.protocol.backend import Backend
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+
+    from forkwright.grammar.vocabulary import Vocabulary
+    from forkwright.programs.program import Program
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_body_bytes: int = 8 * 2**20
+    max_nesting: int = 128
+    """How deep a body's arrays and objects may lie in each other."""
+    max_fan_out: int = 128
+    """How many choices or branches one request may ask for."""
+    max_queue: int = 1024
+    """How many model calls may be running or waiting before new work is refused."""
+    stall_seconds: float = 120
+    """How long the engine may have work and finish no step before it counts as unhealthy."""
+    drain_seconds: float = 30
+    """How long running work may go on once the server is told to stop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    backend: Backend
+    model: str
+    vocabulary: "Vocabulary"
+    max_context: int
+    limits: Limits = Limits()
+    programs: Mapping[str, "Program[..., Any]"] = field(default_factory=dict)
+    api_key: str | None = None
+
+
+def service_of(request: "Request") -> Service:
+    service: Service = request.app.state.service
+    return service

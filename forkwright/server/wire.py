@@ -1,0 +1,98 @@
+"""Bodies in and out: JSON, and server-sent events.
+
+`Doorway` has bounded a body before a route reads it, and cancels the route's task if the client leaves.
+So a route releases what it holds in a `finally` block, or through its `EventStream`.
+"""
+
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from forkwright.protocol.errors import Error, InputError
+from forkwright.server.errors import describe
+from forkwright.server.service import service_of
+
+T = TypeVar("T")
+
+logger = logging.getLogger("forkwright")
+
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+async def read(request: Request, shape: type[T]) -> T:
+    """The body as a msgspec type, or an `InputError` that says what is wrong with it."""
+    body, limit = await request.body(), service_of(request).limits.max_nesting
+    if body.count(b"[") + body.count(b"{") > limit and _nesting(body) > limit:
+        raise InputError(f"The body is nested more than {limit} deep")
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (msgspec.DecodeError, msgspec.ValidationError, UnicodeDecodeError) as error:
+        raise InputError(f"Bad request body: {error!s:.300}") from None
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def error_response(error: BaseException) -> Response:
+    status, body = describe(error)
+    response = json_response(body, status)
+    response.headers.update(getattr(error, "headers", None) or _ERROR_HEADERS.get(status, {}))
+    return response
+
+
+def event(value: object) -> bytes:
+    """One server-sent event. Encoded JSON has no line breaks, so no text can end the event early."""
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+class EventStream(Response):
+    """Sends each chunk of `event`s as it is yielded. An error on the way becomes the last event.
+
+    `close` is called however the response ends, even if that is before the generator has started.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, chunks: AsyncGenerator[bytes, Any], close: Callable[[], object] = lambda: None
+    ) -> None:
+        self.status_code = 200
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self._chunks = chunks
+        self._close = close
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            last = await self._send_chunks(send)
+        finally:
+            self._close()
+        await send({"type": "http.response.body", "body": last})
+
+    async def _send_chunks(self, send: Send) -> bytes:
+        try:
+            async with aclosing(self._chunks):
+                async for chunk in self._chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except Exception as error:
+            if not isinstance(error, Error):
+                logger.exception("A stream failed")
+            return event(describe(error)[1])
+        return b""
+
+
+def _nesting(body: bytes) -> int:
+    """Measured on the bytes, in linear time, since a parser would have to recurse to find out."""
+    outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = np.frombuffer(outside_strings.translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))

@@ -1,0 +1,34 @@
+"""Real server processes, on free loopback ports."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(__file__).parent / "server" / "served_programs.py"
+
+
+@contextmanager
+def serving(model, *flags):
+    """Yields the process and its URL."""
+    command = [sys.executable, "-m", "forkwright", "serve", model, "--port", "0", "--device", "cpu", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            announcement = process.stdout.readline()
+            assert announcement.startswith("Serving"), "The server did not start"
+            yield process, announcement.split()[-1]
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            finally:
+                process.kill()
+
+
+@pytest.fixture(scope="session")
+def server_url(model_name):
+    flags = ["--programs", PROGRAMS, "--kv-cache-tokens", "32768", "--drain-seconds", "0"]
+    with serving(model_name, *flags) as (_, url):
+        yield url
