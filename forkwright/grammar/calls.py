@@ -130,6 +130,9 @@ class _FramedReader(NamedTuple):
     def barred(self, text: bytes) -> bytes:
         return self.inner.barred(text)
 
+    def joins_space(self, text: bytes) -> bool:
+        return len(text) > self.before and self.inner.joins_space(text)
+
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         return self.inner.suggestions(text) if len(text) >= self.before else iter(())
 

@@ -122,8 +122,12 @@ class Guide:
     def _free_mask(self) -> Mask:
         healing = self._owes()
         mask = healing.mask if healing else self._matcher.mask()
-        for byte in self._steps[-1].reader.barred(self._text):
+        reader = self._steps[-1].reader
+        for byte in reader.barred(self._text):
             mask = mask & ~self._vocabulary.starting_with(bytes([byte]))
+        # A model that wanted a number takes the bare space, and is then lost among tokens it has never seen.
+        if reader.joins_space(self._text) and not is_empty(joined := mask & ~self._vocabulary.lone_spaces):
+            mask = joined
         if self._bans.prefixes:
             mask = self._bans.apply(mask, self._text, healing.owed if healing else b"", self._vocabulary)
         return mask

@@ -20,11 +20,11 @@ ANY_CHARACTER = r"[\s\S]"
 _PLAIN_CHARACTERS = "a0A" + string.printable + "éя中"
 _DIALECT = re.compile(r"\\[pP]\{[\w=]+\}|\\.|\(\?<(?=\w)", re.DOTALL)
 _FIRST_PLACEHOLDER = 0x10F000
-_NARROW = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\x09-\x0d\x20"}
+_NARROW = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\u0009-\u000d\u0020"}
 _WIDE = {
     "DIGIT": r"\p{Nd}",
     "WORD": r"\p{L}\p{N}_",
-    "SPACE": "\\x09-\\x0d\\x1c-\\x20\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff",
+    "SPACE": "\\u0009-\\u000d\\u001c-\\u0020\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff",
 }
 
 _Item = tuple[Any, Any]
@@ -39,8 +39,8 @@ class Pattern(NamedTuple):
 
 
 def literal(text: str) -> str:
-    """The one encoder of literal text."""
-    return "".join(c if c.isalnum() or not c.isascii() else f"\\x{ord(c):02x}" for c in text)
+    """The one encoder of literal text. xgrammar reads any hex digits that follow `\\x`, so it is not used."""
+    return "".join(c if c.isalnum() or not c.isascii() else f"\\u{ord(c):04x}" for c in text)
 
 
 def respell(pattern: str, *, whole: bool) -> Pattern:
@@ -127,7 +127,7 @@ class _Respeller:
                 negated = argument[0][0] is _parser.NEGATE
                 return self._class(argument[negated:], negated)
             case "ANY":
-                return Pattern(ANY_CHARACTER if flags & re.DOTALL else r"[^\x0a]", "a")
+                return Pattern(ANY_CHARACTER if flags & re.DOTALL else r"[^\n]", "a")
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 repeat = self._repeat(argument[0], argument[1], list(argument[2]), flags)
                 return repeat._replace(exact=False) if operation == "POSSESSIVE_REPEAT" else repeat
@@ -153,6 +153,8 @@ class _Respeller:
         members = "".join(self._member(operation.name, argument, negated) for operation, argument in items)
         if not members:
             return Pattern(ANY_CHARACTER, "a") if negated else Pattern(r"[^\s\S]")
+        if len(items) == 1 and members.startswith("[^"):  # Not every engine reads a class inside a class.
+            members, negated = members[2:-1], not negated
         text = f"[^{members}]" if negated else f"[{members}]"
         example = regex.search(text, _PLAIN_CHARACTERS + members, regex.VERSION1)
         return Pattern(text, example[0] if example else "")

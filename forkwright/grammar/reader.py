@@ -38,6 +38,9 @@ class Reader(Protocol):
     def barred(self, text: bytes) -> bytes:
         """The bytes with which the next token must not start."""
 
+    def joins_space(self, text: bytes) -> bool:
+        """Whether a space comes next, before something that tokenizers never part from it."""
+
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         """Guesses at what leads to an ending soonest, best first."""
 
@@ -68,6 +71,9 @@ class TextReader(NamedTuple):
 
     def barred(self, text: bytes) -> bytes:
         return b""
+
+    def joins_space(self, text: bytes) -> bool:
+        return False
 
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         for tail in (*remainders(text, self.examples), *tails(self.examples[:1])):

@@ -108,6 +108,13 @@ class Vocabulary:
     def end_mask(self) -> Mask:
         return mask_of(self.end_tokens, self.size)
 
+    @cached_property
+    def lone_spaces(self) -> Mask:
+        """The tokens of one space, if the vocabulary can do without them before JSON's strings and words."""
+        is_spare = all(b" %c" % start in self._token_by_bytes for start in b'"[{tfn')
+        spaces = [token for token, piece in enumerate(self.text_bytes) if piece == b" "]
+        return mask_of(spaces if is_spare else [], self.size)
+
     def _spell(self, data: bytes) -> tuple[int, ...] | None:
         tokens = self.encode(data.decode(errors="ignore"))
         pieces = [self.text_bytes[token] if token < self.size else b"" for token in tokens]

@@ -7,13 +7,13 @@ MASKED_FORMATS = frozenset(
 )
 """Engines have their own patterns for these."""
 
-_URI_PART = r"(?:[!#$\x26-;=?-\x5b\x5d_a-z~]|%[0-9A-Fa-f]{2})"
+_URI_PART = r"(?:[!#$\u0026-;=?-\u005b\u005d_a-z~]|%[0-9A-Fa-f]{2})"
 _IRI_PART = f"(?:{_URI_PART}|[\xa0-\ud7ff])"
-_POINTER = r"(?:\x2f(?:[^\x2f~]|~[01])*)*"
+_POINTER = r"(?:\u002f(?:[^\u002f~]|~[01])*)*"
 
 FORMAT_PATTERNS = {
     "idn-email": Pattern(r"[^@]+@[^@]+"),
-    "iri": Pattern(rf"[A-Za-z][A-Za-z0-9+.\x2d]*:{_IRI_PART}*"),
+    "iri": Pattern(rf"[A-Za-z][A-Za-z0-9+.\u002d]*:{_IRI_PART}*"),
     "iri-reference": Pattern(f"{_IRI_PART}*"),
     "json-pointer": Pattern(_POINTER),
     "relative-json-pointer": Pattern(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),

@@ -106,6 +106,14 @@ class Object:
     def member(self, name: str) -> list[Node]:
         return [self.members[name]] if name in self.members else self.unnamed()
 
+    def orders(self) -> list[list[str]]:
+        """The schema's order; and required properties first, since a model that starts with those would
+        otherwise lose every optional one that the schema lists earlier."""
+        required = set(self.required)
+        stated = [name for name, node in self.members.items() if node.forms]
+        required_first = sorted(stated, key=lambda name: name not in required)
+        return [stated] if stated == required_first else [stated, required_first]
+
     def unnamed(self) -> list[Node]:
         """What the value of a property that is not among `members` may be."""
         return [*(node for _, node in self.patterned), self.rest]

@@ -102,13 +102,19 @@ class Logic:
             shapes = self._without(shapes, schema["not"])
         if "if" in schema:
             held = self._product(shapes, self.shapes(schema["if"], schema.get("then", True)))
-            failed = self._product(self._without(shapes, schema["if"]), self.shapes(schema.get("else", True)))
+            unmet = self._without(self._product(shapes, self._mention(schema["if"])), schema["if"])
+            failed = self._product(unmet, self.shapes(schema.get("else", True)))
             shapes = _bounded(held + failed, shapes)
         for name, needs in schema.get("dependentRequired", {}).items():
             shapes = self._if_present(shapes, name, [implied(OBJECT, required=needs)])
         for name, child in schema.get("dependentSchemas", {}).items():
             shapes = self._if_present(shapes, name, self.shapes(child))
         return shapes
+
+    def _mention(self, schema: Schema) -> list[Shape]:
+        """Gives a condition's properties the same place in the order whether it holds or not."""
+        names = [name for shape in self.shapes(schema) if shape.values is None for name in shape.names()]
+        return [Shape(atoms=({"properties": dict.fromkeys(names, True)},) if names else ())]
 
     def _if_present(self, shapes: list[Shape], name: str, then: list[Shape]) -> list[Shape]:
         if not any(name in shape.names() for shape in shapes):

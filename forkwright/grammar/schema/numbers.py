@@ -36,6 +36,12 @@ def is_infinite(written: bytes) -> bool:
     return has_exponent and math.isinf(float(written))
 
 
+def may_be_number(form: Form) -> bool:
+    if isinstance(form, Literals):
+        return any(type(value) in (int, float) for value in form.values)
+    return isinstance(form, Number)
+
+
 def short_numbers(form: Number) -> Iterator[bytes]:
     """A few numbers near zero, whole ones first, most of which the form holds."""
     nearest = Fraction(str(min(max(0, form.low.value), form.high.value)))

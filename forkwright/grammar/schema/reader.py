@@ -12,7 +12,7 @@ from forkwright.grammar.reader import END, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object, String
-from forkwright.grammar.schema.numbers import barred_digits, is_infinite
+from forkwright.grammar.schema.numbers import barred_digits, is_infinite, may_be_number
 
 _STRING_STOP = re.compile(rb'["\\]')
 _WORD = re.compile(rb"[-+.\w]*")
@@ -80,6 +80,11 @@ class JsonReader(Struct, frozen=True):
         if self.state != "in word" or text[self.start] not in b"-0123456789":
             return b""
         return barred_digits(text[self.start :], self._forms())
+
+    def joins_space(self, text: bytes) -> bool:
+        if self.state not in ("name", "value") or not text.endswith((b",", b":")):
+            return False
+        return self.state == "name" or (bool(self.nodes) and not any(map(may_be_number, self._forms())))
 
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         written = text[self.start :]

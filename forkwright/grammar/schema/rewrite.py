@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 
 from forkwright.grammar.patterns import Pattern
@@ -39,7 +40,7 @@ class _Writer:
         self._named: list[Node] = []
         reached = [root]
         for node in reached:
-            for child in node.children():
+            for child in _mentions(node):
                 self._uses[child] += 1
                 reached += [child] if self._uses[child] == 1 else []
 
@@ -60,21 +61,21 @@ class _Writer:
         return {"$ref": f"#/$defs/{self._names[node]}"}
 
     def _define(self, node: Node, depth: int) -> Keywords:
-        options = [self._form(form, depth) for form in node.forms]
+        options = [option for form in node.forms for option in self._spellings(form, depth)]
         return options[0] if len(options) == 1 else {"anyOf": options}
 
-    def _form(self, form: Form, depth: int) -> Keywords:
+    def _spellings(self, form: Form, depth: int) -> list[Keywords]:
         match form:
             case Literals():
-                return {"enum": form.values}
+                return [{"enum": form.values}]
             case Number():
-                return _number(form)
+                return [_number(form)]
             case String():
-                return _string(form)
+                return [_string(form)]
             case Array():
-                return self._array(form, depth)
+                return [self._array(form, depth)]
             case Object():
-                return self._object(form, depth)
+                return [self._object(form, order, depth) for order in form.orders()]
 
     def _array(self, form: Array, depth: int) -> Keywords:
         items = [*form.prefix, form.rest]
@@ -84,24 +85,27 @@ class _Writer:
             schema["prefixItems"] = prefix
         return schema | {"items": self._use(form.rest, depth)}
 
-    def _object(self, form: Object, depth: int) -> Keywords:
+    def _object(self, form: Object, order: list[str], depth: int) -> Keywords:
         closed = not any(node.forms for node in form.unnamed())
-        members = {
-            name: self._use(node, depth) for name, node in form.members.items() if node.forms or not closed
-        }
+        forbidden = [] if closed else [name for name, node in form.members.items() if not node.forms]
         schema = {
             "type": "object",
-            "properties": members,
+            "properties": {name: self._use(form.members[name], depth) for name in order + forbidden},
             "required": form.required,
             "additionalProperties": self._use(form.rest, depth),
         }
         if form.patterned and not closed:
-            schema["patternProperties"] = {
-                _anchored(key): self._use(node, depth) for key, node in form.patterned
-            }
-        if len(members) == len(form.required):  # Engines count only what follows the named properties.
+            patterned = {_anchored(key): self._use(node, depth) for key, node in form.patterned}
+            schema["patternProperties"] = patterned
+        if len(order + forbidden) == len(form.required):  # Engines count only what follows named properties.
             schema |= _counts("Properties", form.least, form.most)
         return schema
+
+
+def _mentions(node: Node) -> Iterator[Node]:
+    for form in node.forms:
+        if isinstance(form, Array | Object):
+            yield from form.children() * (len(form.orders()) if isinstance(form, Object) else 1)
 
 
 def _number(form: Number) -> Keywords:
@@ -139,6 +143,5 @@ def _anchored(pattern: Pattern) -> str:
 
 
 def _counts(what: str, least: int, most: float) -> Keywords:
-    return ({f"min{what}": least} if least else {}) | (
-        {f"max{what}": most} if most < _UNREACHABLE_COUNT else {}
-    )
+    counts: Keywords = {f"min{what}": least} if least else {}
+    return counts | {f"max{what}": most} if most < _UNREACHABLE_COUNT else counts
