@@ -104,3 +104,6 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
 
     def runner(self, forward: Callable[[], Rows], page_count: int) -> Runner:
         """Make a pool, and a runner that computes each step's logits by `forward`."""
+
+    def page_memory(self) -> Tensor:
+        """The runner's pool itself, as pages by bytes."""

@@ -98,6 +98,9 @@ class ReferenceKernels:
 
         return ReferenceRunner(step, page_count)
 
+    def page_memory(self) -> Tensor:
+        return self._pool.flatten(1).view(torch.uint8)
+
     def _new_pool(self, page_count: int) -> Tensor:
         shape = (page_count, self._cache.layers, PAGE_TOKENS, 2, self._cache.kv_heads, self._cache.head_size)
         return torch.empty(shape, device=self._device, dtype=self._dtype)

@@ -35,6 +35,11 @@ class StepPlan(msgspec.Struct, array_like=True):
     """The rows that need logits, ascending. There may be none, or every row."""
     page_copies: list[tuple[int, int]]
     """Source and destination, copied before any row is computed. No page is both."""
+    page_moves: Sequence[tuple[int, int]] = ()
+    """Copies to and from host memory, whose pages are numbered from the runner's `page_count` up.
+
+    They are made first of all, and one after another: a later one may reuse the pages of an earlier.
+    """
 
 
 class Draw(msgspec.Struct):

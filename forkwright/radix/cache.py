@@ -1,6 +1,5 @@
-"""Sequences' views of shared pages: reuse, copy-on-write and eviction."""
+"""Sequences' views of shared pages: reuse, copy-on-write, and eviction to host memory."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from forkwright.protocol.step import PAGE_TOKENS
@@ -30,25 +29,26 @@ class PageTable:
 
 
 class RadixCache:
-    """A step first `reserve`s slots, then `commit`s the tokens it keeps. Committed slots never change."""
+    """A step first `reserve`s slots, then `commit`s the tokens it keeps. Committed slots never change.
 
-    def __init__(self, page_count: int) -> None:
-        self._pool = PagePool(page_count)
+    Numbers from `page_count` up name pages in host memory. Evicted pages go there, leaves first, so they
+    are the far end of any path; `reserve` brings them back.
+    """
+
+    def __init__(self, page_count: int, host_page_count: int = 0) -> None:
+        self.pages_total = page_count
+        self._device = PagePool(range(page_count))
+        self._host = PagePool(range(page_count, page_count + host_page_count))
         self._tree = RadixTree()
-        # A table holds a whole path and lets go of it from the far end, so the oldest entry is a leaf.
-        self._unused: OrderedDict[Node, None] = OrderedDict()
-
-    @property
-    def pages_total(self) -> int:
-        return self._pool.size
+        self._moves: list[tuple[int, int]] = []
 
     @property
     def pages_cached(self) -> int:
-        return len(self._unused)
+        return len(self._device.unused)
 
     @property
     def pages_available(self) -> int:
-        return self._pool.free_count + len(self._unused)
+        return self._device.available_count
 
     @property
     def pages_in_use(self) -> int:
@@ -59,15 +59,17 @@ class RadixCache:
 
     def acquire(self, namespace: Namespace, match: Match) -> PageTable:
         for node in match.nodes:
-            self._retain(node)
+            self._pool_of(node).retain(node)
         return PageTable(namespace, list(match.nodes), match.length)
 
     def pages_needed(self, table: PageTable, length: int) -> int:
         """How many available pages `reserve` would take."""
-        return pages_for(length) - len(table.nodes) + self._must_copy(table)
+        return pages_for(length) - len(table.nodes) + self._must_copy(table) + len(self._on_host(table))
 
     def reserve(self, table: PageTable, length: int) -> tuple[int, int] | None:
         """Make the slots up to `length` writable. Returns the page copy that must come first, if any."""
+        for node in self._on_host(table):
+            self._move(node, self._device)
         copy = None
         if self._must_copy(table):
             table.source, table.nodes[-1] = table.nodes[-1], self._allocate()
@@ -78,6 +80,11 @@ class RadixCache:
         while len(table.nodes) < pages_for(length):
             table.nodes.append(self._allocate())
         return copy
+
+    def take_moves(self) -> list[tuple[int, int]]:
+        """The copies to and from host memory that must be made, in order, before any page is touched."""
+        moves, self._moves = self._moves, []
+        return moves
 
     def commit(self, table: PageTable, tokens: list[int], length: int) -> None:
         """End a step with `tokens[:length]` computed. A shorter length than before is a rewind."""
@@ -94,7 +101,6 @@ class RadixCache:
     def forget(self, namespace: Namespace) -> None:
         """Free the cached pages of a namespace that no table uses any longer."""
         for node in reversed(list(self._tree.descendants(namespace))):
-            del self._unused[node]
             self._free(node)
 
     def _partial_page(self, table: PageTable) -> Node | None:
@@ -111,13 +117,16 @@ class RadixCache:
         node = table.nodes[index]
         parent = table.nodes[index - 1] if index else table.namespace
         twin, shared = self._tree.closest(parent, tokens) if len(tokens) == PAGE_TOKENS else (None, 0)
-        if twin and shared == PAGE_TOKENS:
-            # Two equal full pages would split their descendants between them, and hide half from a match.
-            self._retain(twin)
+        # Two equal full pages would split their descendants between them, and hide half from a match.
+        if twin and shared == PAGE_TOKENS and twin.page in self._device.pages:
+            self._device.retain(twin)
             table.nodes[index] = twin
             self._release(node)
-        else:
-            self._tree.write(node, parent, tokens)
+            return
+        self._tree.write(node, parent, tokens)
+        if twin in self._host.unused and shared == PAGE_TOKENS:
+            self._tree.hand_over(twin, node)
+            self._free(twin)
 
     def _shorten(self, table: PageTable, length: int) -> None:
         if table.claim:
@@ -129,23 +138,38 @@ class RadixCache:
             self._release(table.nodes.pop())
         table.length = length
 
-    def _allocate(self) -> Node:
-        if not self._pool.free_count:
-            self._free(self._unused.popitem(last=False)[0])
-        return Node(self._pool.allocate())
+    def _on_host(self, table: PageTable) -> list[Node]:
+        first = len(table.nodes)
+        while first and table.nodes[first - 1].page in self._host.pages:
+            first -= 1
+        return table.nodes[first:]
 
-    def _retain(self, node: Node) -> None:
-        self._pool.retain(node.page)
-        self._unused.pop(node, None)
+    def _pool_of(self, node: Node) -> PagePool:
+        return self._device if node.page < self.pages_total else self._host
+
+    def _allocate(self) -> Node:
+        self._make_free(self._device)
+        return Node(self._device.allocate(references=1))
+
+    def _make_free(self, pool: PagePool) -> None:
+        if pool.free_count:
+            return
+        oldest = pool.oldest_unused
+        if pool is self._device and self._host.available_count:
+            self._move(oldest, self._host)
+            self._host.unused[oldest] = None
+        else:
+            self._free(oldest)
+
+    def _move(self, node: Node, pool: PagePool) -> None:
+        self._make_free(pool)
+        source = node.page
+        node.page = pool.allocate(references=self._pool_of(node).free(node))
+        self._moves.append((source, node.page))
 
     def _release(self, node: Node) -> None:
-        if not self._pool.release(node.page):
-            return
-        if node.parent is None:
-            self._free(node)
-        else:
-            self._unused[node] = None
+        self._pool_of(node).release(node)
 
     def _free(self, node: Node) -> None:
         self._tree.remove(node)
-        self._pool.free(node.page)
+        self._pool_of(node).free(node)

@@ -1,37 +1,54 @@
 """Page numbers and their reference counts."""
 
+from collections import OrderedDict
+
+from forkwright.radix.tree import Node
+
 
 class PagePool:
     """Reuses freed pages before it touches new ones, so the KV store takes memory only as needed."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._references: list[int] = []
+    def __init__(self, pages: range) -> None:
+        self.pages = pages
+        # A table holds a whole path and lets go of it from the far end, so the oldest entry is a leaf.
+        self.unused: OrderedDict[Node, None] = OrderedDict()
+        self._references: dict[int, int] = {}
         self._freed: list[int] = []
 
     @property
     def free_count(self) -> int:
-        return self.size - len(self._references) + len(self._freed)
+        return len(self.pages) - len(self._references)
 
-    def allocate(self) -> int:
-        """A free page, with one reference."""
-        assert self.free_count
-        if not self._freed:
-            self._freed.append(len(self._references))
-            self._references.append(0)
-        page = self._freed.pop()
-        self._references[page] = 1
+    @property
+    def available_count(self) -> int:
+        return self.free_count + len(self.unused)
+
+    @property
+    def oldest_unused(self) -> Node:
+        return next(iter(self.unused))
+
+    def allocate(self, references: int) -> int:
+        page = self._freed.pop() if self._freed else self.pages[len(self._references)]
+        self._references[page] = references
         return page
 
-    def retain(self, page: int) -> None:
-        self._references[page] += 1
+    def retain(self, node: Node) -> None:
+        self._references[node.page] += 1
+        self.unused.pop(node, None)
 
-    def release(self, page: int) -> bool:
-        """Drop a reference, and say whether it was the last. The page keeps its content until freed."""
-        assert self._references[page]
-        self._references[page] -= 1
-        return not self._references[page]
+    def release(self, node: Node) -> None:
+        """With its last reference gone, a page of the tree is kept until its room is needed."""
+        assert self._references[node.page]
+        self._references[node.page] -= 1
+        if self._references[node.page]:
+            return
+        if node.parent is None:
+            self.free(node)
+        else:
+            self.unused[node] = None
 
-    def free(self, page: int) -> None:
-        assert not self._references[page]
-        self._freed.append(page)
+    def free(self, node: Node) -> int:
+        """Take back the node's page. Returns the references that it had."""
+        self.unused.pop(node, None)
+        self._freed.append(node.page)
+        return self._references.pop(node.page)

@@ -96,6 +96,13 @@ class RadixTree:
             del self._children[node.parent]
         node.parent = None
 
+    def hand_over(self, node: Node, heir: Node) -> None:
+        """Give a page's children to an equal page, which has none."""
+        if node in self._children:
+            self._children[heir] = self._children.pop(node)
+            for child in self._children[heir]:
+                child.parent = heir
+
     def descendants(self, namespace: Namespace) -> Iterator[Node]:
         """Every page of the namespace, parents before their children."""
         stack = list(self._children.get(namespace, ()))

@@ -39,8 +39,8 @@ class Job(Protocol):
 class Engine:
     """Runs jobs in shared steps. It lives on one event loop, whose thread owns all mutable state."""
 
-    def __init__(self, runner: Runner, step_tokens: int) -> None:
-        self.scheduler = Scheduler(RadixCache(runner.page_count), step_tokens)
+    def __init__(self, runner: Runner, step_tokens: int, host_page_count: int = 0) -> None:
+        self.scheduler = Scheduler(RadixCache(runner.page_count, host_page_count), step_tokens)
         self.steps = 0
         self._runner = runner
         self._page_copies = 0
@@ -116,6 +116,7 @@ class Engine:
                 wanted.append((sequence, position))
                 plan.logit_rows.append(first_row + position - chunk.start)
             first_row += len(chunk.tokens)
+        plan.page_moves = self.scheduler.cache.take_moves()
         self._runner.forward(plan)
         questions = [self._question(sequence, position) for sequence, position in wanted]
         answers: dict[Sequence, dict[int, Answer]] = {sequence: {} for sequence in batch.chunks}

@@ -47,14 +47,45 @@ def test_the_least_recently_used_is_evicted_from_its_end():
     assert (cached(cache, old), cached(cache, new)) == (16, 32)
 
 
+def test_evicted_pages_go_to_the_host_and_come_back_on_a_hit():
+    cache = RadixCache(3, host_page_count=4)
+    for token in (1, 2):
+        cache.release(compute(cache, [token] * 40)[0])
+    assert cache.take_moves() == [(2, 3), (1, 4), (0, 5)]
+    assert (cached(cache, [1] * 40), cached(cache, [2] * 40)) == (40, 40)
+    table, _ = compute(cache, [1] * 41)
+    assert sorted(table.pages) == [0, 1, 2]
+    assert [source for source, _ in cache.take_moves() if source >= 3] == [5, 4, 3]
+    assert cached(cache, [2] * 40) == 40
+
+
+def test_a_full_host_drops_its_oldest_leaves():
+    cache = RadixCache(2, host_page_count=3)
+    for token in (1, 2, 3):
+        cache.release(compute(cache, [token] * 32)[0])
+    assert [cached(cache, [token] * 32) for token in (1, 2, 3)] == [16, 32, 32]
+
+
+def test_a_page_computed_again_inherits_what_followed_it_on_the_host():
+    cache = RadixCache(3, host_page_count=8)
+    for token in (1, 2):
+        cache.release(compute(cache, [token] * 48)[0])
+    table = cache.acquire(NAMESPACES[0], cache.match(NAMESPACES[0], [], 0))
+    cache.reserve(table, 16)
+    cache.commit(table, [1] * 16, 16)
+    match = cache.match(NAMESPACES[0], [1] * 48, 48)
+    assert (match.length, match.nodes[0]) == (48, table.nodes[0])
+
+
 class CacheAgainstNaiveModel(RuleBasedStateMachine):
     """Each slot of a pretend KV store holds the whole prefix that was computed into it."""
 
     pages = 12
+    host_pages = 0
 
     def __init__(self):
         super().__init__()
-        self.cache = RadixCache(self.pages)
+        self.cache = RadixCache(self.pages, self.host_pages)
         self.store = {}
         self.live = []
         self.history = []
@@ -84,10 +115,11 @@ class CacheAgainstNaiveModel(RuleBasedStateMachine):
                 self.may_have_evicted |= needed > self.cache.pages_available - self.cache.pages_cached
                 copies.append(self.cache.reserve(table, len(grown)))
                 work.append((table, tokens, grown))
-        for source, destination in filter(None, copies):
+        for source, destination in [*self.cache.take_moves(), *filter(None, copies)]:
             for slot in range(PAGE_TOKENS):
                 self.store[destination, slot] = self.store.get((source, slot))
         for table, tokens, grown in work:
+            assert max(table.pages) < self.pages
             for position in range(len(tokens), len(grown)):
                 self.store[self.slot(table, position)] = table.namespace, grown[: position + 1]
         for table, tokens, grown in work:
@@ -111,7 +143,8 @@ class CacheAgainstNaiveModel(RuleBasedStateMachine):
 
     @invariant()
     def pages_in_use_are_those_of_live_tables(self):
-        assert self.cache.pages_in_use == len({page for table, _ in self.live for page in table.pages})
+        held = {page for table, _ in self.live for page in table.pages if page < self.pages}
+        assert self.cache.pages_in_use == len(held)
 
     def teardown(self):
         for table, _ in self.live:
@@ -129,6 +162,13 @@ class RoomyCacheAgainstNaiveModel(CacheAgainstNaiveModel):
     pages = 4096
 
 
+class TieredCacheAgainstNaiveModel(CacheAgainstNaiveModel):
+    pages = 7
+    host_pages = 5
+
+
+TestTieredCache = TieredCacheAgainstNaiveModel.TestCase
 TestTightCache = CacheAgainstNaiveModel.TestCase
 TestRoomyCache = RoomyCacheAgainstNaiveModel.TestCase
-TestTightCache.settings = TestRoomyCache.settings = settings(max_examples=40, stateful_step_count=25)
+for case in (TestTightCache, TestRoomyCache, TestTieredCache):
+    case.settings = settings(max_examples=40, stateful_step_count=25)

@@ -163,6 +163,9 @@ class CpuKernels:
         )
         return CpuRunner(Program(self._recording, self._options.threads), inputs, logits.width)
 
+    def page_memory(self) -> Tensor:
+        return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
+
     def _pack(self, projection: Projection, quantize: str | None) -> PackedMatrix:
         weight = projection.weight
         layout = LAYOUTS[quantize or str(weight.dtype).removeprefix("torch.")]

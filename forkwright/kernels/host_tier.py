@@ -1,0 +1,42 @@
+"""A second pool of pages, in host memory, for a runner of any back end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from forkwright.protocol.step import Answer, Question, Runner, StepPlan
+
+_SLAB_BYTES = 2**28
+"""torch rounds pinned allocations up to a power of two, which would nearly double one large pool."""
+
+
+class HostTier:
+    """Makes each plan's `page_moves`. They join the step's own stream, which keeps them in order with it."""
+
+    def __init__(self, runner: Runner, memory: Tensor, host_page_count: int) -> None:
+        self.page_count, page_bytes = memory.shape
+        self._runner = runner
+        self._slab_pages = max(_SLAB_BYTES // page_bytes, 1)
+        self._memories = [memory]
+        for first in range(0, host_page_count, self._slab_pages):
+            shape = (min(self._slab_pages, host_page_count - first), page_bytes)
+            self._memories.append(torch.empty(shape, dtype=torch.uint8, pin_memory=memory.is_cuda))
+
+    def forward(self, plan: StepPlan) -> None:
+        for source, destination in plan.page_moves:
+            self._page(destination).copy_(self._page(source), non_blocking=self._memories[0].is_cuda)
+        self._runner.forward(plan)
+
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        return self._runner.answer(questions)
+
+    def close(self) -> None:
+        self._memories.clear()
+        self._runner.close()
+
+    def _page(self, number: int) -> Tensor:
+        if number < self.page_count:
+            return self._memories[0][number]
+        slab, page = divmod(number - self.page_count, self._slab_pages)
+        return self._memories[1 + slab][page]
