@@ -25,11 +25,11 @@ CACHED_GRAMMARS = 128
 _SAFE_CHARACTERS = 32_000
 
 _AUTOMATIC = {
-    "json_schema": ("llguidance", "xgrammar"),
+    "schema": ("llguidance", "xgrammar"),
     "tool list": ("llguidance", "xgrammar"),
     "regex": ("llguidance", "outlines"),
     "choice": ("llguidance", "outlines"),
-    "ebnf": ("xgrammar",),
+    "grammar": ("xgrammar",),
 }
 
 
@@ -59,8 +59,8 @@ class Compiler:
         return cls(Vocabulary(tokenizer, len(tokenizer), end_tokens), engine)
 
     def json_schema(self, schema: dict[str, Any] | bool) -> Grammar:
-        """JSON that meets a schema of drafts 4 to 2020-12, with properties in the schema's order."""
-        return self._grammar("json_schema", schema_text(schema))
+        """JSON that meets a schema of drafts 4 to 2020-12, with properties in the schema's order or required first."""
+        return self._grammar("schema", schema_text(schema))
 
     def regex(self, pattern: str) -> Grammar:
         """Text that the pattern matches from end to end."""
@@ -68,7 +68,7 @@ class Compiler:
 
     def ebnf(self, text: str) -> Grammar:
         """Text of the rule `root`, in EBNF as llama.cpp's GBNF spells it."""
-        return self._grammar("ebnf", text)
+        return self._grammar("grammar", text)
 
     def choice(self, options: Sequence[str]) -> Grammar:
         """Exactly one of the options."""
@@ -79,6 +79,13 @@ class Compiler:
     def calls(self, tools: Sequence[ToolSpec], layout: CallLayout) -> Grammar:
         """Calls of these tools, as one model family spells them. For the runtime, not for users."""
         return self._grammar("tool list", calls_text(tools, layout))
+
+    def prepare(self, ebnf: bool = False) -> None:
+        """Does now what a first request would wait for. For EBNF that takes seconds, and so is optional."""
+        self._vocabulary.build_tables()
+        for engine in dict.fromkeys(self._candidates(kind)[0] for kind in ("schema", *["grammar"] * ebnf)):
+            self._engine(engine)
+            self._trials.prepare(engine)
 
     def close(self) -> None:
         """Stops the helper process and empties the cache. Grammars go on working."""
@@ -95,9 +102,12 @@ class Compiler:
             raise GrammarError(f"the {kind} holds a lone surrogate") from None
         return self._cached(kind, text)
 
+    def _candidates(self, kind: str) -> tuple[str, ...]:
+        return _AUTOMATIC[kind] if self._chosen == "auto" else (self._chosen,)
+
     def _build(self, kind: str, text: str) -> Grammar:
         refusals: dict[tuple[str, Source], str] = {}
-        for engine in _AUTOMATIC[kind] if self._chosen == "auto" else [self._chosen]:
+        for engine in self._candidates(kind):
             for source, reader in _plans(kind, text, trusted=engine == "llguidance"):
                 try:
                     if (engine, source) not in refusals:
@@ -111,13 +121,16 @@ class Compiler:
     def _compile(self, engine: str, source: Source) -> Matcher:
         if _is_risky(engine, source):
             self._trials.run(engine, source)
-        with self._locks[engine]:
-            if engine not in self._engines:
-                self._engines[engine] = load_engine(engine, self._vocabulary)
-        matcher = self._engines[engine].compile(source)
+        matcher = self._engine(engine).compile(source)
         if is_empty(matcher.mask()):
             raise GrammarError("it admits no text that this model can write")
         return matcher
+
+    def _engine(self, name: str) -> Engine:
+        with self._locks[name]:
+            if name not in self._engines:
+                self._engines[name] = load_engine(name, self._vocabulary)
+            return self._engines[name]
 
 
 def _is_risky(engine: str, source: Source) -> bool:
@@ -128,7 +141,7 @@ def _is_risky(engine: str, source: Source) -> bool:
 
 
 def _plans(kind: str, text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
-    if kind == "json_schema":
+    if kind == "schema":
         yield from plans(text, trusted)
     elif kind == "tool list":
         yield from call_plans(text, trusted)

@@ -40,6 +40,12 @@ class Vocabulary:
         """Another process builds its own tables and caches."""
         return {name: value for name, value in vars(self).items() if not hasattr(Vocabulary, name)}
 
+    def build_tables(self) -> None:
+        """Otherwise each is built when it is first needed, which may be on the engine thread."""
+        for name, member in vars(Vocabulary).items():
+            if isinstance(member, cached_property):
+                getattr(self, name)
+
     def encode(self, text: str) -> list[int]:
         """Text as a continuation: nothing is put before it, and no part of it becomes a control token."""
         try:

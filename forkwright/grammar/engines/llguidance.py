@@ -13,6 +13,9 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
 
+_ROW_ITEMS = 32_000
+"""Each optional property takes four, so the default gives up on an object that has 500 of them."""
+
 
 class LLGuidanceEngine:
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -24,7 +27,9 @@ class LLGuidanceEngine:
         self._words = len(vocabulary.end_mask)
 
     def compile(self, source: Source) -> "LLGuidanceMatcher":
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=_ROW_ITEMS, step_max_items=4 * _ROW_ITEMS, verbose_errors=False
+        )
         matcher = LLMatcher(self._tokenizer, _grammar(source), log_level=0, limits=limits)
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
@@ -63,7 +68,7 @@ class LLGuidanceMatcher:
 
     def _raise_any_error(self) -> None:
         if self._matcher.is_error():
-            raise ConstraintError(f"llguidance gave up: {self._matcher.get_error()}")
+            raise ConstraintError(f"llguidance gave up: {self._matcher.get_error().splitlines()[0]}")
 
 
 class _Tokenizer:

@@ -4,19 +4,23 @@ import contextlib
 import faulthandler
 import os
 import pickle
+import random
 import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 
 from forkwright.grammar.engines import load_engine
-from forkwright.grammar.engines.base import Engine, Source
+from forkwright.grammar.engines.base import Engine, Matcher, Source
+from forkwright.grammar.masks import tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import EngineError, Error, GrammarError
 
 COMPILE_SECONDS = 1.5
 _START_SECONDS = 120
 _PROCESSES = 2
+_TRIAL_TOKENS = 8
 
 # jsonschema, which the process never uses, would spend over a second importing its parser of IRIs.
 _PROGRAM = f"import sys; sys.modules['rfc3987_syntax'] = None; from {__name__} import serve; serve()"
@@ -27,32 +31,41 @@ class TrialFailed(GrammarError):
 
 
 class Trials:
-    """Starts processes as they are needed, and keeps one for next time."""
+    """Starts processes as they are needed, and keeps them for next time."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._slots = threading.Semaphore(_PROCESSES)
         self._lock = threading.Lock()
-        self._idle: _Process | None = None
+        self._idle: list[_Process] = []
 
     def run(self, engine: str, source: Source) -> None:
         """Returns if the engine compiles the source in time; raises `GrammarError` if not."""
-        with self._slots:
-            with self._lock:
-                process, self._idle = self._idle, None
-            if process is None or not process.is_alive():
-                process = _Process(self._vocabulary)
+        with self._process() as process:
             refusal = process.compile(engine, source)
-            with self._lock:
-                self._idle = process
         if refusal is not None:
             raise GrammarError(refusal)
 
+    def prepare(self, engine: str) -> None:
+        with self._process() as process:
+            process.load(engine)
+
     def close(self) -> None:
         with self._lock:
-            process, self._idle = self._idle, None
-        if process:
+            idle, self._idle = self._idle, []
+        for process in idle:
             process.stop()
+
+    @contextlib.contextmanager
+    def _process(self) -> Iterator["_Process"]:
+        with self._slots:
+            with self._lock:
+                process = self._idle.pop() if self._idle else None
+            if process is None or not process.is_alive():
+                process = _Process(self._vocabulary)
+            yield process
+            with self._lock:
+                self._idle.append(process)
 
 
 class _Process:
@@ -72,10 +85,13 @@ class _Process:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def compile(self, engine: str, source: Source) -> str | None:
+    def load(self, engine: str) -> None:
         if engine not in self._engines:
             self._ask(engine, self._vocabulary, EngineError(f"the process that tries {engine} did not start"))
             self._engines.add(engine)
+
+    def compile(self, engine: str, source: Source) -> str | None:
+        self.load(engine)
         failure = f"the constraint is too complex: {engine} crashed, or took over {COMPILE_SECONDS} s"
         return self._ask(engine, source, TrialFailed(failure))
 
@@ -98,11 +114,20 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         process.kill()
 
 
+def _stroll(matcher: Matcher, vocabulary: Vocabulary) -> None:
+    """Engines build lazily, so much of what is pathological shows only once some tokens are taken."""
+    rng = random.Random(0)
+    for _ in range(_TRIAL_TOKENS):
+        if not len(options := tokens_of(matcher.mask() & ~vocabulary.end_mask)):
+            return
+        matcher.advance([int(options[rng.randrange(len(options))])])
+
+
 def serve() -> None:
     """The other process. Its watchdog is a native thread, which ends it whatever holds the GIL."""
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # What an engine prints must not be taken for a reply.
-    engines: dict[str, Engine] = {}
+    engines: dict[str, tuple[Engine, Vocabulary]] = {}
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         name, request = pickle.load(sys.stdin.buffer)
         compiling = isinstance(request, Source)
@@ -110,9 +135,10 @@ def serve() -> None:
         refusal = None
         try:
             if compiling:
-                engines[name].compile(request).mask()
+                engine, vocabulary = engines[name]
+                _stroll(engine.compile(request), vocabulary)
             else:
-                engines[name] = load_engine(name, request)
+                engines[name] = load_engine(name, request), request
         except Error as error:
             refusal = str(error)
         faulthandler.cancel_dump_traceback_later()

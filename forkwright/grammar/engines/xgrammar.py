@@ -1,6 +1,7 @@
 """xgrammar: an Earley parser over characters, with most of each mask worked out beforehand."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,6 +15,9 @@ from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")
+_SECONDS_IN_HAND = 1.0
+_SECONDS_PER_MASK = 0.02
+"""xgrammar has no limit on its work, and an ambiguous grammar makes each mask slower than the last."""
 
 
 class XGrammarEngine:
@@ -33,13 +37,18 @@ class XGrammarEngine:
 
 
 class XGrammarMatcher:
-    def __init__(self, matcher: Any, vocabulary: Vocabulary) -> None:
+    def __init__(self, matcher: Any, vocabulary: Vocabulary, seconds: float = _SECONDS_IN_HAND) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
+        self._seconds = seconds
 
     def mask(self) -> Mask:
-        mask = empty_mask(self._vocabulary.size)
+        mask, start = empty_mask(self._vocabulary.size), time.thread_time()
         self._matcher.fill_next_token_bitmask(mask[None])
+        left = self._seconds + _SECONDS_PER_MASK - (time.thread_time() - start)
+        if left < 0:
+            raise ConstraintError("the grammar is too ambiguous: its masks take too long")
+        self._seconds = min(left, _SECONDS_IN_HAND)
         return mask
 
     def accepts(self, tokens: Sequence[int]) -> bool:
@@ -61,7 +70,7 @@ class XGrammarMatcher:
         return find_forced_tokens(self, self._vocabulary)
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.fork(), self._vocabulary)
+        return type(self)(self._matcher.fork(), self._vocabulary, self._seconds)
 
 
 def _literal(text: str) -> list[Any]:
