@@ -15,14 +15,17 @@ class Runtime(Client):
     Args:
         device: A torch device. By default, the best one present.
         kv_cache_tokens: The size of the KV pool. By default it follows from the memory available.
-        kv_cache_dtype: "int8" halves the pool's memory.
+        kv_cache_dtype: "int8", or on a GPU "fp8", halves the pool's memory.
+        host_cache_tokens: The size of a second pool, in host memory, for pages evicted from the first.
+        dtype: "bfloat16", "float16" or "float32", for a GPU. By default it follows from the checkpoint.
         max_context: A limit on context below the model's own.
         step_tokens: The most tokens in one step. Fewer make streams smoother beside long prompts.
+            By default 256, or 2,048 on a GPU.
         prefix_cache: Whether programs share pages with each other. A program's forks always do.
         fast_forward: Whether text that a grammar dictates skips sampling.
         grammar_engine: "auto", "llguidance", "xgrammar" or "outlines".
         quantize: "int8" or "int4", to quantize the weights as they load.
-        kernels: "reference" for the plain torch kernels, which are slow and simple.
+        kernels: "cpu", "triton", or "reference" for the plain torch kernels, which are slow and simple.
         threads: How many threads the CPU kernels use. By default, one for each core.
     """
 
@@ -33,8 +36,10 @@ class Runtime(Client):
         device: str | None = None,
         kv_cache_tokens: int | None = None,
         kv_cache_dtype: str | None = None,
+        host_cache_tokens: int | None = None,
+        dtype: str | None = None,
         max_context: int | None = None,
-        step_tokens: int = Options.step_tokens,
+        step_tokens: int | None = None,
         prefix_cache: bool = True,
         fast_forward: bool = True,
         grammar_engine: str = "auto",
@@ -46,6 +51,8 @@ class Runtime(Client):
             device=device,
             kv_cache_tokens=kv_cache_tokens,
             kv_cache_dtype=kv_cache_dtype,
+            host_cache_tokens=host_cache_tokens,
+            dtype=dtype,
             max_context=max_context,
             step_tokens=step_tokens,
             prefix_cache=prefix_cache,

@@ -14,14 +14,16 @@ from forkwright.runtime.options import Options
 _HELP = {
     "device": "A torch device. By default, the best one present.",
     "kv_cache_tokens": "The size of the KV pool. By default it follows from the memory available.",
-    "kv_cache_dtype": "int8 halves the pool's memory.",
+    "kv_cache_dtype": "int8, or on a GPU fp8, halves the pool's memory.",
+    "host_cache_tokens": "The size of a second pool, in host memory, for pages evicted from the first.",
+    "dtype": "bfloat16, float16 or float32, for a GPU. By default it follows from the checkpoint.",
     "max_context": "A limit on context below the model's own.",
     "step_tokens": "The most tokens in one step. Fewer make streams smoother beside long prompts.",
     "prefix_cache": "Share pages between requests.",
     "fast_forward": "Skip sampling for text that a grammar dictates.",
     "grammar_engine": "auto, llguidance, xgrammar or outlines.",
     "quantize": "int8 or int4, to quantize the weights as they load.",
-    "kernels": "reference, for the plain torch kernels.",
+    "kernels": "cpu, triton, or reference for the plain torch kernels.",
     "threads": "Threads for the CPU kernels. By default, one for each core.",
 }
 

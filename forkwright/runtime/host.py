@@ -6,9 +6,12 @@ from pathlib import Path
 
 from forkwright.grammar import Compiler
 from forkwright.protocol.errors import ContextLengthError, InputError
+from forkwright.radix import pages_for
 from forkwright.runtime.engine import Engine
-from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models import Checkpoint, RunnerOptions, default_step_tokens, load_runner
 from forkwright.runtime.options import Options
+from forkwright.runtime.replies.markers import Markers
+from forkwright.runtime.replies.planning import Planner
 from forkwright.runtime.text.language import Language
 
 PREPARING_THREADS = 16
@@ -26,9 +29,13 @@ class Host:
         self.options = options
         self.language = Language.load(checkpoint.name, checkpoint.vocabulary_size)
         self.compiler = Compiler(self.language.vocabulary, options.grammar_engine)
+        self.planner = Planner(
+            Markers(self.language.vocabulary, self.language.encoder.call_format), self.compiler
+        )
         shared = {field.name: getattr(options, field.name) for field in fields(RunnerOptions)}
-        self._runner = load_runner(checkpoint, RunnerOptions(**shared))
-        self.engine = Engine(self._runner, options.step_tokens)
+        step_tokens = options.step_tokens or default_step_tokens(options.device, options.kernels)
+        self._runner = load_runner(checkpoint, RunnerOptions(**shared | {"step_tokens": step_tokens}))
+        self.engine = Engine(self._runner, step_tokens, pages_for(options.host_cache_tokens or 0))
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
         self._model_context = options.max_context or checkpoint.max_context
         self.max_context = min(self._model_context, self.engine.scheduler.capacity)

@@ -12,8 +12,10 @@ class Options:
     device: str | None = None
     kv_cache_tokens: int | None = None
     kv_cache_dtype: str | None = None
+    host_cache_tokens: int | None = None
+    dtype: str | None = None
     max_context: int | None = None
-    step_tokens: int = 256
+    step_tokens: int | None = None
     prefix_cache: bool = True
     fast_forward: bool = True
     grammar_engine: str = "auto"
@@ -22,7 +24,12 @@ class Options:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("kv_cache_tokens", 32), ("max_context", 2), ("step_tokens", 1)):
+        for name, least in (
+            ("kv_cache_tokens", 32),
+            ("host_cache_tokens", 0),
+            ("max_context", 2),
+            ("step_tokens", 1),
+        ):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < least):
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -1,18 +1,23 @@
 """Choose a back end, load a checkpoint into it, and size its KV pool."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from forkwright.kernels.cpu import host
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
-from forkwright.kernels.interface import CacheShape, Kernels
+from forkwright.kernels.host_tier import HostTier
+from forkwright.kernels.interface import Kernels
 from forkwright.kernels.reference import ReferenceKernels
 from forkwright.protocol.errors import InputError, ModelError
-from forkwright.protocol.step import PAGE_TOKENS, Runner
+from forkwright.protocol.step import Runner
+from forkwright.radix import pages_for
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.resources import available_cores, available_memory
@@ -21,10 +26,26 @@ from forkwright.runtime.models.weights import read_weights
 _POOL_SHARE = 0.5
 """Of the memory left after the weights. The rest is for the user's programs and for other processes."""
 
+_DEVICE_POOL_SHARE = 0.9
+"""Of what a GPU has left after the weights and a step's own needs."""
+
+_GPU_STEP_TOKENS = 2048
+
 _MOST_DEFAULT_PAGES = 2**17
 """Pages of a tiny model are so small that their bookkeeping would otherwise outweigh them."""
 
-_CHOICES = {"quantize": ("int8", "int4"), "kv_cache_dtype": ("int8",), "kernels": ("cpu", "reference")}
+# Each option's values, with the back ends that support them.
+_CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
+    "kernels": {name: (name,) for name in ("cpu", "triton", "reference")},
+    "quantize": dict.fromkeys(("int8", "int4"), ("cpu", "triton")),
+    "kv_cache_dtype": {"int8": ("cpu", "triton"), "fp8": ("triton",)},
+    "dtype": dict.fromkeys(("bfloat16", "float16", "float32"), ("triton", "reference")),
+}
+
+_NEEDS = {
+    "cpu": "device='cpu', Linux or macOS, and a processor with AVX2 or NEON",
+    "triton": "Triton and a GPU of compute capability 8.0 or more, or TRITON_INTERPRET=1 on the CPU",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +60,8 @@ class RunnerOptions:
     quantize: str | None = None
     kv_cache_dtype: str | None = None
     kernels: str | None = None
+    dtype: str | None = None
+    host_cache_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("kv_cache_tokens", 1), ("step_tokens", 1), ("threads", 1)):
@@ -47,15 +70,30 @@ class RunnerOptions:
                 raise InputError(f"{name} must be a positive integer, not {value!r}")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
-                raise InputError(f"{name} must be one of {choices} or None, not {getattr(self, name)!r}")
+                raise InputError(
+                    f"{name} must be one of {tuple(choices)} or None, not {getattr(self, name)!r}"
+                )
+
+
+def default_step_tokens(device: str | None, kernels: str | None) -> int:
+    """A GPU does a long step in the time that a CPU takes for a short one, and needs it to be kept busy."""
+    return _GPU_STEP_TOKENS if _device(device, kernels).type == "cuda" else RunnerOptions.step_tokens
 
 
 def load_runner(checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
-    device = _device(options.device)
-    kernels = _kernels(checkpoint.architecture.cache, device, options)
-    with _one_torch_thread(), read_weights(checkpoint.weight_files()) as weights:
-        decoder = Decoder(checkpoint.architecture, weights, kernels)
-    return kernels.runner(decoder.forward, _page_count(kernels.page_bytes, device, options.kv_cache_tokens))
+    device = _device(options.device, options.kernels)
+    try:
+        with _one_torch_thread(), read_weights(checkpoint.weight_files()) as weights:
+            kernels = _kernels(checkpoint, device, options)
+            decoder = Decoder(checkpoint.architecture, weights, kernels)
+        host_tokens = options.host_cache_tokens or 0
+        host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
+        runner = kernels.runner(decoder.forward, _page_count(kernels, device, options.kv_cache_tokens))
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"{checkpoint.name!r} does not fit on {device}: quantize, or lower kv_cache_tokens or step_tokens"
+        ) from error
+    return HostTier(runner, kernels.page_memory(), host_pages) if host_pages else runner
 
 
 @contextmanager
@@ -69,39 +107,82 @@ def _one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _device(name: str | None) -> torch.device:
+def _device(name: str | None, kernels: str | None) -> torch.device:
+    """Of the accelerators only CUDA, which ROCm passes for, is chosen unasked: the rest lack fast kernels."""
+    name = name or ("cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu")
     try:
-        return torch.zeros(1, device=name or "cpu").device
+        return torch.zeros(1, device=name).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise InputError(f"device={name!r} cannot be used: {str(error).splitlines()[0]}") from error
 
 
-def _kernels(cache: CacheShape, device: torch.device, options: RunnerOptions) -> Kernels[Any, Any, Any]:
-    can_compile = device.type == "cpu" and host.IS_SUPPORTED
-    if can_compile and options.kernels != "reference":
+def _back_end(device: torch.device, wanted: str | None) -> str:
+    has_triton = find_spec("triton") is not None
+    fast = {
+        "cpu": device.type == "cpu" and host.IS_SUPPORTED,
+        "triton": has_triton and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0),
+    }
+    if wanted is None:
+        return next((name for name, runs in fast.items() if runs), "reference")
+    is_interpreted = has_triton and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not fast.get(wanted, True) and not (wanted == "triton" and is_interpreted):
+        raise InputError(f"kernels={wanted!r} needs {_NEEDS[wanted]}")
+    return wanted
+
+
+def _kernels(checkpoint: Checkpoint, device: torch.device, options: RunnerOptions) -> Kernels[Any, Any, Any]:
+    back_end, architecture = _back_end(device, options.kernels), checkpoint.architecture
+    for name, choices in _CHOICES.items():
+        value = getattr(options, name)
+        if value and back_end not in choices[value]:
+            raise InputError(f"{name}={value!r} is not supported by the {back_end} kernels")
+    compact = options.quantize, options.kv_cache_dtype
+    if back_end == "cpu":
         threads = options.threads or available_cores()
-        return CpuKernels(
-            cache, CpuOptions(options.step_tokens, threads, options.quantize, options.kv_cache_dtype)
-        )
-    if options.kernels == "cpu":
-        raise InputError(
-            "kernels='cpu' needs device='cpu', Linux or macOS, and a processor with AVX2 or NEON"
-        )
-    if options.quantize or options.kv_cache_dtype:
-        raise InputError("quantize and kv_cache_dtype are not supported by the reference kernels")
-    return ReferenceKernels(cache, device)
+        return CpuKernels(architecture.cache, CpuOptions(options.step_tokens, threads, *compact))
+    dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(checkpoint, device)
+    if back_end == "reference":
+        return ReferenceKernels(architecture.cache, device, dtype)
+    from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
+
+    heads = max(attention.heads for attention in architecture.attention)
+    triton_options = TritonOptions(device, dtype, options.step_tokens, *compact, graphs=device.type == "cuda")
+    return TritonKernels(architecture.cache, heads, triton_options)
 
 
-def _page_count(page_bytes: int, device: torch.device, tokens: int | None) -> int:
-    free = available_memory() if device.type == "cpu" else torch.accelerator.get_memory_info(device)[0]
-    if tokens is None:
-        pages = min(int(free * _POOL_SHARE) // page_bytes, _MOST_DEFAULT_PAGES)
-        if pages == 0:
-            raise ModelError(f"The weights leave no memory for the KV cache: {free:,} bytes are free")
-        return pages
-    pages = -(-tokens // PAGE_TOKENS)
+def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    """Float16 overflows on models trained in bfloat16, and bfloat16 would round a float16 checkpoint."""
+    if device.type == "cpu":
+        return torch.float32
+    with safe_open(checkpoint.weight_files()[0], framework="pt") as file:
+        names = file.keys()
+        is_float16 = any(file.get_slice(name).get_dtype() == "F16" for name in names)
+    return torch.float16 if is_float16 else torch.bfloat16
+
+
+def _free_memory(device: torch.device) -> tuple[int, float]:
+    """The bytes that are free, and the share of them that a pool takes by default."""
+    if device.type in ("cpu", "mps"):
+        return available_memory(), _POOL_SHARE
+    torch.accelerator.empty_cache()
+    return torch.accelerator.get_memory_info(device)[0], _DEVICE_POOL_SHARE
+
+
+def _page_count(kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None) -> int:
+    free, share = _free_memory(device)
+    if tokens is not None:
+        return _pages_within(free, kernels.page_bytes, "kv_cache_tokens", tokens)
+    # The reference kernels cannot say what a step takes, so half is left for them.
+    working = getattr(kernels, "working_bytes", None)
+    room = free * _POOL_SHARE if working is None else (free - working) * share
+    pages = min(int(room) // kernels.page_bytes, _MOST_DEFAULT_PAGES)
+    if pages <= 0:
+        raise ModelError(f"The weights leave no memory for the KV cache: {free:,} bytes are free")
+    return pages
+
+
+def _pages_within(free: int, page_bytes: int, option: str, tokens: int) -> int:
+    pages = pages_for(tokens)
     if pages * page_bytes > free:
-        raise InputError(
-            f"kv_cache_tokens={tokens} needs {pages * page_bytes:,} bytes, but {free:,} are free"
-        )
+        raise InputError(f"{option}={tokens} needs {pages * page_bytes:,} bytes, but {free:,} are free")
     return pages

@@ -1,0 +1,126 @@
+"""The kernel interface on a GPU, or on the CPU under Triton's interpreter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+from forkwright.kernels.triton import pages, rowwise
+from forkwright.kernels.triton.attention import attend
+from forkwright.kernels.triton.inputs import Bucket, Sections, buckets
+from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
+from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, Model, TritonRunner
+
+Matrix = DenseMatrix | QuantizedMatrix
+
+_SAMPLING_BYTES = 48
+"""For each logit: itself, its score, and a sort's keys, indices and scratch."""
+
+_LIVE_ACTIVATIONS = 6
+"""A generous count of how many of the widest exist at once, in the graphs' memory and outside it."""
+
+
+@dataclass(frozen=True)
+class TritonOptions:
+    device: torch.device
+    dtype: torch.dtype
+    step_tokens: int
+    quantize: str | None = None
+    kv_cache_dtype: str | None = None
+    graphs: bool = False
+
+
+class TritonKernels:
+    """Activations have a bucket's rows, padding included. `heads` is the most that any layer has."""
+
+    def __init__(self, cache: CacheShape, heads: int, options: TritonOptions) -> None:
+        device = options.device
+        processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+        )
+        self._options = options
+        self._buckets = buckets(options.step_tokens, heads, cache, processors)
+        self._query_size = heads * cache.head_size
+        self._widest = 0
+        self._pool = pages.PagePool(cache, options.dtype, options.kv_cache_dtype)
+        self._head: Matrix
+        self._bucket: Bucket
+        self._step: Sections
+        self.page_bytes = self._pool.page_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        """The memory that the largest step needs beside the weights kept so far and the pool."""
+        largest = self._buckets[-1]
+        results = largest.division.most_results(largest.rows) * self._query_size * torch.float32.itemsize
+        activations = _LIVE_ACTIVATIONS * largest.rows * self._widest * self._options.dtype.itemsize
+        return 2 * results + activations + LOGITS_AT_ONCE * _SAMPLING_BYTES
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(self._options.device, torch.float32, copy=True)
+
+    def matrix(self, projection: Projection) -> Matrix:
+        self._widest = max(self._widest, len(projection.weight))
+        return self._keep(projection, self._options.quantize)
+
+    def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
+        return self.matrix(Projection.stack(gate, up))
+
+    def vocabulary_matrix(self, weight: Tensor) -> Matrix:
+        # Errors here reach the logits undamped, so it never goes below eight bits.
+        self._head = self._keep(Projection(weight), self._options.quantize and "int8")
+        return self._head
+
+    def embed(self, table: Matrix) -> Tensor:
+        return table.lines(self._step.tokens[: self._bucket.rows], self._options.dtype)
+
+    def rotation(self, frequencies: Tensor, scale: float) -> Tensor:
+        angles = torch.outer(self._step.positions[: self._bucket.rows].float(), frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return rowwise.norm(rows, weight, epsilon)
+
+    def linear(self, rows: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        return matrix.multiply(rows, residual)
+
+    def gated(self, rows: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return rowwise.gate(matrix.multiply(rows), activation)
+
+    def rotate_and_store(self, projected: Tensor, rotation: Tensor, attention: Attention) -> Tensor:
+        return pages.rotate_and_store(
+            projected, rotation, self._step.slots, self._pool.layer(attention.layer)
+        )
+
+    def attend(self, queries: Tensor, attention: Attention) -> Tensor:
+        return attend(queries, attention, self._pool.layer(attention.layer), self._bucket, self._step)
+
+    def keep_logit_rows(self, rows: Tensor) -> Tensor:
+        """Left to the runner, which picks the rows once the graph has run."""
+        return rows
+
+    def logits(self, rows: Tensor, table: Matrix) -> Tensor:
+        """Left to the runner too, which is told the table."""
+        self._head = table
+        return rows
+
+    def runner(self, forward: Callable[[], Tensor], page_count: int) -> TritonRunner:
+        def body(bucket: Bucket, step: Sections) -> Tensor:
+            self._bucket, self._step = bucket, step
+            return forward()
+
+        self._pool.allocate(page_count, self._options.device)
+        model = Model(self._pool, body, lambda rows: self._head.multiply(rows), self._head.outputs)
+        return TritonRunner(model, self._buckets, self._options.graphs)
+
+    def page_memory(self) -> Tensor:
+        return self._pool.memory
+
+    def _keep(self, projection: Projection, quantize: str | None) -> Matrix:
+        device, dtype = self._options.device, self._options.dtype
+        bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
+        if quantize:
+            return QuantizedMatrix.quantize(projection.weight.to(device), quantize, bias)
+        return DenseMatrix(projection.weight.to(device, dtype, copy=True), bias)

@@ -1,0 +1,145 @@
+"""A step's plan as one array of integers, padded to a bucket, at an address that graphs can rely on."""
+
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.triton.tasks import Division, Task
+from forkwright.kernels.triton.transfers import staged, within
+from forkwright.protocol.errors import EngineError
+from forkwright.protocol.step import PAGE_TOKENS, Chunk
+
+TASK_FIELDS = 5
+
+_ALIGNMENT = 4
+"""Triton compiles a slower variant for a pointer that is not a multiple of 16 bytes."""
+
+_PROGRAMS_FOR_EACH_PROCESSOR = 4
+
+
+class Sections(NamedTuple):
+    """Views of the array, on the host or on the device."""
+
+    tokens: Any
+    positions: Any
+    slots: Any
+    first_results: Any
+    """Row `r` merges the results from `first_results[r]` up to `first_results[r + 1]`."""
+    task_count: Any
+    tasks: Any
+    """For each: its first reader, how many it has, and its table, start and stop."""
+    reader_rows: Any
+    reader_results: Any
+    tables: Any
+
+
+class Bucket(NamedTuple):
+    """What all steps of about one size have in common."""
+
+    rows: int
+    lanes: int
+    """The height of attention's tile. A lane is one head of one row."""
+    division: Division
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of every section but the tables, which take the rest."""
+        rows, results = self.rows, self.division.most_results(self.rows)
+        lengths = [
+            rows,
+            rows,
+            rows,
+            rows + 1,
+            1,
+            TASK_FIELDS * self.division.most_tasks(rows),
+            results,
+            results,
+        ]
+        return [length + -length % _ALIGNMENT for length in lengths]
+
+    def carve(self, array: Any) -> Sections:
+        bounds = [0, *accumulate(self.lengths), len(array)]
+        return Sections(*(array[start:stop] for start, stop in pairwise(bounds)))
+
+
+def buckets(step_tokens: int, heads: int, cache: CacheShape, processors: int) -> list[Bucket]:
+    """Powers of two up to 8, and then four sizes to each doubling, at least 8 apart."""
+    sizes = [1]
+    while sizes[-1] < step_tokens:
+        size = sizes[-1]
+        sizes.append(min(size + max(min(size, 8), 2 ** size.bit_length() // 8), step_tokens))
+    group = heads // cache.kv_heads
+    wanted_tasks = triton.cdiv(_PROGRAMS_FOR_EACH_PROCESSOR * processors, cache.kv_heads)
+
+    def bucket(rows: int) -> Bucket:
+        lanes = 16 if rows * group <= 16 else max(64, triton.next_power_of_2(group))
+        return Bucket(rows, lanes, Division(lanes // group, wanted_tasks))
+
+    return [bucket(rows) for rows in sizes]
+
+
+class StepInputs:
+    def __init__(self, largest: Bucket, page_count: int, token_count: int, device: torch.device) -> None:
+        self._page_count = page_count
+        self._token_count = token_count
+        # Tables outgrow this only when many chunks share pages without reading them together.
+        self.array = torch.zeros(sum(largest.lengths) + 2 * page_count, dtype=torch.int32, device=device)
+
+    def lay_out(self, chunks: list[Chunk], bucket: Bucket) -> NDArray[np.int32]:
+        """Rows of padding write no page and are in no task."""
+        chunks = [_checked(chunk) for chunk in chunks if chunk.tokens]
+        tasks, tables = bucket.division.divide(chunks)
+        numbers = np.zeros(sum(bucket.lengths) + len(tables), np.int32)
+        sections = bucket.carve(numbers)
+        sections.tables[:] = within(np.array(tables), self._page_count, "page")
+        self._write_rows(sections, chunks)
+        _write_tasks(sections, tasks)
+        return numbers
+
+    def send(self, numbers: NDArray[np.int32]) -> bool:
+        """Returns whether the array had to move, which leaves every graph with a stale address."""
+        outgrown = len(numbers) > len(self.array)
+        if outgrown:
+            self.array = self.array.new_zeros(2 * len(numbers))
+        self.array[: len(numbers)].copy_(staged(numbers, self.array.device), non_blocking=True)
+        return outgrown
+
+    def _write_rows(self, sections: Sections, chunks: list[Chunk]) -> None:
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        places = [
+            (chunk.pages, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))
+        ]
+        count = len(tokens)
+        sections.tokens[:count] = within(np.array(tokens), self._token_count, "token")
+        sections.positions[:count] = [position for _, position in places]
+        sections.slots[:count] = [
+            pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for pages, at in places
+        ]
+        sections.slots[count:] = -1
+
+
+def _write_tasks(sections: Sections, tasks: list[Task]) -> None:
+    rows = np.array([row for task in tasks for row in task.rows], np.int32)
+    fields: list[int] = []
+    first = 0
+    for task in tasks:
+        fields += first, len(task.rows), task.table, task.start, task.stop
+        first += len(task.rows)
+    sections.task_count[0] = len(tasks)
+    sections.tasks[: len(fields)] = fields
+    sections.reader_rows[: len(rows)] = rows
+    sections.reader_results[rows.argsort(kind="stable")] = np.arange(len(rows))
+    sections.first_results[1:] = np.bincount(rows, minlength=len(sections.first_results) - 1).cumsum()
+
+
+def _checked(chunk: Chunk) -> Chunk:
+    if chunk.adapter:
+        raise EngineError(f"The step names adapter {chunk.adapter}, but none is loaded")
+    if not 0 <= chunk.start <= len(chunk.pages) * PAGE_TOKENS - len(chunk.tokens):
+        raise EngineError("The step has a position outside its chunk's pages")
+    return chunk

@@ -1,0 +1,169 @@
+"""The KV pool, and the kernels that write it.
+
+A page is one run of bytes, so that it moves to or from the host in one copy. For each layer it holds the key
+heads and then the value heads, each as slots by dimensions. In eight bits, a scale for each slot of each head
+follows at the page's end.
+
+FP8 is E4M3, made and read with integer operations: sm_80 has no such type, and gfx942's is a different one.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forkwright.kernels.interface import CacheShape
+from forkwright.protocol.step import PAGE_TOKENS
+
+SLOTS = tl.constexpr(PAGE_TOKENS)
+
+_STORAGE = {"int8": torch.int8, "fp8": torch.uint8}
+_HEAD_BLOCK = 8
+_COPY_BLOCK = 4096
+
+
+class LayerPages(NamedTuple):
+    """One layer's part of every page. A stride is from page to page."""
+
+    entries: tl.tensor
+    scales: tl.tensor
+    entry_stride: tl.constexpr
+    scale_stride: tl.constexpr
+    kv_heads: tl.constexpr
+    head_size: tl.constexpr
+    padded_size: tl.constexpr
+
+
+class PagePool:
+    def __init__(self, shape: CacheShape, dtype: torch.dtype, kv_cache_dtype: str | None) -> None:
+        self._shape = shape
+        self._storage = _STORAGE[kv_cache_dtype] if kv_cache_dtype else dtype
+        self._layer_slots = 2 * shape.kv_heads * PAGE_TOKENS
+        self._entry_bytes = shape.layers * self._layer_slots * shape.head_size * self._storage.itemsize
+        self.page_bytes = self._entry_bytes + (4 * shape.layers * self._layer_slots if kv_cache_dtype else 0)
+        self.memory = torch.empty(0)
+
+    def allocate(self, page_count: int, device: torch.device) -> None:
+        self.memory = torch.empty(page_count, self.page_bytes, dtype=torch.uint8, device=device)
+
+    def layer(self, index: int) -> LayerPages:
+        size, first_slot = self._shape.head_size, index * self._layer_slots
+        entries = self.memory.view(self._storage)[:, first_slot * size :]
+        scales = self.memory.view(torch.float32)
+        if self._storage.itemsize == 1:
+            scales = scales[:, self._entry_bytes // 4 + first_slot :]
+        # A product needs at least 16 columns.
+        padded_size = max(triton.next_power_of_2(size), 16)
+        sizes = (entries.stride(0), scales.stride(0), self._shape.kv_heads, size, padded_size)
+        return LayerPages(entries, scales, *map(tl.constexpr, sizes))
+
+    def copy(self, pairs: Tensor) -> None:
+        words = self.memory.view(torch.int32)
+        grid = (len(pairs), triton.cdiv(words.shape[1], _COPY_BLOCK))
+        _copy_pages[grid](words, pairs, words.shape[1], _COPY_BLOCK)
+
+
+@triton.jit
+def _copy_pages(words: tl.tensor, pairs: tl.tensor, page_words: tl.constexpr, block: tl.constexpr) -> None:
+    source = tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64)
+    destination = tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < page_words
+    tl.store(
+        words + destination * page_words + columns,
+        tl.load(words + source * page_words + columns, inside),
+        inside,
+    )
+
+
+def rotate_and_store(projected: Tensor, rotation: Tensor, slots: Tensor, pages: LayerPages) -> Tensor:
+    """A slot is its page's number times `PAGE_TOKENS` plus its own, or negative for a row of padding."""
+    all_heads = projected.shape[1] // pages.head_size.value
+    heads = all_heads - 2 * pages.kv_heads.value
+    queries = projected.new_empty(len(projected), heads * pages.head_size.value)
+    grid = (len(projected), triton.cdiv(all_heads, _HEAD_BLOCK))
+    _rotate_and_store[grid](projected, rotation, slots, pages, queries, heads, _HEAD_BLOCK)
+    return queries
+
+
+@triton.jit
+def _rotate_and_store(
+    projected: tl.tensor,
+    rotation: tl.tensor,
+    slots: tl.tensor,
+    pages: LayerPages,
+    queries: tl.tensor,
+    heads: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    size: tl.constexpr = pages.head_size
+    half: tl.constexpr = size // 2
+    all_heads: tl.constexpr = heads + 2 * pages.kv_heads
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * block + tl.arange(0, block)[:, None]
+    dimension = tl.arange(0, pages.padded_size)[None, :]
+    inside = (head < all_heads) & (dimension < size)
+
+    source = projected + (row * all_heads + head) * size
+    own = tl.load(source + dimension, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + (dimension + half) % size, inside, 0.0).to(tl.float32)
+    cosine = tl.load(rotation + row * size + dimension % half)
+    sine = tl.load(rotation + row * size + half + dimension % half)
+    rotated = own * cosine + tl.where(dimension < half, -partner, partner) * sine
+
+    tl.store(queries + (row * heads + head) * size + dimension, rotated, inside & (head < heads))
+    slot = tl.load(slots + row)
+    entries = tl.where(head < heads + pages.kv_heads, rotated, own)
+    wanted = (head >= heads) & (head < tl.where(slot < 0, 0, all_heads))
+    _store_entries(pages, slot // SLOTS, (head - heads) * SLOTS + slot % SLOTS, entries, wanted)
+
+
+@triton.jit
+def _store_entries(
+    pages: LayerPages, page: tl.tensor, line: tl.tensor, entries: tl.tensor, wanted: tl.tensor
+) -> None:
+    """A line is a head's number times `SLOTS`, plus a slot. It and `wanted` are columns."""
+    storage: tl.constexpr = pages.entries.dtype.element_ty
+    page = page.to(tl.int64)
+    if storage.is_int():
+        # The sum makes the scale NaN if any entry is, which a maximum does not.
+        peak = tl.maximum(tl.max(tl.abs(entries), 1), 1e-20) + tl.sum(entries * 0.0, 1)
+        scale = peak[:, None] / (127.0 if storage == tl.int8 else 1.75)
+        tl.store(pages.scales + page * pages.scale_stride + line, scale, wanted)
+        entries = tl.floor(entries / scale + 0.5) if storage == tl.int8 else _to_fp8(entries / scale)
+    dimension = tl.arange(0, pages.padded_size)[None, :]
+    target = pages.entries + page * pages.entry_stride + line * pages.head_size + dimension
+    tl.store(target, entries.to(storage), wanted & (dimension < pages.head_size))
+
+
+@triton.jit
+def load_entries(
+    pages: LayerPages, page: tl.tensor, line: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """Lines by dimensions. The rest are zeros and are not read, since a stale slot may hold anything."""
+    storage: tl.constexpr = pages.entries.dtype.element_ty
+    page = page.to(tl.int64)
+    dimension = tl.arange(0, pages.padded_size)[None, :]
+    source = pages.entries + (page * pages.entry_stride + line * pages.head_size)[:, None] + dimension
+    entries = tl.load(source, wanted[:, None] & (dimension < pages.head_size), 0)
+    if storage.is_int():
+        scale = tl.load(pages.scales + page * pages.scale_stride + line, wanted, 0.0)
+        numbers = entries if storage == tl.int8 else _from_fp8(entries)
+        entries = (numbers.to(tl.float32) * scale[:, None]).to(dtype)
+    return entries
+
+
+@triton.jit
+def _to_fp8(numbers: tl.tensor) -> tl.tensor:
+    """E4M3 of 256 times `numbers`. Up to 1.75, that is float16 less its top exponent bit and last seven."""
+    bits = numbers.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+    nearest_even = ((bits & 0x3FFF) + 0x3F + ((bits >> 7) & 1)) >> 7
+    return ((bits >> 8) & 0x80) | nearest_even
+
+
+@triton.jit
+def _from_fp8(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7
+    return (bits & ~0x4000).to(tl.float16, bitcast=True)

@@ -1,0 +1,57 @@
+"""Kernels that treat each row alone."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forkwright.kernels.interface import Activation
+
+_GATE_BLOCK = 1024
+
+
+def norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    count, width = rows.shape
+    out, block = torch.empty_like(rows), triton.next_power_of_2(width)
+    _norm[(count,)](rows, weight, out, float(epsilon), width, block, num_warps=8 if block > 2048 else 4)
+    return out
+
+
+@triton.jit
+def _norm(
+    rows: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: float,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, block)
+    inside = columns < width
+    places = tl.program_id(0).to(tl.int64) * width + columns
+    row = tl.load(rows + places, inside, 0.0).to(tl.float32)
+    normed = row * tl.rsqrt(tl.sum(row * row, 0) / width + epsilon)
+    tl.store(out + places, normed * tl.load(weight + columns, inside), inside)
+
+
+def gate(halves: Tensor, activation: Activation) -> Tensor:
+    """Each row of `halves` is the gates, then what they multiply."""
+    count, width = len(halves), halves.shape[1] // 2
+    out = halves.new_empty(count, width)
+    grid = (count, triton.cdiv(width, _GATE_BLOCK))
+    _gate[grid](halves, out, width, activation is Activation.GELU_TANH, _GATE_BLOCK)
+    return out
+
+
+@triton.jit
+def _gate(
+    halves: tl.tensor, out: tl.tensor, width: tl.constexpr, is_gelu: tl.constexpr, block: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < width
+    gates = tl.load(halves + row * 2 * width + columns, inside, 0.0).to(tl.float32)
+    ups = tl.load(halves + row * 2 * width + width + columns, inside, 0.0).to(tl.float32)
+    # GELU's (1 + tanh(x)) / 2 is the sigmoid of 2x, and its constant here is 2 * sqrt(2 / pi).
+    drive = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates) if is_gelu else gates
+    tl.store(out + row * width + columns, gates * tl.sigmoid(drive) * ups, inside)

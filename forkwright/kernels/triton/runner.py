@@ -1,0 +1,125 @@
+"""Runs steps on the device. Everything joins one stream, so nothing but its order keeps work apart."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forkwright.kernels.triton.answers import Findings, fetch
+from forkwright.kernels.triton.graphs import Graphs
+from forkwright.kernels.triton.inputs import Bucket, Sections, StepInputs
+from forkwright.kernels.triton.pages import PagePool
+from forkwright.kernels.triton.transfers import upload, within
+from forkwright.protocol.errors import EngineError
+from forkwright.protocol.step import Answer, Chunk, Draw, Question, StepPlan
+
+LOGITS_AT_ONCE = 2**24
+"""Bounds the memory for sampling, however many rows want logits."""
+
+_MOST_GRAPH_ROWS = 512
+"""A larger step keeps the device busy for longer than its launches take."""
+
+
+@dataclass(frozen=True)
+class Model:
+    pool: PagePool
+    body: Callable[[Bucket, Sections], Tensor]
+    """Gives every row's last activations."""
+    head: Callable[[Tensor], Tensor]
+    """Gives logits. It stays out of the graphs, which then need not know how many rows want them."""
+    vocabulary_size: int
+
+
+class TritonRunner:
+    def __init__(self, model: Model, buckets: list[Bucket], uses_graphs: bool) -> None:
+        self.page_count = len(model.pool.memory)
+        self._model = model
+        self._buckets = buckets
+        self._device = model.pool.memory.device
+        self._inputs = StepInputs(buckets[-1], self.page_count, model.vocabulary_size, self._device)
+        self._activations = torch.empty(0)
+        self._logit_rows = np.empty(0, np.int64)
+        self._is_busy = False
+        self._graphs: Graphs | None = None
+        if uses_graphs:
+            with self._on_device():
+                self._graphs = Graphs()
+                self._warm_up()
+
+    def forward(self, plan: StepPlan) -> None:
+        rows, most = sum(len(chunk.tokens) for chunk in plan.chunks), self._buckets[-1].rows
+        if rows > most:
+            raise EngineError(f"The step has {rows} rows, but step_tokens is {most}")
+        bucket = self._buckets[bisect_left(self._buckets, rows, key=attrgetter("rows"))]
+        logit_rows = within(np.array(plan.logit_rows, np.int64), rows, "logit row")
+        copies = within(np.array(plan.page_copies, np.int64), self.page_count, "page")
+        with self._on_device():
+            numbers = self._inputs.lay_out(plan.chunks, bucket)
+            self._wait()
+            self._logit_rows, self._is_busy = logit_rows, True
+            if len(copies):
+                self._model.pool.copy(upload(copies, self._device))
+            if self._inputs.send(numbers) and self._graphs:
+                self._graphs = Graphs()
+            if rows:
+                self._run(bucket)
+
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+        if len(questions) != len(self._logit_rows):
+            raise EngineError(
+                f"The step has {len(self._logit_rows)} logit rows, but {len(questions)} questions"
+            )
+        if not questions:
+            return []
+        with self._on_device():
+            rows = upload(self._logit_rows, self._device)
+            most = max(LOGITS_AT_ONCE // self._model.vocabulary_size, 1)
+            parts = [slice(first, first + most) for first in range(0, len(questions), most)]
+            answers = fetch([Findings(self._logits(rows[part]), questions[part]) for part in parts])
+        self._is_busy = False
+        return answers
+
+    def close(self) -> None:
+        if not hasattr(self, "_model"):
+            return
+        with self._on_device():
+            self._wait()
+            self._graphs = None
+            del self._model, self._inputs, self._activations
+            torch.cuda.empty_cache()
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton launches on the thread's current device, wherever its tensors are."""
+        if not hasattr(self, "_model"):
+            raise EngineError("The runner is closed")
+        return torch.cuda.device_of(self._model.pool.memory)
+
+    def _wait(self) -> None:
+        """For a step without questions. The next is planned meanwhile, but the host gets no further."""
+        if self._is_busy and self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _run(self, bucket: Bucket) -> None:
+        def compute() -> Tensor:
+            return self._model.body(bucket, bucket.carve(self._inputs.array))
+
+        if self._graphs and bucket.rows <= _MOST_GRAPH_ROWS:
+            self._activations = self._graphs.run(bucket.rows, compute)
+        else:
+            self._activations = compute()
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        return self._model.head(self._activations.index_select(0, rows))
+
+    def _warm_up(self) -> None:
+        """Capture and compile now, not under a request. The rest fit in the memory of the largest."""
+        for bucket in reversed(self._buckets):
+            if bucket.rows <= _MOST_GRAPH_ROWS:
+                self._inputs.send(self._inputs.lay_out([], bucket))
+                self._run(bucket)
+        self.forward(StepPlan([Chunk([0], 0, [0])], [0], [(0, 0)]))
+        self.answer([Question(Draw(key=0, top_p=0.5), logprob=True)])

@@ -1,0 +1,25 @@
+"""Numbers on their way to the device: checked, since kernels check no bounds, and sent without waiting."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forkwright.protocol.errors import EngineError
+
+
+def within(numbers: NDArray[Any], end: int, name: str) -> NDArray[Any]:
+    if numbers.size and (numbers.min() < 0 or numbers.max() >= end):
+        raise EngineError(f"The step has a {name} outside 0 to {end - 1}")
+    return numbers
+
+
+def staged(numbers: NDArray[Any], device: torch.device) -> Tensor:
+    """A source for a copy that does not block. torch reuses pinned memory only once such copies are done."""
+    source = torch.from_numpy(numbers)
+    return source.pin_memory() if device.type == "cuda" else source
+
+
+def upload(numbers: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(numbers, device).to(device, non_blocking=True)

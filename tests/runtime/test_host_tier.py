@@ -1,0 +1,99 @@
+"""Two pools on the CPU: the runner's own, and the one that takes what it evicts."""
+
+import asyncio
+import random
+
+import pytest
+import torch
+
+import forkwright as fw
+from forkwright.kernels import host_tier
+from forkwright.kernels.host_tier import HostTier
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, Question, StepPlan
+from forkwright.runtime.engine import Engine
+from tests.runtime.models.support import load, save_tiny
+from tests.runtime.test_scheduler import Continuation, FakeRunner
+
+
+@fw.program
+def carry_on(s, text):
+    s += text
+    s += fw.gen("more", max_tokens=4, temperature=0, logprobs=True)
+    return s.details("more").logprobs
+
+
+def test_an_evicted_prompt_is_restored_and_gives_the_same_bits(model_name, prose):
+    texts = [prose(70, start) for start in (0, 200, 400)]
+    with fw.Runtime(
+        model_name, device="cpu", threads=1, kv_cache_tokens=96, host_cache_tokens=256
+    ) as runtime:
+        first = [runtime.run(carry_on(text)) for text in texts]
+        again = [runtime.run(carry_on(text)) for text in texts]
+        assert runtime.stats().pages_in_use == 0
+    assert [result.value for result in again] == [result.value for result in first]
+    assert all(result.usage.computed_tokens > 70 for result in first)
+    assert all(result.usage.computed_tokens < 8 for result in again)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_crowds_that_swap_and_preempt_read_their_own_pages(seed, monkeypatch):
+    monkeypatch.setattr(host_tier, "_SLAB_BYTES", 3 * PAGE_TOKENS)
+    rng, runner = random.Random(seed), FakeRunner(10)
+    memory = torch.zeros(10, PAGE_TOKENS, dtype=torch.uint8)
+    runner.store = Pages(memory.numpy())
+    host_pages = rng.choice([1, 4, 30])
+    engine = Engine(HostTier(runner, memory, host_pages), rng.choice([7, 64]), host_pages)
+    stems = [rng.choices(range(5), k=80) for _ in range(4)]
+    jobs = [Continuation(rng.choice(stems)[: rng.randint(1, 80)], rng.randint(1, 30)) for _ in range(60)]
+
+    async def client(own):
+        for job in own:
+            await engine.complete(job)
+            engine.release(job.sequence)
+
+    async def crowd():
+        serving = asyncio.create_task(engine.serve())
+        await asyncio.gather(*(client(jobs[first::5]) for first in range(5)))
+        serving.cancel()
+
+    asyncio.run(crowd())
+    assert all(job.is_right() for job in jobs)
+    assert any(plan.page_moves for plan in runner.plans)
+    assert engine.stats().pages_in_use == 0
+
+
+class Pages:
+    """Lets the fake runner keep its tokens in a tensor's bytes."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __getitem__(self, page):
+        return memoryview(self._array[page])
+
+    def __setitem__(self, page, tokens):
+        self._array[page] = tokens
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), torch.bfloat16)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_a_page_survives_the_round_trip(tiny, kernels):
+    runner = load(tiny, kv_cache_tokens=32, host_cache_tokens=16, device="cpu", threads=1, kernels=kernels)
+
+    def step(chunk, *moves):
+        runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
+        return runner.answer([Question(top=3)])
+
+    step(Chunk([1, 2, 3], 0, [0]))
+    expected = step(Chunk([4], 3, [0]))
+    step(Chunk([9, 9, 9], 0, [0]), (0, 2))
+    assert step(Chunk([4], 3, [1]), (2, 1)) == expected
+
+
+def test_a_host_pool_past_the_memory_is_refused(tiny):
+    with pytest.raises(fw.InputError, match="host_cache_tokens"):
+        load(tiny, host_cache_tokens=10**15)
