@@ -8,13 +8,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from forkwright.local import Runtime
+    from forkwright.programs.agents.agent import agent
+    from forkwright.programs.agents.mcp import mcp_tools
+    from forkwright.programs.agents.tool import Tool, tool
     from forkwright.programs.forks import Forks
     from forkwright.programs.parts import assistant, gen, select, system, user
     from forkwright.programs.program import Call, Program, program
+    from forkwright.programs.remote import connect
     from forkwright.programs.results import Event, Result
     from forkwright.programs.state import State
     from forkwright.protocol.errors import (
+        AuthenticationError,
         CancelledError,
+        CompileError,
         ConstraintError,
         ContextLengthError,
         DeadlineError,
@@ -23,12 +29,18 @@ if TYPE_CHECKING:
         GrammarError,
         InputError,
         ModelError,
+        OverloadError,
+        UnreachableError,
+        ToolError,
     )
-    from forkwright.protocol.events import Details, Stats, Usage
+    from forkwright.protocol.events import AgentStep, Details, Stats, ToolRun, Usage
 
 __all__ = [
+    "AgentStep",
+    "AuthenticationError",
     "Call",
     "CancelledError",
+    "CompileError",
     "ConstraintError",
     "ContextLengthError",
     "DeadlineError",
@@ -40,17 +52,26 @@ __all__ = [
     "GrammarError",
     "InputError",
     "ModelError",
+    "OverloadError",
     "Program",
     "Result",
     "Runtime",
     "State",
     "Stats",
+    "Tool",
+    "ToolError",
+    "ToolRun",
+    "UnreachableError",
     "Usage",
+    "agent",
     "assistant",
+    "connect",
     "gen",
+    "mcp_tools",
     "program",
     "select",
     "system",
+    "tool",
     "user",
 ]
 
@@ -63,6 +84,10 @@ _HOMES = (
     "programs.forks",
     "programs.state",
     "programs.results",
+    "programs.remote",
+    "programs.agents.tool",
+    "programs.agents.agent",
+    "programs.agents.mcp",
     "local",
 )
 

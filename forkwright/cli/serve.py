@@ -1,6 +1,7 @@
 """`forkwright serve`."""
 
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,9 @@ def serve(
         typer.Option(help="Require this key on every route but /health.", envvar="FORKWRIGHT_API_KEY"),
     ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    otlp_endpoint: Annotated[
+        str | None, typer.Option(help="Send OpenTelemetry spans to this collector, over HTTP.")
+    ] = None,
     max_body_bytes: Annotated[int, _limit("A larger body gets 413.")] = Limits.max_body_bytes,
     max_fan_out: Annotated[int, _limit("The most choices or branches in a request.")] = Limits.max_fan_out,
     max_queue: Annotated[int, _limit("With this many calls under way, requests get 429.")] = Limits.max_queue,
@@ -39,10 +43,13 @@ def serve(
     runtime: dict[str, Any],
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, and programs."""
+    from forkwright.programs.loading import load_interfaces
     from forkwright.server.running import Server, listen
 
     if api_key == "":
         raise InputError("The API key is empty: give one, or leave --api-key out")
+    if otlp_endpoint:
+        _check_telemetry()
     options = Options(**runtime)
     limits = Limits(
         max_body_bytes=max_body_bytes,
@@ -50,6 +57,7 @@ def serve(
         max_queue=max_queue,
         drain_seconds=drain_seconds,
     )
+    served = load_interfaces(programs) if programs else {}
     # Whatever can be refused is refused before the slow imports and the model.
     with listen(host, port) as listener:
         from forkwright.runtime.backend import LocalBackend
@@ -63,6 +71,15 @@ def serve(
                 vocabulary=backend.host.language.vocabulary,
                 max_context=backend.host.max_context,
                 limits=limits,
+                programs=served,
                 api_key=api_key,
+                otlp_endpoint=otlp_endpoint,
             )
             Server(create_app(service)).run([listener])
+
+
+def _check_telemetry() -> None:
+    try:
+        import_module("forkwright.server.tracing")
+    except ImportError:
+        raise InputError("--otlp-endpoint needs an extra: pip install 'forkwright[telemetry]'") from None

@@ -24,14 +24,18 @@ T = TypeVar("T")
 class Interface(Generic[T]):
     """Raises `InputError` for a program that needs an argument which JSON cannot give."""
 
-    def __init__(self, program: Program[..., T]) -> None:
+    def __init__(self, program: Program[..., T], fixed: Mapping[str, Any] | None = None) -> None:
+        """`fixed` arguments are given in Python, once and for all, and are no part of the interface."""
         self.program = program
+        self._fixed = dict(fixed or {})
         self.description = inspect.getdoc(program._body) or ""
         self._parameters = {parameter.name: parameter for parameter in parameters_of(program)}
-        self._shapes: dict[str, Shape] = {}
+        self.shapes: dict[str, Shape] = {}
         for name, parameter in self._parameters.items():
+            if name in self._fixed:
+                continue
             try:
-                self._shapes[name] = shape_of(annotation_of(program, parameter.annotation))
+                self.shapes[name] = shape_of(annotation_of(program, parameter.annotation))
             except GrammarError as error:
                 if parameter.default is Parameter.empty:
                     raise InputError(f"{program.__name__} cannot take {name!r} as JSON: {error}") from None
@@ -40,7 +44,10 @@ class Interface(Generic[T]):
         """Check JSON data against the signature, and convert it to the annotated types."""
         check_names(self.program.__name__, arguments, self.arguments_schema)
         assert isinstance(arguments, Mapping)
-        values = {name: self._converted(name, value) for name, value in arguments.items()}
+        return self.call({name: self._converted(name, value) for name, value in arguments.items()})
+
+    def call(self, given: Mapping[str, Any]) -> Call[T]:
+        values = {**self._fixed, **given}
         positional = [
             values.pop(name, parameter.default)
             for name, parameter in self._parameters.items()
@@ -51,7 +58,7 @@ class Interface(Generic[T]):
     @cached_property
     def arguments_schema(self) -> dict[str, Any]:
         definitions: dict[str, Any] = {}
-        properties = {name: hoisted(shape.schema, definitions) for name, shape in self._shapes.items()}
+        properties = {name: hoisted(shape.schema, definitions) for name, shape in self.shapes.items()}
         required = [name for name in properties if self._parameters[name].default is Parameter.empty]
         for name in properties.keys() - required:
             with suppress(Error):
@@ -71,7 +78,7 @@ class Interface(Generic[T]):
 
     def _converted(self, name: str, value: object) -> Any:
         try:
-            return self._shapes[name].validate(json.dumps(value, allow_nan=False))
+            return self.shapes[name].validate(json.dumps(value, allow_nan=False))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place, problem = ".".join(map(str, (name, *first["loc"]))), first["msg"]

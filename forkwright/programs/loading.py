@@ -1,5 +1,6 @@
 """Finding programs in a user's file."""
 
+import logging
 import sys
 import traceback
 from hashlib import sha256
@@ -7,8 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from forkwright.programs.arguments import Interface
 from forkwright.programs.program import Program
 from forkwright.protocol.errors import InputError
+
+logger = logging.getLogger("forkwright")
 
 
 def load_programs(path: str | Path) -> dict[str, Program[..., Any]]:
@@ -32,6 +36,17 @@ def load_program(target: str) -> Program[..., Any]:
         problem = f"{path} has no program named {name!r}" if name else f"Name a program, as in {path}:NAME"
         raise InputError(f"{problem}; it has {', '.join(programs)}")
     return programs[name]
+
+
+def load_interfaces(path: str | Path) -> dict[str, Interface[Any]]:
+    """The programs of a file that JSON can call. The rest, such as a sub-program, are left out with a warning."""
+    interfaces = {}
+    for name, program in load_programs(path).items():
+        try:
+            interfaces[name] = Interface(program)
+        except InputError as error:
+            logger.warning("Not serving %s: %s", name, str(error).splitlines()[0])
+    return interfaces
 
 
 def _imported(path: Path) -> ModuleType:

@@ -54,6 +54,17 @@ class Program(Generic[P, T]):
             raise TypeError(f"{self.__name__}(): {error}") from None
         return Call(self._body, args, kwargs)
 
+    def compile(self, /, **fixed: Any) -> dict[str, Any]:
+        """The program as JSON data, for `POST /v1/programs`. Arguments given here become part of it.
+
+        The body runs twice, with stand-ins for the other arguments and for what the model generates.
+        These may go through plain f-string fields, `+`, `str.join` and field access. Any other use
+        raises `CompileError`.
+        """
+        from forkwright.programs.compiled.compiler import compile_program
+
+        return compile_program(self, fixed)
+
 
 @overload
 def program(body: Callable[Concatenate["State", P], Awaitable[T]]) -> Program[P, T]: ...

@@ -63,12 +63,12 @@ def _shape_of_type(annotation: Any) -> Shape:
             raise
         # Before Python 3.12 pydantic refuses typing's own TypedDict, which msgspec reads.
         return _shape_by_msgspec(annotation)
-    return Shape(_closed(adapter.json_schema()), annotation, adapter.validate_json)
+    return Shape(closed(adapter.json_schema()), annotation, adapter.validate_json)
 
 
 def _shape_by_msgspec(annotation: Any) -> Shape:
     return Shape(
-        _closed(msgspec.json.schema(annotation)), annotation, msgspec.json.Decoder(annotation).decode
+        closed(msgspec.json.schema(annotation)), annotation, msgspec.json.Decoder(annotation).decode
     )
 
 
@@ -82,7 +82,7 @@ def _holds_struct(annotation: Any) -> bool:
     return is_struct or any(map(_holds_struct, get_args(annotation)))
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
     """A class ignores keys that it does not declare, so the model is not let spend tokens on them."""
     for definition in (schema, *schema.get("$defs", {}).values()):
         if definition.get("type") == "object" and "properties" in definition:

@@ -44,6 +44,14 @@ class ConstraintError(Error):
         self.text = text
 
 
+class CompileError(Error):
+    """A program does something that only Python can, so it has no compiled form."""
+
+
+class ToolError(Error):
+    """A server of tools cannot be reached, or reports that a call failed."""
+
+
 class CancelledError(Error):
     """The branch, the program or the runtime was closed before the work was done."""
 
@@ -70,6 +78,10 @@ class TooLargeError(InputError):
 
 class OverloadError(Error):
     """A server has no room for more work just now."""
+
+
+class UnreachableError(Error, ConnectionError):
+    """A server cannot be reached, has stopped answering, or has dropped the client's states."""
 
 
 class Failure(msgspec.Struct, frozen=True):

@@ -9,9 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.errors import Error
+from forkwright.server import openai
+from forkwright.server import programs, states
 from forkwright.server.admission import Admission
 from forkwright.server.doorway import Doorway
 from forkwright.server.health import Health
+from forkwright.server.metrics import Metrics
+from forkwright.server.recorder import Observer, Recorder
 from forkwright.server.service import Service
 from forkwright.server.taps import TappedBackend
 from forkwright.server.wire import error_response
@@ -19,15 +23,27 @@ from forkwright.server.wire import error_response
 
 def create_app(service: Service) -> Starlette:
     admission = Admission(service.limits.max_queue)
+    metrics = Metrics(service.backend)
+    observers: list[Observer] = [metrics]
+    if service.otlp_endpoint:
+        from forkwright.server.tracing import Tracing  # It needs the telemetry extra.
+
+        observers.append(Tracing(service.otlp_endpoint, service.model))
     app = Starlette(
         routes=[
+            *openai.routes,
             Health(service, admission).route,
+            *programs.routes,
+            *states.routes,
+            metrics.route,
         ],
-        middleware=[Middleware(Doorway, service)],
+        middleware=[Middleware(Recorder, observers), Middleware(Doorway, service)],
         exception_handlers=dict.fromkeys((Error, HTTPException, Exception), _answer_error),
     )
     app.state.admission = admission
-    app.state.service = replace(service, backend=TappedBackend(service.backend, [admission.admit]))
+    app.state.leases = {}
+    backend = TappedBackend(service.backend, [admission.admit, *(observer.tap for observer in observers)])
+    app.state.service = replace(service, backend=backend)
     return app
 
 

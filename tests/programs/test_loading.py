@@ -98,14 +98,12 @@ class Box:
 
 
 @fw.program
-def takes(
-    s, first: Point, /, schema: Annotated[int, pydantic.Field(ge=1)], mood: Mood = Mood.GLAD, *, any=()
-):
-    return first, schema, mood, any
+def takes(s, first: Point, /, schema: Annotated[int, pydantic.Field(ge=1)], mood: Mood = Mood.GLAD, *, x=()):
+    return first, schema, mood, x
 
 
 def test_arguments_are_converted_and_fit_their_schema():
-    interface, given = Interface(takes), {"first": {"x": 1}, "schema": 2, "any": [None]}
+    interface, given = Interface(takes), {"first": {"x": 1}, "schema": 2, "x": [None]}
     assert interface.bind(given)._run(None) == (Point(1), 2, Mood.GLAD, [None])
     jsonschema.validate(given, interface.arguments_schema)
     assert interface.arguments_schema["properties"]["mood"]["default"] == "glad"
@@ -137,7 +135,7 @@ def test_classes_of_one_name_keep_their_own_schemas():
 def test_only_a_required_argument_must_be_json():
     def needs(s, database: sqlite3.Connection): ...
 
-    def may_take(s, database: sqlite3.Connection = None): ...
+    def may_take(s, database: sqlite3.Connection | None = None): ...
 
     assert Interface(fw.program(may_take)).arguments_schema["properties"] == {}
     with pytest.raises(fw.InputError, match="cannot take 'database' as JSON"):

@@ -1,0 +1,153 @@
+"""`Program.compile`: trace the program twice, and keep the result only if the traces agree."""
+
+import dis
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, NoneType
+from typing import Any
+
+import msgspec
+
+from forkwright.programs.arguments import Interface, annotation_of, hoisted, parameters_of, to_data
+from forkwright.programs.compiled import annotations
+from forkwright.programs.compiled.markers import ADVICE, SIGIL, Markers
+from forkwright.programs.compiled.symbols import Facts, Symbol
+from forkwright.programs.compiled.tracing import Trace, TracedState
+from forkwright.programs.program import Program
+from forkwright.protocol import compiled
+from forkwright.protocol.errors import CompileError, InputError
+
+
+def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+    names = [parameter.name for parameter in parameters_of(program)]
+    if unknown := [name for name in fixed if name not in names]:
+        raise CompileError(f"{program.__name__} has no argument {unknown[0]!r} to fix")
+    try:
+        interface = Interface(program, fixed)
+    except InputError as error:
+        raise CompileError(f"{error}. Fix that argument in compile(), or run it with fw.connect.") from None
+    plain, trace = _traced(interface, Markers(touchy=False))
+    _check_blind_tests(trace)
+    words = [word for code in _codes(trace) for word in code.co_consts if isinstance(word, str)]
+    touchy, _ = _traced(interface, Markers(touchy=True, words=sorted(words)))
+    if plain != touchy:
+        raise CompileError(
+            f"{program.__name__} took another course when it was traced again: it inspects an argument "
+            f"or a generated value, or depends on chance, the time or an earlier run. {ADVICE}"
+        )
+    data: dict[str, Any] = json.loads(plain)
+    return data
+
+
+def _traced(interface: Interface[Any], markers: Markers) -> tuple[str, Trace]:
+    trace, program = Trace(markers), interface.program
+    trace.bodies.add(program._body)
+    try:
+        call = interface.call({name: _argument(trace, interface, name) for name in interface.shapes})
+        result = _expression(call._run(TracedState(trace, 0, 0, {})), markers)
+        whole = compiled.Compiled(
+            compiled.VERSION, program.__name__, _arguments_schema(interface), tuple(trace.steps), result
+        )
+        text = json.dumps(
+            msgspec.to_builtins(whole, enc_hook=_misplaced), ensure_ascii=False, allow_nan=False
+        )
+    except CompileError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error!s:.200}".replace(SIGIL, "")
+        failure = CompileError(f"Tracing {program.__name__} with unknown values raised {cause}. {ADVICE}")
+        raise trace.symbols.refusal or failure from error
+    if trace.symbols.refusal:
+        raise trace.symbols.refusal
+    if SIGIL in text:
+        _misplaced(text)
+    return text, trace
+
+
+def _argument(trace: Trace, interface: Interface[Any], name: str) -> Any:
+    annotation = annotation_of(interface.program, interface.program._signature.parameters[name].annotation)
+    trace.check_type(f"the argument {name}", annotation)
+    return trace.symbols.make(name, compiled.Reference(name), annotation)
+
+
+def _arguments_schema(interface: Interface[Any]) -> dict[str, Any]:
+    schema, definitions = dict(interface.arguments_schema), dict[str, Any]()
+    schema["properties"] = {
+        name: schema["properties"][name] | hoisted(annotations.schema_with_defaults(shape), definitions)
+        for name, shape in interface.shapes.items()
+    }
+    return schema | ({"$defs": definitions} if definitions else {})
+
+
+def _misplaced(value: object) -> Any:
+    raise CompileError(
+        "An argument or a generated value may go into text, options and the result, but not into a name, "
+        f"a key, a constraint or a sampling argument. {ADVICE}"
+    )
+
+
+def _expression(value: object, markers: Markers) -> compiled.Expression:
+    if isinstance(value, Symbol) and value._facts_.is_whole:
+        return value._facts_.reference
+    if isinstance(value, str):
+        return markers.read(value)
+    if isinstance(value, list | tuple):
+        return compiled.Array(tuple(_expression(item, markers) for item in value))
+    if isinstance(value, dict):
+        keys = to_data(dict.fromkeys(value))
+        return compiled.Object(
+            {k: _expression(v, markers) for k, v in zip(keys, value.values(), strict=True)}
+        )
+    data = to_data(value)
+    return _expression(data, markers) if isinstance(data, str | list | dict) else data
+
+
+def _check_blind_tests(trace: Trace) -> None:
+    """`is` and `isinstance` ask nothing of a symbol, so they are looked for in the code itself."""
+    instructions = [instruction for code in _codes(trace) for instruction in dis.get_instructions(code)]
+    tests_identity = any(one.opname == "IS_OP" or one.opname.endswith("_NONE") for one in instructions)
+    tests_class = any(map(_tests_class, instructions))
+    for facts in trace.symbols.made:
+        if tests_identity and _may_be_singleton(facts):
+            facts.refuse("use `is` while it also uses")
+        if tests_class and not annotations.is_text(facts.annotation):
+            facts.refuse("test types while it also uses")
+
+
+def _tests_class(instruction: dis.Instruction) -> bool:
+    is_builtin = instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("isinstance", "type")
+    return is_builtin or instruction.opname in ("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE")
+
+
+def _may_be_singleton(facts: Facts) -> bool:
+    return any(
+        one in (NoneType, bool) or annotations.is_enum(one) or annotations.is_unknown(one)
+        for one in annotations.alternatives(facts.annotation)
+    )
+
+
+def _codes(trace: Trace) -> list[CodeType]:
+    """The code of the program, of its sub-programs, and of the functions in their modules that they name."""
+    functions: list[Callable[..., Any]] = [inspect.unwrap(body) for body in trace.bodies]
+    codes: list[CodeType] = []
+    for function in functions:
+        if not inspect.isfunction(function):
+            continue
+        codes += (own := list(_nested(function.__code__)))
+        for name in {name for code in own for name in code.co_names}:
+            helper = function.__globals__.get(name)
+            if (
+                inspect.isfunction(helper)
+                and helper.__globals__ is function.__globals__
+                and helper not in functions
+            ):
+                functions.append(helper)
+    return codes
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

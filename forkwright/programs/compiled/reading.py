@@ -1,0 +1,120 @@
+"""Opening a compiled program, and checking all of it before any of it runs."""
+
+from collections import ChainMap
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from forkwright.programs.compiled.replay import part_of
+from forkwright.programs.compiled.values import Completer
+from forkwright.protocol import compiled
+from forkwright.protocol.errors import InputError
+
+MAX_OPERATIONS = 10_000
+MAX_BRANCHES = 1024
+MAX_DEPTH = 32
+"""Of forks within forks."""
+
+_Made = ChainMap[tuple[str, str | int], int]
+"""The states, with their depths, and the values that a step may use."""
+
+
+def read_compiled(data: Any, max_fan_out: int) -> compiled.Compiled:
+    if not isinstance(data, dict) or "version" not in data:
+        raise InputError("The program must be what program.compile() returned: an object with a version")
+    if data["version"] != compiled.VERSION:
+        raise InputError(
+            f"The program has version {data['version']!r:.20}, and this server reads version {compiled.VERSION}"
+        )
+    try:
+        program = msgspec.convert(data, compiled.Compiled)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Bad compiled program: {error!s:.300}") from None
+    names, required = program.arguments.get("properties"), program.arguments.get("required")
+    if not (isinstance(names, dict) and isinstance(required, list) and all(type(n) is str for n in required)):
+        raise InputError("Bad compiled program: the schema of its arguments needs properties and required")
+    made = _Made({("state", 0): 0, **{("value", name): 0 for name in names}})
+    _Checker(max_fan_out).check(program.operations, made)
+    _use_values(program.result, made)
+    return program
+
+
+class _Checker:
+    def __init__(self, max_fan_out: int) -> None:
+        self._max_fan_out = max_fan_out
+        self._operations = 0
+        self._branches = 0
+        self._ever_made: set[tuple[str, int]] = {("state", 0)}
+
+    def check(self, steps: tuple[compiled.Step, ...], made: _Made) -> None:
+        self._operations += len(steps)
+        _limit(self._operations, MAX_OPERATIONS, "operations")
+        for step in steps:
+            if isinstance(step, compiled.Together):
+                self._check_lanes(step, made)
+            else:
+                self._check_step(step, made)
+
+    def _check_lanes(self, step: compiled.Together, made: _Made) -> None:
+        _limit(len(step.lanes), self._max_fan_out, "sub-programs in one map")
+        self._operations += len(step.lanes)
+        views = [made.new_child() for _ in step.lanes]
+        for lane, view in zip(step.lanes, views, strict=True):
+            self.check(lane, view)
+        for view in views:
+            made.update(view.maps[0])
+
+    def _check_step(self, step: compiled.StateStep, made: _Made) -> None:
+        depth = _use(made, "state", step.state)
+        _use_values(step, made)
+        match step:
+            case compiled.Fork(branches=branches):
+                self._branches += len(branches)
+                _limit(len(branches), self._max_fan_out, "branches in one fork")
+                _limit(self._branches, MAX_BRANCHES, "branches")
+                _limit(depth + 1, MAX_DEPTH, "levels of forks")
+                for branch in branches:
+                    self._make(made, "state", branch, depth + 1)
+            case compiled.Enter(inner=inner):
+                self._make(made, "state", inner, depth)
+            case compiled.Read(value=value):
+                self._make(made, "value", value)
+            case compiled.Adopt(branch=branch):
+                _use(made, "state", branch)
+            case compiled.Gen():
+                part_of(step, Completer())
+
+    def _make(self, made: _Made, kind: str, number: int, depth: int = 0) -> None:
+        if (kind, number) in self._ever_made:
+            raise InputError(f"Bad compiled program: {kind} {number} is made twice")
+        self._ever_made.add((kind, number))
+        made[kind, number] = depth
+
+
+def _limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise InputError(f"A compiled program may have {most} {what}, and this one has more")
+
+
+def _use(made: _Made, kind: str, name: str | int) -> int:
+    if (kind, name) not in made:
+        raise InputError(f"Bad compiled program: {kind} {name!r:.60} is used before it is made")
+    return made[kind, name]
+
+
+def _use_values(node: object, made: _Made) -> None:
+    for reference in _references(node):
+        _use(made, "value", reference.source)
+
+
+def _references(node: object) -> Iterator[compiled.Reference]:
+    if isinstance(node, compiled.Reference):
+        yield node
+    elif isinstance(node, compiled.Object):
+        yield from _references(tuple(node.fields.values()))
+    elif isinstance(node, msgspec.Struct):
+        yield from _references(msgspec.structs.astuple(node))
+    elif isinstance(node, tuple):
+        for child in node:
+            yield from _references(child)

@@ -1,0 +1,96 @@
+"""Running a compiled program: each step is done again to a real `State`, as Python did it to a traced one."""
+
+import asyncio
+import json
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from forkwright.programs import parts
+from forkwright.programs.compiled.values import Completer, Values
+from forkwright.programs.program import program
+from forkwright.programs.shapes import Shape
+from forkwright.programs.state import State
+from forkwright.protocol import compiled
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.sampling import Sampling
+
+_STEPS_BETWEEN_PAUSES = 256
+
+
+@program
+async def replay(s: State, source: compiled.Compiled, arguments: dict[str, Any]) -> Any:
+    """`source` has passed `read_compiled`, and `arguments` are complete and fit its schema."""
+    values = Values(arguments)
+    await _Replay(s, values).perform(source.operations)
+    return values.of(source.result)
+
+
+def part_of(step: compiled.Gen, completer: Completer) -> parts.Part:
+    gen = parts.gen(
+        step.name,
+        schema=step.schema,
+        regex=step.regex,
+        grammar=step.grammar,
+        on_budget=step.on_budget,
+        reasoning_tokens=step.reasoning_tokens,
+    )
+    assert isinstance(gen, parts.Gen)
+    gen = replace(gen, sampling=Sampling.of(step.sampling))
+    if not (step.typed and gen.shape):
+        return gen
+    shape = Shape(gen.shape.schema, validate=lambda text: completer.complete(json.loads(text), step.schema))
+    return replace(gen, shape=shape)
+
+
+class _Replay:
+    def __init__(self, trunk: State, values: Values) -> None:
+        self._states = {0: trunk}
+        self._turns: dict[int, AbstractContextManager[None]] = {}
+        self._values = values
+        self._completer = Completer()
+
+    async def perform(self, steps: tuple[compiled.Step, ...]) -> None:
+        for index, step in enumerate(steps, 1):
+            if isinstance(step, compiled.Together):
+                await self._together(step)
+            elif isinstance(step, compiled.Read):
+                self._values.known[step.value] = await self._states[step.state].get(step.name)
+            else:
+                self._apply(step, self._states[step.state])
+            if index % _STEPS_BETWEEN_PAUSES == 0:  # Other requests share this loop.
+                await asyncio.sleep(0)
+
+    async def _together(self, step: compiled.Together) -> None:
+        for failure in await asyncio.gather(*map(self.perform, step.lanes), return_exceptions=True):
+            if failure:
+                raise failure
+
+    def _apply(self, step: compiled.StateStep, state: State) -> None:
+        match step:
+            case compiled.Append(text=text):
+                state += self._values.text(text)
+            case compiled.Gen():
+                state += part_of(step, self._completer)
+            case compiled.Select(options=options):
+                state += parts.select(step.name, map(self._values.text, options), terminator=step.terminator)
+            case compiled.Begin() | compiled.End():
+                self._turn(step, state)
+            case compiled.Fork(branches=branches):
+                self._states.update(zip(branches, state.fork(len(branches)), strict=True))
+            case compiled.Enter(inner=inner):
+                self._states[inner] = State(state._line)
+            case compiled.Adopt(branch=branch):
+                state.adopt(self._states[branch])
+            case compiled.Close():
+                state.close()
+
+    def _turn(self, step: compiled.Begin | compiled.End, state: State) -> None:
+        if isinstance(step, compiled.Begin):
+            turn = {"system": state.system, "user": state.user, "assistant": state.assistant}[step.role]()
+            turn.__enter__()
+            self._turns[step.state] = turn
+        elif step.state in self._turns:
+            self._turns.pop(step.state).__exit__(None, None, None)
+        else:
+            raise InputError(f"Bad compiled program: state {step.state} ends a turn that it has not begun")

@@ -1,0 +1,216 @@
+"""A `State` that writes down what is done to it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import Any, Literal, NoReturn, Self, TypeVar
+
+import msgspec
+
+from forkwright.programs import parts
+from forkwright.programs.compiled import annotations
+from forkwright.programs.compiled.markers import Markers
+from forkwright.programs.compiled.symbols import Symbol, Symbols
+from forkwright.programs.forks import Forks
+from forkwright.programs.program import Call, checked
+from forkwright.programs.shapes import Shape
+from forkwright.programs.state import State
+from forkwright.protocol import compiled
+from forkwright.protocol import operations as ops
+from forkwright.protocol.errors import InputError, UnknownVariableError
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Trace:
+    def __init__(self, markers: Markers) -> None:
+        self.symbols = Symbols(markers)
+        self.steps: list[compiled.Step] = []
+        self.bodies: set[Callable[..., Any]] = set()
+        self.states = count(1)
+        self.values = count()
+        self.in_turn: set[int] = set()
+        """The contexts that have a turn open."""
+
+    @contextmanager
+    def lane(self) -> Iterator[list[compiled.Step]]:
+        outer, self.steps = self.steps, []
+        try:
+            yield self.steps
+        finally:
+            self.steps = outer
+
+    def check_type(self, label: str, annotation: Any) -> None:
+        if annotations.runs_code(annotation):
+            self.symbols.refuse(f"The type of {label} runs Python of its own, such as a validator")
+
+
+class TracedState(State):
+    def __init__(self, trace: Trace, number: int, context: int, types: dict[str, Any]) -> None:
+        self._trace = trace
+        self._number = number
+        self._context_number = context
+        self._types = types
+
+    def __iadd__(self, part: parts.Part | str) -> Self:
+        match part:
+            case str():
+                self._record(compiled.Append, self._trace.symbols.markers.read(part))
+            case parts.Parts():
+                for inner in part.parts:
+                    self += inner
+            case parts.Turn() if part.role != "tool" and not part.tools:
+                with self._turn(part.role):
+                    self += parts.Parts(part.parts)
+            case parts.Gen():
+                self._generate(part)
+            case parts.Select():
+                options = tuple(map(self._trace.symbols.markers.read, part.options))
+                self._record(compiled.Select, options, part.name, part.terminator)
+                self._declare(part.name, str)
+            case parts.Part():
+                self._trace.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
+            case _:
+                raise InputError(f"A state takes text, a role or a model call, not {part!r:.60}")
+        return self
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._types:
+            raise UnknownVariableError(f"No variable is named {name!r}")
+        self._record(compiled.Read, name, number := next(self._trace.values))
+        return self._trace.symbols.make(f"s[{name!r}]", compiled.Reference(number), self._types[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._types
+
+    async def get(self, name: str) -> Any:
+        return self[name]
+
+    def _inspect(self, *name: object, **named: object) -> NoReturn:
+        self._trace.symbols.refuse("A compiled program cannot read s.details, s.text or s.messages")
+
+    details = adetails = text = atext = messages = amessages = _inspect
+
+    def system(self) -> AbstractContextManager[None]:
+        return self._turn("system")
+
+    def user(self) -> AbstractContextManager[None]:
+        return self._turn("user")
+
+    def assistant(self) -> AbstractContextManager[None]:
+        return self._turn("assistant")
+
+    def call(self, call: Call[T]) -> T:
+        self._trace.bodies.add(checked(call)._body)
+        self._record(compiled.Enter, inner := next(self._trace.states))
+        return call._run(TracedState(self._trace, inner, self._context_number, {}))
+
+    async def acall(self, call: Call[T]) -> T:
+        return self.call(call)
+
+    def fork(self, count: int) -> Forks:
+        if isinstance(count, Symbol):
+            count._facts_.refuse("fork by")
+        if not isinstance(count, int) or not 0 <= count <= ops.MAX_FORK_WIDTH:
+            raise InputError(f"A fork may have up to {ops.MAX_FORK_WIDTH} branches, not {count!r}")
+        self._record(compiled.Fork, numbers := tuple(next(self._trace.states) for _ in range(count)))
+        branches: list[State] = [TracedState(self._trace, n, n, dict(self._types)) for n in numbers]
+        return TracedForks(self._trace, branches)
+
+    def adopt(self, branch: State) -> None:
+        if not isinstance(branch, TracedState):
+            raise InputError(f"A state can adopt only a branch of its own program, not {branch!r:.60}")
+        self._record(compiled.Adopt, branch._number)
+        self._types |= branch._types
+
+    def close(self) -> None:
+        self._record(compiled.Close)
+
+    def _record(self, step: Callable[..., compiled.Step], *fields: object, **named: object) -> None:
+        self._trace.steps.append(step(self._number, *fields, **named))
+
+    def _declare(self, name: str | None, annotation: Any) -> None:
+        if name is not None:
+            self._types[name] = annotation
+
+    @contextmanager
+    def _turn(self, role: Literal["system", "user", "assistant"]) -> Iterator[None]:
+        if self._context_number in self._trace.in_turn:
+            raise InputError(f"A {role} turn cannot begin inside another turn")
+        self._trace.in_turn.add(self._context_number)
+        self._record(compiled.Begin, role)
+        try:
+            yield
+        finally:
+            self._trace.in_turn.remove(self._context_number)
+            self._record(compiled.End)
+
+    def _generate(self, gen: parts.Gen) -> None:
+        fields: dict[str, Any] = {"on_budget": gen.on_budget}
+        if gen.reply:
+            fields["reasoning_tokens"] = gen.reply.reasoning_tokens
+        match gen.constraint:
+            case ops.Regex(pattern=pattern):
+                fields["regex"] = pattern
+            case ops.Ebnf(text=text):
+                fields["grammar"] = text
+        annotation = _annotation(gen.shape)
+        if gen.shape and annotation is annotations.Json:
+            fields["schema"] = gen.shape.schema
+        elif gen.shape:
+            self._trace.check_type(f"s[{gen.name!r}]", annotation)
+            fields |= {"schema": annotations.schema_with_defaults(gen.shape), "typed": True}
+        self._record(compiled.Gen, gen.name, msgspec.to_builtins(gen.sampling), **fields)
+        self._declare(gen.name, annotation)
+
+
+def _annotation(shape: Shape | None) -> Any:
+    if shape is None:
+        return str
+    return annotations.Json if shape.annotation is Any else shape.annotation
+
+
+class TracedForks(Forks):
+    def __init__(self, trace: Trace, branches: list[State]) -> None:
+        super().__init__(branches)
+        self._trace = trace
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._branches[index]
+        return TracedForks(self._trace, chosen) if isinstance(index, slice) else chosen
+
+    def join(self, name: str, *, return_errors: bool = False) -> list[Any]:
+        self._check_errors(return_errors)
+        return super().join(name)
+
+    async def ajoin(self, name: str, *, return_errors: bool = False) -> list[Any]:
+        return self.join(name, return_errors=return_errors)
+
+    def map(
+        self, program: Callable[[Item], Call[T]], items: Iterable[Item], *, return_errors: bool = False
+    ) -> list[T]:
+        self._check_errors(return_errors)
+        values, lanes = [], []
+        for branch, call in self._paired(program, items):
+            with self._trace.lane() as steps:
+                values.append(branch.call(call))
+            lanes.append(tuple(steps))
+        self._trace.steps.append(compiled.Together(tuple(lanes)))
+        return values
+
+    async def amap(
+        self, program: Callable[[Item], Call[T]], items: Iterable[Item], *, return_errors: bool = False
+    ) -> list[T]:
+        return self.map(program, items, return_errors=return_errors)
+
+    def _choose(self, test: object) -> NoReturn:
+        self._trace.symbols.refuse("A compiled program cannot use forks.first, whose test is Python")
+
+    first = afirst = _choose
+
+    def _check_errors(self, return_errors: bool) -> None:
+        if return_errors:
+            self._trace.symbols.refuse(
+                "A compiled program ends at its first failure, so it has no return_errors"
+            )

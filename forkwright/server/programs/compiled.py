@@ -1,0 +1,37 @@
+"""A compiled program and its arguments, both from a stranger, made into a call."""
+
+from typing import Any
+
+from forkwright.grammar.schema.document import Document
+from forkwright.grammar.schema.validation import Validator
+from forkwright.grammar.work import BackgroundWork, TooMuchWork
+from forkwright.programs.arguments import check_names
+from forkwright.programs.compiled.reading import read_compiled
+from forkwright.programs.compiled.replay import replay
+from forkwright.programs.compiled.values import Completer
+from forkwright.programs.program import Call
+from forkwright.protocol.compiled import Compiled
+from forkwright.protocol.errors import InputError
+
+_CHECKING_STEPS = 500_000
+
+
+def bind_compiled(data: object, arguments: Any, max_fan_out: int) -> Call[Any]:
+    program = read_compiled(data, max_fan_out)
+    check_names(program.name[:80], arguments, program.arguments)
+    try:
+        _validate(program, arguments)
+    except (TooMuchWork, RecursionError) as error:
+        raise InputError(f"The arguments cannot be checked against their schema: {error}") from None
+    return replay(program, Completer().complete(arguments, program.arguments))
+
+
+def _validate(program: Compiled, arguments: dict[str, Any]) -> None:
+    """By the grammars' validator, which fetches nothing and bounds its work, since the schema is input too."""
+    work = BackgroundWork(_CHECKING_STEPS)
+    document = Document(program.arguments, work)
+    validator = Validator(document)
+    schemas = document.root.get("properties", {}) if isinstance(document.root, dict) else {}
+    for name, value in arguments.items():
+        if complaint := validator.complaint(schemas.get(name, True), value, work):
+            raise InputError(f"Bad argument {name!r:.80} for {program.name:.80}: {complaint}")

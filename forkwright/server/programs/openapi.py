@@ -1,0 +1,93 @@
+"""The OpenAPI document of the program routes, with a path for each named program."""
+
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from forkwright.programs.arguments import hoisted
+from forkwright.protocol.events import Usage
+from forkwright.protocol.sampling import Sampling
+from forkwright.server.service import Service
+
+_Json = dict[str, Any]
+
+_HOME = "#/components/schemas/"
+_TEXT = {"type": "string"}
+_OPTIONS = {
+    "stream": {"type": "boolean", "default": False, "description": "Answer with server-sent events."},
+    "timeout": {"type": "number", "exclusiveMinimum": 0, "description": "In seconds."},
+    "stop": {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]},
+    "adapter": _TEXT,
+    "cache_salt": _TEXT,
+    "priority": {"type": "integer"},
+}
+
+
+def document(service: Service) -> _Json:
+    schemas: _Json = {}
+    shared = _Shared(schemas)
+    paths: _Json = {
+        f"/v1/programs/{name}": {
+            "post": shared.operation(
+                name,
+                interface.description,
+                {"args": hoisted(interface.arguments_schema, schemas, _HOME)},
+                ["args"] if interface.arguments_schema["required"] else [],
+                hoisted(interface.result_schema, schemas, _HOME),
+            )
+        }
+        for name, interface in service.programs.items()
+    }
+    inputs = {"program": {"type": "object"}, "args": {"type": "object"}}
+    paths["/v1/programs"] = {
+        "get": {
+            "operationId": "programs.list",
+            "responses": {"200": {"description": "The programs, with their schemas.", **_body({})}},
+        },
+        "post": shared.operation(
+            "programs.run", "Run what `program.compile()` made.", inputs, ["program"], {}
+        ),
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"Programs on {service.model}", "version": version("forkwright")},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}] if service.api_key else [],
+    }
+
+
+class _Shared:
+    """What every program's operation has in common."""
+
+    def __init__(self, schemas: _Json) -> None:
+        self._usage = hoisted(msgspec.json.schema(Usage), schemas, _HOME)
+        self._options = msgspec.json.schema(Sampling)["$defs"]["Sampling"]["properties"] | _OPTIONS
+
+    def operation(
+        self, name: str, description: str, inputs: _Json, required: list[str], result: _Json
+    ) -> _Json:
+        request = {"type": "object", "properties": inputs | self._options, "required": required}
+        answer = _body(_record(value=result, variables={"type": "object"}, usage=self._usage))
+        answer["content"]["text/event-stream"] = {"schema": _TEXT}
+        return {
+            "operationId": name,
+            "description": description,
+            "requestBody": {"required": bool(required), **_body(request)},
+            "responses": {
+                "200": {"description": "The result, or with `stream` the events that end in it.", **answer},
+                "default": {
+                    "description": "An error.",
+                    **_body(_record(error=_record(message=_TEXT, type=_TEXT))),
+                },
+            },
+        }
+
+
+def _record(**properties: _Json) -> _Json:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _body(schema: _Json) -> _Json:
+    return {"content": {"application/json": {"schema": schema}}}
