@@ -32,10 +32,7 @@ class Settings:
     def of(cls, arguments: Mapping[str, Any], stream: bool = False) -> "Settings":
         sampling = {"logprobs": True, **arguments}
         timeout = sampling.pop("timeout", None)
-        if timeout is not None and not (
-            isinstance(timeout, int | float) and 0 < timeout < threading.TIMEOUT_MAX
-        ):
-            raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        check_seconds("timeout", timeout)
         given = {name: sampling.pop(name) for name in _SESSION_ARGUMENTS if name in sampling}
         try:
             session = msgspec.convert(given, SessionOptions)
@@ -45,3 +42,8 @@ class Settings:
 
     def at(self, index: int) -> "Settings":
         return Settings(msgspec.structs.replace(self.session, index=index), self.timeout)
+
+
+def check_seconds(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 < value < threading.TIMEOUT_MAX):
+        raise InputError(f"{name} must be a positive number of seconds, not {value!r}")

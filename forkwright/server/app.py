@@ -9,8 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.errors import Error
-from forkwright.server import openai
-from forkwright.server import programs, states
+from forkwright.server import openai, programs, states
 from forkwright.server.admission import Admission
 from forkwright.server.doorway import Doorway
 from forkwright.server.health import Health

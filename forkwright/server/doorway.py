@@ -1,4 +1,4 @@
-"""What every request passes before it reaches a route: the API key, the size limit, and a watch on its client."""
+"""What every request passes on its way to a route: the API key, the size limit, a watch on its client."""
 
 import asyncio
 import secrets
@@ -24,7 +24,8 @@ class Doorway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         headers, upload = Headers(scope=scope), _Upload(receive)
         with suppress(ClientDisconnect):
             try:
@@ -33,8 +34,9 @@ class Doorway:
                 self._check_size(int(headers.get("content-length", 0)))
                 body = await self._read(upload)
             except Error as error:
-                return await _refuse(error, upload, send)
-            await self._serve_while_connected(scope, body, receive, send)
+                await _refuse(error, upload, send)
+            else:
+                await self._serve_while_connected(scope, body, receive, send)
 
     def _check_key(self, authorization: str) -> None:
         scheme, _, given = authorization.encode("latin-1").partition(b" ")

@@ -48,7 +48,7 @@ def _body(failure: Failure, status: int, code: str | None) -> dict[str, Any]:
             "message": failure.message,
             "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
             "param": failure.attributes.get("param"),
-            "code": code,
+            "code": failure.attributes.get("code", code),
             "kind": failure.kind,
             "attributes": failure.attributes,
         }

@@ -1,0 +1,128 @@
+"""`/v1/chat/completions`."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+from starlette.requests import Request
+from starlette.responses import Response
+
+from forkwright.protocol.events import Delta, Details
+from forkwright.protocol.operations import Generate
+from forkwright.protocol.sampling import Sampling
+from forkwright.protocol.tools import CallDelta, ToolCall
+from forkwright.server.errors import bad_parameter
+from forkwright.server.openai.choices import Json, Order, answer, check_fan_out
+from forkwright.server.openai.constraints import constraint_of
+from forkwright.server.openai.conversation import Conversation
+from forkwright.server.openai.logprobs import chat_logprobs
+from forkwright.server.openai.parameters import UNSUPPORTED, Body, Shared, parse, read_body, sampling_of
+from forkwright.server.service import Service, service_of
+
+EFFORT_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": 32768}
+
+_UNSUPPORTED = UNSUPPORTED | {"add_special_tokens": (False,), "echo": (False,)}
+
+
+class TemplateArguments(msgspec.Struct, forbid_unknown_fields=True):
+    enable_thinking: bool | None = None
+
+
+class Thinking(msgspec.Struct):
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    chat_template_kwargs: TemplateArguments = msgspec.field(default_factory=TemplateArguments)
+
+    @property
+    def tokens(self) -> int | None:
+        is_enabled = self.chat_template_kwargs.enable_thinking
+        if is_enabled is False:
+            return 0
+        if self.thinking_token_budget is not None:
+            return self.thinking_token_budget
+        effort = self.reasoning_effort or ("high" if is_enabled else None)
+        return EFFORT_TOKENS[effort] if effort else None
+
+
+async def chat_completions(request: Request) -> Response:
+    service, body = service_of(request), await read_body(request, _UNSUPPORTED)
+    conversation, shared, sampling = parse(body, Conversation), parse(body, Shared), _sampling(body)
+    check_fan_out(service, 1, shared.n)
+    reply = conversation.reply_form(parse(body, Thinking).tokens)
+    if not conversation.continue_final_message and body.get("add_generation_prompt") is False:
+        raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
+    generate = Generate(
+        0, 0, sampling, constraint_of(body), "cut", None if conversation.continue_final_message else reply
+    )
+    return await answer(service, Order([conversation.edits()], generate, shared), _Format(service, sampling))
+
+
+def _sampling(body: Body) -> Sampling:
+    sampling = sampling_of(body)
+    if sampling.top_logprobs and not sampling.logprobs:
+        raise bad_parameter("top_logprobs", "needs logprobs to be true")
+    return sampling
+
+
+class _Format:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, service: Service, sampling: Sampling) -> None:
+        self._service = service
+        self._is_scored = bool(sampling.logprobs)
+        self._calls_begun: dict[int, int] = {}
+        """For each choice that has sent anything."""
+
+    def whole(self, index: int, details: Details) -> Json:
+        content = details.text or (None if details.tool_calls else "")
+        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(details)}
+        if details.tool_calls:
+            message["tool_calls"] = [_call(call) for call in details.tool_calls]
+        logprobs = self._logprobs(details)
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": details.finish_reason,
+        }
+
+    def piece(self, index: int, delta: Delta) -> Json | None:
+        if not (delta.text or delta.reasoning or delta.tool_calls or self._is_scored):
+            return None
+        news = self._opening(index) | _reasoning(delta)
+        if delta.text:
+            news["content"] = delta.text
+        if delta.tool_calls:
+            news["tool_calls"] = [self._call_piece(index, call) for call in delta.tool_calls]
+        return {"index": index, "delta": news, "logprobs": self._logprobs(delta), "finish_reason": None}
+
+    def last_piece(self, index: int, details: Details) -> Json:
+        news = self._opening(index) | ({} if details.text or details.tool_calls else {"content": ""})
+        return {"index": index, "delta": news, "logprobs": None, "finish_reason": details.finish_reason}
+
+    def _opening(self, index: int) -> Json:
+        if index in self._calls_begun:
+            return {}
+        self._calls_begun[index] = 0
+        return {"role": "assistant"}
+
+    def _call_piece(self, index: int, call: CallDelta) -> Json:
+        """Clients join every string that is repeated, so the id and the name go once."""
+        if call.index < self._calls_begun[index]:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._calls_begun[index] = call.index + 1
+        return {"index": call.index, **_call(call)}
+
+    def _logprobs(self, output: Details | Delta) -> Json | None:
+        return chat_logprobs(self._service.spellings, output) if self._is_scored else None
+
+
+def _call(call: ToolCall | CallDelta) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _reasoning(output: Details | Delta) -> Json:
+    """Under both of the names that clients look for."""
+    return dict.fromkeys(("reasoning", "reasoning_content"), output.reasoning) if output.reasoning else {}

@@ -1,0 +1,98 @@
+"""`/v1/completions`."""
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from forkwright.protocol.events import Delta, Details
+from forkwright.protocol.operations import Append, AppendTokens, Edit, Generate
+from forkwright.protocol.sampling import Sampling
+from forkwright.server.openai.choices import Json, Order, answer, check_fan_out
+from forkwright.server.openai.constraints import constraint_of
+from forkwright.server.openai.exchange import token_ids_of
+from forkwright.server.openai.logprobs import Columns
+from forkwright.server.openai.parameters import UNSUPPORTED, Body, Shared, parse, read_body, sampling_of
+from forkwright.server.service import Service, service_of
+
+DEFAULT_MAX_TOKENS = 16
+"""OpenAI's. A constrained value gets the room that it needs instead."""
+
+Prompt = str | tuple[int, ...]
+
+_UNSUPPORTED = UNSUPPORTED | {"add_special_tokens": (True,), "messages": (), "tools": ([],)}
+
+
+class Completion(msgspec.Struct):
+    prompt: str | Annotated[list[Any], Meta(min_length=1)]
+    echo: bool = False
+
+    def prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if isinstance(self.prompt[0], int):
+            return [parse(self.prompt, tuple[int, ...], "prompt")]
+        return parse(self.prompt, list[Prompt], "prompt")
+
+
+async def completions(request: Request) -> Response:
+    service, body = service_of(request), await read_body(request, _UNSUPPORTED)
+    completion, shared, constraint = parse(body, Completion), parse(body, Shared), constraint_of(body)
+    prompts = completion.prompts()
+    check_fan_out(service, len(prompts), shared.n)
+    sampling = _sampling(body, completion.echo, is_free=constraint is None)
+    edits = [[await _edit(service, prompt, bool(sampling.logprobs))] for prompt in prompts]
+    order = Order(edits, Generate(0, 0, sampling, constraint, on_budget="cut"), shared)
+    echoes = [prompt if completion.echo else "" for prompt in prompts for _ in range(shared.n)]
+    return await answer(service, order, _Format(service, sampling, echoes))
+
+
+def _sampling(body: Body, echo: bool, is_free: bool) -> Sampling:
+    sampling = sampling_of(body)
+    if sampling.max_tokens is None and is_free:
+        sampling = replace(sampling, max_tokens=max(DEFAULT_MAX_TOKENS, sampling.min_tokens or 0))
+    if sampling.logprobs and echo:
+        sampling = replace(sampling, prompt_logprobs=sampling.top_logprobs or 0)
+    return sampling
+
+
+async def _edit(service: Service, prompt: Prompt, is_scored: bool) -> Edit:
+    """Scores must be of what follows the prompt as it was given, so it goes as ids, which are not healed."""
+    if not isinstance(prompt, str):
+        return AppendTokens(0, prompt)
+    text = Append(0, prompt, raw=True)
+    return AppendTokens(0, tuple(await token_ids_of(service.backend, [text]))) if is_scored else text
+
+
+class _Format:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, sampling: Sampling, echoes: list[Prompt]) -> None:
+        self._service = service
+        self._echoes = dict(enumerate(echoes))
+        self._columns = defaultdict[int, Columns](lambda: Columns(service)) if sampling.logprobs else None
+        self._scores_prompt = sampling.prompt_logprobs is not None
+
+    def whole(self, index: int, details: Details) -> Json:
+        return self._choice(index, details) | {"finish_reason": details.finish_reason}
+
+    def piece(self, index: int, delta: Delta) -> Json | None:
+        # The prompt's scores lead the choice, but come only with its end.
+        if self._scores_prompt or not (delta.text or self._columns is not None):
+            return None
+        return self._choice(index, delta)
+
+    def last_piece(self, index: int, details: Details) -> Json:
+        rest = details if self._scores_prompt else Delta(index, "")
+        return self._choice(index, rest) | {"finish_reason": details.finish_reason}
+
+    def _choice(self, index: int, output: Details | Delta) -> Json:
+        prompt = self._echoes.pop(index, "")
+        echo = prompt if isinstance(prompt, str) else self._service.text_of(prompt)
+        logprobs = None if self._columns is None else self._columns[index].of(output, echo)
+        return {"index": index, "text": echo + output.text, "logprobs": logprobs, "finish_reason": None}

@@ -1,0 +1,127 @@
+"""A chat request's messages and tools, as operations."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from forkwright.protocol.operations import AddMessage, Append, BeginTurn, DeclareTools, Edit
+from forkwright.protocol.tools import MAX_TOOLS, ReplyForm, ToolCall, ToolSpec
+from forkwright.server.errors import bad_parameter
+
+MAX_MESSAGES = 4096
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Part(msgspec.Struct):
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+class Invocation(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(msgspec.Struct):
+    function: Invocation
+    id: str = ""
+
+    def call(self) -> ToolCall:
+        arguments = self.function.arguments
+        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments or {}).decode()
+        return ToolCall(self.id, self.function.name, text)
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    refusal: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text or part.refusal for part in self.content)
+        return self.content or self.refusal or ""
+
+    def operation(self) -> AddMessage:
+        role = "system" if self.role == "developer" else self.role
+        calls = tuple(past.call() for past in self.tool_calls or ())
+        return AddMessage(
+            0, role, self.text, calls, self.tool_call_id, self.reasoning or self.reasoning_content
+        )
+
+
+class Function(msgspec.Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(msgspec.Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class NamedChoice(msgspec.Struct, tag="function"):
+    function: Function
+
+
+class Allowance(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedChoice(msgspec.Struct, tag="allowed_tools"):
+    allowed_tools: Allowance
+
+
+class Conversation(msgspec.Struct):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["auto", "required", "none"] | NamedChoice | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+
+    def edits(self) -> list[Edit]:
+        tools, last = self._declared_tools(), self.messages[-1]
+        edits: list[Edit] = [DeclareTools(0, tools)] if tools else []
+        edits += [message.operation() for message in self.messages]
+        if self.continue_final_message:
+            if last.role != "assistant" or last.tool_calls or (tools and self.tool_choice != "none"):
+                raise bad_parameter(
+                    "continue_final_message", "needs an assistant's text last, and no tool use"
+                )
+            edits[-1:] = BeginTurn(0, "assistant"), Append(0, last.text)
+        return edits
+
+    def reply_form(self, reasoning_tokens: int | None) -> ReplyForm:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, NamedChoice):
+            return ReplyForm("required", choice.function.name, False, reasoning_tokens)
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
+        return ReplyForm(mode, None, parallel, reasoning_tokens)
+
+    def _declared_tools(self) -> tuple[ToolSpec, ...]:
+        specs = [
+            ToolSpec(each.name, each.description or "", each.parameters or NO_PARAMETERS)
+            for each in (tool.function for tool in self.tools)
+        ]
+        choice = self.tool_choice
+        if isinstance(choice, NamedChoice):
+            self._check_offered({choice.function.name})
+        elif isinstance(choice, AllowedChoice):
+            self._check_offered(allowed := {tool.function.name for tool in choice.allowed_tools.tools})
+            specs = [spec for spec in specs if spec.name in allowed]
+        if not specs and self.reply_form(None).tool_choice == "required":
+            raise bad_parameter("tool_choice", "requires a call, but there are no tools")
+        return tuple(specs)
+
+    def _check_offered(self, names: set[str]) -> None:
+        if strangers := names - {tool.function.name for tool in self.tools}:
+            raise bad_parameter("tool_choice", f"names {min(strangers)!r}, which is not among the tools")

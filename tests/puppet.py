@@ -1,0 +1,77 @@
+"""A runtime whose model says what a test tells it to, as far as the masks let it.
+
+Everything else is real: the tokenizer, the template, the grammars and the engine. Small real models cannot
+be relied on to reason, or to call the tool that a test needs called.
+"""
+
+import os
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import forkwright as fw
+from forkwright.grammar.masks import allows, first_token
+from forkwright.protocol.step import PAGE_TOKENS, Answer
+
+
+@dataclass
+class Puppet:
+    tokenizer: object
+    turn_opening: str
+    """What the template writes just before the model's own words."""
+    lines: list = field(default_factory=list)
+    """What to say in each assistant turn of a conversation. The last is repeated."""
+    page_count: int = 4096
+    _slots: dict = field(default_factory=dict)
+
+    def forward(self, plan):
+        for source, target in plan.page_copies:
+            self._slots[target] = list(self._slots[source])
+        rows = []
+        for chunk in plan.chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                page = self._slots.setdefault(chunk.pages[position // PAGE_TOKENS], [0] * PAGE_TOKENS)
+                page[position % PAGE_TOKENS] = token
+                rows.append((chunk.pages, position))
+        self._rows = [rows[row] for row in plan.logit_rows]
+
+    def answer(self, questions):
+        return [
+            Answer(
+                self._choose(*row, question.draw.mask) if question.draw else -1,
+                targets=[0.0] * len(question.targets),
+            )
+            for row, question in zip(self._rows, questions, strict=True)
+        ]
+
+    def close(self):
+        pass
+
+    def _choose(self, pages, position, mask):
+        context = [token for page in pages for token in self._slots.get(page, ())][: position + 1]
+        _, *turns = self.tokenizer.decode(context).split(self.turn_opening)
+        line, said = self.lines[min(len(turns), len(self.lines)) - 1], turns[-1]
+        # Whatever the grammar has made it say, it goes on from the longest end of that which is in its line.
+        tail = next(said[start:] for start in range(len(said) + 1) if said[start:] in line)
+        rest = line[len(said) :] if line.startswith(said) else line[line.rindex(tail) + len(tail) :]
+        wishes = [
+            self.tokenizer.encode(rest[:end], add_special_tokens=False)[0] for end in range(len(rest), 0, -1)
+        ]
+        for token in [*wishes, self.tokenizer.eos_token_id]:
+            if mask is None or allows(mask, token):
+                return token
+        return first_token(mask)
+
+
+def puppet_runtime(tokenizer, folder, turn_opening, **options):
+    """The runtime has a `say` method, which sets the puppet's lines."""
+    tokenizer.save_pretrained(folder)
+    puppet = Puppet(tokenizer, turn_opening, page_count=options.get("kv_cache_tokens", 65536) // PAGE_TOKENS)
+    checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
+    with (
+        patch("forkwright.runtime.host.Checkpoint.open", return_value=checkpoint),
+        patch("forkwright.runtime.host.load_runner", return_value=puppet),
+    ):
+        runtime = fw.Runtime(folder, **options)
+    runtime.say = lambda *lines: setattr(puppet, "lines", lines)
+    return runtime
