@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -11,6 +12,7 @@ from forkwright.protocol.events import Delta, Details
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import CallDelta, ToolCall
+from forkwright.runtime.rules import FREE_TEXT_TOKENS
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.choices import Json, Order, answer, check_fan_out
 from forkwright.server.openai.constraints import constraint_of
@@ -33,35 +35,39 @@ class Thinking(msgspec.Struct):
     thinking_token_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     chat_template_kwargs: TemplateArguments = msgspec.field(default_factory=TemplateArguments)
 
-    @property
-    def tokens(self) -> int | None:
+    def tokens(self, max_tokens: int | None) -> int | None:
+        """An effort takes at most half of `max_tokens`, so that there is room for an answer."""
         is_enabled = self.chat_template_kwargs.enable_thinking
         if is_enabled is False:
             return 0
         if self.thinking_token_budget is not None:
             return self.thinking_token_budget
-        effort = self.reasoning_effort or ("high" if is_enabled else None)
-        return EFFORT_TOKENS[effort] if effort else None
+        if not (effort := self.reasoning_effort or ("medium" if is_enabled else None)):
+            return None
+        return EFFORT_TOKENS[effort] if max_tokens is None else min(EFFORT_TOKENS[effort], max_tokens // 2)
 
 
 async def chat_completions(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
-    conversation, shared, sampling = parse(body, Conversation), parse(body, Shared), _sampling(body)
+    conversation, shared = parse(body, Conversation), parse(body, Shared)
     check_fan_out(service, 1, shared.n)
-    reply = conversation.reply_form(parse(body, Thinking).tokens)
-    if not conversation.continue_final_message and body.get("add_generation_prompt") is False:
-        raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
-    generate = Generate(
-        0, 0, sampling, constraint_of(body), "cut", None if conversation.continue_final_message else reply
-    )
-    return await answer(service, Order([conversation.edits()], generate, shared), _Format(service, sampling))
+    order = Order([conversation.edits()], _generate(body, conversation), shared)
+    return await answer(service, order, _Format(service, order.generate.sampling))
 
 
-def _sampling(body: Body) -> Sampling:
-    sampling = sampling_of(body)
+def _generate(body: Body, conversation: Conversation) -> Generate:
+    sampling, constraint = sampling_of(body), constraint_of(body)
     if sampling.top_logprobs and not sampling.logprobs:
         raise bad_parameter("top_logprobs", "needs logprobs to be true")
-    return sampling
+    if conversation.continue_final_message:
+        return Generate(0, 0, sampling, constraint, on_budget="cut")
+    if body.get("add_generation_prompt") is False:
+        raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
+    thought = parse(body, Thinking).tokens(sampling.max_tokens)
+    if thought and sampling.max_tokens is None and not constraint:
+        # Reasoning that was asked for comes on top of the usual budget.
+        sampling = replace(sampling, max_tokens=thought + max(FREE_TEXT_TOKENS, sampling.min_tokens or 0))
+    return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_form(thought))
 
 
 class _Format:

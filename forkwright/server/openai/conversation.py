@@ -108,20 +108,13 @@ class Conversation(msgspec.Struct):
         return ReplyForm(mode, None, parallel, reasoning_tokens)
 
     def _declared_tools(self) -> tuple[ToolSpec, ...]:
-        specs = [
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, AllowedChoice):
+            allowed = {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
+            if strangers := allowed - {each.name for each in functions}:
+                raise bad_parameter("tool_choice", f"names {min(strangers)!r}, which is not among the tools")
+            functions = [each for each in functions if each.name in allowed]
+        return tuple(
             ToolSpec(each.name, each.description or "", each.parameters or NO_PARAMETERS)
-            for each in (tool.function for tool in self.tools)
-        ]
-        choice = self.tool_choice
-        if isinstance(choice, NamedChoice):
-            self._check_offered({choice.function.name})
-        elif isinstance(choice, AllowedChoice):
-            self._check_offered(allowed := {tool.function.name for tool in choice.allowed_tools.tools})
-            specs = [spec for spec in specs if spec.name in allowed]
-        if not specs and self.reply_form(None).tool_choice == "required":
-            raise bad_parameter("tool_choice", "requires a call, but there are no tools")
-        return tuple(specs)
-
-    def _check_offered(self, names: set[str]) -> None:
-        if strangers := names - {tool.function.name for tool in self.tools}:
-            raise bad_parameter("tool_choice", f"names {min(strangers)!r}, which is not among the tools")
+            for each in functions
+        )
