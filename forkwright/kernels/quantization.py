@@ -11,6 +11,15 @@ from torch import Tensor
 
 GROUP = 32
 
+INT16_GROUP = 64
+
+INT16_ROW_LENGTH = 32760.0
+INT16_WEIGHT_LENGTH = 65400.0
+"""The greatest Euclidean lengths of a group of inputs, and of a group of weights, before rounding.
+
+No dot product exceeds the product of the lengths, so these keep every sum within an int32.
+"""
+
 _FITTING_ROUNDS = 3
 
 
@@ -19,8 +28,17 @@ class Groups:
     integers: Tensor
     """Outputs by inputs."""
     scales: Tensor
-    """Outputs by groups, in float16, as are the offsets."""
+    """Outputs by groups, in 16 bits, as are the offsets."""
     offsets: Tensor | None = None
+
+
+def quantize_int16(weight: Tensor) -> Groups:
+    """Scales are powers of two, so a bfloat16 weight stays exact unless it is far smaller than its group."""
+    groups = weight.float().unflatten(1, (-1, INT16_GROUP))
+    lengths, peaks = groups.norm(dim=-1, keepdim=True), groups.abs().amax(-1, keepdim=True)
+    least = torch.maximum(lengths / INT16_WEIGHT_LENGTH, peaks / INT16_ROW_LENGTH)
+    scales = least.clamp_(min=2.0**-60).log2_().ceil_().exp2_()
+    return Groups((groups / scales).round_().flatten(1).to(torch.int16), scales[..., 0].bfloat16())
 
 
 def quantize_int8(weight: Tensor) -> Groups:

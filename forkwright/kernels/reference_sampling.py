@@ -34,7 +34,7 @@ def _draw(logits: Scores, draw: Draw) -> int:
     scores = np.where(allowed, _adjust(logits, draw), -np.inf)
     if draw.temperature == 0:
         return int(scores.argmax())
-    weights = np.exp((scores - scores.max()) / draw.temperature)
+    weights = np.where(allowed, np.exp((scores - scores.max()) / draw.temperature), 0)
     weights[scores < _lowest_kept(scores, weights, draw)] = 0
     weights[weights < draw.min_p] = 0
     # Tokens race, each at the speed of its weight. This is the Gumbel-max trick without its outer logarithm.

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from forkwright.kernels.interface import Attention, CacheShape
 from forkwright.protocol.step import Chunk, StepPlan
-from tests.kernels.support import Bench, cpu, random, reference
+from tests.kernels.support import Bench, cpu, one_chunk, random, reference
 
 CACHE = CacheShape(layers=2, kv_heads=2, head_size=20)
 PLAIN = Attention(layer=1, heads=6, scale=0.4)
@@ -81,6 +81,20 @@ def test_a_tree_of_forks_in_stale_pages_is_identical_to_each_branch_alone(attent
         alone(single, trunk + limbs[leaf // 5] + chunk.tokens)[150:] for leaf, chunk in enumerate(leaves)
     ]
     assert torch.equal(together, torch.cat(apart))
+
+
+def test_sums_cannot_overflow_when_every_key_and_value_is_the_same():
+    cache, attention = CacheShape(1, 1, 64), Attention(0, 1, 0.125)
+    kernels = cpu(cache)
+    still = kernels.vector(torch.zeros(32))
+
+    def compute(rows):
+        return kernels.attend(
+            kernels.rotate_and_store(rows, kernels.rotation(still, 1), attention), attention
+        )
+
+    found = Bench(kernels, torch.ones(1, 192), compute)(one_chunk([0] * 200))
+    assert_close(found, torch.ones(200, 64), atol=1e-3, rtol=0)
 
 
 def test_a_later_token_that_is_not_a_number_spoils_only_what_follows_it():

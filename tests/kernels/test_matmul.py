@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from forkwright.kernels.cpu import host
 from forkwright.kernels.interface import Activation, Projection
-from forkwright.kernels.quantization import GROUP, quantize_int4, quantize_int8
+from forkwright.kernels.quantization import quantize_int4, quantize_int8, quantize_int16
 from tests.kernels.support import Bench, cpu, one_chunk, random, reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -11,7 +12,7 @@ FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.float32, "int8"), (torch
 
 
 def restored(groups):
-    weight = groups.integers.unflatten(1, (-1, GROUP)) * groups.scales[..., None].float()
+    weight = groups.integers.unflatten(1, (groups.scales.shape[1], -1)) * groups.scales[..., None].float()
     return (weight if groups.offsets is None else weight + groups.offsets[..., None]).flatten(1)
 
 
@@ -30,15 +31,30 @@ def test_any_shape_matches_the_reference(dtype, outputs, inputs):
     ours, theirs = (
         linear(kernels, rows, projection)(one_chunk(range(200))) for kernels in (cpu(), reference())
     )
-    assert_close(ours, theirs, atol=1e-3, rtol=1e-5)
+    assert_close(ours, theirs, atol=(5e-4 if dtype.itemsize == 2 else 2e-5) * inputs**0.5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_weights_are_widened_exactly(dtype):
+def test_without_pair_products_weights_are_widened_exactly(monkeypatch, dtype):
+    monkeypatch.setattr(host, "HAS_PAIR_PRODUCTS", False)
     weight = (random(40, 50) * 10.0 ** torch.arange(-7, 3).repeat(5)).to(dtype)
     assert torch.equal(
         linear(cpu(), torch.eye(50), Projection(weight))(one_chunk(range(50))), weight.float().T
     )
+
+
+def test_int16_keeps_nearly_all_bfloat16_weights_exactly():
+    weight = (random(64, 256) * 10.0 ** torch.arange(-4, 4).repeat(8)[:, None]).bfloat16()
+    assert (restored(quantize_int16(weight)) == weight).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("length", [1, 2, 4, 63, 64])
+def test_sums_cannot_overflow_even_when_rows_point_along_the_weights(length):
+    weight = torch.zeros(256, 64)
+    weight[:, :length] = torch.linspace(-2, 2, 256)[:, None]
+    weight = weight.half()
+    ours = linear(cpu(), weight.float(), Projection(weight))(one_chunk(range(256)))
+    assert_close(ours, weight.float() @ weight.float().T, atol=0, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), FORMATS)

@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from forkwright.kernels.cpu import attention as attention_kernel
-from forkwright.kernels.cpu import matmul, pages, rowwise, sampling
+from forkwright.kernels.cpu import host, matmul, pages, rowwise, sampling
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.program import Program, Recording, Work
 from forkwright.kernels.cpu.runner import CpuRunner, StepInputs, StepList
-from forkwright.kernels.cpu.tiles import QUANTIZED_BLOCK
 from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
 
 _ROW_GRAIN = 8
@@ -57,6 +56,7 @@ class CpuKernels:
         self._weights, self._activations = Arena(), Arena()
         self._spare: defaultdict[int, list[Grid]] = defaultdict(list)
         self._zeros: dict[int, Pointer] = {}
+        self._rounded: dict[tuple[int, int], Grid] = {}
         self._recording = Recording()
         self._inputs: StepInputs
         self._ranks = Pointer(np.zeros(options.step_tokens, np.int64))
@@ -83,7 +83,7 @@ class CpuKernels:
         self._inputs.token_count = table.outputs
         out = self._buffer(table.inputs, self._inputs.rows)
         job = rowwise.Embed(out.places.items, table.panels, out.grid)
-        self._recording.add(rowwise.embed, job, Work(out.places.count), rowwise.EMBED_SCRATCH_FLOATS)
+        self._recording.add(rowwise.embed, job, Work(out.places.count), table.layout.block_inputs * LANES)
         return out
 
     def rotation(self, frequencies: PaddedVector, scale: float) -> Buffer:
@@ -129,13 +129,15 @@ class CpuKernels:
             row_count=places.count,
             layer=layer,
             group=attention.heads // layer.kv_heads,
+            room=attention_kernel.room(attention.heads // layer.kv_heads),
             scale=float(attention.scale),
             window=attention.window or _NO_WINDOW,
             soft_cap=float(attention.soft_cap or 0),
             out=out.grid,
         )
+        work = Work(places.count, layer.kv_heads, grain=max(1, host.TILE_ROWS // job.group))
         scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
-        self._recording.add(attention_kernel.attend, job, Work(places.count, layer.kv_heads), scratch)
+        self._recording.add(attention_kernel.attend, job, work, scratch)
         return out
 
     def keep_logit_rows(self, rows: Buffer) -> Buffer:
@@ -168,7 +170,7 @@ class CpuKernels:
 
     def _pack(self, projection: Projection, quantize: str | None) -> PackedMatrix:
         weight = projection.weight
-        layout = LAYOUTS[quantize or str(weight.dtype).removeprefix("torch.")]
+        layout = LAYOUTS[quantize or _layout_name(weight.dtype)]
         bias = None if projection.bias is None else self.vector(projection.bias).start
         return PackedMatrix(
             matmul.pack(weight, layout, self._weights), layout, len(weight), weight.shape[1], bias
@@ -191,13 +193,16 @@ class CpuKernels:
 
     def _product(self, rows: Buffer, matrix: PackedMatrix, out: Buffer) -> matmul.Product:
         """The plainest product: all rows, no activation and no residual."""
+        grid, row_floats, block_floats = rows.grid, rows.grid.stride, BLOCK
         if matrix.layout.has_scales:
-            rows = self._quantize(rows, matrix.panels.blocks)
+            grid = self._round(rows, matrix)
+            row_floats, block_floats = matrix.layout.row_floats, grid.stride
         width = round_up(matrix.outputs, PANEL)
         zeros = self._zeros.setdefault(width, Pointer(np.zeros(width, np.float32)))
         return matmul.Product(
-            rows=rows.grid,
-            row_block=QUANTIZED_BLOCK if matrix.layout.has_scales else BLOCK,
+            rows=grid,
+            row_floats=row_floats,
+            block_floats=block_floats,
             row_counts=Grid(rows.places.count, 0),
             panels=matrix.panels,
             bias=matrix.bias or zeros,
@@ -206,14 +211,23 @@ class CpuKernels:
             out=out.grid,
         )
 
-    def _quantize(self, rows: Buffer, blocks: int) -> Buffer:
-        out = self._buffer(blocks * QUANTIZED_BLOCK, rows.places)
-        self._recording.add(rowwise.quantize, rowwise.Quantize(rows.grid, blocks, out.grid), _each_row(out))
-        return out
+    def _round(self, rows: Buffer, matrix: PackedMatrix) -> Grid:
+        layout, blocks = matrix.layout, matrix.panels.blocks
+        stride = round_up(self._options.step_tokens * layout.row_floats, BLOCK) + LANES
+        if (blocks, stride) not in self._rounded:
+            self._rounded[blocks, stride] = Grid(Pointer(self._activations.zeros(blocks * stride)), stride)
+        width = round_up(rows.width, BLOCK)
+        job = rowwise.Round(rows.grid, width, layout.block_inputs, self._rounded[blocks, stride])
+        self._recording.add(rowwise.round_rows, job, _each_row(rows))
+        return job.out
 
     def _multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
         work = Work(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
         self._recording.add(matmul.multiply, product, work, matmul.SCRATCH_FLOATS)
+
+
+def _layout_name(dtype: torch.dtype) -> str:
+    return "int16" if dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS else str(dtype).removeprefix("torch.")
 
 
 def _each_row(rows: Buffer) -> Work:

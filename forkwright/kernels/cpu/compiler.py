@@ -21,7 +21,7 @@ from forkwright.protocol import step
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Kernel = Callable[[Pointer, int, int, Pointer], None]
-"""`kernel(job, first, last, scratch)` does the units `first` to `last` of the work that `job[0]` describes."""
+"""`kernel(job, first, last, scratch)` does units `first` to `last` of the work that `job[0]` describes."""
 
 FLOATS = PointerType(types.float32)
 
@@ -36,12 +36,17 @@ def compiled(function: Function) -> Function:
     return cast(Function, numba.njit(**inner, **_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """Like `compiled`, for a function with one caller and much code, which is then optimized only once."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def primitive(
     result: Any, *parameters: Any, typed: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Mark `emit(builder, *values)`, which writes LLVM code in place of each call `emit(*values)` in a kernel.
+    """Mark `emit(builder, *values)`, which writes LLVM code in place of a kernel's call `emit(*values)`.
 
-    A parameter declared as None takes any type. If `typed`, `emit` also gets the keyword `kinds`: their types.
+    A parameter declared as None takes any type. If `typed`, `emit` gets their types as the keyword `kinds`.
     """
 
     def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,8 +83,8 @@ class Task:
 
 @functools.cache
 def _compile(kernel: Kernel, job_type: Any) -> Any:
-    # Numba names a cache file after the function, and notices changes to that function's file only. A name of
-    # its own for each variant and each edition of the sources keeps stale code out, and rival processes apart.
+    # Numba names a cache file after the function, and notices changes to that function's file only. A name
+    # for each variant and each edition of the sources keeps stale code out, and rival processes apart.
     variant = FunctionType(kernel.__code__, kernel.__globals__)
     edition = hashlib.sha256(_sources() + str(job_type).encode()).hexdigest()[:16]
     variant.__qualname__ = f"{kernel.__name__}_{edition}"

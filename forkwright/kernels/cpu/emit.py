@@ -68,7 +68,7 @@ def multiply_add(builder: Builder, first: Value, second: Value, addend: Value) -
 
 def prefetch(builder: Builder, pointer: Value) -> None:
     """Ask for a line to be brought near. Any address is safe."""
-    line, reading, locality, data = builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(2), I32(1)
+    line, reading, locality, data = builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, locality, data)
 
 
@@ -86,4 +86,5 @@ def variable(builder: Builder, value: Value) -> Value:
 
 
 def fields(builder: Builder, record: Value) -> Sequence[Value]:
-    return list(cgutils.unpack_tuple(builder, record))
+    """Of a kernel's tuple, or of one made while emitting, whose fields may be constants."""
+    return record if isinstance(record, tuple) else list(cgutils.unpack_tuple(builder, record))

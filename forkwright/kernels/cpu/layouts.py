@@ -1,8 +1,8 @@
 """How weights lie in memory: each layout's packing beside the code that reads it back.
 
-A matrix is a run of panels, each of 32 outputs. A panel is a run of blocks, each of 32 inputs. A block is a
-run of cache lines, which alternate between the panel's two halves, and then its scales and offsets, if any.
-A line holds a few consecutive inputs' weights for 16 outputs.
+A matrix is a run of panels, each of 32 outputs. A panel is a run of blocks, each of 32 or 64 inputs. A block
+is a run of cache lines, which alternate between the panel's two halves, and then its scales and offsets, if
+any. A line holds a few consecutive inputs' weights for 16 outputs.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,14 @@ from torch import Tensor
 from forkwright.kernels.cpu import emit
 from forkwright.kernels.cpu.emit import F16, FLOAT_VECTOR, I8, I16, INTEGER_VECTOR, LANES, Builder, Value
 from forkwright.kernels.cpu.memory import CACHE_LINE
-from forkwright.kernels.quantization import GROUP, Groups, quantize_int4, quantize_int8
+from forkwright.kernels.quantization import (
+    GROUP,
+    INT16_GROUP,
+    Groups,
+    quantize_int4,
+    quantize_int8,
+    quantize_int16,
+)
 
 PANEL = 2 * LANES
 BLOCK = GROUP
@@ -31,12 +38,22 @@ class Layout:
     """From whole panels of whole blocks, outputs by inputs, to bytes: panels by blocks by `block_bytes`."""
     read_line: Callable[[Builder, Value], list[Value]]
     """Gives a vector of floats for each input, or if quantized a `PAIR_VECTOR` for each two."""
-    has_scales: bool = False
+    read_scales: Callable[[Builder, Value], Value] | None = None
     has_offsets: bool = False
+    block_inputs: int = BLOCK
+
+    @property
+    def has_scales(self) -> bool:
+        return self.read_scales is not None
 
     @property
     def half_lines(self) -> int:
-        return BLOCK // self.line_inputs
+        return self.block_inputs // self.line_inputs
+
+    @property
+    def row_floats(self) -> int:
+        """The room for a block of a rounded row: its int16, their scale, and the sum that they stand for."""
+        return self.block_inputs // 2 + 2
 
     @property
     def block_bytes(self) -> int:
@@ -55,12 +72,13 @@ class Layout:
 
     def _trailer(self, builder: Builder, block: Value, index: int, half: Value) -> Value:
         start = (2 * self.half_lines + index) * CACHE_LINE
-        return _read_float16(builder, emit.offset(builder, block, start, (half, CACHE_LINE // 2)))
+        assert self.read_scales
+        return self.read_scales(builder, emit.offset(builder, block, start, (half, CACHE_LINE // 2)))
 
 
-def _lines(weight: Tensor, vectors: int, together: int) -> Tensor:
+def _lines(weight: Tensor, vectors: int, together: int, block: int = BLOCK) -> Tensor:
     """Axes: panel, block, line, half, vector of the line, output, and the inputs that share a lane."""
-    split = weight.reshape(len(weight) // PANEL, 2, LANES, weight.shape[1] // BLOCK, -1, vectors, together)
+    split = weight.reshape(len(weight) // PANEL, 2, LANES, weight.shape[1] // block, -1, vectors, together)
     return split.permute(0, 3, 4, 1, 5, 2, 6)
 
 
@@ -93,6 +111,20 @@ def _read_bfloat16(builder: Builder, line: Value) -> list[Value]:
     return [builder.bitcast(first, FLOAT_VECTOR), builder.bitcast(second, FLOAT_VECTOR)]
 
 
+def _pack_int16(weight: Tensor) -> Tensor:
+    groups = quantize_int16(weight)
+    return _with_trailer(_lines(groups.integers, 1, 2, INT16_GROUP), groups)
+
+
+def _read_int16(builder: Builder, line: Value) -> list[Value]:
+    return [emit.read(builder, line, PAIR_VECTOR)]
+
+
+def _read_bfloat16_scales(builder: Builder, pointer: Value) -> Value:
+    words = builder.zext(emit.read(builder, pointer, emit.vector_of(I16)), INTEGER_VECTOR)
+    return builder.bitcast(builder.shl(words, emit.constant(INTEGER_VECTOR, 16)), FLOAT_VECTOR)
+
+
 def _pack_int8(weight: Tensor) -> Tensor:
     groups = quantize_int8(weight)
     return _with_trailer(_lines(groups.integers, 2, 2), groups)
@@ -121,7 +153,8 @@ LAYOUTS = {
         Layout("float32", 1, lambda weight: _bytes(_lines(weight, 1, 1)), _read_float32),
         Layout("float16", 2, lambda weight: _bytes(_lines(weight, 2, 1)), _read_float16_line),
         Layout("bfloat16", 2, lambda weight: _bytes(_lines(weight, 1, 2)), _read_bfloat16),
-        Layout("int8", 4, _pack_int8, _read_int8, has_scales=True),
-        Layout("int4", 8, _pack_int4, _read_int4, has_scales=True, has_offsets=True),
+        Layout("int16", 2, _pack_int16, _read_int16, _read_bfloat16_scales, block_inputs=INT16_GROUP),
+        Layout("int8", 4, _pack_int8, _read_int8, _read_float16),
+        Layout("int4", 8, _pack_int4, _read_int4, _read_float16, has_offsets=True),
     )
 }

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.cpu.compiler import compiled
+from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
-from forkwright.kernels.cpu.host import TILE_ROWS
-from forkwright.kernels.cpu.layouts import BLOCK, PANEL, Layout
+from forkwright.kernels.cpu.host import ACCUMULATORS, TILE_ROWS
+from forkwright.kernels.cpu.layouts import PANEL, Layout
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.tiles import multiply_tile
 from forkwright.kernels.cpu.vectors import Vector, load, sigmoid, store
@@ -20,11 +20,11 @@ from forkwright.kernels.interface import Activation
 
 # A band of rows, cut to a span of blocks, stays in the L2 cache while a group of panels streams past it.
 _BAND_ROWS = 96
-_SPAN_BLOCKS = 24
+_SPAN_INPUTS = 1536
 _GROUP_PANELS = 8
 
-_STREAM_LEAD = 2048
-"""How many bytes ahead to prefetch when each weight is used only once."""
+_STREAM_LEAD = 4096
+"""How many bytes ahead to prefetch when each weight is read only once."""
 
 _PACKING_WEIGHTS = 1 << 19
 """Packing goes a slice at a time, so that its temporaries stay small."""
@@ -41,6 +41,7 @@ class Panels(NamedTuple):
     blocks: int
     """In each panel."""
     block_bytes: int
+    block_inputs: int
 
 
 @dataclass(frozen=True)
@@ -54,22 +55,26 @@ class PackedMatrix:
 
 def pack(weight: Tensor, layout: Layout, arena: Arena) -> Panels:
     """Lay out a matrix, with zeros to fill its last panel and its last blocks."""
-    outputs, inputs = round_up(len(weight), PANEL), round_up(weight.shape[1], BLOCK)
-    memory = arena.zeros(outputs // PANEL * inputs // BLOCK * layout.block_bytes, np.uint8)
+    outputs, inputs = round_up(len(weight), PANEL), round_up(weight.shape[1], layout.block_inputs)
+    blocks = inputs // layout.block_inputs
+    memory = arena.zeros(outputs // PANEL * blocks * layout.block_bytes, np.uint8)
     packed = torch.from_numpy(memory).view(outputs // PANEL, -1, layout.block_bytes)
     at_once = max(1, _PACKING_WEIGHTS // (PANEL * inputs))
     for source, target in zip(weight.split(at_once * PANEL), packed.split(at_once), strict=True):
         padding = (0, inputs - source.shape[1], 0, -len(source) % PANEL)
         target.copy_(layout.pack(functional.pad(source, padding)))
-    return Panels(Pointer(memory, layout.name), inputs // BLOCK, layout.block_bytes)
+    return Panels(Pointer(memory, layout.name), blocks, layout.block_bytes, layout.block_inputs)
 
 
 class Product(NamedTuple):
     """A unit is a panel. With an activation, a panel's halves are gate and up, and it has 16 outputs."""
 
     rows: Grid
-    row_block: int
-    """The floats that a block of a row takes."""
+    """As `multiply_tile` takes them."""
+    row_floats: int
+    """From one row to the next."""
+    block_floats: int
+    """From one block of a row to the next."""
     row_counts: Grid
     """For each panel, how many of the rows need it."""
     panels: Panels
@@ -100,13 +105,14 @@ def _even_part(count: int, most: int) -> int:
     return max(1, -(-count // parts))
 
 
-@compiled
+@inlined
 def _multiply_band(product: Product, row: int, band: int, first: int, last: int, scratch: Pointer) -> None:
-    weights, blocks, block_bytes = product.panels
-    span = _even_part(blocks, _SPAN_BLOCKS)
+    weights, blocks, block_bytes, block_inputs = product.panels
+    span = _even_part(blocks, _SPAN_INPUTS // block_inputs)
     for block in range(0, blocks, span):
         rows = Grid(
-            product.rows.start + (row * product.rows.stride + block * product.row_block), product.rows.stride
+            product.rows.start + (row * product.row_floats + block * product.block_floats),
+            product.rows.stride,
         )
         for panel in range(first, last):
             height = min(band, product.row_counts.start[panel * product.row_counts.stride] - row)
@@ -118,24 +124,26 @@ def _multiply_band(product: Product, row: int, band: int, first: int, last: int,
                 following = here + blocks
             else:
                 following = first * blocks + block + span if block + span < blocks else last * blocks
-            part = Panels(weights + here * block_bytes, min(span, blocks - block), block_bytes)
-            _multiply_part(rows, height, part, sums, weights + following * block_bytes)
+            part = Panels(weights + here * block_bytes, min(span, blocks - block), block_bytes, block_inputs)
+            _multiply_part(rows, product.row_floats, height, part, sums, weights + following * block_bytes)
             if block + span >= blocks:
                 _finish(product, sums, row, height, panel)
 
 
-@compiled
-def _multiply_part(rows: Grid, height: int, part: Panels, sums: Pointer, following: Pointer) -> None:
+@inlined
+def _multiply_part(
+    rows: Grid, row_floats: int, height: int, part: Panels, sums: Pointer, following: Pointer
+) -> None:
     """Each tile prefetches its share of the weights that come next."""
     tiles = -(-height // TILE_ROWS)
-    if height <= 3:
+    if 2 * height <= ACCUMULATORS:
         following = part.weights + _STREAM_LEAD
     for tile in range(tiles):
         top, bottom = height * tile // tiles, height * (tile + 1) // tiles
         share = -(-part.block_bytes // tiles)
         multiply_tile(
             bottom - top,
-            Grid(rows.start + top * rows.stride, rows.stride),
+            Grid(rows.start + top * row_floats, rows.stride),
             part.weights,
             part.blocks,
             Grid(sums + top * PANEL, PANEL),

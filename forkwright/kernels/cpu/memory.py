@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numba
 import numpy as np
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model, typeof_impl
+from numba.extending import lower_builtin, models, register_model, type_callable, typeof_impl
 from numpy.typing import DTypeLike, NDArray
 
 CACHE_LINE = 64
@@ -122,13 +122,14 @@ def _type_of_pointer(pointer: Pointer, _context: Any) -> PointerType:
     return PointerType(numba.from_dtype(dtype), pointer.layout)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _advance(_typing: Any, pointer: Any, _elements: Any) -> Any:
-    return pointer(pointer, types.int64), lambda _c, builder, _s, values: builder.gep(values[0], values[1:])
+@type_callable(operator.add)  # type: ignore[untyped-decorator]
+def _type_of_sum(_context: Any) -> Any:
+    def resolve(pointer: Any, elements: Any) -> Any:
+        return pointer if isinstance(pointer, PointerType) and isinstance(elements, types.Integer) else None
+
+    return resolve
 
 
-@overload(operator.add, jit_options={"forceinline": True}, strict=False)  # type: ignore[untyped-decorator]
-def _add_to_pointer(pointer: Any, elements: Any) -> Any:
-    if isinstance(pointer, PointerType):
-        return lambda pointer, elements: _advance(pointer, elements)
-    return None
+@lower_builtin(operator.add, PointerType, types.Integer)  # type: ignore[untyped-decorator]
+def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.int64)])

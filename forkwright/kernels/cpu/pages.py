@@ -1,37 +1,43 @@
 """The KV pool, and the kernels that write it.
 
-A page holds all its layers together, so the pool takes memory only as pages are used. Within a page, each layer's
-each head has 16 key scales, 16 value scales, its keys as dimensions by slots, and its values in strips of 32
-dimensions, each strip slots by dimensions. Both are then the right-hand side of a matrix product as they lie.
+A page holds all its layers together, so the pool takes memory only as pages are used. Within a page, each
+head of each layer has 16 key scales, 16 value scales, its keys by pairs of dimensions, and its values in
+strips of 32 dimensions, each by pairs of slots. Both are the right-hand side of a product as they lie.
 
-Keys and values are integers, with a scale for each slot of each head. In 16 bits that is finer than float16 and
-cannot overflow, and whatever an unwritten slot holds is a finite number that a zero weight cancels.
+Keys and values are integers, with a scale for each slot of each head. In 16 bits that is as fine as float16
+and cannot overflow, and whatever an unwritten slot holds is a finite number that a zero weight cancels.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
 from forkwright.kernels.cpu.emit import F32, LANES, Builder, Value
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, reserve, round_up
 from forkwright.kernels.cpu.rowwise import row_of
+from forkwright.kernels.cpu.tiles import SCORE_ROW
 from forkwright.kernels.cpu.vectors import (
     largest,
     load,
     magnitude,
     maximum,
+    multiply_add,
     nearest_whole,
     splat,
     store,
     total,
 )
 from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.quantization import INT16_WEIGHT_LENGTH
 from forkwright.protocol.step import PAGE_TOKENS
 
 _SCALE_BYTES = 2 * PAGE_TOKENS * 4
+
+_LARGEST_VALUE = float(int(INT16_WEIGHT_LENGTH / math.sqrt(SCORE_ROW)))
+"""One dimension of a block's values is then no longer than a group of weights may be."""
 
 
 class Place(NamedTuple):
@@ -40,6 +46,8 @@ class Place(NamedTuple):
     token: int
     position: int
     pages: Pointer
+    family: int
+    """Neighbours of one family go through attention together."""
 
 
 class LayerPages(NamedTuple):
@@ -151,26 +159,28 @@ def _rotate(source: Pointer, angles: Pointer, layer: LayerPages, target: Pointer
 
 @compiled
 def _store_head(key: Pointer, value: Pointer, layer: LayerPages, head: Pointer, slot: int) -> None:
-    as_floats(head)[slot] = _round_in_place(key, layer)
-    as_floats(head)[PAGE_TOKENS + slot] = _round_in_place(value, layer)
-    keys = head + (layer.scales_length + slot)
-    for index in range(layer.padded_size):
-        keys[index * PAGE_TOKENS] = key[index]
-    values = head + (layer.scales_length + PAGE_TOKENS * layer.padded_size + slot * PANEL)
-    for strip in range(0, layer.padded_size, PANEL):
+    size = layer.padded_size
+    as_floats(head)[slot] = _round_in_place(key, size, layer.largest_integer, INT16_WEIGHT_LENGTH)
+    limit = min(layer.largest_integer, _LARGEST_VALUE)
+    as_floats(head)[PAGE_TOKENS + slot] = _round_in_place(value, size, limit, math.inf)
+    keys = head + (layer.scales_length + 2 * slot)
+    for index in range(0, size, 2):
+        keys[index * PAGE_TOKENS], keys[index * PAGE_TOKENS + 1] = key[index], key[index + 1]
+    values = head + (layer.scales_length + PAGE_TOKENS * size + slot // 2 * 2 * PANEL + slot % 2)
+    for strip in range(0, size, PANEL):
         for index in range(PANEL):
-            values[strip * PAGE_TOKENS + index] = value[strip + index]
+            values[strip * PAGE_TOKENS + 2 * index] = value[strip + index]
 
 
 @compiled
-def _round_in_place(head: Pointer, layer: LayerPages) -> float:
-    """Scale a head to the range of the pool's integers. The scale returned is NaN if any element is."""
-    peaks, poison = splat(1e-20), splat(0.0)
-    for index in range(0, layer.padded_size, LANES):
+def _round_in_place(head: Pointer, size: int, most_element: float, most_length: float) -> float:
+    """Scale a head to whole numbers, as large as the limits allow. The scale is NaN if any element is."""
+    peaks, squares = splat(1e-20), splat(0.0)
+    for index in range(0, size, LANES):
         peaks = maximum(magnitude(load(head + index)), peaks)
-        poison += load(head + index) * 0.0
-    scale: float = largest(peaks) / layer.largest_integer + total(poison)
-    for index in range(0, layer.padded_size, LANES):
-        whole = nearest_whole(load(head + index) * (1.0 / scale))
-        store(head + index, maximum(whole, -layer.largest_integer))
+        squares = multiply_add(load(head + index), load(head + index), squares)
+    length = math.sqrt(total(squares))
+    scale: float = max(largest(peaks) / most_element, length / most_length) + 0.0 * length
+    for index in range(0, size, LANES):
+        store(head + index, maximum(nearest_whole(load(head + index) * (1.0 / scale)), -most_element))
     return scale

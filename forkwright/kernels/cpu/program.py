@@ -14,7 +14,7 @@ class Work(NamedTuple):
     per_row: int = 1
     fixed: int = 0
     grain: int = 1
-    """The fewest units that are worth handing to another thread."""
+    """Threads take units in multiples of this, or of the count of rows if that is less."""
 
 
 class _Instruction(NamedTuple):
@@ -60,4 +60,5 @@ def _replay(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
         kernel, arguments, work = instructions[index]
         rows = work.rows[0]
         if rows:
-            share_out(board, kernel, arguments, rows * work.per_row + work.fixed, work.grain, scratch)
+            units = rows * work.per_row + work.fixed
+            share_out(board, kernel, arguments, units, min(work.grain, rows), scratch)

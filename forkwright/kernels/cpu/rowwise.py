@@ -13,23 +13,16 @@ from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import BLOCK, PANEL
 from forkwright.kernels.cpu.matmul import Panels
 from forkwright.kernels.cpu.memory import Grid, Pointer
-from forkwright.kernels.cpu.tiles import QUANTIZED_BLOCK, unpack_block
+from forkwright.kernels.cpu.tiles import unpack_block
 from forkwright.kernels.cpu.vectors import (
-    largest,
     load,
-    magnitude,
-    maximum,
     multiply_add,
-    nearest_whole,
     splat,
     store,
     store_int16,
     total,
 )
-
-EMBED_SCRATCH_FLOATS = BLOCK * LANES
-
-_INT16_LIMIT = 32767.0
+from forkwright.kernels.quantization import INT16_ROW_LENGTH
 
 
 @compiled
@@ -45,13 +38,13 @@ class Embed(NamedTuple):
 
 def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     """Read from the packed table, so that tied embeddings are held only once."""
-    places, (weights, blocks, block_bytes), out = job[0]
+    places, (weights, blocks, block_bytes, block_inputs), out = job[0]
     for row in range(first, last):
         panel, column = divmod(places[row].token, PANEL)
         for block in range(blocks):
             unpack_block(weights + (panel * blocks + block) * block_bytes, column // LANES, scratch)
-            for index in range(BLOCK):
-                row_of(out, row)[block * BLOCK + index] = scratch[index * LANES + column % LANES]
+            for index in range(min(block_inputs, out.stride - block * block_inputs)):
+                row_of(out, row)[block * block_inputs + index] = scratch[index * LANES + column % LANES]
 
 
 class Rotation(NamedTuple):
@@ -108,24 +101,37 @@ def gather(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
             store(target + column, load(source + column))
 
 
-class Quantize(NamedTuple):
+class Round(NamedTuple):
     rows: Grid
-    blocks: int
+    width: int
+    block_inputs: int
     out: Grid
+    """For each block, all the rows' parts."""
 
 
-def quantize(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    """Round each block to int16. That is as fast to multiply as signed int8, and outliers do it no harm."""
-    rows, blocks, out = job[0]
-    for row in range(first, last):
-        for block in range(blocks):
-            source, target = row_of(rows, row) + block * BLOCK, row_of(out, row) + block * QUANTIZED_BLOCK
-            left, right = load(source), load(source + LANES)
-            peak = max(largest(maximum(magnitude(left), magnitude(right))), 1e-30)
-            scale, inverse = peak / _INT16_LIMIT, _INT16_LIMIT / peak
-            left, right = nearest_whole(left * inverse), nearest_whole(right * inverse)
-            store_int16(target, left)
-            store_int16(target + LANES // 2, right)
-            # Adding zero times the sum lets a NaN, which integers cannot hold, through to the scale.
-            whole = total(left + right)
-            target[BLOCK // 2], target[BLOCK // 2 + 1] = scale + 0.0 * whole, scale * whole
+def round_rows(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    """Round each block to int16, with its own scale, so that an outlier blurs no other block or row."""
+    rows, width, block_inputs, out = job[0]
+    for block in range(-(-width // block_inputs)):
+        start = block * block_inputs
+        for row in range(first, last):
+            target = row_of(out, block) + row * (block_inputs // 2 + 2)
+            source, count = row_of(rows, row) + start, min(block_inputs, width - start)
+            sums = splat(0.0)
+            for index in range(0, count, LANES):
+                sums += load(source + index)
+            target[block_inputs // 2] = round_to_int16(source, count, target)
+            target[block_inputs // 2 + 1] = total(sums)
+
+
+@compiled
+def round_to_int16(source: Pointer, count: int, target: Pointer) -> float:
+    """Returns the scale, which is NaN if any element is. `target` may be `source`."""
+    squares = splat(1e-30)
+    for index in range(0, count, LANES):
+        squares = multiply_add(load(source + index), load(source + index), squares)
+    length = math.sqrt(total(squares))
+    inverse = np.float32(INT16_ROW_LENGTH) / length
+    for index in range(0, count, LANES):
+        store_int16(target + index // 2, load(source + index) * inverse)
+    return length * float(np.float32(1 / INT16_ROW_LENGTH))

@@ -30,7 +30,7 @@ class StepList:
 
 class StepInputs:
     def __init__(self, step_tokens: int, page_count: int) -> None:
-        place = Place(0, 0, Pointer(array("I")))
+        place = Place(0, 0, Pointer(array("I")), 0)
         self.step_tokens = step_tokens
         self.page_count = page_count
         self.token_count = 0
@@ -46,6 +46,8 @@ class CpuRunner:
 
     def __init__(self, program: Program, inputs: StepInputs, vocabulary_size: int) -> None:
         self.page_count = inputs.page_count
+        self.shares_prefixes = True
+        """Turn this off to measure what shared-prefix attention contributes. No result changes."""
         self._program: Program | None = program
         self._inputs = inputs
         self._asker = Asker(vocabulary_size)
@@ -63,10 +65,11 @@ class CpuRunner:
         kept: dict[int, int] = {}
         for chunk, first in sorted(zip(plan.chunks, firsts, strict=False), key=lambda pair: pair[0].pages):
             pages = Pointer(array("I", chunk.pages + [0] * TABLE_PADDING))
+            family = chunk.pages[0] if self.shares_prefixes and chunk.pages else first
             for index, token in enumerate(chunk.tokens):
                 if first + index in questions:
                     kept[len(places)] = questions[first + index]
-                places.append(Place(token, chunk.start + index, pages))
+                places.append(Place(token, chunk.start + index, pages, family))
         self._inputs.rows.write(places)
         self._inputs.logit_rows.write([places[row] for row in kept])
         self._inputs.logit_row_numbers.write(list(kept))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forkwright.kernels.cpu.compiler import compiled
+from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer
@@ -75,7 +75,7 @@ class Sample(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """Tokens in ascending order, each with its gap below the best score. Infinite gaps fill the last vector."""
+    """Tokens in ascending order, with their gaps below the best score. Infinite gaps fill the last vector."""
 
     gaps: Pointer
     tokens: Pointer
@@ -125,7 +125,7 @@ def _highest(scores: Pointer, size: int) -> float:
 
 @compiled
 def _find_best(logits: Pointer, size: int, tokens: Numbers, scores: Pointer) -> None:
-    """Insert into a short sorted list, which starts as minus infinity. Few vectors have anything to insert."""
+    """Insert into a short sorted list, which starts as minus infinity. Few vectors have anything for it."""
     last = tokens.length - 1
     for start in range(0, size, LANES):
         if not any_lane(load(logits + start) > scores[last]):
@@ -139,7 +139,7 @@ def _find_best(logits: Pointer, size: int, tokens: Numbers, scores: Pointer) -> 
                 scores[rank], tokens.start[rank] = logits[token], token
 
 
-@compiled
+@inlined
 def _draw(ask: Ask, logits: Pointer, size: int, scratch: Pointer) -> int:
     scores, tokens = scratch, scratch + (size + 2 * PANEL)
     if not _copy_allowed(logits, size, ask.mask, scores):
@@ -221,7 +221,7 @@ def _keep(candidates: _Candidates, gap: float) -> _Candidates:
 
 @compiled
 def _keep_mass(candidates: _Candidates, rate: float, mass: float) -> _Candidates:
-    """Keep the best candidates that together weigh `mass`: thin them out roughly, then bisect what is left."""
+    """Keep the best candidates that together weigh `mass`: thin them out roughly, then bisect the rest."""
     # Floats that are not negative are in the order of their bits.
     too_narrow, enough = -1, 0
     for gap in _TRIAL_GAPS:
@@ -246,7 +246,7 @@ def _from_bits(bits: int) -> float:
 
 @compiled
 def _race(candidates: _Candidates, rate: float, key: int) -> int:
-    """Each token runs an exponentially distributed distance at the speed of its weight. The first home wins."""
+    """Tokens run exponentially distributed distances, each at the speed of its weight. First home wins."""
     winner, best = -1, 0.0
     weights = candidates.gaps
     for start in range(0, candidates.length, LANES):

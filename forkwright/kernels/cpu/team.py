@@ -1,8 +1,9 @@
 """Threads that share out a kernel's units without ever taking the GIL.
 
-Units are numbered on from one kernel to the next. The leader, who is the caller, publishes a kernel by raising
-the count of units on offer. Anyone may claim some, and the leader moves on when all are done. Nobody waits for
-a thread, only for work that was claimed, so a helper that is asleep or has lost its core holds nothing up.
+Units are numbered on from one kernel to the next. The leader, who is the caller, publishes a kernel by
+raising the count of units on offer. Each thread claims its own share of them, with a cursor that stays in its
+cache, and then what is left of the others'. The leader moves on when all are done. Nobody waits for a thread,
+only for work that was claimed, so a helper that is asleep or has lost its core holds nothing up.
 """
 
 import ctypes
@@ -27,8 +28,11 @@ _SPINS = 4096
 # A signal is a counter that threads can sleep on. These are its words.
 _COUNT, _SLEEPERS, _MUTEX, _CONDITION, _SIGNAL_WORDS = 0, 1, 16, 32, 48
 
-# The words that describe the kernel on offer.
-_KERNEL, _JOB, _FIRST_UNIT, _GRAIN, _STOPPING = range(5)
+# These words of the offer describe its kernel. They share the count's cache line, and so arrive with it.
+_KERNEL, _JOB, _FIRST_UNIT, _GRAIN, _STOPPING = range(2, 7)
+
+_CURSOR_STRIDE = 16
+"""Processors fetch cache lines in pairs."""
 
 
 class Board(NamedTuple):
@@ -36,25 +40,26 @@ class Board(NamedTuple):
 
     offered: Pointer
     done: Pointer
-    claimed: Pointer
-    notice: Pointer
+    cursors: Pointer
+    """For each thread's share, the end of its last claim."""
     threads: int
 
 
 class Team:
     def __init__(self, threads: int, scratch_floats: int) -> None:
         arena = Arena()
-        offered, done, claimed, notice = (arena.zeros(_SIGNAL_WORDS, np.int64) for _ in range(4))
+        offered, done = (arena.zeros(_SIGNAL_WORDS, np.int64) for _ in range(2))
+        cursors = arena.zeros(threads * _CURSOR_STRIDE, np.int64)
         library = ctypes.CDLL(None)
         for signal in (offered, done):
             library.pthread_mutex_init(ctypes.c_void_p(signal[_MUTEX:].ctypes.data), None)
             library.pthread_cond_init(ctypes.c_void_p(signal[_CONDITION:].ctypes.data), None)
-        self.board = Board(Pointer(offered), Pointer(done), Pointer(claimed), Pointer(notice), threads)
+        self.board = Board(Pointer(offered), Pointer(done), Pointer(cursors), threads)
         self.scratch, *others = (Pointer(arena.zeros(scratch_floats)) for _ in range(threads))
         serve = Task(_serve, self.board)
         self._helpers = [
-            threading.Thread(target=serve, args=(0, 0, scratch), name="forkwright-kernels", daemon=True)
-            for scratch in others
+            threading.Thread(target=serve, args=(member, 0, scratch), name="forkwright-kernels", daemon=True)
+            for member, scratch in enumerate(others, start=1)
         ]
         self._dismiss = weakref.finalize(self, Task(_dismiss, self.board), 0, 0, self.scratch)
         for helper in self._helpers:
@@ -68,46 +73,55 @@ class Team:
 
 @compiled
 def share_out(board: Board, kernel: int, job: int, units: int, grain: int, scratch: Pointer) -> None:
-    """Run all of a kernel's units, in claims of at least `grain`."""
+    """Run all of a kernel's units, in claims that are multiples of `grain`."""
     if units <= grain or board.threads == 1:
         _call(kernel, job, 0, units, scratch)
         return
-    first = _read(board.claimed)
-    board.notice[_KERNEL], board.notice[_JOB] = kernel, job
-    board.notice[_FIRST_UNIT], board.notice[_GRAIN] = first, grain
-    _raise(board.offered, units)
-    _work(board, first + units, scratch)
+    offer = board.offered
+    first = offer[_COUNT]
+    offer[_KERNEL], offer[_JOB], offer[_FIRST_UNIT], offer[_GRAIN] = kernel, job, first, grain
+    _raise(offer, units)
+    _work(board, 0, first + units, scratch)
     _wait(board.done, first + units)
 
 
-def _serve(job: Pointer, _first: int, _last: int, scratch: Pointer) -> None:
+def _serve(job: Pointer, member: int, _last: int, scratch: Pointer) -> None:
     board, end = job[0], 0
     while True:
         _wait(board.offered, end + 1)
         end = _read(board.offered + _COUNT)
-        if _read(board.notice + _STOPPING):
+        if _read(board.offered + _STOPPING):
             return
-        _work(board, end, scratch)
+        _work(board, member, end, scratch)
 
 
 def _dismiss(job: Pointer, _first: int, _last: int, _scratch: Pointer) -> None:
-    _add(job[0].notice + _STOPPING, 1)
+    _add(job[0].offered + _STOPPING, 1)
     _raise(job[0].offered, 1)
 
 
 @compiled
-def _work(board: Board, end: int, scratch: Pointer) -> None:
-    """Claims shrink as the work runs out: long streams through memory at first, and an even finish."""
-    notice, start = board.notice, _read(board.claimed)
-    while start < end:
-        left = end - start
-        size = min(left, max(_read(notice + _GRAIN), left // (2 * board.threads)))
-        if _exchange(board.claimed, start, start + size):
-            # The notice cannot change now, until these units are done.
-            first = start - notice[_FIRST_UNIT]
-            _call(notice[_KERNEL], notice[_JOB], first, first + size, scratch)
-            _raise(board.done, size)
-        start = _read(board.claimed)
+def _work(board: Board, member: int, end: int, scratch: Pointer) -> None:
+    """A latecomer may read a later offer than the one that ends at `end`. It then finds no units to claim."""
+    offer, finished = board.offered, 0
+    first, grain = _read(offer + _FIRST_UNIT), _read(offer + _GRAIN)
+    for turn in range(board.threads if first < end else 0):
+        owner = (member + turn) % board.threads
+        low = first + (end - first) * owner // board.threads
+        high = first + (end - first) * (owner + 1) // board.threads
+        cursor = board.cursors + owner * _CURSOR_STRIDE
+        seen = _read(cursor)
+        while max(seen, low) < high:
+            # Claims shrink as the work runs out: large blocks at first, and an even finish.
+            start = max(seen, low)
+            stop = min(high, start + -(-(high - start) // (2 * grain)) * grain)
+            if _exchange(cursor, seen, stop):
+                # The offer cannot change now, until these units are done.
+                _call(offer[_KERNEL], offer[_JOB], start - first, stop - first, scratch)
+                finished += stop - start
+            seen = _read(cursor)
+    if finished:
+        _raise(board.done, finished)
 
 
 @compiled

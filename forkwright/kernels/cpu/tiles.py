@@ -1,7 +1,7 @@
 """The innermost loops: up to `TILE_ROWS` rows times 32 columns, with the sums in registers.
 
-Code is written out for every height. In each, one sum is one chain of multiply-adds in the order of its inputs,
-so a row's result does not depend on the height of its tile or on its neighbours.
+Code is written out for every height. In each, floats are added in the order of their inputs, and integers are
+added exactly, so a row's result does not depend on the height of its tile or on its neighbours.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +12,15 @@ from numba import types
 from forkwright.kernels.cpu import emit, host
 from forkwright.kernels.cpu.compiler import FLOATS, primitive
 from forkwright.kernels.cpu.emit import F32, FLOAT_VECTOR, I32, I64, INTEGER_VECTOR, LANES, Builder, Value
-from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PAIR_VECTOR, Layout
+from forkwright.kernels.cpu.layouts import LAYOUTS, PAIR_VECTOR, Layout
 from forkwright.protocol.step import PAGE_TOKENS
 
-QUANTIZED_BLOCK = BLOCK // 2 + 2
-"""The floats that a block of a quantized row takes: 32 int16, their scale, and the sum of what they stand for."""
+BLOCK_PAGES = 4
+SCORE_ROW = BLOCK_PAGES * PAGE_TOKENS
+"""A query's scores for a block of pages. Its weights replace them: int16, and then their scale."""
 
 _INTEGER = types.int64
+_NO_SUMS = emit.constant(INTEGER_VECTOR, 0)
 _ZEROS = emit.constant(FLOAT_VECTOR, 0.0)
 
 
@@ -118,15 +120,20 @@ def multiply_tile(
     *,
     kinds: Any,
 ) -> None:
-    """`sums += rows @ panel`, over `blocks` blocks. For each block, `ahead.stride` more bytes are prefetched."""
+    """`sums += rows @ panel`, over `blocks` blocks. For each block, `ahead.stride` more bytes are prefetched.
+
+    Rounded rows lie block by block, so for them `rows.stride` leads to the next block, not to the next row.
+    """
     layout = LAYOUTS[kinds[2].layout]
     prefetcher = _Prefetcher(builder, ahead, 2 * (layout.half_lines + layout.has_scales))
     for tile in _each_shape(builder, height):
         if layout.has_scales:
             with emit.loop(builder, blocks) as index:
                 block = emit.offset(builder, panel, (index, layout.block_bytes))
-                _multiply_integers(tile, layout, rows, block, index, prefetcher)
-                _add_scaled(tile, layout, rows, block, index, sums)
+                start, stride = emit.fields(builder, rows)
+                rounded = emit.offset(builder, start, (index, stride)), layout.row_floats
+                _multiply_integers(tile, layout, rounded, block, prefetcher)
+                _add_scaled(tile, layout, rounded, block, sums)
             continue
         tile.load(sums)
         with emit.loop(builder, builder.mul(blocks, I64(layout.half_lines))) as line:
@@ -138,23 +145,23 @@ def multiply_tile(
 
 
 def _multiply_integers(
-    tile: _Tile, layout: Layout, rows: Value, block: Value, index: Value, prefetcher: _Prefetcher
+    tile: _Tile, layout: Layout, rows: Value, block: Value, prefetcher: _Prefetcher
 ) -> None:
     builder = tile.builder
-    tile.clear(emit.constant(INTEGER_VECTOR, 0))
+    tile.clear(_NO_SUMS)
     prefetcher.step(tile)
     with emit.loop(builder, layout.half_lines) as line:
         prefetcher.step(tile)
         lines = [layout.line(builder, block, line, half) for half in tile.halves]
         for step, vectors in enumerate(zip(*lines, strict=True)):
-            pairs = tile.column(rows, I32, (index, QUANTIZED_BLOCK), (line, layout.line_inputs // 2), step)
+            pairs = tile.column(rows, I32, (line, layout.line_inputs // 2), step)
             tile.accumulate(pairs, vectors, _add_pair_products)
 
 
-def _add_scaled(tile: _Tile, layout: Layout, rows: Value, block: Value, index: Value, sums: Value) -> None:
+def _add_scaled(tile: _Tile, layout: Layout, rows: Value, block: Value, sums: Value) -> None:
     builder = tile.builder
-    row_scales = tile.column(rows, F32, (index, QUANTIZED_BLOCK), BLOCK // 2)
-    row_totals = tile.column(rows, F32, (index, QUANTIZED_BLOCK), BLOCK // 2 + 1)
+    row_scales = tile.column(rows, F32, layout.row_floats - 2)
+    row_totals = tile.column(rows, F32, layout.row_floats - 1)
     scales = [layout.scales(builder, block, half) for half in tile.halves]
     offsets = [layout.offsets(builder, block, half) for half in tile.halves if layout.has_offsets]
     for row, half in tile.cells:
@@ -168,6 +175,9 @@ def _add_scaled(tile: _Tile, layout: Layout, rows: Value, block: Value, index: V
 
 def _add_pair_products(builder: Builder, pairs: Value, weights: Value, sums: Value) -> Value:
     """Multiply int16 by int16, and add each lane's two products to its int32 sum."""
+    if "avx512vnni" in host.FEATURES:
+        words = builder.bitcast(weights, INTEGER_VECTOR)
+        return emit.call(builder, "llvm.x86.avx512.vpdpwssd.512", INTEGER_VECTOR, sums, pairs, words)
     pairs = builder.bitcast(pairs, PAIR_VECTOR)
     if "avx512bw" in host.FEATURES:
         products = emit.call(builder, "llvm.x86.avx512.pmaddw.d.512", INTEGER_VECTOR, pairs, weights)
@@ -203,9 +213,9 @@ def unpack_block(builder: Builder, block: Value, half: Value, out: Value, *, kin
             )
 
 
-def _read_cached(builder: Builder, pointer: Value) -> Value:
-    integers = emit.read(builder, pointer, emit.vector_of(pointer.type.pointee))
-    return builder.sitofp(builder.sext(integers, INTEGER_VECTOR), FLOAT_VECTOR)
+def _read_pairs(builder: Builder, pointer: Value) -> Value:
+    integers = emit.read(builder, pointer, emit.vector_of(pointer.type.pointee, 2 * LANES))
+    return builder.sext(integers, PAIR_VECTOR)
 
 
 def _page(builder: Builder, pool: Value, pages: Value, index: Value) -> Value:
@@ -215,48 +225,63 @@ def _page(builder: Builder, pool: Value, pages: Value, index: Value) -> Value:
     )
 
 
-@primitive(types.void, _INTEGER, None, None, None, _INTEGER, None)
+@primitive(types.void, _INTEGER, None, None, None, None, _INTEGER, FLOATS)
 def score_tile(
-    builder: Builder, height: Value, queries: Value, keys: Value, pages: Value, size: Value, scores: Value
+    builder: Builder,
+    height: Value,
+    queries: Value,
+    keys: Value,
+    pages: Value,
+    ahead: Value,
+    size: Value,
+    scores: Value,
 ) -> None:
-    """`scores = queries @ keys` for two pages. The values, which follow the keys, are prefetched."""
+    """`scores = queries @ keys` for two pages, unscaled. The keys of the pages `ahead` are prefetched.
+
+    `queries` has a row for each pair of dimensions, so that a tile finds its factors side by side.
+    """
+    first, pitch = emit.fields(builder, queries)
     for tile in _each_shape(builder, height):
-        starts = [_page(builder, keys, pages, half) for half in tile.halves]
-        tile.clear(_ZEROS)
+        starts, later = ([_page(builder, keys, own, half) for half in tile.halves] for own in (pages, ahead))
+        tile.clear(_NO_SUMS)
         with emit.loop(builder, builder.lshr(size, I64(1))) as pair:
-            lines = [emit.offset(builder, start, (pair, 2 * PAGE_TOKENS)) for start in starts]
-            for line in lines:
-                emit.prefetch(builder, emit.offset(builder, line, (size, PAGE_TOKENS)))
-            for step in range(2):
-                vectors = [
-                    _read_cached(builder, emit.offset(builder, at, step * PAGE_TOKENS)) for at in lines
-                ]
-                tile.accumulate(tile.column(queries, F32, (pair, 2), step), vectors)
-        tile.store(scores)
+            for start in later:
+                emit.prefetch(builder, emit.offset(builder, start, (pair, 2 * LANES)))
+            vectors = [
+                _read_pairs(builder, emit.offset(builder, start, (pair, 2 * LANES))) for start in starts
+            ]
+            tile.accumulate(tile.column((first, 1), I32, (pair, pitch)), vectors, _add_pair_products)
+        for cell in tile.cells:
+            score = builder.sitofp(tile.sum(*cell), FLOAT_VECTOR)
+            emit.write(builder, tile.cell((scores, SCORE_ROW), *cell), score)
 
 
-@primitive(types.void, _INTEGER, None, None, None, _INTEGER, None, None)
+@primitive(types.void, _INTEGER, FLOATS, None, None, None, _INTEGER, None)
 def weigh_tile(
     builder: Builder,
     height: Value,
     weights: Value,
     values: Value,
     pages: Value,
+    ahead: Value,
     count: Value,
     sums: Value,
-    keys: Value,
 ) -> None:
-    """`sums += weights @ values` for 32 dimensions of `count` pages. The next pages' `keys` are prefetched."""
+    """`sums += weights @ values` for 32 dimensions of `count` pages. The pages `ahead` are prefetched."""
     for tile in _each_shape(builder, height):
-        tile.load(sums)
+        tile.clear(_NO_SUMS)
         with emit.loop(builder, count) as index:
-            start = _page(builder, values, pages, index)
-            ahead = _page(builder, keys, pages, builder.add(index, count))
-            with emit.loop(builder, PAGE_TOKENS) as slot:
-                emit.prefetch(builder, emit.offset(builder, ahead, (slot, 2 * LANES)))
-                lines = [
-                    emit.offset(builder, start, (slot, 2 * LANES), (half, LANES)) for half in tile.halves
-                ]
-                vectors = [_read_cached(builder, line) for line in lines]
-                tile.accumulate(tile.column(weights, F32, (index, PAGE_TOKENS), slot), vectors)
-        tile.store(sums)
+            start, later = (_page(builder, values, own, index) for own in (pages, ahead))
+            with emit.loop(builder, PAGE_TOKENS // 2) as pair:
+                vectors = []
+                for half in tile.halves:
+                    line = (pair, 4 * LANES), (half, 2 * LANES)
+                    emit.prefetch(builder, emit.offset(builder, later, *line))
+                    vectors.append(_read_pairs(builder, emit.offset(builder, start, *line)))
+                pairs = tile.column((weights, SCORE_ROW), I32, (index, PAGE_TOKENS // 2), pair)
+                tile.accumulate(pairs, vectors, _add_pair_products)
+        scales = tile.column((weights, SCORE_ROW), F32, SCORE_ROW // 2)
+        for row, half in tile.cells:
+            cell, product = tile.cell(sums, row, half), builder.sitofp(tile.sum(row, half), FLOAT_VECTOR)
+            before = emit.read(builder, cell, FLOAT_VECTOR)
+            emit.write(builder, cell, emit.multiply_add(builder, product, scales(row), before))

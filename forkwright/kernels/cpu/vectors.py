@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.extending import lower_cast, models, overload, register_model
+from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
 from forkwright.kernels.cpu import emit
 from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
@@ -39,13 +39,19 @@ def _number_to_vector(context: Any, builder: Builder, kind: Any, _vector: Any, n
 
 
 def _define(operations: list[Any], result: Any, code: Callable[..., Value], operand: Any = VECTOR) -> None:
-    apply = primitive(result, operand, operand)(code)
+    """Unlike `overload`, this writes the instruction in place, and compiles no function for each use."""
 
-    def implement(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if operand in (left, right) else None
+    def resolve(left: Any, right: Any) -> Any:
+        return result if operand in (left, right) else None
+
+    def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+        pairs = zip(values, signature.args, strict=True)
+        return code(builder, *(context.cast(builder, value, kind, operand) for value, kind in pairs))
 
     for operation in operations:
-        overload(operation, jit_options={"forceinline": True}, strict=False)(implement)
+        type_callable(operation)(lambda _context: resolve)
+        for kinds in ((operand, operand), (operand, types.Number), (types.Number, operand)):
+            lower_builtin(operation, *kinds)(generate)
 
 
 _define([operator.add, operator.iadd], VECTOR, lambda builder, left, right: builder.fadd(left, right))
@@ -79,9 +85,14 @@ def store(builder: Builder, pointer: Value, vector: Value) -> None:
 
 @primitive(types.void, FLOATS, VECTOR)
 def store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
-    """Store whole numbers in half the room. What is not a number becomes some integer."""
+    """Store the nearest integers, in half the room. What is not a number becomes some integer."""
     integers = builder.bitcast(builder.fadd(vector, emit.constant(FLOAT_VECTOR, _ROUNDER)), INTEGER_VECTOR)
     emit.write(builder, pointer, builder.trunc(integers, emit.vector_of(I16)))
+
+
+@primitive(types.void, None)
+def prefetch(builder: Builder, pointer: Value) -> None:
+    emit.prefetch(builder, pointer)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
