@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install constraints
+.PHONY: demo test integrations lint install constraints
 
 demo: install
 	$(BIN)/forkwright demo
 
 test: install
 	$(BIN)/pytest
+
+# Other libraries' clients against a real server. Not part of CI.
+integrations: install .venv-integrations/installed
+	.venv-integrations/bin/pytest tests/integrations
+
+.venv-integrations/installed: tests/integrations/requirements.txt
+	$(PYTHON) -m venv .venv-integrations
+	.venv-integrations/bin/pip install --quiet --requirement $<
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -43,8 +43,8 @@ class Report:
 
 
 def draw_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
-    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
-    body = {"max_tokens": rng.randint(1, 12), "stream": rng.random() < 0.5, "seed": rng.getrandbits(32)}
+    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 5)))
+    body = {"max_tokens": rng.randint(1, 8), "stream": rng.random() < 0.5, "seed": rng.getrandbits(32)}
     chat = body | {"messages": [{"role": "user", "content": text}]}
     schema = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": rng.randint(1, 30)}}
     return rng.choice(
@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--at-once", type=int, default=64)
-    parser.add_argument("--kv-cache-tokens", default="1024")
+    parser.add_argument("--kv-cache-tokens", default="768")
     parser.add_argument("--seed", type=int, default=0)
     arguments, flags = parser.parse_known_args()
     flags += ["--port", "0", "--kv-cache-tokens", arguments.kv_cache_tokens]

@@ -23,6 +23,8 @@ class Runtime(Client):
             By default 256, or 2,048 on a GPU.
         prefix_cache: Whether programs share pages with each other. A program's forks always do.
         fast_forward: Whether text that a grammar dictates skips sampling.
+        draft: Where guesses of the next tokens come from: "ngram" for the program's own text, the name of a
+            smaller model with the same vocabulary, or None. Guessing never changes an output.
         grammar_engine: "auto", "llguidance", "xgrammar" or "outlines".
         quantize: "int8" or "int4", to quantize the weights as they load.
         kernels: "cpu", "triton", or "reference" for the plain torch kernels, which are slow and simple.
@@ -42,6 +44,7 @@ class Runtime(Client):
         step_tokens: int | None = None,
         prefix_cache: bool = True,
         fast_forward: bool = True,
+        draft: str | Path | None = "ngram",
         grammar_engine: str = "auto",
         quantize: str | None = None,
         kernels: str | None = None,
@@ -57,6 +60,7 @@ class Runtime(Client):
             step_tokens=step_tokens,
             prefix_cache=prefix_cache,
             fast_forward=fast_forward,
+            draft=str(draft or "none"),
             grammar_engine=grammar_engine,
             quantize=quantize,
             kernels=kernels,

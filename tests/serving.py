@@ -11,9 +11,9 @@ PROGRAMS = Path(__file__).parent / "server" / "served_programs.py"
 
 
 @contextmanager
-def serving(model, *flags):
+def serving(model, *flags, python=sys.executable):
     """Yields the process and its URL."""
-    command = [sys.executable, "-m", "forkwright", "serve", model, "--port", "0", "--device", "cpu", *flags]
+    command = [python, "-m", "forkwright", "serve", model, "--port", "0", "--device", "cpu", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             announcement = process.stdout.readline()

@@ -21,6 +21,7 @@ _HELP = {
     "step_tokens": "The most tokens in one step. Fewer make streams smoother beside long prompts.",
     "prefix_cache": "Share pages between requests.",
     "fast_forward": "Skip sampling for text that a grammar dictates.",
+    "draft": "Where guesses of the next tokens come from: ngram, a smaller model, or none.",
     "grammar_engine": "auto, llguidance, xgrammar or outlines.",
     "quantize": "int8 or int4, to quantize the weights as they load.",
     "kernels": "cpu, triton, or reference for the plain torch kernels.",

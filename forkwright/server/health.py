@@ -40,4 +40,5 @@ class Health:
         step = stats.steps if stats.running or stats.waiting else None
         if step is None or step != self._busy_at_step:
             self._busy_at_step, self._since = step, time.monotonic()
+            return 0
         return time.monotonic() - self._since

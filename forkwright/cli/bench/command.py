@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, astuple
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 import typer
 
 from forkwright.cli.bench.figures import Figures, Timing
 from forkwright.cli.bench.workloads import WORKLOADS, Ask, Script
+from forkwright.cli.options import with_runtime_flags
 from forkwright.protocol.errors import InputError
 
 BENCH_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +27,7 @@ class Target(Protocol):
     def close(self) -> None: ...
 
 
+@with_runtime_flags
 def bench(
     model: Annotated[str, typer.Option(help="A hub name or a folder, run in this process.")] = BENCH_MODEL,
     url: Annotated[
@@ -33,18 +35,19 @@ def bench(
     ] = None,
     workloads: Annotated[str, typer.Option(help=f"Any of {', '.join(WORKLOADS)}; or all.")] = "solo,shared",
     baseline: Annotated[bool, typer.Option(help="In process, time transformers' generate too.")] = True,
-    quantize: Annotated[str | None, typer.Option(help="int8 or int4.")] = None,
     seed: Annotated[
         int | None, typer.Option(help="Fixes the text, which is otherwise new each time.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    *,
+    runtime: dict[str, Any],
 ) -> None:
     """Time program workloads, in this process or on a server."""
     names = list(WORKLOADS) if workloads == "all" else [name.strip() for name in workloads.split(",")]
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise InputError(f"Unknown workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
     with ExitStack() as stack:
-        opened = _servers(url) if url else _local_targets(model, quantize, baseline)
+        opened = _servers(url) if url else _local_targets(model, runtime, baseline)
         targets = [stack.enter_context(closing(target)) for target in opened]
         rows = list(_measure(targets, names, random.Random(seed)))
     if as_json:
@@ -59,11 +62,11 @@ def _servers(urls: list[str]) -> Iterator[Target]:
     return map(OverHttp, urls)
 
 
-def _local_targets(model: str, quantize: str | None, baseline: bool) -> Iterator[Target]:
+def _local_targets(model: str, runtime: dict[str, Any], baseline: bool) -> Iterator[Target]:
     from forkwright.cli.bench.baseline import Baseline
     from forkwright.cli.bench.in_process import InProcess
 
-    yield InProcess(model, quantize)
+    yield InProcess(model, runtime)
     if baseline:
         yield Baseline(model)
 

@@ -1,6 +1,7 @@
 """Scripts as Forkwright programs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import forkwright as fw
 from forkwright.cli.bench.figures import Timing
@@ -12,8 +13,8 @@ Timings = dict[str | None, Timing]
 class InProcess:
     name = "forkwright"
 
-    def __init__(self, model: str, quantize: str | None) -> None:
-        self._runtime = fw.Runtime(model, quantize=quantize)
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        self._runtime = fw.Runtime(model, **options)
 
     def run(self, scripts: list[Script]) -> list[Timing] | None:
         with ThreadPoolExecutor(len(scripts)) as pool:

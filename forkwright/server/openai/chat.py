@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -12,7 +11,6 @@ from forkwright.protocol.events import Delta, Details
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import CallDelta, ToolCall
-from forkwright.runtime.rules import FREE_TEXT_TOKENS
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.choices import Json, Order, answer, check_fan_out
 from forkwright.server.openai.constraints import constraint_of
@@ -64,9 +62,6 @@ def _generate(body: Body, conversation: Conversation) -> Generate:
     if body.get("add_generation_prompt") is False:
         raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
     thought = parse(body, Thinking).tokens(sampling.max_tokens)
-    if thought and sampling.max_tokens is None and not constraint:
-        # Reasoning that was asked for comes on top of the usual budget.
-        sampling = replace(sampling, max_tokens=thought + max(FREE_TEXT_TOKENS, sampling.min_tokens or 0))
     return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_form(thought))
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -103,16 +104,13 @@ class _Choices:
         return early
 
     async def stream(self, early: list[Progress]) -> AsyncGenerator[bytes, None]:
-        pending = [self._chunk(progress) for progress in early]
+        waiting = deque(early)
         while len(self._finished) < self._order.count:
-            # What is there already goes out in one write.
-            if any(pending) and not self._exchange.has_news:
-                yield b"".join(pending)
-                pending.clear()
-            pending.append(self._chunk(await self._exchange.next()))
+            if chunk := self._chunk(waiting.popleft() if waiting else await self._exchange.next()):
+                yield chunk
         if (options := self._order.shared.stream_options) and options.include_usage:
-            pending.append(event(self._heading | {"choices": [], "usage": self._usage()}))
-        yield b"".join(pending) + b"data: [DONE]\n\n"
+            yield event(self._heading | {"choices": [], "usage": self._usage()})
+        yield b"data: [DONE]\n\n"
 
     def _chunk(self, progress: Progress) -> bytes:
         if isinstance(progress, Delta):

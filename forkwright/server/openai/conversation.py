@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from forkwright.protocol.operations import AddMessage, Append, BeginTurn, DeclareTools, Edit
-from forkwright.protocol.tools import MAX_TOOLS, ReplyForm, ToolCall, ToolSpec
+from forkwright.protocol.tools import ReplyForm, ToolCall, ToolSpec
 from forkwright.server.errors import bad_parameter
 
 MAX_MESSAGES = 4096
@@ -83,7 +83,7 @@ class AllowedChoice(msgspec.Struct, tag="allowed_tools"):
 
 class Conversation(msgspec.Struct):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    tools: list[Tool] = []
     tool_choice: Literal["auto", "required", "none"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool = False

@@ -20,10 +20,6 @@ class Exchange:
         for operation in operations:
             self._channel.send(operation)
 
-    @property
-    def has_news(self) -> bool:
-        return not self._events.empty()
-
     async def next(self) -> Progress:
         """Any request's failure is the whole exchange's."""
         event = await self._events.get()

@@ -1,0 +1,78 @@
+"""Guesses from a smaller model, which runs on an engine of its own, with its own pages."""
+
+from dataclasses import replace
+
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.step import Answer, Question
+from forkwright.runtime.engine import Engine
+from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.speculation.draft import MOST_GUESSES, Draft
+from forkwright.runtime.speculation.odds import Guess
+from forkwright.runtime.text.language import Language
+
+_POOL_TOKENS = 32_768
+"""Guessing pays only while few sequences run, so the pool need not hold many."""
+
+
+class Guessing:
+    """A job for the small model. It draws with the large one's random numbers, so that they agree."""
+
+    def __init__(self, draft: Draft, price: float) -> None:
+        self._draft = draft
+        self._price = price
+        self._lookahead = draft.generation.lookahead
+        tokens = self._lookahead.tokens
+        self.sequence = Sequence(tokens.copy(), len(tokens) - 1, draft.generation.sequence.namespace)
+        self.finished = False
+
+    def wanted(self, start: int, stop: int) -> list[int]:
+        return [stop - 1] if stop == len(self.sequence.tokens) else []
+
+    def question(self, position: int) -> Question:
+        return Question(self._lookahead.next_draw)
+
+    def commit(self, answers: dict[int, Answer]) -> None:
+        for position, answer in answers.items():
+            if answer.token >= 0:
+                self._draft.add(Guess(position + 1, answer.token, self._draft.model_rate))
+            self.finished = answer.token < 0 or not self._draft.is_worth(self._draft.model_rate, self._price)
+            if not self.finished:
+                self.sequence.tokens = self._lookahead.tokens.copy()
+            self.sequence.wanted_from = len(self.sequence.tokens) - (not self.finished)
+
+
+class DraftModel:
+    def __init__(self, name: str, target: Checkpoint, vocabulary: Vocabulary, options: RunnerOptions) -> None:
+        checkpoint = Checkpoint.open(name)
+        own = Language.load(checkpoint.name, checkpoint.vocabulary_size).vocabulary
+        if own.token_bytes != vocabulary.token_bytes:
+            raise InputError(
+                f"The draft model {checkpoint.name!r} has another vocabulary than {target.name!r}"
+            )
+        pool = min(options.kv_cache_tokens or _POOL_TOKENS, _POOL_TOKENS)
+        self._runner = load_runner(checkpoint, replace(options, kv_cache_tokens=pool))
+        self._engine = Engine(self._runner, options.step_tokens)
+        self._longest = min(self._engine.scheduler.capacity, checkpoint.max_context)
+        self._price = _size(checkpoint) / _size(target)
+
+    def extend(self, drafts: list[Draft]) -> None:
+        """A long prompt takes it several calls to read, in which it guesses nothing and stalls nobody."""
+        jobs = [Guessing(draft, self._price) for draft in drafts if self._may_guess(draft)]
+        self._engine.run_briefly(jobs, MOST_GUESSES)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _may_guess(self, draft: Draft) -> bool:
+        rules = draft.generation.writer.rules
+        fits = len(draft.generation.lookahead.tokens) + min(rules.max_tokens, 256) < self._longest
+        return fits and draft.is_worth(draft.model_rate, self._price)
+
+
+def _size(checkpoint: Checkpoint) -> int:
+    """Roughly, how many weights a token passes through."""
+    shape = checkpoint.architecture
+    layer = 3 * shape.hidden_size + 3 * shape.feed_forward_size
+    return shape.hidden_size * (shape.cache.layers * layer + shape.vocabulary_size)

@@ -1,0 +1,73 @@
+"""Guessing changes how many steps an output takes, and nothing else."""
+
+import json
+import random
+
+import pytest
+
+import forkwright as fw
+from tests.puppet import puppet_runtime
+
+LIST = "Oslo, Lima, Perth, Osaka, Denver, Krakow, Nairobi, Lisbon, Tromso."
+CITIES = {"type": "array", "items": {"type": "string", "maxLength": 12}, "uniqueItems": True, "maxItems": 4}
+
+
+@fw.program
+def copying(s):
+    s += f"{LIST}\n{LIST}\n" + fw.gen("copy", max_tokens=30, temperature=0.5, stop="Tromso", top_logprobs=2)
+    s += '\n["Oslo", "Oslo", "Lima"]\n' + fw.gen("list", schema=CITIES, temperature=0, presence_penalty=0.2)
+    return [
+        (one.text, one.token_ids, one.logprobs, one.top_logprobs) for one in map(s.details, ["copy", "list"])
+    ]
+
+
+def value_and_steps(runtime, call):
+    before = runtime.stats().steps
+    return runtime.run(call, seed=5).value, runtime.stats().steps - before
+
+
+@pytest.fixture(scope="module")
+def unguessed(model_name):
+    with fw.Runtime(model_name, device="cpu", draft=None) as plain:
+        return value_and_steps(plain, copying())
+
+
+def test_lookup_saves_steps_where_the_output_copies_the_input(runtime, unguessed):
+    value, steps = value_and_steps(runtime, copying())
+    assert value == unguessed[0]
+    assert steps < 0.7 * unguessed[1]
+
+
+def test_a_draft_model_saves_steps(model_name, unguessed, monkeypatch):
+    sizes = iter([1, 20])
+    monkeypatch.setattr("forkwright.runtime.speculation.draft_model._size", lambda checkpoint: next(sizes))
+    monkeypatch.setattr("forkwright.runtime.speculation.draft.Draft.look_up", lambda draft, may_watch: None)
+    with fw.Runtime(model_name, device="cpu", draft=model_name) as drafted:
+        value, steps = value_and_steps(drafted, copying())
+        assert drafted.stats().pages_in_use == 0
+    assert value == unguessed[0]
+    assert steps < 0.5 * unguessed[1]
+
+
+def test_a_draft_model_must_share_the_vocabulary(model_name, tokenizer, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    with open(hf_hub_download(model_name, "config.json")) as file:
+        (tmp_path / "config.json").write_text(json.dumps(json.load(file) | {"vocab_size": 49216}))
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(fw.InputError, match="another vocabulary"):
+        fw.Runtime(model_name, draft=tmp_path)
+
+
+def test_guessing_backs_off_where_it_keeps_missing(tokenizer, tmp_path):
+    words = random.Random(1).choices([f" {letter}" for letter in "abcdefghijklmnop"], k=300)
+
+    @fw.program
+    def babble(s):
+        s += fw.user("Go.") + fw.assistant(fw.gen("text", max_tokens=300))
+
+    with puppet_runtime(tokenizer, tmp_path, "assistant\n") as puppet:
+        puppet.say("".join(words))
+        usage = puppet.run(babble()).usage
+    assert usage.generated_tokens == 300
+    assert usage.computed_tokens < usage.prompt_tokens + 1.25 * 300

@@ -1,0 +1,50 @@
+import json
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Say hello."}]
+ENDLESS = {"prompt": "Count:", "max_tokens": 900, "ignore_eos": True}
+# SmolLM2's tokens. With `logit_bias` they stand in for a model that misbehaves.
+END, QUOTE, ZERO, NINE, LETTER_A, BLANKS = 2, 18, 32, 41, 81, (197, 198, 216)
+
+
+def favour(*tokens):
+    return {str(token): 100 for token in tokens}
+
+
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+def formatted(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def tool(name, parameters):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def chunks(response):
+    events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    return (json.loads(event) for event in events if event != "[DONE]")
+
+
+def metric(http, name, **labels):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = [
+        sample for family in families for sample in family.samples if sample.name == f"forkwright_{name}"
+    ]
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def eventually(condition):
+    """Only the test's own timeout ends the wait, so a slow machine cannot fail it."""
+    while not condition():
+        time.sleep(0.02)

@@ -1,0 +1,82 @@
+import pytest
+
+from tests.server.support import CHAT, COMPLETIONS, HELLO, formatted, tool
+
+USUAL = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hello"}, "/detokenize": {}, "/tokenize": {}}
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": HELLO * 5000}, "4096"),
+        (CHAT, {"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, "image_url"),
+        (CHAT, {"n": 0}, "n is not valid"),
+        (CHAT, {"n": 10**12}, "limit is 128"),
+        (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logit_bias": {"49152": 1}}, "logit_bias"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
+        (CHAT, {"chat_template_kwargs": {"documents": []}}, "documents"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (CHAT, {"response_format": formatted({"type": "whole"})}, "type"),
+        (CHAT, {"response_format": formatted({"$ref": "other.json"})}, "$ref"),
+        (CHAT, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "one constraint"),
+        (CHAT, {"structured_outputs": {"whitespace_pattern": " *"}}, "whitespace_pattern"),
+        (CHAT, {"structured_outputs": {"json": "[" * 100_000}}, "structured_outputs.json"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [tool("a", {})], "tool_choice": tool("b", {})}, "'b'"),
+        (CHAT, {"tools": [tool("a", {})] * 2}, "'a'"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (COMPLETIONS, {"prompt": None}, "prompt is required"),
+        (COMPLETIONS, {"prompt": ["Fine", ""]}, "empty"),
+        (COMPLETIONS, {"prompt": ["a"] * 129}, "limit is 128"),
+        (COMPLETIONS, {"prompt": [1, -1]}, "token -1"),
+        (COMPLETIONS, {"prompt": [1, "a"]}, "prompt[1]"),
+        (COMPLETIONS, {"prompt": "7" * 8200}, "too long"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        ("/detokenize", {"tokens": [49152]}, "tokens"),
+        ("/tokenize", {}, "prompt"),
+    ],
+)
+def test_a_bad_request_gets_400_and_its_cause_before_any_stream(http, route, body, cause, stream):
+    reply = http.post(route, json=USUAL[route] | body | {"stream": stream})
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"[]", b'{"prompt": "', b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'],
+)
+def test_a_body_that_is_not_a_json_object_gets_400(http, content):
+    assert http.post(COMPLETIONS, content=content).json()["error"]["type"] == "invalid_request_error"
+
+
+def test_nesting_is_bounded_but_brackets_in_strings_are_not_nesting(http):
+    assert "nested" in http.post(COMPLETIONS, content=b'{"a":' * 100_000).json()["error"]["message"]
+    assert http.post("/tokenize", json={"user": "\\", "prompt": '"[' * 200}).status_code == 200
+
+
+def test_labels_nulls_and_neutral_values_are_accepted(http):
+    extras = {"user": "me", "store": False, "best_of": 1, "suffix": None, "stop": None, "max_tokens": 1}
+    assert http.post(COMPLETIONS, json=USUAL[COMPLETIONS] | extras).status_code == 200
+
+
+def test_errors_have_openais_fields(http):
+    def error(reply):
+        return reply.status_code, reply.json()["error"]["param"], reply.json()["error"]["code"]
+
+    assert error(http.post(CHAT, json={"model": "other"})) == (404, "model", "model_not_found")
+    assert error(http.post(CHAT, json={"messages": HELLO, "top_p": 2})) == (400, "top_p", None)
+    assert error(http.post(COMPLETIONS, json={"prompt": [1] * 9000})) == (
+        400,
+        None,
+        "context_length_exceeded",
+    )
+    assert error(http.get(CHAT)) == (405, None, "method_not_allowed")
+    assert error(http.get("/nowhere")) == (404, None, "not_found")
