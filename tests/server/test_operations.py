@@ -90,9 +90,9 @@ def test_a_disconnect_cancels_and_releases(strict, stream):
     eventually(lambda: is_idle(strict))
     before = {outcome: metric(strict, "calls_total", outcome=outcome) for outcome in ("cancelled", "length")}
     body = json.dumps(ENDLESS | {"n": 2, "stream": stream})
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer sesame\r\nContent-Length: {len(body)}"
+    headers = f"Host: here\r\nAuthorization: Bearer sesame\r\nContent-Length: {len(body)}"
     with socket.create_connection((strict.base_url.host, strict.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
         eventually(lambda: metric(strict, "running") == 2)
     eventually(
         lambda: is_idle(strict) and metric(strict, "calls_total", outcome="cancelled") > before["cancelled"]
