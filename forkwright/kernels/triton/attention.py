@@ -10,6 +10,7 @@ from torch import Tensor
 
 from forkwright.kernels.interface import Attention
 from forkwright.kernels.triton.inputs import TASK_FIELDS, Bucket, Sections
+from forkwright.kernels.triton.launch import launch
 from forkwright.kernels.triton.pages import SLOTS, LayerPages, load_entries
 
 _FIELDS = tl.constexpr(TASK_FIELDS)
@@ -54,7 +55,9 @@ def attend(
         (attention.soft_cap or 0) * base_two,
     )
     block = min(max(_BLOCK_BYTES // (padded_size * queries.itemsize), 16), 64)
-    _attend[pages.kv_heads.value, min(bucket.rows, 3 * wanted_tasks) + wanted_tasks](
+    launch(
+        _attend,
+        (pages.kv_heads.value, min(bucket.rows, 3 * wanted_tasks) + wanted_tasks),
         queries,
         pages,
         step,
@@ -62,13 +65,22 @@ def attend(
         Scoring(*map(tl.constexpr, settings)),
         bucket.lanes,
         block,
-        num_warps=8 if padded_size > 128 else 4,
+        warps=8 if padded_size > 128 else 4,
     )
     # A few rows have many results each, and many rows have few.
     depth = _MERGED_AT_ONCE if bucket.lanes == 16 else 2
     out, breadth = torch.empty_like(queries), _MERGED_AT_ONCE // depth
-    _merge[bucket.rows, triton.cdiv(heads, breadth)](
-        results, step.first_results, out, heads, size, padded_size, depth, breadth
+    launch(
+        _merge,
+        (bucket.rows, triton.cdiv(heads, breadth)),
+        results,
+        step.first_results,
+        out,
+        heads,
+        size,
+        padded_size,
+        depth,
+        breadth,
     )
     return out
 
@@ -123,7 +135,7 @@ def _sweep(
     table = tl.load(task + 2)
     start = tl.load(task + 3)
     stop = tl.load(task + 4)
-    if scoring.window:
+    if scoring.window > 0:
         start = tl.maximum(start, tl.min(positions, 0) - scoring.window + 1)
     peaks = tl.full(positions.shape, _NO_SCORE, tl.float32)
     sums = tl.full(positions.shape, 0.0, tl.float32)
@@ -137,10 +149,10 @@ def _sweep(
         values = load_entries(pages, page, line + pages.kv_heads * SLOTS, wanted, tile.dtype)
 
         scores = tl.dot(tile, tl.trans(keys), input_precision="ieee") * scoring.scale
-        if scoring.soft_cap:
+        if scoring.soft_cap > 0:
             scores = (2 * tl.sigmoid(scores * (2 / scoring.soft_cap)) - 1) * scoring.soft_cap
         visible = wanted[None, :] & (places[None, :] <= positions[:, None])
-        if scoring.window:
+        if scoring.window > 0:
             visible &= places[None, :] > positions[:, None] - scoring.window
         scores = tl.where(visible, scores, float("-inf"))
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forkwright.kernels.triton.launch import launch
 from forkwright.kernels.triton.transfers import upload, within
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Draw
@@ -41,7 +42,7 @@ def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     floors = _lowest_kept(scores, rates, draws) if truncates else torch.full_like(peaks, -math.inf)
     keys = upload(np.array([draw.key % 2**64 for draw in draws], np.uint64).view(np.int64), logits.device)
     leaders = keys.new_empty(count, triton.cdiv(size, _BLOCK))
-    _race[tuple(leaders.shape)](scores, peaks, floors, rates, keys, leaders, size, _BLOCK)
+    launch(_race, tuple(leaders.shape), scores, peaks, floors, rates, keys, leaders, size, _BLOCK)
     return ~leaders.amax(1).int()
 
 
@@ -66,7 +67,7 @@ def _masked(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
             parts.append(mask[:words])
     scores = torch.empty_like(logits, dtype=torch.float32)
     masks = upload(np.concatenate(parts), logits.device)
-    _apply_masks[count, triton.cdiv(size, _BLOCK)](logits, masks, scores, size, _BLOCK)
+    launch(_apply_masks, (count, triton.cdiv(size, _BLOCK)), logits, masks, scores, size, _BLOCK)
     return scores
 
 

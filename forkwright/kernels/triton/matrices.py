@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forkwright.kernels.quantization import GROUP, Groups, quantize_int4, quantize_int8
+from forkwright.kernels.triton.launch import launch
 
 _QUANTIZERS = {"int8": quantize_int8, "int4": quantize_int4}
 _LEAST_GROUP = tl.constexpr(GROUP)
@@ -90,7 +91,7 @@ class QuantizedMatrix:
         )
         tile = Tile(*map(tl.constexpr, (height, width, depth)))
         grid = (triton.cdiv(len(rows), height), triton.cdiv(self.outputs, width))
-        _multiply[grid](rows, len(rows), weights, self.bias, residual, out, self.inputs, tile)
+        launch(_multiply, grid, rows, len(rows), weights, self.bias, residual, out, self.inputs, tile)
         return out
 
     def lines(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.triton.launch import launch
 from forkwright.protocol.step import PAGE_TOKENS
 
 SLOTS = tl.constexpr(PAGE_TOKENS)
@@ -62,7 +63,7 @@ class PagePool:
     def copy(self, pairs: Tensor) -> None:
         words = self.memory.view(torch.int32)
         grid = (len(pairs), triton.cdiv(words.shape[1], _COPY_BLOCK))
-        _copy_pages[grid](words, pairs, words.shape[1], _COPY_BLOCK)
+        launch(_copy_pages, grid, words, pairs, words.shape[1], _COPY_BLOCK)
 
 
 @triton.jit
@@ -84,7 +85,7 @@ def rotate_and_store(projected: Tensor, rotation: Tensor, slots: Tensor, pages: 
     heads = all_heads - 2 * pages.kv_heads.value
     queries = projected.new_empty(len(projected), heads * pages.head_size.value)
     grid = (len(projected), triton.cdiv(all_heads, _HEAD_BLOCK))
-    _rotate_and_store[grid](projected, rotation, slots, pages, queries, heads, _HEAD_BLOCK)
+    launch(_rotate_and_store, grid, projected, rotation, slots, pages, queries, heads, _HEAD_BLOCK)
     return queries
 
 

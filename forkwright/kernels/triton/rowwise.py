@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forkwright.kernels.interface import Activation
+from forkwright.kernels.triton.launch import launch
 
 _GATE_BLOCK = 1024
 
@@ -13,7 +14,7 @@ _GATE_BLOCK = 1024
 def norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     count, width = rows.shape
     out, block = torch.empty_like(rows), triton.next_power_of_2(width)
-    _norm[(count,)](rows, weight, out, float(epsilon), width, block, num_warps=8 if block > 2048 else 4)
+    launch(_norm, (count,), rows, weight, out, float(epsilon), width, block, warps=8 if block > 2048 else 4)
     return out
 
 
@@ -39,7 +40,7 @@ def gate(halves: Tensor, activation: Activation) -> Tensor:
     count, width = len(halves), halves.shape[1] // 2
     out = halves.new_empty(count, width)
     grid = (count, triton.cdiv(width, _GATE_BLOCK))
-    _gate[grid](halves, out, width, activation is Activation.GELU_TANH, _GATE_BLOCK)
+    launch(_gate, grid, halves, out, width, activation is Activation.GELU_TANH, _GATE_BLOCK)
     return out
 
 

@@ -1,0 +1,98 @@
+"""A model of random weights for `gpu_check`, made on the device so that nothing is downloaded or written."""
+
+import gc
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.reference import ReferenceKernels
+from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
+from forkwright.protocol.step import Runner
+from forkwright.runtime.models.architecture import Architecture, read_architecture
+from forkwright.runtime.models.decoder import Decoder
+from forkwright.runtime.models.weights import Weights
+
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The defaults need 24 GB."""
+
+    config: dict[str, Any]
+    device: torch.device
+    dtype: torch.dtype = torch.bfloat16
+    step_tokens: int = 2048
+    context: int = 2048
+    """For attention alone."""
+    prompt: int = 600
+    new_tokens: int = 128
+    batch: int = 32
+    repeats: int = 20
+    stream_bytes: int = 2**30
+    """For measuring bandwidth: far more than any cache holds."""
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.config)
+
+    def triton(self, cache: CacheShape, graphs: bool = False) -> TritonKernels:
+        options = TritonOptions(self.device, self.dtype, self.step_tokens, graphs=graphs)
+        return TritonKernels(cache, self.architecture.attention[0].heads, options)
+
+    def random(self, *shape: int, seed: int = 0) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self.device, dtype=self.dtype)
+
+
+class RandomWeights(Weights):
+    """A tensor follows from its name, so back ends can take turns with the device's memory."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.streamed_bytes = 0
+        """What each step reads: all but the embeddings."""
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        noise = self._setup.random(*shape, seed=zlib.crc32(name.encode()))
+        self.streamed_bytes += 0 if "embed_tokens" in name else noise.nbytes
+        return noise.mul_(0.1).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
+
+
+@contextmanager
+def loaded(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Iterator[Runner]:
+    """`kind` is "reference", "eager" or "graphs"."""
+    with closing(_load(setup, weights, kind, pages)) as runner:
+        yield runner
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Runner:
+    cache = setup.architecture.cache
+    kernels: Any = (
+        ReferenceKernels(cache, setup.device, setup.dtype)
+        if kind == "reference"
+        else setup.triton(cache, graphs=kind == "graphs")
+    )
+    return kernels.runner(Decoder(setup.architecture, weights, kernels).forward, pages)

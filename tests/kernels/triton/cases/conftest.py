@@ -1,0 +1,35 @@
+"""These cases run the kernels: on a GPU in `make gpu-check`, and interpreted in `test_interpreted.py`."""
+
+from types import SimpleNamespace
+
+import pytest
+from triton.runtime import interpreter
+
+from tests.kernels.triton import replay
+from tests.kernels.triton.support import ON_GPU
+
+
+def pytest_collection_modifyitems(items):
+    # A GPU makes infinities and NaNs in silence. The interpreter's numpy warns of them.
+    for item in items:
+        item.add_marker(pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """It spends most of its time patching `triton.language` afresh for every call. Once is enough here."""
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    if not ON_GPU:
+        replay.install(monkeypatch)

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from forkwright.kernels.interface import Activation, Projection
+from forkwright.kernels.quantization import Groups, quantize_int4, quantize_int8
+from forkwright.kernels.triton.matrices import QuantizedMatrix
+from forkwright.protocol.step import Chunk
+from tests.kernels.support import random
+from tests.kernels.triton.support import DEVICE, DTYPES, Bench, assert_near, reference, triton
+
+pytestmark = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def on_both(dtype, inputs, operation):
+    chunk = Chunk(list(range(len(inputs))), 0, [0])
+    return [
+        Bench(kernels, inputs, operation(kernels))(chunk) for kernels in (triton(dtype=dtype), reference())
+    ]
+
+
+def test_norm(dtype):
+    def operation(kernels):
+        weight = kernels.vector(random(100, seed=1))
+        return lambda rows: kernels.norm(rows, weight, 0.1)
+
+    # The last row's squares overflow float16.
+    assert_near(*on_both(dtype, random(3, 100) * torch.tensor([[0.1], [1], [500]]), operation), dtype)
+
+
+@pytest.mark.parametrize("activation", list(Activation))
+def test_a_feed_forward_block(dtype, activation):
+    def operation(kernels):
+        gate, up = (Projection(random(1030, 20, seed=seed) / 4, random(1030, seed=seed)) for seed in (1, 2))
+        inner = kernels.gated_matrix(gate, up)
+        down = kernels.matrix(Projection(random(20, 1030, seed=3) / 64, random(20, seed=4)))
+        return lambda rows: kernels.linear(kernels.gated(rows, inner, activation), down, residual=rows)
+
+    assert_near(*on_both(dtype, random(3, 20), operation), dtype)
+
+
+def widened(groups):
+    size = groups.integers.shape[1] // groups.scales.shape[1]
+    offsets = 0 if groups.offsets is None else groups.offsets.float().repeat_interleave(size, 1)
+    return groups.integers * groups.scales.float().repeat_interleave(size, 1) + offsets
+
+
+@pytest.mark.parametrize(("bits", "group", "rows"), [(8, 32, 1), (4, 32, 17), (4, 96, 3), (8, 288, 70)])
+def test_integer_weights_in_groups_of_any_size(dtype, bits, group, rows):
+    integers = torch.randint(*{4: (0, 16), 8: (-127, 128)}[bits], (70, 288), generator=torch.manual_seed(0))
+    scales, offsets = (random(70, 288 // group, seed=seed).half() / 2 ** (bits + 4) for seed in (1, 2))
+    groups = Groups(integers.to(torch.int8), scales, offsets)
+    inputs, residual, bias = (part.to(dtype) for part in (random(rows, 288), random(rows, 70), random(70)))
+    matrix = QuantizedMatrix.pack(
+        Groups(*(part.to(DEVICE) for part in vars(groups).values())), bits, 288, bias.to(DEVICE)
+    )
+    ours = matrix.multiply(inputs.to(DEVICE), residual.to(DEVICE)).float().cpu()
+    assert_near(ours, inputs.float() @ widened(groups).T + bias + residual, dtype)
+    assert_near(
+        matrix.lines(torch.tensor([5, 0], device=DEVICE), dtype).float().cpu(), widened(groups)[[5, 0]], dtype
+    )
+
+
+@pytest.mark.parametrize(("kind", "quantize"), [("int8", quantize_int8), ("int4", quantize_int4)])
+def test_weights_are_quantized_as_they_load_whatever_their_width(dtype, kind, quantize):
+    weight, inputs = random(40, 50) / 8, random(2, 50, seed=1).to(dtype)
+    groups = quantize(torch.nn.functional.pad(weight, (0, 14)).to(DEVICE))
+    ours = triton(dtype=dtype, quantize=kind).matrix(Projection(weight)).multiply(inputs.to(DEVICE))
+    assert_near(ours.float().cpu(), inputs.float() @ widened(groups).cpu()[:, :50].T, dtype)

@@ -1,0 +1,121 @@
+"""Compile for real GPUs the very launches that steps make, and read what the compiler says of them.
+
+By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` takes a few minutes over the rest.
+"""
+
+import os
+import re
+import subprocess
+from collections import defaultdict
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+import torch
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
+from forkwright.kernels.triton.draws import draw_tokens
+from forkwright.protocol.step import Chunk, Draw, StepPlan
+
+# With the shared memory of a block. sm_86 and sm_89 run sm_80's code, and have the least.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 99 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
+
+KERNELS = {"_norm", "_gate", "_rotate_and_store", "_attend", "_merge", "_copy_pages", "_multiply"}
+KERNELS |= {"_apply_masks", "_race"}
+
+# Each is a dtype, a head size, a KV dtype, a kind of weights, and sizes of step that share their kernels.
+VARIANTS = [(torch.bfloat16, 256, "fp8", "int4", (17, 32, 200))]
+if os.environ.get("FORKWRIGHT_EVERY_VARIANT"):
+    VARIANTS = [
+        (dtype, size, kv_cache_dtype, quantize, sizes)
+        for dtype, size, (kv_cache_dtype, quantize), sizes in product(
+            (torch.bfloat16, torch.float16, torch.float32),
+            (64, 80, 128, 256),
+            ((None, None), ("int8", "int8"), ("fp8", "int4")),
+            ((1, 2, 4), (17, 32, 200)),
+        )
+        if dtype == torch.bfloat16 or size == 256
+    ]
+
+
+@pytest.fixture
+def compiled(target, monkeypatch):
+    """Launches compile for the target and run nothing. This collects each kernel's binaries."""
+    binaries, launch = defaultdict(set), jit.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: TARGETS[target][0],
+    )
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        binaries[kernel.__name__].add(launch(kernel, *arguments, warmup=True, **options))
+
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(jit.JITFunction, "run", compile_only)
+    return binaries
+
+
+def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
+    options = TritonOptions(torch.device("cpu"), dtype, 256, quantize, kv_cache_dtype)
+    kernels = TritonKernels(CacheShape(2, 2, size), 8, options)
+    table, weight = kernels.vocabulary_matrix(torch.ones(4, 4096)), kernels.vector(torch.ones(4096))
+    half = Projection(torch.ones(12 * size, 4096))
+    matrix, frequencies = kernels.gated_matrix(half, half), kernels.vector(torch.ones(size // 2))
+    extras = {"window": 4096, "soft_cap": 50.0} if size == 256 else {}
+
+    def forward():
+        projected = kernels.gated(
+            kernels.norm(kernels.embed(table), weight, 1e-5), matrix, Activation.GELU_TANH
+        )
+        for attention in (Attention(layer, 8, 0.1, **extras) for layer in range(2)):
+            queries = kernels.rotate_and_store(projected, kernels.rotation(frequencies, 1), attention)
+            attended = kernels.attend(queries, attention)
+        return attended
+
+    runner = kernels.runner(forward, 32)
+    for count, rows in enumerate(sizes, 1):
+        runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
+        draw_tokens(torch.ones(count, 128256, dtype=dtype), [Draw(0, top_k=count - 1)] * count)
+
+
+def spilled_bytes(binary, tmp_path):
+    """For each thread."""
+    if "amdgcn" in binary.asm:
+        return int(re.search(r"private_segment_fixed_size: (\d+)", binary.asm["amdgcn"])[1])
+    (tmp_path / "cubin").write_bytes(binary.asm["cubin"])
+    usage = subprocess.check_output(
+        [knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True
+    )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_kernel_compiles_once_for_like_steps_and_fits(target, variant, compiled, tmp_path):
+    run_steps(*variant)
+    dtype, _, _, quantize, _ = variant
+    assert set(compiled) == (KERNELS if quantize else KERNELS - {"_multiply"})
+    for name, (binary, *others) in compiled.items():
+        print(
+            "STAT",
+            target,
+            variant[:4],
+            variant[4][0],
+            name,
+            binary.metadata.shared,
+            spilled_bytes(binary, tmp_path),
+            binary.asm.get("ptx", "").count("cp.async.c"),
+        )
+        assert not others, name
+        assert binary.metadata.shared <= TARGETS[target][1], name
+        # Float32 products do without tensor cores, and are for checking rather than for speed.
+        assert dtype == torch.float32 or spilled_bytes(binary, tmp_path) <= 6400, name

@@ -1,0 +1,56 @@
+"""How attention is divided. This is plain Python, so it can be tried on far larger steps than the kernels."""
+
+from itertools import count
+from random import Random
+
+import pytest
+
+from forkwright.kernels.triton.tasks import Division
+from forkwright.protocol.step import PAGE_TOKENS, Chunk
+from forkwright.radix import pages_for
+
+
+def forest(rng):
+    """Chunks, each of which forks from an earlier one's pages or from nothing."""
+    fresh, chunks = count(), []
+    for _ in range(rng.choice([1, 3, 40])):
+        parent = rng.choice([Chunk([], 0, []), *chunks[-3:]])
+        pages = parent.pages[: max(parent.start // PAGE_TOKENS - rng.choice([0, 0, 2]), 0)]
+        start, rows = len(pages) * PAGE_TOKENS + rng.choice([0, 5, 70, 900]), rng.choice([1, 1, 1, 3, 16, 50])
+        pages += [next(fresh) for _ in range(pages_for(start + rows) - len(pages))]
+        chunks.append(Chunk([0] * rows, start, pages))
+    return rng.sample(chunks, len(chunks))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_each_row_reads_each_of_its_positions_once_and_the_buffers_suffice(seed):
+    rng = Random(seed)
+    chunks, division = forest(rng), Division(rng.choice([1, 4, 16]), rng.choice([1, 66, 500]))
+    tasks, tables = division.divide(chunks)
+    places = [(chunk, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))]
+    stretches = [[] for _ in places]
+    for task in tasks:
+        assert 0 < len(task.rows) <= division.tile_rows
+        first, last = task.start // PAGE_TOKENS, pages_for(task.stop)
+        for row in task.rows:
+            chunk, _ = places[row]
+            assert task.stop <= chunk.start + len(chunk.tokens)
+            assert tables[task.table + first : task.table + last] == chunk.pages[first:last]
+            stretches[row].append((task.start, task.stop))
+    for (_, position), own in zip(places, stretches, strict=True):
+        starts, stops = zip(*sorted(own), strict=True)
+        assert starts == (0, *stops[:-1])
+        assert stops[-1] > position
+    assert len(tasks) <= division.most_tasks(len(places))
+    assert sum(map(len, stretches)) <= division.most_results(len(places))
+
+
+def test_a_long_context_is_cut_up_to_fill_the_device():
+    tasks, _ = Division(4, 64).divide([Chunk([0], 32767, list(range(2048)))])
+    assert [task.stop - task.start for task in tasks] == [512] * 64
+
+
+def test_forks_read_their_prefix_once():
+    forks = [Chunk([0], 2048, [*range(128), 200 + fork]) for fork in range(16)]
+    tasks, tables = Division(16, 64).divide(forks)
+    assert (sum(task.stop - task.start for task in tasks), len(tables)) == (2048 + 16, 128 + 16)
