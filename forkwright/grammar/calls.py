@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from forkwright.grammar.engines.base import Source
-from forkwright.grammar.reader import END, Reader, Violation
+from forkwright.grammar.reader import END, Gap, Reader, Violation
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document, Keywords
 from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object
-from forkwright.grammar.schema.graph import ARGUMENTS, Graph, Precision
+from forkwright.grammar.schema.graph import Graph
+from forkwright.grammar.schema.nodes import Precision
+from forkwright.grammar.schema.objects import ARGUMENTS
 from forkwright.grammar.schema.plan import READING_STEPS, at_each_precision, bounded, schema_text, source_of
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.validation import Validator
@@ -130,8 +132,8 @@ class _FramedReader(NamedTuple):
     def barred(self, text: bytes) -> bytes:
         return self.inner.barred(text)
 
-    def joins_space(self, text: bytes) -> bool:
-        return len(text) > self.before and self.inner.joins_space(text)
+    def gap(self, text: bytes) -> Gap | None:
+        return self.inner.gap(text) if len(text) > self.before else None
 
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         return self.inner.suggestions(text) if len(text) >= self.before else iter(())

@@ -8,14 +8,35 @@ from typing import NamedTuple
 from forkwright.grammar.engines.base import Matcher
 from forkwright.grammar.masks import allows
 from forkwright.grammar.reader import END, Reader, Violation
+from forkwright.grammar.trail import Trail
 from forkwright.grammar.vocabulary import Vocabulary
 
 _GUESSES = 96
 """How many blind bytes and failed checks a search may take."""
 _PIECES = 2048
+_SEARCH_INTERVAL = 8
 _BYTE_ORDER = bytes(
     dict.fromkeys(b'"}])>0a1A' + (string.punctuation + string.printable).encode() + bytes(range(256)))
 )
+
+
+def first_ending(trail: Trail) -> tuple[int, ...] | None:
+    ending = _Search(trail.matcher, trail.vocabulary).ending(trail.last.reader, b"")
+    return (trail.healing.token, *ending) if ending is not None and trail.healing else ending
+
+
+def next_ending(trail: Trail, token: int, room: int) -> tuple[int, ...] | None:
+    """An ending after `token`, which the trail has just taken. Mostly the last one still serves."""
+    old, reader = trail.steps[-2].ending, trail.last.reader
+    if old and old[0] == token:
+        return old[1:]
+    search = _Search(trail.matcher, trail.vocabulary)
+    if old is not None and len(old) < room and search.is_ending(reader, trail.text, old):
+        return old
+    # A search that failed is slow, and would mostly fail again at once.
+    if old is None and room % _SEARCH_INTERVAL:
+        return None
+    return search.ending(reader, trail.text)
 
 
 class _Point(NamedTuple):
@@ -26,7 +47,7 @@ class _Point(NamedTuple):
     pieces: Iterator[bytes]
 
 
-class Search:
+class _Search:
     """Depth first: the reader's suggestions, then any byte. The matcher is left where it was found."""
 
     def __init__(self, matcher: Matcher, vocabulary: Vocabulary) -> None:

@@ -59,7 +59,7 @@ class Compiler:
         return cls(Vocabulary(tokenizer, len(tokenizer), end_tokens), engine)
 
     def json_schema(self, schema: dict[str, Any] | bool) -> Grammar:
-        """JSON that meets a schema of drafts 4 to 2020-12, with properties in the schema's order or required first."""
+        """JSON that meets a schema of drafts 4 to 2020-12."""
         return self._grammar("schema", schema_text(schema))
 
     def regex(self, pattern: str) -> Grammar:

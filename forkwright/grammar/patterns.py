@@ -59,6 +59,7 @@ class _Respeller:
     def __init__(self, pattern: str) -> None:
         self._properties: dict[int, str] = {}
         self._tree = _parser.parse(_DIALECT.sub(self._into_python, pattern))
+        self._groups: dict[int, Pattern] = {}
         self._repeats = 1
         self._items = 0
 
@@ -66,7 +67,7 @@ class _Respeller:
         return self._group(self._tree, self._tree.state.flags, 0, padded, padded)
 
     def _into_python(self, match: re.Match[str]) -> str:
-        """Python's parser knows neither `(?<name>` nor `\\p{...}`; a private character stands for the latter."""
+        """Python's parser lacks `(?<name>` and `\\p{...}`; a private character stands for the latter."""
         if match[0] == "(?<":
             return "(?P<"
         if len(match[0]) == 2:
@@ -85,7 +86,7 @@ class _Respeller:
         return inner
 
     def _sequence(self, items: list[_Item], flags: int, left: bool | None, right: bool | None) -> Pattern:
-        """`left` and `right` say whether any text may stand on that side; they are None away from the edges."""
+        """`left` and `right` say whether any text may stand on that side; None away from the edges."""
         while left is not None and items and _is_anchor(items[0], "AT_BEGINNING"):
             items, left = items[1:], False
         while right is not None and items and _is_anchor(items[-1], "AT_END"):
@@ -108,8 +109,9 @@ class _Respeller:
         operation, argument = item
         match operation.name:
             case "SUBPATTERN":
-                _number, added, removed, items = argument
-                return self._group(items, (flags | added) & ~removed, flags, left, right)
+                number, added, removed, items = argument
+                self._groups[number] = self._group(items, (flags | added) & ~removed, flags, left, right)
+                return self._groups[number]
             case "BRANCH":
                 return _either([self._sequence(list(items), flags, left, right) for items in argument[1]])
             case "ATOMIC_GROUP":
@@ -134,6 +136,9 @@ class _Respeller:
             case "ASSERT" | "ASSERT_NOT":
                 self._sequence(list(argument[1]), flags, None, None)  # Only to count its repeats.
                 return Pattern("", exact=False)
+            case "GROUPREF" if argument in self._groups:
+                self._items += len(self._groups[argument].text)
+                return self._groups[argument]._replace(exact=False)
             case "AT" | "FAILURE":
                 return Pattern("", exact=False)
             case _:

@@ -20,6 +20,14 @@ class Violation(Exception):
         self.start = start
 
 
+class Gap(NamedTuple):
+    """The place just after a comma, a colon or an opening bracket, and what the next part may be."""
+
+    mark: bytes
+    may_be_number: bool
+    is_string: bool
+
+
 class Reader(Protocol):
     """Follows text that a matcher has accepted. A reader never changes, so forks and rewinds share it."""
 
@@ -38,8 +46,8 @@ class Reader(Protocol):
     def barred(self, text: bytes) -> bytes:
         """The bytes with which the next token must not start."""
 
-    def joins_space(self, text: bytes) -> bool:
-        """Whether a space comes next, before something that tokenizers never part from it."""
+    def gap(self, text: bytes) -> Gap | None:
+        """Whether the text ends where other writers of JSON put other white space."""
 
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         """Guesses at what leads to an ending soonest, best first."""
@@ -72,8 +80,8 @@ class TextReader(NamedTuple):
     def barred(self, text: bytes) -> bytes:
         return b""
 
-    def joins_space(self, text: bytes) -> bool:
-        return False
+    def gap(self, text: bytes) -> Gap | None:
+        return None
 
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         for tail in (*remainders(text, self.examples), *tails(self.examples[:1])):

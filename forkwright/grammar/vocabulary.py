@@ -62,6 +62,9 @@ class Vocabulary:
         piece = self.token_bytes[token]
         return self.starting_with(piece) if piece else mask_of([token], self.size)
 
+    def has(self, piece: bytes) -> bool:
+        return piece in self._token_by_bytes
+
     def has_longer(self, prefix: bytes) -> bool:
         pieces, _ = self._in_order
         index = bisect_left(pieces, prefix + b"\0")
@@ -117,7 +120,7 @@ class Vocabulary:
     @cached_property
     def lone_spaces(self) -> Mask:
         """The tokens of one space, if the vocabulary can do without them before JSON's strings and words."""
-        is_spare = all(b" %c" % start in self._token_by_bytes for start in b'"[{tfn')
+        is_spare = all(self.has(b" %c" % start) for start in b'"[{tfn')
         spaces = [token for token, piece in enumerate(self.text_bytes) if piece == b" "]
         return mask_of(spaces if is_spare else [], self.size)
 

@@ -53,7 +53,7 @@ class Engine(Protocol):
 
 
 def find_forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> list[int]:
-    """For engines that cannot say: the forced text's tokens, up to the first that a longer one could replace."""
+    """For engines that cannot say: the forced text's tokens, until a longer one could replace one."""
     forced = _forced_bytes(matcher, vocabulary)
     tokens, start = list(vocabulary.spell(forced) or ()), 0
     for index, token in enumerate(tokens):

@@ -32,6 +32,12 @@ def _is_number(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
 def _are_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
@@ -55,7 +61,7 @@ _EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "lists of names",
         lambda v: isinstance(v, dict) and all(map(_are_names, v.values())),
     ),
-    "enum": ("a list", lambda value: isinstance(value, list)),
+    "enum": ("a list of JSON values", lambda value: isinstance(value, list) and _is_finite(value)),
     "multipleOf": ("a number above zero", lambda value: _is_number(value) and value > 0),
     "required": ("a list of names", _are_names),
     "type": (f"among {', '.join(TYPE_NAMES)}", _are_types),
@@ -108,8 +114,8 @@ class Document:
         self._resolver = REGISTRY.with_resource(uri, resource).resolver(uri)
         root = self._name(source, self._resolver, draft)
         while self._unread:
-            name, *target = self._unread.pop()
-            self.targets[name] = self._read(*target)
+            name, target, resolver, draft = self._unread.pop()
+            self.targets[name] = self._read(target, resolver, draft)
         self.root = self.targets[root]
 
     def error(self, schema: Schema, keyword: str, complaint: str) -> GrammarError:

@@ -21,6 +21,9 @@ FORMAT_PATTERNS = {
 }
 """Outlines of other formats, which keep a model near what the check accepts."""
 
+LONGEST = {"date-time": 41, "duration": 40, "email": 254, "time": 30}
+"""Engines' patterns for these have no end, and a model that has begun to write digits seldom stops."""
+
 FORMAT_EXAMPLES = {
     "date": "2000-01-01",
     "date-time": "2000-01-01T00:00:00Z",

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.document import Schema
@@ -12,6 +13,8 @@ from forkwright.grammar.schema.shapes import Bound
 
 EXACT_INTEGERS = 2**53
 """Engines hold numbers as floats, which tell integers apart up to here."""
+
+_KIND_OF_CLASS = {str: "string", int: "number", float: "number"}
 
 
 @dataclass(eq=False)
@@ -42,9 +45,14 @@ class Literals:
     def cost(self) -> float:
         return len(self.texts[0])
 
+    @cached_property
+    def kinds(self) -> set[str]:
+        return {_KIND_OF_CLASS.get(type(value), "other") for value in self.values}
+
 
 @dataclass(eq=False)
 class Number:
+    kinds: ClassVar = {"number"}
     whole: bool
     low: Bound
     high: Bound
@@ -59,6 +67,7 @@ class Number:
 
 @dataclass(eq=False)
 class String:
+    kinds: ClassVar = {"string"}
     least: int
     most: float
     patterns: list[Pattern]
@@ -70,6 +79,7 @@ class String:
 
 @dataclass(eq=False)
 class Array:
+    kinds: ClassVar = {"other"}
     prefix: list[Node]
     rest: Node
     least: int
@@ -92,6 +102,7 @@ class Array:
 
 @dataclass(eq=False)
 class Object:
+    kinds: ClassVar = {"other"}
     members: dict[str, Node]
     required: list[str]
     patterned: list[tuple[Pattern, Node]]

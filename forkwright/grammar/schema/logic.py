@@ -18,6 +18,7 @@ MAX_ALTERNATIVES = 32
 
 _PROBING_DEPTH = 3
 _CONDITIONS = {"not", "if", "dependentRequired", "dependentSchemas"}
+_IN_PLACE = _CONDITIONS | {"$ref", "allOf", "anyOf", "oneOf", "unevaluatedItems", "unevaluatedProperties"}
 
 
 class Logic:
@@ -140,7 +141,7 @@ class Logic:
         """Listed values are left alone: they have been validated by the schema that asks for this."""
         results = []
         for shape in shapes:
-            if shape.values is None and self._product([shape], self.shapes(schema)):
+            if shape.values is None and self._product([_plain(shape)], self.shapes(schema)):
                 results += self._product([shape], self._complement(schema))
             else:
                 results.append(shape)
@@ -265,6 +266,12 @@ class Logic:
         shapes = self.shapes(*terms)
         self._probing -= 1
         return bool(shapes)
+
+
+def _plain(shape: Shape) -> Shape:
+    """Listed values are validated by whole atoms, and so by the very condition that is being worked out."""
+    atoms = tuple({key: value for key, value in atom.items() if key not in _IN_PLACE} for atom in shape.atoms)
+    return Shape(shape.kinds, atoms)
 
 
 def _loosened(shapes: list[Shape]) -> list[Shape]:

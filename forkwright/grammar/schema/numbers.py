@@ -15,7 +15,7 @@ _EXPONENT_DIGITS = 3
 
 
 def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
-    """The digits that would run past the cap, to infinity, or out of a range that masks hold only roughly."""
+    """The digits that would run past the cap, to infinity, or to no number that masks hold only roughly."""
     run = len(written) - len(written.rstrip(DIGITS))
     if b"e" in written.lower():
         return (
@@ -25,8 +25,8 @@ def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
         )
     if run >= MAX_DIGITS and run >= max(map(_digits_needed, forms), default=0):
         return DIGITS
-    numbers = [form for form in forms if isinstance(form, Number)]
-    if any(form.is_wide() for form in numbers) and b"." not in written:
+    rough = (form.is_wide() or (form.whole and form.multiple) for form in forms if isinstance(form, Number))
+    if any(rough) and b"." not in written:
         return bytes(d for d in DIGITS if not any(_can_start(written + bytes([d]), form) for form in forms))
     return b""
 
@@ -34,12 +34,6 @@ def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
 def is_infinite(written: bytes) -> bool:
     has_exponent = written[-1:].isdigit() and b"e" in written.lower()
     return has_exponent and math.isinf(float(written))
-
-
-def may_be_number(form: Form) -> bool:
-    if isinstance(form, Literals):
-        return any(type(value) in (int, float) for value in form.values)
-    return isinstance(form, Number)
 
 
 def short_numbers(form: Number) -> Iterator[bytes]:
@@ -85,8 +79,15 @@ def _can_start(written: bytes, form: Form) -> bool:
     low, high = (
         (-form.high.value, -form.low.value) if written[0] == ord("-") else (form.low.value, form.high.value)
     )
-    first = abs(int(written))
-    last = first + 1
-    while 0 < first <= high and last <= low:
-        first, last = first * 10, last * 10
-    return first <= high and last > low
+    step = form.multiple.numerator if form.whole and form.multiple else 1
+    first, scale = abs(int(written)), 1
+    cap = 10 ** max(MAX_DIGITS, _digits_needed(form))
+    while first * scale <= min(high, cap - 1):
+        if (first + 1) * scale > low:
+            least = -(-math.floor(max(first * scale, low)) // step) * step
+            if least < (first + 1) * scale and least <= high:
+                return True
+        if not first:
+            break
+        scale *= 10
+    return False

@@ -9,7 +9,8 @@ from forkwright.grammar.engines.base import Source
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document
 from forkwright.grammar.schema.forms import Node
-from forkwright.grammar.schema.graph import Graph, Precision
+from forkwright.grammar.schema.graph import Graph
+from forkwright.grammar.schema.nodes import Precision
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.rewrite import plain_schema
 from forkwright.grammar.schema.validation import Validator

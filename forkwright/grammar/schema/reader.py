@@ -8,11 +8,11 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkwright.grammar.reader import END, Violation
+from forkwright.grammar.reader import END, Gap, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object, String
-from forkwright.grammar.schema.numbers import barred_digits, is_infinite, may_be_number
+from forkwright.grammar.schema.numbers import barred_digits, is_infinite
 
 _STRING_STOP = re.compile(rb'["\\]')
 _WORD = re.compile(rb"[-+.\w]*")
@@ -81,10 +81,13 @@ class JsonReader(Struct, frozen=True):
             return b""
         return barred_digits(text[self.start :], self._forms())
 
-    def joins_space(self, text: bytes) -> bool:
-        if self.state not in ("name", "value") or not text.endswith((b",", b":")):
-            return False
-        return self.state == "name" or (bool(self.nodes) and not any(map(may_be_number, self._forms())))
+    def gap(self, text: bytes) -> Gap | None:
+        if self.state not in ("name", "value") or not text or self.start != len(text) - 1:
+            return None
+        if self.state == "name":
+            return Gap(text[-1:], may_be_number=False, is_string=True)
+        kinds = {kind for form in self._forms() for kind in form.kinds} or {"number"}
+        return Gap(text[-1:], "number" in kinds, kinds == {"string"})
 
     def suggestions(self, text: bytes) -> Iterator[bytes]:
         written = text[self.start :]

@@ -127,4 +127,5 @@ _KEYWORDS: dict[str, Any] = {
     "additionalProperties": _additional_properties,
     "unevaluatedProperties": _unevaluated_properties,
 }
-_Bounded = extend(Draft202012Validator, {name: _counted(run) for name, run in _KEYWORDS.items()})
+_COUNTED = {name: _counted(run) for name, run in _KEYWORDS.items()}
+_Bounded = extend(Draft202012Validator, _COUNTED)  # type: ignore[no-untyped-call]

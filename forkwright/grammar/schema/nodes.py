@@ -1,0 +1,56 @@
+"""One node for each distinct set of terms, and what filling any of them needs."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from forkwright.grammar.schema.document import Document, Schema
+from forkwright.grammar.schema.forms import (
+    Node,
+)
+from forkwright.grammar.schema.logic import Logic
+from forkwright.grammar.schema.validation import Validator
+from forkwright.grammar.work import Work
+
+
+class Precision(NamedTuple):
+    """What is put into masks. Less is tried when analysis takes too long or an engine refuses."""
+
+    logic: bool = True
+    separate_key_patterns: bool = True
+    patterns_and_multiples: bool = True
+
+
+class Nodes:
+    def __init__(self, document: Document, validator: Validator, work: Work, precision: Precision) -> None:
+        self.made: list[Node] = []
+        self.document = document
+        self.work = work
+        self.precision = precision
+        self.logic = Logic(document, validator, work, precision.logic)
+        self._by_terms: dict[tuple[int, ...], Node] = {}
+        self._unions: dict[tuple[int, ...], Schema] = {}
+
+    def of(self, terms: Iterable[Schema]) -> Node:
+        self.work.spend(2)
+        essence = self.logic.essence(terms)
+        key = tuple(map(id, essence))
+        if key not in self._by_terms:
+            self._by_terms[key] = Node(essence)
+            self.made.append(self._by_terms[key])
+        return self._by_terms[key]
+
+    def choices(self, terms: Iterable[Schema]) -> list[Any] | None:
+        """Every value that meets the terms, if they are listed."""
+        shapes = self.logic.shapes(*terms)
+        if any(shape.values is None for shape in shapes):
+            return None
+        return [value for shape in shapes for value in shape.values or ()]
+
+    def union(self, nodes: list[Node]) -> Node:
+        union = {"anyOf": [{"allOf": list(node.terms)} for node in nodes]}
+        return self.of([self._unions.setdefault(tuple(map(id, nodes)), union)])
+
+    def is_empty(self, schema: Schema) -> bool:
+        known = self._by_terms.get(tuple(map(id, self.logic.essence([schema]))))
+        return known.cost == math.inf if known else not self.logic.shapes(schema)
