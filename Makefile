@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integrations lint install constraints
+.PHONY: demo test integrations lint install constraints gpu-check
 
 demo: install
 	$(BIN)/forkwright demo
@@ -23,6 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check
 
 install: .venv/installed
 
