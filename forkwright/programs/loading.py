@@ -39,7 +39,7 @@ def load_program(target: str) -> Program[..., Any]:
 
 
 def load_interfaces(path: str | Path) -> dict[str, Interface[Any]]:
-    """The programs of a file that JSON can call. The rest, such as a sub-program, are left out with a warning."""
+    """The programs of a file that JSON can call. The rest are left out, with a warning."""
     interfaces = {}
     for name, program in load_programs(path).items():
         try:

@@ -33,7 +33,7 @@ class _Command(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields
 class Open(_Command, frozen=True):
     session: int
     options: msgspec.Raw
-    """`SessionOptions`. Like an operation, they are decoded apart, so that a fault ends only their session."""
+    """`SessionOptions`. Like an operation, they are decoded apart, so a fault ends only their session."""
 
 
 class Send(_Command, frozen=True):

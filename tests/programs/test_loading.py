@@ -10,7 +10,8 @@ import pydantic
 import pytest
 
 import forkwright as fw
-from forkwright.programs.arguments import Interface, to_data
+from forkwright.programs.arguments import Interface
+from forkwright.programs.data import to_data
 from forkwright.programs.loading import load_program, load_programs
 
 FILE = """

@@ -9,28 +9,31 @@ from typing import Any
 
 import msgspec
 
-from forkwright.programs.arguments import Interface, annotation_of, hoisted, parameters_of, to_data
 from forkwright.programs.compiled import annotations
 from forkwright.programs.compiled.markers import ADVICE, SIGIL, Markers
 from forkwright.programs.compiled.symbols import Facts, Symbol
 from forkwright.programs.compiled.tracing import Trace, TracedState
-from forkwright.programs.program import Program
+from forkwright.programs.data import hoisted, to_data
+from forkwright.programs.parameters import Parameters
+from forkwright.programs.program import Call, Program
 from forkwright.protocol import compiled
 from forkwright.protocol.errors import CompileError, InputError
 
 
 def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-    names = [parameter.name for parameter in parameters_of(program)]
-    if unknown := [name for name in fixed if name not in names]:
+    _, *parameters = program._signature.parameters.values()
+    if unknown := sorted(fixed.keys() - {parameter.name for parameter in parameters}):
         raise CompileError(f"{program.__name__} has no argument {unknown[0]!r} to fix")
     try:
-        interface = Interface(program, fixed)
+        free = Parameters(
+            program.__name__, program._body, [one for one in parameters if one.name not in fixed]
+        )
     except InputError as error:
         raise CompileError(f"{error}. Fix that argument in compile(), or run it with fw.connect.") from None
-    plain, trace = _traced(interface, Markers(touchy=False))
+    plain, trace = _traced(program, fixed, free, Markers(touchy=False))
     _check_blind_tests(trace)
     words = [word for code in _codes(trace) for word in code.co_consts if isinstance(word, str)]
-    touchy, _ = _traced(interface, Markers(touchy=True, words=sorted(words)))
+    touchy, _ = _traced(program, fixed, free, Markers(touchy=True, words=sorted(words)))
     if plain != touchy:
         raise CompileError(
             f"{program.__name__} took another course when it was traced again: it inspects an argument "
@@ -40,14 +43,16 @@ def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dic
     return data
 
 
-def _traced(interface: Interface[Any], markers: Markers) -> tuple[str, Trace]:
-    trace, program = Trace(markers), interface.program
+def _traced(
+    program: Program[..., Any], fixed: Mapping[str, Any], free: Parameters, markers: Markers
+) -> tuple[str, Trace]:
+    trace = Trace(markers)
     trace.bodies.add(program._body)
     try:
-        call = interface.call({name: _argument(trace, interface, name) for name in interface.shapes})
+        call = _call(program, {**fixed, **_symbols(trace, free)})
         result = _expression(call._run(TracedState(trace, 0, 0, {})), markers)
         whole = compiled.Compiled(
-            compiled.VERSION, program.__name__, _arguments_schema(interface), tuple(trace.steps), result
+            compiled.VERSION, program.__name__, _arguments_schema(free), tuple(trace.steps), result
         )
         text = json.dumps(
             msgspec.to_builtins(whole, enc_hook=_misplaced), ensure_ascii=False, allow_nan=False
@@ -65,19 +70,28 @@ def _traced(interface: Interface[Any], markers: Markers) -> tuple[str, Trace]:
     return text, trace
 
 
-def _argument(trace: Trace, interface: Interface[Any], name: str) -> Any:
-    annotation = annotation_of(interface.program, interface.program._signature.parameters[name].annotation)
-    trace.check_type(f"the argument {name}", annotation)
-    return trace.symbols.make(name, compiled.Reference(name), annotation)
+def _symbols(trace: Trace, free: Parameters) -> dict[str, Any]:
+    symbols = {}
+    for name, shape in free.shapes.items():
+        trace.check_type(f"the argument {name}", shape.annotation)
+        symbols[name] = trace.symbols.make(name, compiled.Reference(name), shape.annotation)
+    return symbols
 
 
-def _arguments_schema(interface: Interface[Any]) -> dict[str, Any]:
-    schema, definitions = dict(interface.arguments_schema), dict[str, Any]()
-    schema["properties"] = {
-        name: schema["properties"][name] | hoisted(annotations.schema_with_defaults(shape), definitions)
-        for name, shape in interface.shapes.items()
+def _call(program: Program[..., Any], arguments: dict[str, Any]) -> Call[Any]:
+    bound = program._signature.bind_partial(None)
+    bound.arguments.update(arguments)
+    bound.apply_defaults()
+    return program(*bound.args[1:], **bound.kwargs)
+
+
+def _arguments_schema(free: Parameters) -> dict[str, Any]:
+    definitions: dict[str, Any] = {}
+    properties = {
+        name: free.schema["properties"][name] | hoisted(annotations.schema_with_defaults(shape), definitions)
+        for name, shape in free.shapes.items()
     }
-    return schema | ({"$defs": definitions} if definitions else {})
+    return free.schema | {"properties": properties} | ({"$defs": definitions} if definitions else {})
 
 
 def _misplaced(value: object) -> Any:

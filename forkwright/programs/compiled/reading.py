@@ -25,7 +25,7 @@ def read_compiled(data: Any, max_fan_out: int) -> compiled.Compiled:
         raise InputError("The program must be what program.compile() returned: an object with a version")
     if data["version"] != compiled.VERSION:
         raise InputError(
-            f"The program has version {data['version']!r:.20}, and this server reads version {compiled.VERSION}"
+            f"The program has version {data['version']!r:.20}; this server reads version {compiled.VERSION}"
         )
     try:
         program = msgspec.convert(data, compiled.Compiled)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from msgspec.structs import replace
 
@@ -106,8 +106,11 @@ class Facts:
 class Symbol:
     _facts_: Facts
 
-    def __init__(self, facts: Facts) -> None:
-        self._facts_ = facts
+    # Not `__init__`, which `str(symbol)` would call again on what it gets.
+    def __new__(cls, facts: Facts) -> Self:
+        symbol = object.__new__(cls)
+        symbol._facts_ = facts
+        return symbol
 
     def __getattribute__(self, name: str) -> Any:
         return object.__getattribute__(self, name) if name.startswith("_") else self._facts_.attribute(name)
@@ -147,11 +150,10 @@ class Symbol:
 class TextSymbol(Symbol, str):
     """A real string, since `str.join` takes nothing else."""
 
-    def __new__(cls, facts: Facts, content: str) -> "TextSymbol":
-        return str.__new__(cls, content)
-
-    def __init__(self, facts: Facts, content: str) -> None:
-        super().__init__(facts)
+    def __new__(cls, facts: Facts, content: str) -> Self:
+        symbol = str.__new__(cls, content)
+        symbol._facts_ = facts
+        return symbol
 
     def __add__(self, other: Any) -> Any:
         return self._facts_.text(str.__add__(self, other)) if isinstance(other, str) else NotImplemented

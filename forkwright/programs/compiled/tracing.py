@@ -59,10 +59,10 @@ class TracedState(State):
                 self._record(compiled.Append, self._trace.symbols.markers.read(part))
             case parts.Parts():
                 for inner in part.parts:
-                    self += inner
+                    self.__iadd__(inner)
             case parts.Turn() if part.role != "tool" and not part.tools:
                 with self._turn(part.role):
-                    self += parts.Parts(part.parts)
+                    self.__iadd__(parts.Parts(part.parts))
             case parts.Gen():
                 self._generate(part)
             case parts.Select():

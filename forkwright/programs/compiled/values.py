@@ -8,7 +8,7 @@ from forkwright.protocol import compiled
 from forkwright.protocol.errors import InputError
 
 MAX_CHARACTERS = 2**24
-"""Of all the text that one run builds. A few references to a long argument could otherwise fill the memory."""
+"""Of all the text that one run builds. References to a long argument could otherwise fill the memory."""
 MAX_VISITS = 10**6
 
 _JSON_TYPES = {dict: ("object",), list: ("array",), int: ("integer", "number")}

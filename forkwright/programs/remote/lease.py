@@ -45,7 +45,7 @@ class RemoteChannel:
 
 
 class Lease:
-    """It lasts while it has a session, so an idle client holds nothing and outlives a restart of the server."""
+    """It lasts while it has a session, so an idle client holds nothing, and outlives a server's restart."""
 
     def __init__(self, endpoint: Endpoint, max_body_bytes: int) -> None:
         self.outbox = Outbox(max_body_bytes)
@@ -83,8 +83,7 @@ class Lease:
             self.outbox.put(msgspec.json.encode(leases.End(channel.number)))
             if all(other.is_closed for other in self._channels.values()):
                 self._is_retired = True
-                self.outbox.put(msgspec.json.encode(leases.Release()))
-                self.outbox.close()
+                self.outbox.close(msgspec.json.encode(leases.Release()))
 
     def end_all(self, failure: Failure) -> None:
         """Returns once every session has had its last event."""
@@ -147,6 +146,5 @@ class Lease:
         with self._lock:
             self._is_retired = self._is_broken = True
             numbers = list(self._channels)
-        self.outbox.close()
         for number in numbers:
             self._deliver(number, Ended(Usage(), Failure.of(error)))

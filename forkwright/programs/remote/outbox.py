@@ -15,11 +15,13 @@ class Outbox:
         self._max_body_bytes = max_body_bytes
         self._commands: deque[bytes] = deque()
         self._bell = threading.Event()
+        self._closing = threading.Lock()
         self._is_closed = False
 
     @property
     def is_spent(self) -> bool:
-        return self._is_closed and not self._commands
+        with self._closing:
+            return self._is_closed and not self._commands
 
     def fits(self, command: bytes) -> bool:
         return len(command) + len(b"[]") <= self._max_body_bytes
@@ -29,9 +31,11 @@ class Outbox:
             self._commands.append(command)
             self._bell.set()
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._bell.set()
+    def close(self, last: bytes) -> None:
+        """In one move, since anything posted after the last command would find the lease gone."""
+        with self._closing:
+            self.put(last)
+            self._is_closed = True
 
     def take(self, patience: float) -> bytes:
         """A JSON list of as many commands as fit in a body, which is empty if none came in time."""

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forkwright.programs.arguments import to_data
+from forkwright.programs.data import to_data
 from forkwright.programs.execution import Execution
 from forkwright.programs.program import Call, program
 from forkwright.programs.results import Event, Result
@@ -34,7 +34,7 @@ async def answer(backend: Backend, call: Call[Any], options: dict[str, Any]) -> 
 
 @program
 async def _served(s: State, call: Call[Any]) -> Any:
-    """A fault in the program's own code is the server's, and ends this request only, even if it is an exit."""
+    """A fault in the program's own code is the server's. Even an exit ends this request only."""
     try:
         value = await call._arun(s)
     except Error:

@@ -5,10 +5,10 @@ from typing import Any
 from forkwright.grammar.schema.document import Document
 from forkwright.grammar.schema.validation import Validator
 from forkwright.grammar.work import BackgroundWork, TooMuchWork
-from forkwright.programs.arguments import check_names
 from forkwright.programs.compiled.reading import read_compiled
 from forkwright.programs.compiled.replay import replay
 from forkwright.programs.compiled.values import Completer
+from forkwright.programs.data import check_names
 from forkwright.programs.program import Call
 from forkwright.protocol.compiled import Compiled
 from forkwright.protocol.errors import InputError
@@ -27,7 +27,7 @@ def bind_compiled(data: object, arguments: Any, max_fan_out: int) -> Call[Any]:
 
 
 def _validate(program: Compiled, arguments: dict[str, Any]) -> None:
-    """By the grammars' validator, which fetches nothing and bounds its work, since the schema is input too."""
+    """The schema is input too, so it goes to the grammars' validator, which is bounded and never fetches."""
     work = BackgroundWork(_CHECKING_STEPS)
     document = Document(program.arguments, work)
     validator = Validator(document)
