@@ -151,7 +151,9 @@ def main() -> None:
             report = asyncio.run(soak(url, arguments.requests, arguments.at_once, arguments.seed))
         finally:
             server.terminate()
-    counts = {name: report.metrics[f"{name}_total"] for name in ("calls", "steps", "preemptions")}
+    counts = {
+        name: report.metrics[name] for name in ("kv_pages", "calls_total", "steps_total", "preemptions_total")
+    }
     print(json.dumps({**report.outcomes, **counts}), *report.faults, sep="\n")
     print(f"{len(report.faults)} faults; resident MiB after each tenth: {report.megabytes}")
     sys.exit(bool(report.faults))

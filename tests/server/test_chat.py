@@ -135,7 +135,6 @@ def test_the_schema_wins_against_the_model_and_against_stops(chat, schema, wishe
     [
         ({"structured_outputs": {"choice": ["up\ndown", "(a|b)*"], "regex": None}}, r"up\ndown|\(a\|b\)\*"),
         ({"structured_outputs": {"regex": "(🦔|🧭){2}"}}, "[🦔🧭]{2}"),
-        ({"structured_outputs": {"grammar": 'root ::= [1-4] "+" [1-4]'}}, r"[1-4]\+[1-4]"),
         ({"structured_outputs": {"json": json.dumps(DIGIT)}}, "[0-9]"),
         ({"guided_choice": ["north", "south"]}, "north|south"),
         ({"response_format": {"type": "json_object"}, "max_tokens": 3}, r"(?s)\{.*"),

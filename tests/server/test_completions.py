@@ -4,6 +4,9 @@ import pytest
 
 from tests.server.support import HELLO, LETTER_A, favour
 
+# The SDK marks this whole API as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 PROMPT = "The capital of France is"
 
 

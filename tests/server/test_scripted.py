@@ -8,7 +8,7 @@ import pytest
 
 from forkwright.protocol.errors import ConstraintError, EngineError, Failure
 from forkwright.protocol.events import Delta, Details, Done, Failed, Started, Stats
-from forkwright.protocol.operations import Generate
+from forkwright.protocol.operations import Ebnf, Generate
 from forkwright.protocol.tools import CallDelta
 from forkwright.server.app import create_app
 from forkwright.server.service import Limits, Service
@@ -89,8 +89,8 @@ def test_each_of_several_streamed_calls_is_named_once():
     pieces = [CallDelta(0, "a", "f", "{"), CallDelta(0, "a", "f", "}"), CallDelta(1, "b", "g", "{}")]
     events = [Started(0, 1), Delta(0, "", reasoning="Hm."), Delta(0, "", tool_calls=pieces)]
     reply = Scripted([*events, Done(0, Details("", "tool_calls"))]).chat(stream=True)
-    thought, called, _ = (chunk["choices"][0]["delta"] for chunk in chunks(reply))
-    assert (thought["role"], thought["reasoning"]) == ("assistant", "Hm.")
+    opening, thought, called, _ = (chunk["choices"][0]["delta"] for chunk in chunks(reply))
+    assert (opening["role"], thought["reasoning"]) == ("assistant", "Hm.")
     assert called["tool_calls"] == [
         {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": "{"}},
         {"index": 0, "function": {"arguments": "}"}},
@@ -101,8 +101,14 @@ def test_each_of_several_streamed_calls_is_named_once():
 def test_a_late_failure_is_a_status_or_a_streams_last_event():
     failed = Failed(0, Failure.of(ConstraintError("No value passed")), 0)
     assert Scripted([failed]).chat().status_code == 422
-    first, last = chunks(Scripted([Started(0, 1), Delta(0, "["), failed]).chat(stream=True))
+    _, first, last = chunks(Scripted([Started(0, 1), Delta(0, "["), failed]).chat(stream=True))
     assert (first["choices"][0]["delta"]["content"], last["error"]["message"]) == ("[", "No value passed")
+
+
+def test_a_grammar_reaches_the_engine_as_it_was_written():
+    backend = Scripted([Done(0, Details("1", "stop"))])
+    backend.chat(structured_outputs={"grammar": "root ::= [1-4]"})
+    assert backend.sent[-1].constraint == Ebnf("root ::= [1-4]")
 
 
 def test_health_reflects_progress():

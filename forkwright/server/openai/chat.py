@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -89,25 +90,26 @@ class _Format:
             "finish_reason": details.finish_reason,
         }
 
-    def piece(self, index: int, delta: Delta) -> Json | None:
-        if not (delta.text or delta.reasoning or delta.tool_calls or self._is_scored):
-            return None
-        news = self._opening(index) | _reasoning(delta)
+    def pieces(self, index: int, delta: Delta) -> Iterator[Json]:
+        yield from self._opening(index)
+        news = _reasoning(delta)
         if delta.text:
             news["content"] = delta.text
         if delta.tool_calls:
             news["tool_calls"] = [self._call_piece(index, call) for call in delta.tool_calls]
-        return {"index": index, "delta": news, "logprobs": self._logprobs(delta), "finish_reason": None}
+        if news or self._is_scored:
+            yield _piece(index, news) | {"logprobs": self._logprobs(delta)}
 
-    def last_piece(self, index: int, details: Details) -> Json:
-        news = self._opening(index) | ({} if details.text or details.tool_calls else {"content": ""})
-        return {"index": index, "delta": news, "logprobs": None, "finish_reason": details.finish_reason}
+    def last_pieces(self, index: int, details: Details) -> Iterator[Json]:
+        yield from self._opening(index)
+        news = {} if details.text or details.tool_calls else {"content": ""}
+        yield _piece(index, news) | {"finish_reason": details.finish_reason}
 
-    def _opening(self, index: int) -> Json:
-        if index in self._calls_begun:
-            return {}
-        self._calls_begun[index] = 0
-        return {"role": "assistant"}
+    def _opening(self, index: int) -> Iterator[Json]:
+        """A chunk of its own, since OpenAI's SDK counts the log-probabilities of a first chunk twice."""
+        if index not in self._calls_begun:
+            self._calls_begun[index] = 0
+            yield _piece(index, {"role": "assistant"})
 
     def _call_piece(self, index: int, call: CallDelta) -> Json:
         """Clients join every string that is repeated, so the id and the name go once."""
@@ -118,6 +120,10 @@ class _Format:
 
     def _logprobs(self, output: Details | Delta) -> Json | None:
         return chat_logprobs(self._service.spellings, output) if self._is_scored else None
+
+
+def _piece(index: int, news: Json) -> Json:
+    return {"index": index, "delta": news, "logprobs": None, "finish_reason": None}
 
 
 def _call(call: ToolCall | CallDelta) -> Json:

@@ -31,9 +31,9 @@ class Format(Protocol):
 
     def whole(self, index: int, details: Details) -> Json: ...
 
-    def piece(self, index: int, delta: Delta) -> Json | None: ...
+    def pieces(self, index: int, delta: Delta) -> Iterator[Json]: ...
 
-    def last_piece(self, index: int, details: Details) -> Json: ...
+    def last_pieces(self, index: int, details: Details) -> Iterator[Json]: ...
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ class _Choices:
 
     def _chunk(self, progress: Progress) -> bytes:
         if isinstance(progress, Delta):
-            choice = self._form.piece(progress.id, progress)
+            pieces = self._form.pieces(progress.id, progress)
         else:
-            choice = self._form.last_piece(progress.id, self._finish(progress))
-        return event(self._heading | {"choices": [choice]}) if choice else b""
+            pieces = self._form.last_pieces(progress.id, self._finish(progress))
+        return b"".join([event(self._heading | {"choices": [piece]}) for piece in pieces])
 
     def _finish(self, done: Progress) -> Details:
         assert isinstance(done, Done)

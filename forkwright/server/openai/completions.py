@@ -1,6 +1,7 @@
 """`/v1/completions`."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -81,15 +82,14 @@ class _Format:
     def whole(self, index: int, details: Details) -> Json:
         return self._choice(index, details) | {"finish_reason": details.finish_reason}
 
-    def piece(self, index: int, delta: Delta) -> Json | None:
+    def pieces(self, index: int, delta: Delta) -> Iterator[Json]:
         # The prompt's scores lead the choice, but come only with its end.
-        if self._scores_prompt or not (delta.text or self._columns is not None):
-            return None
-        return self._choice(index, delta)
+        if not self._scores_prompt and (delta.text or self._columns is not None):
+            yield self._choice(index, delta)
 
-    def last_piece(self, index: int, details: Details) -> Json:
+    def last_pieces(self, index: int, details: Details) -> Iterator[Json]:
         rest = details if self._scores_prompt else Delta(index, "")
-        return self._choice(index, rest) | {"finish_reason": details.finish_reason}
+        yield self._choice(index, rest) | {"finish_reason": details.finish_reason}
 
     def _choice(self, index: int, output: Details | Delta) -> Json:
         prompt = self._echoes.pop(index, "")
