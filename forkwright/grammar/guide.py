@@ -34,6 +34,7 @@ class Guide:
         self._bans = Bans()
         self._dictated = 0
         self._mask: Mask | None = None
+        self._offered_before: Mask | None = None
         if (
             budget is not None
             and (ending := closing.first_ending(trail)) is not None
@@ -93,7 +94,7 @@ class Guide:
             mask = mask & ~self._vocabulary.starting_with(bytes([byte]))
         if self._bans.prefixes:
             mask = self._bans.apply(mask, trail.text, healing.owed if healing else b"", self._vocabulary)
-        return seams.without_seams(mask, trail)
+        return mask | self._vocabulary.blanks if self._is_undecided() else seams.without_seams(mask, trail)
 
     def _dictation(self) -> Mask:
         tokens = (self._trail.last.ending or ())[:1] or self._vocabulary.end_tokens
@@ -118,16 +119,29 @@ class Guide:
             if not trail.matcher.can_end():
                 raise self._error("the value cannot end here")
             self._finish()
-            return
-        trail.push(token)
-        self._mask, self._dictated = None, max(dictated - 1, 0)
-        if not dictated and self._retakes(offered):
-            return
-        if self._budget is None or self._keep_within(self._budget, token):
-            self._finish_if_due()
+        elif self._is_undecided() and allows(self._vocabulary.blanks, token):
+            if not self._retakes_bracket(self._offered_before):
+                self._mask = seams.without_closer(trail.matcher.mask() & ~self._vocabulary.blanks, trail)
+        else:
+            trail.push(token)
+            self._mask, self._offered_before, self._dictated = None, offered, max(dictated - 1, 0)
+            if not dictated and seams.is_bare(trail) and self._retakes_bracket(offered):
+                return
+            if self._budget is None or self._keep_within(self._budget, token):
+                self._finish_if_due()
 
-    def _retakes(self, offered: Mask | None) -> bool:
-        if offered is None or (better := seams.retake(self._trail)) is None or is_empty(better & offered):
+    def _is_undecided(self) -> bool:
+        return not (self._dictated or self._bans.prefixes) and seams.is_undecided(self._trail)
+
+    def _retakes_bracket(self, offered: Mask | None) -> bool:
+        """Takes back a bare bracket, if it was `offered` together with the quote that must follow it."""
+        better = seams.quoted(self._trail)
+        if (
+            offered is None
+            or better is None
+            or self._trail.count <= self.settled
+            or is_empty(better & offered)
+        ):
             return False
         self._return_to(self._trail.count - 1)
         self._mask = better & offered
@@ -150,10 +164,12 @@ class Guide:
 
     def _return_to(self, count: int) -> None:
         self._trail.return_to(count)
-        self._mask = None
+        self._mask = self._offered_before = None
 
     def _safe_count(self) -> int:
         trail = self._trail
+        if self._is_undecided():
+            return self.settled
         if trail.last.ending is not None:
             return trail.count
         if self._has_ending():

@@ -1,4 +1,4 @@
-"""Keeps a model that wanted other white space than ours on the tokens that it was trained on.
+"""Keeps a model that wants other white space than ours on the tokens that it was trained on.
 
 No text is ruled out here, only ways of cutting it into tokens. A model that means to break the line after a
 bracket takes the bare bracket, and finds no line break allowed. Left alone, it would close the array at once.
@@ -17,20 +17,42 @@ def without_seams(mask: Mask, trail: Trail) -> Mask:
     if not (gap := trail.last.reader.gap(trail.text)):
         return mask
     if _is_bare(gap, trail):
-        wanted = mask & ~trail.vocabulary.starting_with(_CLOSERS[gap.mark])
-    else:
-        wanted = mask if gap.may_be_number else mask & ~trail.vocabulary.lone_spaces
-    return mask if is_empty(wanted) else wanted
+        return without_closer(mask, trail)
+    return mask if gap.may_be_number else _preferably(mask, trail.vocabulary.lone_spaces)
 
 
-def retake(trail: Trail) -> Mask | None:
-    """The tokens to choose among in place of the last, if that was a bare bracket before a string."""
+def without_closer(mask: Mask, trail: Trail) -> Mask:
+    return _preferably(mask, trail.vocabulary.starting_with(_CLOSERS[trail.text[-1:]]))
+
+
+def is_bare(trail: Trail) -> bool:
+    """Whether a bracket has just opened, which the model could have had in one token with its closer."""
     gap = trail.last.reader.gap(trail.text)
-    if gap and gap.is_string and _is_bare(gap, trail) and trail.vocabulary.has(trail.last.piece + b'"'):
-        return trail.vocabulary.starting_with(trail.last.piece + b'"')
+    return gap is not None and _is_bare(gap, trail)
+
+
+def is_undecided(trail: Trail) -> bool:
+    """Whether a bracket has just opened, and only the next token can tell if the model meant it to be empty.
+
+    White space is then offered too. It is never written: it stands for "not empty".
+    """
+    if (closer := _CLOSERS.get(trail.text[-1:])) is None or not (gap := trail.last.reader.gap(trail.text)):
+        return False
+    token = trail.vocabulary.byte_tokens[closer[0]]
+    return not _is_bare(gap, trail) and token >= 0 and trail.matcher.accepts([token])
+
+
+def quoted(trail: Trail) -> Mask | None:
+    """The tokens that hold both the bracket that has just opened and the quote that must follow it."""
+    gap, piece = trail.last.reader.gap(trail.text), trail.last.piece + b'"'
+    if gap and gap.is_string and trail.vocabulary.has(piece):
+        return trail.vocabulary.starting_with(piece)
     return None
 
 
 def _is_bare(gap: Gap, trail: Trail) -> bool:
-    """Whether a bracket has just opened, which the model could have had in one token with its closer."""
     return gap.mark in _CLOSERS and trail.vocabulary.has(trail.last.piece + _CLOSERS[gap.mark])
+
+
+def _preferably(mask: Mask, unwanted: Mask) -> Mask:
+    return mask if is_empty(wanted := mask & ~unwanted) else wanted

@@ -124,6 +124,10 @@ class Vocabulary:
         spaces = [token for token, piece in enumerate(self.text_bytes) if piece == b" "]
         return mask_of(spaces if is_spare else [], self.size)
 
+    @cached_property
+    def blanks(self) -> Mask:
+        return mask_of([token for token, piece in enumerate(self.text_bytes) if piece.isspace()], self.size)
+
     def _spell(self, data: bytes) -> tuple[int, ...] | None:
         tokens = self.encode(data.decode(errors="ignore"))
         pieces = [self.text_bytes[token] if token < self.size else b"" for token in tokens]

@@ -25,8 +25,9 @@ class OutlinesEngine:
 
     def compile(self, source: Source) -> "OutlinesMatcher":
         try:
-            # Without the anchor, the automaton stops at the first alternative that matches.
-            index = outlines_core.Index(f"(?:{_regex(source)})$", self._tokens)
+            # Without the anchor, the automaton stops at the first alternative that matches. With it,
+            # the empty text must not match, so a letter goes first and is taken at once.
+            index = outlines_core.Index(f"a(?:{_regex(source)})$", self._tokens)
         except (TypeError, ValueError) as error:
             raise GrammarError(str(error)) from error
 
@@ -35,7 +36,8 @@ class OutlinesEngine:
             mask = mask_of(index.get_allowed_tokens(state) or (), self._vocabulary.size)
             return mask | self._vocabulary.end_mask if index.is_final_state(state) else mask
 
-        return OutlinesMatcher(index, mask_at, self._vocabulary, [index.get_initial_state()])
+        start = index.get_next_state(index.get_initial_state(), self._vocabulary.byte_tokens[ord("a")])
+        return OutlinesMatcher(index, mask_at, self._vocabulary, [start])
 
 
 class OutlinesMatcher:

@@ -45,6 +45,7 @@ class XGrammarMatcher:
     def mask(self) -> Mask:
         mask, start = empty_mask(self._vocabulary.size), time.thread_time()
         self._matcher.fill_next_token_bitmask(mask[None])
+        mask[-1] &= -1 if self._vocabulary.size % 32 == 0 else (1 << self._vocabulary.size % 32) - 1
         left = self._seconds + _SECONDS_PER_MASK - (time.thread_time() - start)
         if left < 0:
             raise ConstraintError("the grammar is too ambiguous: its masks take too long")

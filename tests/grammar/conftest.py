@@ -1,0 +1,62 @@
+import random
+from contextlib import ExitStack, closing
+from functools import cache
+
+import pytest
+
+from forkwright.grammar import Compiler
+from forkwright.grammar.masks import allows, tokens_of
+from forkwright.grammar.vocabulary import Vocabulary
+
+PADDING = 40
+
+
+@pytest.fixture(scope="session")
+def vocabulary(tokenizer):
+    return Vocabulary(tokenizer, len(tokenizer) + PADDING, [2, 0])
+
+
+@pytest.fixture(scope="session")
+def compilers(vocabulary):
+    """One compiler for each engine, since starting an engine is what takes time."""
+    with ExitStack() as stack:
+        yield cache(lambda engine: stack.enter_context(closing(Compiler(vocabulary, engine))))
+
+
+@pytest.fixture(scope="session")
+def compiler(compilers):
+    return compilers("auto")
+
+
+@pytest.fixture(scope="session")
+def generate(vocabulary):
+    """Drives a guide as the engine does, and returns the text.
+
+    The model takes the first allowed token that it `likes`, and else one keyed by seed and position.
+    """
+
+    def generate(guide, likes=(), seed=0, budget=96, fast_forward=True, vocabulary=vocabulary):
+        tokens = []
+        while not guide.finished and len(tokens) < budget:
+            forced = guide.forced_tokens()[: budget - len(tokens)] if fast_forward else []
+            rng = random.Random(f"{seed} {len(tokens)}")
+            for token in forced or [draw(guide.mask(), likes, rng, vocabulary)]:
+                settled = guide.settled
+                tokens.append(token)
+                taken_back = guide.advance(token)
+                del tokens[len(tokens) - taken_back :]
+                assert not (forced and taken_back)
+                assert settled <= guide.settled <= len(tokens)
+        return vocabulary.join(tokens).decode(errors="replace")
+
+    return generate
+
+
+def draw(mask, likes, rng, vocabulary):
+    """Half of the draws are among the tokens that close something, or strings would never end."""
+    marks = vocabulary.end_mask.copy()
+    for mark in b'",]}':
+        marks |= vocabulary.starting_with(bytes([mark]))
+    liked = (token for text in likes for token in vocabulary.encode(text) if allows(mask, token))
+    options = mask & marks if rng.random() < 0.5 and (mask & marks).any() else mask
+    return next(liked, int(rng.choice(tokens_of(options))))

@@ -1,0 +1,73 @@
+"""Generated schemas, judged by jsonschema. The last validation of a whole value is switched off, since it
+would hide every fault of the masks and checks before it."""
+
+import json
+import random
+from itertools import permutations, product
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from forkwright.grammar import GrammarError
+from forkwright.grammar.schema.checks import Checks
+from forkwright.protocol.errors import ConstraintError
+from tests.grammar.random_schemas import random_schema, random_value
+
+
+@pytest.fixture(autouse=True)
+def no_last_validation(monkeypatch):
+    monkeypatch.setattr(Checks, "whole", lambda self, text: None)
+
+
+def in_every_order(value):
+    if isinstance(value, list):
+        return [list(items) for items in product(*map(in_every_order, value))]
+    if not isinstance(value, dict):
+        return [value]
+    return [
+        dict(zip(names, members, strict=True))
+        for names in permutations(value)
+        for members in product(*(in_every_order(value[name]) for name in names))
+    ]
+
+
+def is_reachable(grammar, value):
+    return any(grammar.accepts(json.dumps(one, ensure_ascii=False)) for one in in_every_order(value))
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_exactly_the_valid_values_are_reachable(compiler, seed):
+    rng = random.Random(seed)
+    schema, values = random_schema(rng), [random_value(rng) for _ in range(30)]
+    valid = list(filter(Draft202012Validator(schema).is_valid, values))
+    try:
+        grammar = compiler.json_schema(schema)
+    except GrammarError:
+        assert not valid
+    else:
+        assert [value for value in values if is_reachable(grammar, value)] == valid
+
+
+@pytest.mark.parametrize(("engine", "count"), [("llguidance", 80), ("xgrammar", 15), ("outlines", 10)])
+def test_walks_finish_only_on_valid_values(compilers, generate, engine, count):
+    walks = finished = 0
+    for seed in range(count):
+        schema = random_schema(random.Random(seed))
+        if engine == "outlines":  # It unrolls open containers and strings into automata of many seconds.
+            schema["type"] = ["null", "boolean", "integer"]
+        try:
+            grammar = compilers(engine).json_schema(schema)
+        except GrammarError:
+            continue
+        for budget in (None, 32):
+            guide, walks = grammar.guide(close_within=budget), walks + 1
+            try:
+                text = generate(guide, seed=seed, budget=32)
+            except ConstraintError:
+                continue
+            finished += guide.finished
+            assert not guide.finished or Draft202012Validator(schema).is_valid(json.loads(text)), (
+                schema,
+                text,
+            )
+    assert finished > 0.7 * walks

@@ -1,0 +1,121 @@
+import json
+
+import pytest
+
+from forkwright.grammar import GrammarError
+
+DRAFT4 = "http://json-schema.org/draft-04/schema#"
+DRAFT7 = "http://json-schema.org/draft-07/schema#"
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+TREE = {"type": "object", "properties": {"next": {"$ref": "#"}}, "additionalProperties": False}
+
+MASKED = {
+    "allOf": ({"allOf": [INTEGER | {"maximum": 41}, {"minimum": 40}]}, [40, 41], [39, 42, 40.5]),
+    "not": (INTEGER | {"minimum": 0, "maximum": 1, "not": {"enum": [0]}}, [1], [0]),
+    "oneOf": ({"oneOf": [INTEGER | {"minimum": 0, "maximum": 2}, {"enum": [2, 7]}]}, [1, 7], [2]),
+    "dependencies": (
+        {"$schema": DRAFT7, "properties": {"a": {}, "b": {}}, "dependencies": {"a": ["b"]}},
+        [{"a": 1, "b": 1}, {"b": 1}],
+        [{"a": 1}],
+    ),
+    "draft 4 bounds": ({"$schema": DRAFT4, **INTEGER, "minimum": 1, "exclusiveMinimum": True}, [2], [1]),
+    "tuple": ({"items": [INTEGER], "additionalItems": False}, [[1], []], [["a"], [1, 1]]),
+    "recursion": (TREE, [{"next": {"next": {}}}], [{"next": 1}]),
+    "unanchored": (STRING | {"pattern": "^bin-[0-9]"}, ["bin-1", "bin-1 x"], ["bin-", "a bin-1"]),
+    "pattern and length": (STRING | {"pattern": "^[a-z]+$", "maxLength": 4}, ["abcd"], ["abcde", "A"]),
+    "characters, not bytes": (STRING | {"maxLength": 2}, ["🦔é", '"\n'], ["abc"]),
+    "huge maxLength": (STRING | {"maxLength": 2**40}, ["", "abc"], [1]),
+    "escapes": ({"enum": ['a"b\\c\n', "é🦔"]}, ['a"b\\c\n', "é🦔"], ["a"]),
+    "empty object": ({"type": "object", "additionalProperties": False}, [{}], [{"a": 1}]),
+    "64 bits": (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**63), 2**63 - 1], [2**63]),
+    "long minimum": (INTEGER | {"minimum": 10**30}, [10**30], []),
+    "contains": ({"contains": {"const": 7}, "maxItems": 3}, [[7], [0, 0, 7]], [[0, 0, 0], []]),
+    "unevaluated": (
+        {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},
+        [{"a": 1}],
+        [{"b": 1}],
+    ),
+    "unknown format": (STRING | {"format": "shoe-size"}, ["x"], [1]),
+    "many optional": ({"properties": {f"p{i}": INTEGER for i in range(600)}}, [{"p599": 1}], [{"p0": ""}]),
+}
+CHECKED = {
+    "if": (
+        {"if": {"properties": {"k": {"const": 1}}}, "then": {"required": ["a"]}, "else": {"required": ["b"]}},
+        [{"k": 1, "a": 0}, {"k": 2, "b": 0}],
+        [{"k": 1, "b": 0}, {"k": 2, "a": 0}],
+    ),
+    "uniqueItems": ({"uniqueItems": True}, [[1, True], [[1], [2]]], [[1, 1.0], [{"a": 1}, {"a": 1}]]),
+    "multipleOf": (INTEGER | {"multipleOf": 10007}, [20014, -10007, 0], [20015]),
+    "counts": (
+        {"minProperties": 1, "maxProperties": 1, "properties": {"a": {}}},
+        [{"b": 1}],
+        [{}, {"a": 1, "b": 1}],
+    ),
+    "calendar": (STRING | {"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
+    "look-ahead": (STRING | {"pattern": r"^(?=.*\d)\w+$"}, ["a1"], ["ab"]),
+    "open bound": ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.25}, [0.25, 0.001], [0, 0.3]),
+}
+
+
+@pytest.mark.parametrize("name", MASKED | CHECKED)
+def test_keywords_hold_both_ways(compiler, name):
+    schema, valid, invalid = (MASKED | CHECKED)[name]
+    grammar = compiler.json_schema(schema)
+    texts = [json.dumps(value, ensure_ascii=False) for value in valid + invalid]
+    assert [text for text in texts if grammar.accepts(text, checks=name in CHECKED)] == texts[: len(valid)]
+
+
+def test_properties_come_in_the_schemas_order_or_required_first(compiler):
+    grammar = compiler.json_schema({"properties": {name: {} for name in "abcd"}, "required": ["d", "b"]})
+    orders = ["abcd", "bd", "bdac", "db", "bdca", "badc"]
+    assert [order for order in orders if grammar.accepts(json.dumps(dict.fromkeys(order)))] == orders[:3]
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a":1}', '{"a": 1 }', " {}", '{"a": 1, "a": 2}', '"\t"', '"\\ud800"', "1e999", "9" * 22, "NaN"]
+)
+def test_any_json_is_sound_and_has_one_layout(compiler, text):
+    assert not compiler.json_schema(True).accepts(text)
+
+
+@pytest.mark.parametrize(
+    ("member", "keyword"),
+    [
+        ({"type": "whole"}, "type"),
+        (INTEGER | {"minimum": 8, "maximum": 2}, "maximum"),
+        ({"maxLength": -1}, "maxLength"),
+        ({"pattern": "("}, "pattern"),
+        ({"$ref": "#/nowhere"}, "$ref"),
+        ({"$ref": "urn:elsewhere"}, "$ref"),
+        ({"$ref": "#/properties/a~1b"}, "$ref"),
+        ({"items": 3}, "items"),
+        ({"enum": [float("nan")]}, "enum"),
+    ],
+)
+def test_a_refusal_names_the_keyword_and_its_place(compiler, member, keyword):
+    with pytest.raises(GrammarError) as refusal:
+        compiler.json_schema({"type": "object", "properties": {"a/b": member}, "required": ["a/b"]})
+    assert (refusal.value.keyword, refusal.value.pointer) == (keyword, f"/properties/a~1b/{keyword}")
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("schema", "complaint"),
+    [
+        (False, "no value"),
+        ("{}", "object or a boolean"),
+        ({"const": {1, 2}}, "not JSON"),
+        ({"const": "\ud800"}, "surrogate"),
+        (nested(200), "too deep"),
+        ({"enum": list(range(200_000))}, "too large"),
+        ({"description": "x" * 2_000_000}, "too large"),
+        (TREE | {"required": ["next"]}, "no valid value"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused(compiler, schema, complaint):
+    with pytest.raises(GrammarError, match=complaint):
+        compiler.json_schema(schema)
