@@ -34,7 +34,7 @@ LLAMA_3_8B = {
 
 @dataclass(frozen=True)
 class Setup:
-    """The defaults need 24 GB."""
+    """The defaults take 16 GB for weights, and about 6 more."""
 
     config: dict[str, Any]
     device: torch.device

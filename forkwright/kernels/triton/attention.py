@@ -65,7 +65,8 @@ def attend(
         Scoring(*map(tl.constexpr, settings)),
         bucket.lanes,
         block,
-        warps=8 if padded_size > 128 else 4,
+        # Wide heads need 256 threads for their sums to stay in registers, and AMD's warps have 64.
+        warps=8 if padded_size > 128 and not torch.version.hip else 4,
     )
     # A few rows have many results each, and many rows have few.
     depth = _MERGED_AT_ONCE if bucket.lanes == 16 else 2

@@ -29,6 +29,7 @@ class Graphs:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             compute()
+        torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
         # Users' tools may be using the device from other threads.
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):

@@ -26,7 +26,7 @@ from forkwright.runtime.models.weights import read_weights
 _POOL_SHARE = 0.5
 """Of the memory left after the weights. The rest is for the user's programs and for other processes."""
 
-_DEVICE_POOL_SHARE = 0.9
+_GPU_POOL_SHARE = 0.9
 """Of what a GPU has left after the weights and a step's own needs."""
 
 _GPU_STEP_TOKENS = 2048
@@ -77,7 +77,8 @@ class RunnerOptions:
 
 def default_step_tokens(device: str | None, kernels: str | None) -> int:
     """A GPU does a long step in the time that a CPU takes for a short one, and needs it to be kept busy."""
-    return _GPU_STEP_TOKENS if _device(device, kernels).type == "cuda" else RunnerOptions.step_tokens
+    back_end = _back_end(_device(device, kernels), kernels)
+    return _GPU_STEP_TOKENS if back_end == "triton" else RunnerOptions.step_tokens
 
 
 def load_runner(checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
@@ -160,23 +161,22 @@ def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     return torch.float16 if is_float16 else torch.bfloat16
 
 
-def _free_memory(device: torch.device) -> tuple[int, float]:
-    """The bytes that are free, and the share of them that a pool takes by default."""
+def _free_memory(device: torch.device) -> int:
     if device.type in ("cpu", "mps"):
-        return available_memory(), _POOL_SHARE
+        return available_memory()
     torch.accelerator.empty_cache()
-    return torch.accelerator.get_memory_info(device)[0], _DEVICE_POOL_SHARE
+    return torch.accelerator.get_memory_info(device)[0]
 
 
 def _page_count(kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None) -> int:
-    free, share = _free_memory(device)
+    # Only the Triton kernels say what a step takes, so only they can be given nearly all the rest.
+    working = getattr(kernels, "working_bytes", 0) if device.type == "cuda" else 0
+    free = max(_free_memory(device) - working, 0)
     if tokens is not None:
         return _pages_within(free, kernels.page_bytes, "kv_cache_tokens", tokens)
-    # The reference kernels cannot say what a step takes, so half is left for them.
-    working = getattr(kernels, "working_bytes", None)
-    room = free * _POOL_SHARE if working is None else (free - working) * share
-    pages = min(int(room) // kernels.page_bytes, _MOST_DEFAULT_PAGES)
-    if pages <= 0:
+    share = _GPU_POOL_SHARE if working else _POOL_SHARE
+    pages = min(int(free * share) // kernels.page_bytes, _MOST_DEFAULT_PAGES)
+    if pages == 0:
         raise ModelError(f"The weights leave no memory for the KV cache: {free:,} bytes are free")
     return pages
 

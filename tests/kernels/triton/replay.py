@@ -37,7 +37,7 @@ class Graph(TorchDispatchMode):
 
 
 def install(monkeypatch):
-    run = InterpretedFunction.run
+    run, stream = InterpretedFunction.run, SimpleNamespace(wait_stream=lambda other: None)
 
     @contextmanager
     def capture(graph, pool, stream, capture_error_mode):
@@ -52,8 +52,8 @@ def install(monkeypatch):
         "CUDAGraph": Graph,
         "graph": capture,
         "graph_pool_handle": object,
-        "Stream": lambda: SimpleNamespace(wait_stream=lambda other: None),
-        "current_stream": object,
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
         "stream": nullcontext,
         "synchronize": lambda: None,
         "set_sync_debug_mode": lambda mode: None,

@@ -12,9 +12,13 @@ from tests.kernels.support import ANY_CACHE
 ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 
-# The interpreter cannot multiply bfloat16.
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * ON_GPU]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def one_of(dtype):
+    """The interpreter is slow, so for most cases it tries one type."""
+    return DTYPES if ON_GPU else [dtype]
 
 
 def triton(cache=ANY_CACHE, heads=1, dtype=torch.float32, step_tokens=256, **options):

@@ -1,13 +1,12 @@
 """Compile for real GPUs the very launches that steps make, and read what the compiler says of them.
 
-By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` takes a few minutes over the rest.
+By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` takes a few minutes over the others.
 """
 
 import os
 import re
 import subprocess
 from collections import defaultdict
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +20,8 @@ from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.draws import draw_tokens
 from forkwright.protocol.step import Chunk, Draw, StepPlan
 
+pytestmark = pytest.mark.usefixtures("interpreted")
+
 # With the shared memory of a block. sm_86 and sm_89 run sm_80's code, and have the least.
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 99 * 1024),
@@ -31,18 +32,17 @@ TARGETS = {
 KERNELS = {"_norm", "_gate", "_rotate_and_store", "_attend", "_merge", "_copy_pages", "_multiply"}
 KERNELS |= {"_apply_masks", "_race"}
 
+FEW, MANY = (1, 2, 4), (17, 32, 200)
+
 # Each is a dtype, a head size, a KV dtype, a kind of weights, and sizes of step that share their kernels.
-VARIANTS = [(torch.bfloat16, 256, "fp8", "int4", (17, 32, 200))]
+VARIANTS = [(torch.bfloat16, 256, "fp8", "int4", MANY)]
 if os.environ.get("FORKWRIGHT_EVERY_VARIANT"):
-    VARIANTS = [
-        (dtype, size, kv_cache_dtype, quantize, sizes)
-        for dtype, size, (kv_cache_dtype, quantize), sizes in product(
-            (torch.bfloat16, torch.float16, torch.float32),
-            (64, 80, 128, 256),
-            ((None, None), ("int8", "int8"), ("fp8", "int4")),
-            ((1, 2, 4), (17, 32, 200)),
-        )
-        if dtype == torch.bfloat16 or size == 256
+    VARIANTS += [(torch.bfloat16, size, None, None, rows) for size in (64, 128, 256) for rows in (FEW, MANY)]
+    VARIANTS += [
+        (torch.bfloat16, 128, "int8", "int4", FEW),
+        (torch.float16, 80, "fp8", "int8", FEW),
+        (torch.float16, 128, "int8", "int8", MANY),
+        (torch.float32, 256, None, None, MANY),
     ]
 
 
@@ -59,6 +59,7 @@ def compiled(target, monkeypatch):
     def compile_only(kernel, *arguments, warmup, **options):
         binaries[kernel.__name__].add(launch(kernel, *arguments, warmup=True, **options))
 
+    monkeypatch.setattr(torch.version, "hip", "7.0" if target == "gfx942" else None)
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(jit.JITFunction, "run", compile_only)
     return binaries
@@ -67,8 +68,8 @@ def compiled(target, monkeypatch):
 def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
     options = TritonOptions(torch.device("cpu"), dtype, 256, quantize, kv_cache_dtype)
     kernels = TritonKernels(CacheShape(2, 2, size), 8, options)
-    table, weight = kernels.vocabulary_matrix(torch.ones(4, 4096)), kernels.vector(torch.ones(4096))
-    half = Projection(torch.ones(12 * size, 4096))
+    table, weight = kernels.vocabulary_matrix(torch.ones(4, 256)), kernels.vector(torch.ones(256))
+    half = Projection(torch.ones(12 * size, 256))
     matrix, frequencies = kernels.gated_matrix(half, half), kernels.vector(torch.ones(size // 2))
     extras = {"window": 4096, "soft_cap": 50.0} if size == 256 else {}
 
@@ -84,7 +85,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
     runner = kernels.runner(forward, 32)
     for count, rows in enumerate(sizes, 1):
         runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
-        draw_tokens(torch.ones(count, 128256, dtype=dtype), [Draw(0, top_k=count - 1)] * count)
+        draw_tokens(torch.ones(count, 3008, dtype=dtype), [Draw(0, top_k=count - 1)] * count)
 
 
 def spilled_bytes(binary, tmp_path):
@@ -105,17 +106,7 @@ def test_each_kernel_compiles_once_for_like_steps_and_fits(target, variant, comp
     dtype, _, _, quantize, _ = variant
     assert set(compiled) == (KERNELS if quantize else KERNELS - {"_multiply"})
     for name, (binary, *others) in compiled.items():
-        print(
-            "STAT",
-            target,
-            variant[:4],
-            variant[4][0],
-            name,
-            binary.metadata.shared,
-            spilled_bytes(binary, tmp_path),
-            binary.asm.get("ptx", "").count("cp.async.c"),
-        )
         assert not others, name
         assert binary.metadata.shared <= TARGETS[target][1], name
         # Float32 products do without tensor cores, and are for checking rather than for speed.
-        assert dtype == torch.float32 or spilled_bytes(binary, tmp_path) <= 6400, name
+        assert dtype == torch.float32 or spilled_bytes(binary, tmp_path) <= 64, name

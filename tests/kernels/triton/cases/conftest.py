@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import triton.language as tl
 from triton.runtime import interpreter
 
 from tests.kernels.triton import replay
@@ -27,6 +28,17 @@ def quick_interpreter():
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
+
+
+@pytest.fixture(autouse=True)
+def bfloat16_products(monkeypatch):
+    """The interpreter keeps bfloat16 as integers, and would multiply those."""
+    multiply = interpreter.InterpreterBuilder.create_dot
+
+    def widen_and_multiply(builder, left, right, *rest):
+        return multiply(builder, *(builder.cast_impl(side, tl.float32) for side in (left, right)), *rest)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", widen_and_multiply)
 
 
 @pytest.fixture

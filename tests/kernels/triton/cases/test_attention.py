@@ -7,7 +7,7 @@ import torch
 from forkwright.kernels.interface import Attention, CacheShape
 from forkwright.protocol.step import Chunk, StepPlan
 from tests.kernels.support import random
-from tests.kernels.triton.support import DTYPES, ON_GPU, Bench, assert_near, reference, triton
+from tests.kernels.triton.support import DTYPES, Bench, assert_near, one_of, reference, triton
 
 CACHE = CacheShape(layers=2, kv_heads=2, head_size=20)
 PLAIN = Attention(layer=1, heads=6, scale=0.3)
@@ -43,7 +43,7 @@ def test_ragged_batches_in_shuffled_stale_pages(dtype):
     assert_near(ragged_steps(ours), ragged_steps(theirs), dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", one_of(torch.float16))
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"), [(2, 2, 64), (7, 1, 80), (4, 1, 128), (2, 1, 256), (71, 1, 8)]
 )
@@ -63,7 +63,7 @@ def with_history(attention, dtype):
     return benches
 
 
-@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else DTYPES[:1])
+@pytest.mark.parametrize("dtype", one_of(torch.float32))
 @pytest.mark.parametrize(
     "attention", [PLAIN, replace(PLAIN, window=90, soft_cap=1.5), replace(PLAIN, window=3)], ids=str
 )
@@ -77,11 +77,11 @@ def test_long_contexts_are_split_and_nested_forks_share_their_prefixes(attention
         assert_near(ours(*chunks), theirs(*chunks), dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", one_of(torch.bfloat16))
 @pytest.mark.parametrize(("kind", "error"), [("int8", 0.01), ("fp8", 0.05)])
 def test_an_eight_bit_cache_is_small_and_close(kind, error, dtype):
     kernels, ours, theirs = pair(dtype=dtype, kv_cache_dtype=kind)
-    assert kernels.page_bytes <= 0.6 * triton(CACHE, 2, dtype).page_bytes
+    assert kernels.page_bytes <= 0.6 * triton(CACHE, 2, torch.float16).page_bytes
     expected = ragged_steps(theirs)
     assert (ragged_steps(ours) - expected).norm() < (error + 4 * torch.finfo(dtype).eps) * expected.norm()
 

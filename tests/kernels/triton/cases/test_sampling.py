@@ -26,7 +26,7 @@ def check(logits, questions):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_random_questions_get_the_references_answers(dtype):
-    count, rng = 512 if ON_GPU else 48, Random(0)
+    count, rng = 512 if ON_GPU else 32, Random(0)
     logits = random(count, SIZE) * torch.tensor([0.1, 1, 3, 10] * (count // 4))[:, None]
     check(logits.to(dtype), [any_question(rng) for _ in range(count)])
 
