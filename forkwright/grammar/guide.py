@@ -125,7 +125,7 @@ class Guide:
         else:
             trail.push(token)
             self._mask, self._offered_before, self._dictated = None, offered, max(dictated - 1, 0)
-            if not dictated and seams.is_bare(trail) and self._retakes_bracket(offered):
+            if not (dictated or seams.is_undecided(trail)) and self._retakes_bracket(offered):
                 return
             if self._budget is None or self._keep_within(self._budget, token):
                 self._finish_if_due()

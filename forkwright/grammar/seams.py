@@ -25,12 +25,6 @@ def without_closer(mask: Mask, trail: Trail) -> Mask:
     return _preferably(mask, trail.vocabulary.starting_with(_CLOSERS[trail.text[-1:]]))
 
 
-def is_bare(trail: Trail) -> bool:
-    """Whether a bracket has just opened, which the model could have had in one token with its closer."""
-    gap = trail.last.reader.gap(trail.text)
-    return gap is not None and _is_bare(gap, trail)
-
-
 def is_undecided(trail: Trail) -> bool:
     """Whether a bracket has just opened, and only the next token can tell if the model meant it to be empty.
 
@@ -44,6 +38,8 @@ def is_undecided(trail: Trail) -> bool:
 
 def quoted(trail: Trail) -> Mask | None:
     """The tokens that hold both the bracket that has just opened and the quote that must follow it."""
+    if trail.text[-1:] not in _CLOSERS:
+        return None
     gap, piece = trail.last.reader.gap(trail.text), trail.last.piece + b'"'
     if gap and gap.is_string and trail.vocabulary.has(piece):
         return trail.vocabulary.starting_with(piece)
@@ -51,6 +47,7 @@ def quoted(trail: Trail) -> Mask | None:
 
 
 def _is_bare(gap: Gap, trail: Trail) -> bool:
+    """Whether a bracket has just opened, which the model could have had in one token with its closer."""
     return gap.mark in _CLOSERS and trail.vocabulary.has(trail.last.piece + _CLOSERS[gap.mark])
 
 

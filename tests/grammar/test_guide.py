@@ -65,13 +65,14 @@ def test_a_lone_space_is_offered_only_before_a_number(after, offered):
         (record(a=array(STRING)), '{"a":', " [", b' ["'),
         ({"type": "object"}, "", "{", b'{"'),
         (array(STRING), "[", "\n", b'["'),
+        (array(STRING, minItems=1), "", "[", b'["'),
     ],
 )
 def test_a_bare_bracket_is_taken_again_with_its_quote(
     after, offered, vocabulary, schema, before, bare, quoted
 ):
     guide = after(schema, before)
-    guide.mask()
+    assert bare.encode() in offered(guide)
     assert guide.advance(*vocabulary.encode(bare)) == 1 + bare.isspace()
     assert all(piece.startswith(quoted) for piece in offered(guide))
 

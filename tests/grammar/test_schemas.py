@@ -71,6 +71,16 @@ def test_properties_come_in_the_schemas_order_or_required_first(compiler):
     assert [order for order in orders if grammar.accepts(json.dumps(dict.fromkeys(order)))] == orders[:3]
 
 
+def test_many_optional_properties_come_in_any_order_but_once(compiler, generate):
+    members = {name: {"const": index} for index, name in enumerate(["a", "ab", 'q"é', *"cdefgh"])}
+    grammar = compiler.json_schema({"type": "object", "properties": members, "additionalProperties": False})
+    assert grammar.accepts('{"h": 8, "q\\"é": 2, "a": 0}')
+    assert not grammar.accepts('{"h": 0}')
+    assert not grammar.accepts('{"h": 8, "h": 8}')
+    pairs = json.loads(generate(grammar.guide(), likes=['{"', "a", ","]), object_pairs_hook=list)
+    assert sorted(name for name, _ in pairs) == sorted(members)
+
+
 @pytest.mark.parametrize(
     "text", ['{"a":1}', '{"a": 1 }', " {}", '{"a": 1, "a": 2}', '"\t"', '"\\ud800"', "1e999", "9" * 22, "NaN"]
 )

@@ -14,6 +14,8 @@ from forkwright.grammar.schema.shapes import Bound
 EXACT_INTEGERS = 2**53
 """Engines hold numbers as floats, which tell integers apart up to here."""
 
+_MANY_OPTIONAL = range(8, 65)
+"""Past the end, an engine takes too long to tell the names apart."""
 _KIND_OF_CLASS = {str: "string", int: "number", float: "number"}
 
 
@@ -117,13 +119,29 @@ class Object:
     def member(self, name: str) -> list[Node]:
         return [self.members[name]] if name in self.members else self.unnamed()
 
+    @cached_property
+    def optional(self) -> list[str]:
+        required = set(self.required)
+        return [name for name, node in self.members.items() if node.forms and name not in required]
+
+    @cached_property
+    def unordered(self) -> list[str]:
+        """Nobody could keep many optional properties in order. Masks then let a name repeat."""
+        return self.optional if len(self.optional) in _MANY_OPTIONAL and not self.patterned else []
+
+    @cached_property
+    def capacity(self) -> float:
+        is_open = any(node.forms for node in self.unnamed())
+        return self.most if is_open else min(self.most, len(self.required) + len(self.optional))
+
     def orders(self) -> list[list[str]]:
         """The schema's order; and required properties first, since a model that starts with those would
-        otherwise lose every optional one that the schema lists earlier."""
-        required = set(self.required)
+        otherwise lose every optional one that the schema lists earlier. `unordered` ones are left out."""
         stated = [name for name, node in self.members.items() if node.forms]
-        required_first = sorted(stated, key=lambda name: name not in required)
-        return [stated] if stated == required_first else [stated, required_first]
+        optional = set(self.optional)
+        required = [name for name in stated if name not in optional]
+        required_first = required if self.unordered else required + self.optional
+        return [required_first] if stated == required + self.optional else [stated, required_first]
 
     def unnamed(self) -> list[Node]:
         """What the value of a property that is not among `members` may be."""

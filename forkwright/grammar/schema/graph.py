@@ -9,15 +9,7 @@ from typing import Any
 from forkwright.grammar.schema import passes
 from forkwright.grammar.schema.document import Document, Schema
 from forkwright.grammar.schema.formats import LONGEST
-from forkwright.grammar.schema.forms import (
-    EXACT_INTEGERS,
-    Array,
-    Form,
-    Literals,
-    Node,
-    Number,
-    String,
-)
+from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Node, Number, String
 from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.objects import object_form
 from forkwright.grammar.schema.shapes import NUMBERS, Bound, Shape

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from forkwright.grammar.schema.document import Document, Schema
-from forkwright.grammar.schema.forms import (
-    Node,
-)
+from forkwright.grammar.schema.forms import Node
 from forkwright.grammar.schema.logic import Logic
 from forkwright.grammar.schema.validation import Validator
 from forkwright.grammar.work import Work

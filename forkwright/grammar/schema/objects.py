@@ -4,10 +4,7 @@ import math
 
 from forkwright.grammar.patterns import ANY_CHARACTER, Pattern
 from forkwright.grammar.schema.document import Schema
-from forkwright.grammar.schema.forms import (
-    Node,
-    Object,
-)
+from forkwright.grammar.schema.forms import Node, Object
 from forkwright.grammar.schema.nodes import Nodes
 from forkwright.grammar.schema.shapes import Implied, Shape
 

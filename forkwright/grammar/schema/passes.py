@@ -4,11 +4,7 @@ import math
 from graphlib import CycleError, TopologicalSorter
 
 from forkwright.grammar.schema.document import Document, Schema, in_place
-from forkwright.grammar.schema.forms import (
-    Array,
-    Node,
-    Object,
-)
+from forkwright.grammar.schema.forms import Array, Node, Object
 from forkwright.grammar.schema.nodes import Nodes
 from forkwright.protocol.errors import GrammarError
 

@@ -71,9 +71,13 @@ class JsonReader(Struct, frozen=True):
         if self.container and self.container.held is not None:
             return self.container.held
         if self.state in ("name", "in name"):
-            # A name that repeats another can always be made longer, unless a pattern forbids it.
+            # A name that repeats another can always be made longer, unless masks list the names.
             assert self.container
-            return self.start if any(form.patterned for form in self.container.objects) else None
+            return (
+                self.start
+                if any(form.patterned or form.unordered for form in self.container.objects)
+                else None
+            )
         return self.start if self.state in ("value", "in string", "in word") and self._is_checked() else None
 
     def barred(self, text: bytes) -> bytes:
@@ -170,7 +174,7 @@ class JsonReader(Struct, frozen=True):
         if (
             self.checks
             and container.objects
-            and all(container.count >= form.most for form in container.objects)
+            and all(container.count >= form.capacity for form in container.objects)
         ):
             raise Violation("the object has too many properties", text[: at + 1], at + 1)
         return replace(self, state="name", start=at)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 
-from forkwright.grammar.patterns import Pattern
+from forkwright.grammar.patterns import Pattern, literal
 from forkwright.grammar.schema.document import Keywords, Schema
 from forkwright.grammar.schema.formats import FORMAT_PATTERNS, MASKED_FORMATS
 from forkwright.grammar.schema.forms import (
@@ -97,6 +97,10 @@ class _Writer:
         if form.patterned and not closed:
             patterned = {_anchored(key): self._use(node, depth) for key, node in form.patterned}
             schema["patternProperties"] = patterned
+        elif unordered := [name for name in form.unordered if name not in order]:
+            schema["patternProperties"] = {
+                f"^{literal(name)}$": self._use(form.members[name], depth) for name in unordered
+            }
         if len(order + forbidden) == len(form.required):  # Engines count only what follows named properties.
             schema |= _counts("Properties", form.least, form.most)
         return schema
