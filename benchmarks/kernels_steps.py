@@ -33,17 +33,26 @@ def fill_pages(runner: Runner, tokens: list[int]) -> None:
     runner.answer([])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_runner_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize")
     parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each step")
-    arguments = vars(parser.parse_args())
-    checkpoint, budget = Checkpoint.open(arguments.pop("model")), arguments.pop("seconds")
-    runner = load_runner(checkpoint, RunnerOptions(kv_cache_tokens=32 * 144, **arguments))
-    tokens = random.Random(0).sample(range(checkpoint.vocabulary_size), 256)
+
+
+def open_runner(arguments: argparse.Namespace, kv_cache_tokens: int) -> Runner:
+    chosen = {name: getattr(arguments, name) for name in ("quantize", "kv_cache_dtype", "threads")}
+    options = RunnerOptions(device="cpu", kv_cache_tokens=kv_cache_tokens, **chosen)
+    return load_runner(Checkpoint.open(arguments.model), options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_runner_options(parser)
+    arguments = parser.parse_args()
+    runner = open_runner(arguments, 32 * 144)
+    tokens = random.Random(0).sample(range(10_000), 256)
     fill_pages(runner, tokens)
     print("sequences  context  new rows  ms a step  rows a second")
     for sequences, context, rows in STEPS:
@@ -52,7 +61,7 @@ def main() -> None:
             Chunk(tokens[:rows], context, list(range(n * pages, (n + 1) * pages))) for n in range(sequences)
         ]
         logit_rows = list(range(sequences * rows)) if context and rows <= 8 else [rows - 1]
-        seconds = median_seconds(runner, StepPlan(chunks, logit_rows, []), budget)
+        seconds = median_seconds(runner, StepPlan(chunks, logit_rows, []), arguments.seconds)
         print(
             f"{sequences:9}  {context:7}  {rows:8}  {seconds * 1e3:9.1f}  {sequences * rows / seconds:13.0f}"
         )

@@ -34,16 +34,16 @@ class Groups:
 
 def quantize_int16(weight: Tensor) -> Groups:
     """Scales are powers of two, so a bfloat16 weight stays exact unless it is far smaller than its group."""
-    groups = weight.float().unflatten(1, (-1, INT16_GROUP))
+    groups = weight.to(torch.float32, copy=True).reshape(len(weight), -1, INT16_GROUP)
     lengths, peaks = groups.norm(dim=-1, keepdim=True), groups.abs().amax(-1, keepdim=True)
     least = torch.maximum(lengths / INT16_WEIGHT_LENGTH, peaks / INT16_ROW_LENGTH)
     scales = least.clamp_(min=2.0**-60).log2_().ceil_().exp2_()
-    return Groups((groups / scales).round_().flatten(1).to(torch.int16), scales[..., 0].bfloat16())
+    return Groups(groups.mul_(1 / scales).round_().flatten(1).to(torch.int16), scales[..., 0].bfloat16())
 
 
 def quantize_int8(weight: Tensor) -> Groups:
     """Integers from -127 to 127, without offsets."""
-    groups = weight.float().unflatten(1, (-1, GROUP))
+    groups = weight.float().reshape(len(weight), -1, GROUP)
     scales = (groups.abs().amax(-1, keepdim=True) / 127).half()
     integers = _nearest(groups, scales.float(), -127, 127)
     return Groups(integers.flatten(1).to(torch.int8), scales[..., 0])
@@ -51,7 +51,7 @@ def quantize_int8(weight: Tensor) -> Groups:
 
 def quantize_int4(weight: Tensor) -> Groups:
     """Integers from 0 to 15. Starting from each group's range, rounding alternates with least squares."""
-    groups = weight.float().unflatten(1, (-1, GROUP))
+    groups = weight.float().reshape(len(weight), -1, GROUP)
     offsets, mean = groups.amin(-1, keepdim=True), groups.mean(-1, keepdim=True)
     scales = (groups.amax(-1, keepdim=True) - offsets) / 15
     for _ in range(_FITTING_ROUNDS):

@@ -67,4 +67,5 @@ def _distances(key: int, count: int) -> Scores:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     uniform = ((bits >> np.uint64(32)).astype(np.float64) + 0.5) / 2**32
-    return -np.log1p(-uniform)
+    distances: Scores = -np.log1p(-uniform)
+    return distances

@@ -198,9 +198,7 @@ def _fold_block(
     layer, size, scores = task.layer, task.layer.padded_size, queries.scores
     scales = _from(layer.pool, 0, head * layer.head_length)
     keys = _from(scales, 0, layer.scales_length)
-    for page in range(BLOCK_PAGES):
-        prefetch(row_of(scales, ahead[page]))
-        prefetch(as_floats(row_of(scales, ahead[page])) + PAGE_TOKENS)
+    _prefetch_the_rest(layer, scales, ahead, count)
     last, member = end * task.group, 0
     for top in range(row * task.group, last, TILE_ROWS):
         height = min(TILE_ROWS, last - top)
@@ -220,6 +218,14 @@ def _fold_block(
         for strip in range(0, size, PANEL):
             values = _from(keys, 0, (size + strip) * PAGE_TOKENS)
             weigh_tile(height, scores, values, pages, ahead, count, _from(queries.sums, top, strip))
+
+
+@compiled
+def _prefetch_the_rest(layer: LayerPages, heads: Grid, pages: Pointer, count: int) -> None:
+    """The tiles prefetch keys and values, but no scales, and only of as many pages as they read."""
+    for page in range(BLOCK_PAGES):
+        for index in range(0, layer.scales_length if page < count else layer.head_length, 2 * LANES):
+            prefetch(row_of(heads, pages[page]) + index)
 
 
 @compiled

@@ -216,10 +216,10 @@ class CpuKernels:
         stride = round_up(self._options.step_tokens * layout.row_floats, BLOCK) + LANES
         if (blocks, stride) not in self._rounded:
             self._rounded[blocks, stride] = Grid(Pointer(self._activations.zeros(blocks * stride)), stride)
-        width = round_up(rows.width, BLOCK)
-        job = rowwise.Round(rows.grid, width, layout.block_inputs, self._rounded[blocks, stride])
+        width, out = round_up(rows.width, BLOCK), self._rounded[blocks, stride]
+        job = rowwise.Round(rows.grid, width, layout.block_inputs, int(layout.has_offsets), out)
         self._recording.add(rowwise.round_rows, job, _each_row(rows))
-        return job.out
+        return out
 
     def _multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
         work = Work(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
@@ -237,5 +237,5 @@ def _each_row(rows: Buffer) -> Work:
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
     """Half a panel of each in turn, so that one tile has both factors of its outputs."""
     padding = (0, 0) * (gate.dim() - 1) + (0, -len(gate) % BLOCK)
-    halves = [functional.pad(part, padding).unflatten(0, (-1, LANES)) for part in (gate, up)]
+    halves = [torch.unflatten(functional.pad(part, padding), 0, (-1, LANES)) for part in (gate, up)]
     return torch.stack(halves, dim=1).flatten(0, 2)

@@ -88,7 +88,9 @@ def _bytes(blocks: Tensor) -> Tensor:
 
 def _with_trailer(lines: Tensor, groups: Groups) -> Tensor:
     numbers = [part for part in (groups.scales, groups.offsets) if part is not None]
-    return torch.cat([_bytes(lines), *(_bytes(part.unflatten(0, (-1, PANEL)).mT) for part in numbers)], dim=2)
+    return torch.cat(
+        [_bytes(lines), *(_bytes(torch.unflatten(part, 0, (-1, PANEL)).mT) for part in numbers)], dim=2
+    )
 
 
 def _read_float32(builder: Builder, line: Value) -> list[Value]:
@@ -113,7 +115,8 @@ def _read_bfloat16(builder: Builder, line: Value) -> list[Value]:
 
 def _pack_int16(weight: Tensor) -> Tensor:
     groups = quantize_int16(weight)
-    return _with_trailer(_lines(groups.integers, 1, 2, INT16_GROUP), groups)
+    pairs = groups.integers.view(torch.int32)
+    return _with_trailer(_lines(pairs, 1, 1, INT16_GROUP // 2), groups)
 
 
 def _read_int16(builder: Builder, line: Value) -> list[Value]:
@@ -127,7 +130,7 @@ def _read_bfloat16_scales(builder: Builder, pointer: Value) -> Value:
 
 def _pack_int8(weight: Tensor) -> Tensor:
     groups = quantize_int8(weight)
-    return _with_trailer(_lines(groups.integers, 2, 2), groups)
+    return _with_trailer(_lines(groups.integers.view(torch.int16), 2, 1, GROUP // 2), groups)
 
 
 def _read_int8(builder: Builder, line: Value) -> list[Value]:

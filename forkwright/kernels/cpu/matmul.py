@@ -26,8 +26,8 @@ _GROUP_PANELS = 8
 _STREAM_LEAD = 4096
 """How many bytes ahead to prefetch when each weight is read only once."""
 
-_PACKING_WEIGHTS = 1 << 19
-"""Packing goes a slice at a time, so that its temporaries stay small."""
+_PACKING_WEIGHTS = 1 << 17
+"""Packing goes a slice at a time, so that its temporaries stay in the cache."""
 
 SCRATCH_FLOATS = _BAND_ROWS * _GROUP_PANELS * PANEL
 
@@ -60,7 +60,9 @@ def pack(weight: Tensor, layout: Layout, arena: Arena) -> Panels:
     memory = arena.zeros(outputs // PANEL * blocks * layout.block_bytes, np.uint8)
     packed = torch.from_numpy(memory).view(outputs // PANEL, -1, layout.block_bytes)
     at_once = max(1, _PACKING_WEIGHTS // (PANEL * inputs))
-    for source, target in zip(weight.split(at_once * PANEL), packed.split(at_once), strict=True):
+    for source, target in zip(
+        torch.split(weight, at_once * PANEL), torch.split(packed, at_once), strict=True
+    ):
         padding = (0, inputs - source.shape[1], 0, -len(source) % PANEL)
         target.copy_(layout.pack(functional.pad(source, padding)))
     return Panels(Pointer(memory, layout.name), blocks, layout.block_bytes, layout.block_inputs)

@@ -50,20 +50,20 @@ def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
 class Rotation(NamedTuple):
     places: Pointer
     frequencies: Pointer
-    count: int
+    pairs: int
     scale: float
     out: Grid
 
 
 def rotation(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    places, frequencies, count, scale, out = job[0]
+    places, frequencies, pairs, scale, out = job[0]
     for row in range(first, last):
         target = row_of(out, row)
-        for index in range(count):
+        for index in range(pairs):
             # Models are trained with the angle rounded to float32.
             angle = np.float64(np.float32(places[row].position) * frequencies[index])
-            target[index], target[count + index] = math.cos(angle) * scale, math.sin(angle) * scale
-        for index in range(2 * count, out.stride):
+            target[index], target[pairs + index] = math.cos(angle) * scale, math.sin(angle) * scale
+        for index in range(2 * pairs, out.stride):
             target[index] = 0.0
 
 
@@ -105,23 +105,23 @@ class Round(NamedTuple):
     rows: Grid
     width: int
     block_inputs: int
+    has_offsets: int
+    """Whether the weights have offsets, which multiply each block's sum."""
     out: Grid
     """For each block, all the rows' parts."""
 
 
 def round_rows(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
     """Round each block to int16, with its own scale, so that an outlier blurs no other block or row."""
-    rows, width, block_inputs, out = job[0]
+    rows, width, block_inputs, has_offsets, out = job[0]
     for block in range(-(-width // block_inputs)):
         start = block * block_inputs
         for row in range(first, last):
             target = row_of(out, block) + row * (block_inputs // 2 + 2)
             source, count = row_of(rows, row) + start, min(block_inputs, width - start)
-            sums = splat(0.0)
-            for index in range(0, count, LANES):
-                sums += load(source + index)
             target[block_inputs // 2] = round_to_int16(source, count, target)
-            target[block_inputs // 2 + 1] = total(sums)
+            if has_offsets:
+                target[block_inputs // 2 + 1] = total(load(source) + load(source + LANES))
 
 
 @compiled

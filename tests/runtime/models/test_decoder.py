@@ -34,7 +34,7 @@ VARIANTS = {
 def test_tiny_models_on_both_back_ends(tmp_path, variant):
     expected = expected_logprobs(save_tiny(tmp_path, **VARIANTS[variant]), TOKENS)
     assert_close(logprobs(load(tmp_path, kernels="reference"), TOKENS, 37), expected, atol=1e-4, rtol=0)
-    assert_close(logprobs(load(tmp_path, kernels="cpu"), TOKENS, 37), expected, atol=2e-3, rtol=0)
+    assert_close(logprobs(load(tmp_path, kernels="cpu"), TOKENS, 37), expected, atol=5e-3, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -79,6 +79,14 @@ def test_answers_of_a_real_model_are_identical_in_any_batch():
     assert answer_in_a_crowd(runner, prefix, endings, rng) == expected
 
 
+def test_sharing_can_be_switched_off_and_changes_no_answer(tiny):
+    prefix, endings = branches(random.Random(5), 12)
+    runner = load(tiny, kernels="cpu")
+    together = answer_in_a_crowd(runner, prefix, endings, random.Random(6))
+    runner.shares_prefixes = False
+    assert answer_in_a_crowd(runner, prefix, endings, random.Random(6)) == together
+
+
 def test_the_reference_agrees_on_forks_and_page_copies(tiny):
     prefix, endings = branches(random.Random(2), 12)
     ours, theirs = (
