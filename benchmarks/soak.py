@@ -51,6 +51,7 @@ def draw_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
         [
             (COMPLETIONS, body | {"prompt": text, "stop": ["."]}),
             (COMPLETIONS, body | {"prompt": [text, text[::-1]], "echo": True, "logprobs": 2}),
+            (COMPLETIONS, body | {"prompt": text, "max_tokens": rng.randint(16, 40), "ignore_eos": True}),
             (CHAT, chat),
             (CHAT, chat | {"n": 3, "priority": rng.randint(-1, 1)}),
             (CHAT, chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),

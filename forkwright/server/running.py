@@ -1,6 +1,7 @@
 """The server's life as a process: claim the port, serve, and drain on a signal."""
 
 import asyncio
+import gc
 import os
 import socket
 import time
@@ -58,6 +59,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        # Otherwise each full collection stops every stream while it walks all that has been imported.
+        gc.freeze()
         for listener in sockets or ():
             print(f"Serving {self._service.model} at {url_of(listener)}", flush=True)
 

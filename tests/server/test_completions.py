@@ -27,7 +27,7 @@ def test_text_ids_and_lists_of_either_agree(complete, tokenizer):
     assert " Paris" in alone[0]
     assert complete(prompt=tokenizer.encode(PROMPT)).choices[0].text == alone[0]
     for listed in (prompts, tokenizer(prompts).input_ids):
-        reply = complete(prompt=listed, n=2)
+        reply = complete(prompt=listed, n=2, logprobs=0 if listed is prompts else None)
         assert [(each.index, each.text) for each in reply.choices] == [(i, alone[i // 2]) for i in range(4)]
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (9, 16)
 

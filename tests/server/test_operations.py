@@ -8,7 +8,6 @@ import sys
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import takewhile
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -123,26 +122,21 @@ def test_a_small_soak_ends_with_no_fault_and_no_page_held(strict):
 
 def test_a_stream_gets_tokens_all_the_while_a_long_prompt_is_read(http, tokenizer, prose):
     ids = (tokenizer.encode(prose(1000, start=7)) * 5)[:4000]
-    eventually(lambda: not metric(http, "running"))
-    with http.stream("POST", COMPLETIONS, json=ENDLESS | {"logprobs": 0, "stream": True}) as running:
-        tokens = chunks(running)
-        next(tokens)
-        ended = metric(http, "calls_total")
-        # The long request is in the queue once its headers have come, and it ends with its first token.
-        with http.stream("POST", COMPLETIONS, json={"prompt": ids, "max_tokens": 1, "stream": True}):
-            while_queued = takewhile(lambda _: metric(http, "calls_total") == ended, tokens)
-            steps = {metric(http, "steps_total") for _ in while_queued}
-    # The prompt takes 16 steps. Had the stream waited for it, its tokens would have come at one step or two.
-    assert len(steps) >= 8
+    # As two choices of one response, their tokens arrive in the order in which the engine made them.
+    body = ENDLESS | {"prompt": [ids[:3], ids], "max_tokens": 20, "logprobs": 0, "cache_salt": "unread"}
+    order = [
+        chunk["choices"][0]["index"] for chunk in chunks(http.post(COMPLETIONS, json=body | {"stream": True}))
+    ]
+    assert order.index(1) in (15, 16)  # One for each of the 16 steps that the long prompt takes.
 
 
 def test_sigterm_lets_work_finish_then_sends_the_spans(model_name, collector):
     endpoint, spans = collector
-    flags = ["--kv-cache-tokens", "2048", "--otlp-endpoint", endpoint, "--drain-seconds", "300"]
+    flags = ["--kv-cache-tokens", "9000", "--otlp-endpoint", endpoint, "--drain-seconds", "300"]
     with serving(model_name, *flags) as (process, url), ExitStack() as stack:
         http = stack.enter_context(httpx.Client(base_url=url, timeout=None))
         traced = {"traceparent": f"00-{TRACE}-b7ad6b7169203331-01"}
-        body = ENDLESS | {"stream": True}
+        body = ENDLESS | {"max_tokens": 8000, "stream": True}
         long = stack.enter_context(http.stream("POST", COMPLETIONS, json=body))
         short = stack.enter_context(
             http.stream("POST", COMPLETIONS, json=body | {"max_tokens": 30}, headers=traced)

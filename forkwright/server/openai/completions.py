@@ -1,7 +1,7 @@
 """`/v1/completions`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -46,7 +46,10 @@ async def completions(request: Request) -> Response:
     prompts = completion.prompts()
     check_fan_out(service, len(prompts), shared.n)
     sampling = _sampling(body, completion.echo, is_free=constraint is None)
-    edits = [[await _edit(service, prompt, bool(sampling.logprobs))] for prompt in prompts]
+    edits = _edits(prompts)
+    if sampling.logprobs and not completion.echo:
+        # Scores must be of what follows the prompt as it was given. Ids are not healed, nor is an echo.
+        edits = _edits(await token_ids_of(service.backend, edits))
     order = Order(edits, Generate(0, 0, sampling, constraint, on_budget="cut"), shared)
     echoes = [prompt if completion.echo else "" for prompt in prompts for _ in range(shared.n)]
     return await answer(service, order, _Format(service, sampling, echoes))
@@ -61,12 +64,11 @@ def _sampling(body: Body, echo: bool, is_free: bool) -> Sampling:
     return sampling
 
 
-async def _edit(service: Service, prompt: Prompt, is_scored: bool) -> Edit:
-    """Scores must be of what follows the prompt as it was given, so it goes as ids, which are not healed."""
-    if not isinstance(prompt, str):
-        return AppendTokens(0, prompt)
-    text = Append(0, prompt, raw=True)
-    return AppendTokens(0, tuple(await token_ids_of(service.backend, [text]))) if is_scored else text
+def _edits(prompts: Sequence[str | Sequence[int]]) -> list[list[Edit]]:
+    return [
+        [Append(0, prompt, raw=True) if isinstance(prompt, str) else AppendTokens(0, tuple(prompt))]
+        for prompt in prompts
+    ]
 
 
 class _Format:

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError
 from forkwright.protocol.events import Context, Delta, Done, Ended, Event, Failed, Started
-from forkwright.protocol.operations import Describe, Edit, Operation, SessionOptions
+from forkwright.protocol.operations import Describe, Edit, Fork, Operation, SessionOptions
 
 Progress = Started | Delta | Done
 
@@ -34,9 +36,16 @@ class Exchange:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
-async def token_ids_of(backend: Backend, edits: Sequence[Edit]) -> list[int]:
-    with closing(Exchange(backend, SessionOptions(), [*edits, Describe(0, 0, with_tokens=True)])) as exchange:
-        done = await exchange.next()
-    assert isinstance(done, Done)
-    assert isinstance(done.outcome, Context)
-    return done.outcome.token_ids
+async def token_ids_of(backend: Backend, prompts: Sequence[Sequence[Edit]]) -> list[list[int]]:
+    operations: list[Operation] = [Fork(0, tuple(range(1, len(prompts))))]
+    for state, edits in enumerate(prompts):
+        operations += [replace(edit, state=state) for edit in edits]
+        operations.append(Describe(state, state, with_tokens=True))
+    ids: list[list[int]] = [[] for _ in prompts]
+    with closing(Exchange(backend, SessionOptions(), operations)) as exchange:
+        for _ in prompts:
+            done = await exchange.next()
+            assert isinstance(done, Done)
+            assert isinstance(done.outcome, Context)
+            ids[done.id] = done.outcome.token_ids
+    return ids

@@ -49,11 +49,12 @@ async def _of_chat(service: Service, body: Body) -> list[int]:
     edits = conversation.edits()
     if body.get("add_generation_prompt", True) and not conversation.continue_final_message:
         edits.append(BeginTurn(0, "assistant"))
-    return await token_ids_of(service.backend, edits)
+    [ids] = await token_ids_of(service.backend, [edits])
+    return ids
 
 
 async def _of_prompt(service: Service, given: Prompt) -> list[int]:
-    ids = await token_ids_of(service.backend, [Append(0, given.prompt, raw=True)])
+    [ids] = await token_ids_of(service.backend, [[Append(0, given.prompt, raw=True)]])
     is_added = (
         ids
         and not service.vocabulary.token_bytes[ids[0]]
