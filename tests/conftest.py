@@ -42,16 +42,20 @@ def tokenizer(model_name):
 
 
 @pytest.fixture(scope="session")
-def oracle(model_name):
-    """From token ids to transformers' log-probabilities, in fp32, at every position."""
-    import torch
+def oracle_model(model_name):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(model_name, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def oracle(oracle_model):
+    """From token ids to transformers' log-probabilities, in fp32, at every position."""
+    import torch
 
     @torch.inference_mode()
     def logprobs(ids):
-        return model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        return oracle_model(torch.tensor([ids])).logits[0].log_softmax(-1)
 
     return logprobs
 

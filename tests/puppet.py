@@ -55,7 +55,8 @@ class Puppet:
         tail = next(said[start:] for start in range(len(said) + 1) if said[start:] in line)
         rest = line[len(said) :] if line.startswith(said) else line[line.rindex(tail) + len(tail) :]
         wishes = [
-            self.tokenizer.encode(rest[:end], add_special_tokens=False)[0] for end in range(min(len(rest), 16), 0, -1)
+            self.tokenizer.encode(rest[:end], add_special_tokens=False)[0]
+            for end in range(min(len(rest), 16), 0, -1)
         ]
         for token in [*wishes, self.tokenizer.eos_token_id]:
             if mask is None or allows(mask, token):

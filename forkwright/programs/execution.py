@@ -106,4 +106,5 @@ class Execution(Visit, Generic[T]):
         raise self.link.aborted.result()
 
     def _result(self, value: T, error: Exception | None = None) -> Result[T]:
-        return Result(value=value, usage=self.link.ended.result(), error=error, _state=self.state)
+        usage, name = self.link.ended.result(), getattr(self._call._body, "__name__", "program")
+        return Result(value=value, usage=usage, error=error, _state=self.state, _program=name)

@@ -38,7 +38,10 @@ class Settings:
             session = msgspec.convert(given, SessionOptions)
         except msgspec.ValidationError as error:
             raise InputError(f"Bad argument: {error}") from None
-        return cls(msgspec.structs.replace(session, defaults=Sampling.of(sampling), stream=stream), timeout)
+        return cls(
+            msgspec.structs.replace(session, defaults=Sampling.of(sampling), stream=stream, trace=True),
+            timeout,
+        )
 
     def at(self, index: int) -> "Settings":
         return Settings(msgspec.structs.replace(self.session, index=index), self.timeout)

@@ -140,6 +140,8 @@ class SessionOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
     """The program's place in a `map`. With the seed and the fork path, it keys the random numbers."""
     stream: bool = False
     """Whether `Started` and `Delta` events are wanted."""
+    trace: bool = False
+    """Whether `Traced` events are wanted."""
     adapter: str | None = None
     cache_salt: str | None = None
     priority: int = 0

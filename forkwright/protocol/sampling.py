@@ -36,6 +36,8 @@ class SamplingArguments(TypedDict, total=False):
     logprobs: bool | int | None
     top_logprobs: int | None
     prompt_logprobs: bool | int | None
+    beam_width: int | None
+    length_penalty: float | None
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -60,6 +62,8 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     top_logprobs: _Alternatives | None = None
     prompt_logprobs: _Alternatives | None = None
     """Score the prompt too, with this many alternatives for each token."""
+    beam_width: Annotated[int, Meta(ge=1, le=64)] | None = None
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Sampling":

@@ -26,6 +26,8 @@ class Sequence:
     cached_tokens: int | None = None
     """How many tokens the cache had when the sequence first ran."""
     computed_tokens: int = 0
+    first_step_at: float | None = None
+    first_logits_at: float | None = None
 
     @property
     def rank(self) -> tuple[int, int]:

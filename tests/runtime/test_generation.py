@@ -114,7 +114,7 @@ def test_a_cut_value_is_an_error_with_its_text(generate):
 
 def test_a_value_can_be_steered_to_an_end(generate):
     details = generate(
-        "Words:\n", schema=list[str], logit_bias={LETTER_A: 100}, max_tokens=10, on_budget="close"
+        "Words:\n", schema=tuple[str, str], logit_bias={LETTER_A: 100}, max_tokens=10, on_budget="close"
     )
     assert isinstance(json.loads(details.text), list)
     assert (details.steered, details.finish_reason) == (True, "length")

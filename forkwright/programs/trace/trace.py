@@ -1,0 +1,70 @@
+"""`Trace`, and the page around it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from forkwright.programs.link import Entry
+from forkwright.programs.trace.tree import activities, fork_tree
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.events import Usage
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+
+class Trace:
+    """What a program did: its fork tree, the origin of each token, and a timeline. A notebook shows it."""
+
+    def __init__(self, name: str, journal: Sequence[Entry], usage: Usage, error: Exception | None) -> None:
+        self._name = name
+        self._activities = activities(journal)
+        self._usage = usage
+        self._error = error
+
+    def html(self) -> str:
+        """One page, with no scripts and nothing to fetch."""
+        return _page({self._name: self})
+
+    def save(self, path: str | Path) -> None:
+        write_page({self._name: self}, Path(path))
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that neither the page's styles nor the notebook's reach the other.
+        style = "width: 100%; height: 640px; border: 0; resize: vertical"
+        return f'<iframe sandbox title="Trace" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+
+
+def write_page(traces: Mapping[str, Trace], path: Path) -> None:
+    try:
+        path.write_text(_page(traces), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}") from None
+
+
+def _page(traces: Mapping[str, Trace]) -> str:
+    sections = [
+        {
+            "title": title,
+            "usage": trace._usage,
+            "error": trace._error and f"{type(trace._error).__name__}: {trace._error}",
+            "trunk": fork_tree(trace._activities),
+            "activities": sorted(trace._activities, key=lambda activity: activity.start),
+            "seconds": max((activity.end for activity in trace._activities), default=0.0),
+        }
+        for title, trace in traces.items()
+    ]
+    # Users' exceptions may hold lone surrogates, which no file can.
+    return _template().render(sections=sections).encode(errors="replace").decode()
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, PackageLoader
+
+    loader = PackageLoader("forkwright.programs.trace", ".")
+    return Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(
+        "page.html"
+    )
