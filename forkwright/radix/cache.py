@@ -124,7 +124,7 @@ class RadixCache:
             self._release(node)
             return
         self._tree.write(node, parent, tokens)
-        if twin in self._host.unused and shared == PAGE_TOKENS:
+        if twin and shared == PAGE_TOKENS and twin in self._host.unused:
             self._tree.hand_over(twin, node)
             self._free(twin)
 

@@ -21,6 +21,9 @@ _ALIGNMENT = 4
 
 _PROGRAMS_FOR_EACH_PROCESSOR = 4
 
+_TABLE_ROOM = 2**22
+"""Chunks can name a shared page many times, so the pool sets no useful bound. Few steps will pass this."""
+
 
 class Sections(NamedTuple):
     """Views of the array, on the host or on the device."""
@@ -87,8 +90,7 @@ class StepInputs:
     def __init__(self, largest: Bucket, page_count: int, token_count: int, device: torch.device) -> None:
         self._page_count = page_count
         self._token_count = token_count
-        # Tables outgrow this only when many chunks share pages without reading them together.
-        self.array = torch.zeros(sum(largest.lengths) + 2 * page_count, dtype=torch.int32, device=device)
+        self.array = torch.zeros(sum(largest.lengths) + _TABLE_ROOM, dtype=torch.int32, device=device)
 
     def lay_out(self, chunks: list[Chunk], bucket: Bucket) -> NDArray[np.int32]:
         """Rows of padding write no page and are in no task."""

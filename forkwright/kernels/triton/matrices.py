@@ -66,7 +66,7 @@ class QuantizedMatrix:
     @classmethod
     def quantize(cls, weight: Tensor, kind: str, bias: Tensor | None) -> "QuantizedMatrix":
         inputs = weight.shape[1]
-        slices = weight.split(max(_WEIGHTS_AT_ONCE // inputs, 1))
+        slices = torch.split(weight, max(_WEIGHTS_AT_ONCE // inputs, 1))
         parts = [_QUANTIZERS[kind](functional.pad(part, (0, -inputs % GROUP))) for part in slices]
         offsets = [part.offsets for part in parts if part.offsets is not None]
         groups = Groups(

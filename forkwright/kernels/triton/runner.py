@@ -93,10 +93,10 @@ class TritonRunner:
             torch.cuda.empty_cache()
 
     def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the thread's current device, wherever its tensors are."""
+        """Triton launches on the thread's current device, wherever its tensors are. The CPU's -1 sets none."""
         if not hasattr(self, "_model"):
             raise EngineError("The runner is closed")
-        return torch.cuda.device_of(self._model.pool.memory)
+        return torch.cuda.device(self._model.pool.memory.get_device())
 
     def _wait(self) -> None:
         """For a step without questions. The next is planned meanwhile, but the host gets no further."""

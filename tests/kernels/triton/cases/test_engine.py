@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 import forkwright as fw
 from benchmarks import gpu_check
 from benchmarks.gpu_model import LLAMA_3_8B, RandomWeights, Setup, loaded
+from forkwright.kernels.triton import inputs
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Chunk, Question, StepPlan
 from tests.kernels.triton.support import DEVICE
@@ -77,7 +78,8 @@ def logprobs(runner, *chunks, moves=()):
     )
 
 
-def test_graphs_follow_their_inputs_when_the_tables_outgrow_them(graphs):
+def test_graphs_follow_their_inputs_when_the_tables_outgrow_them(graphs, monkeypatch):
+    monkeypatch.setattr(inputs, "_TABLE_ROOM", 4)
     setup, found = tiny_setup(step_tokens=1), []
     for kind in ("reference", "graphs"):
         with loaded(setup, RandomWeights(setup), kind, pages=2) as runner:
