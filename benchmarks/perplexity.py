@@ -42,7 +42,7 @@ def passages(model: str, count: int, length: int) -> list[list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--passages", type=int, default=8)
+    parser.add_argument("--passages", type=int, default=4)
     parser.add_argument("--length", type=int, default=1024, help="the tokens of each passage")
     arguments = parser.parse_args()
     checkpoint = Checkpoint.open(arguments.model)

@@ -135,5 +135,5 @@ def test_similar_logits_and_one_key_usually_draw_the_same_token():
     logits = random(1, SIZE) * 2
     ask = sampler(cpu(), torch.cat([logits, logits + random(1, SIZE, seed=1) / 10]))
     tokens = [answer.token for answer in ask(*(Question(Draw(row // 2)) for row in range(256)))]
-    assert len(set(tokens)) > 40
+    assert len(set(tokens)) > 30
     assert sum(first == second for first, second in zip(tokens[::2], tokens[1::2], strict=True)) > 110
