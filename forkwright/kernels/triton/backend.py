@@ -41,7 +41,7 @@ class TritonKernels:
             torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         )
         self._options = options
-        self._buckets = buckets(options.step_tokens, heads, cache, processors)
+        self._buckets = buckets(options.step_tokens, heads, cache, options.dtype, processors)
         self._query_size = heads * cache.head_size
         self._widest = 0
         self._pool = pages.PagePool(cache, options.dtype, options.kv_cache_dtype)

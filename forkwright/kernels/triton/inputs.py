@@ -70,17 +70,21 @@ class Bucket(NamedTuple):
         return Sections(*(array[start:stop] for start, stop in pairwise(bounds)))
 
 
-def buckets(step_tokens: int, heads: int, cache: CacheShape, processors: int) -> list[Bucket]:
+def buckets(
+    step_tokens: int, heads: int, cache: CacheShape, dtype: torch.dtype, processors: int
+) -> list[Bucket]:
     """Powers of two up to 8, and then four sizes to each doubling, at least 8 apart."""
     sizes = [1]
     while sizes[-1] < step_tokens:
         size = sizes[-1]
         sizes.append(min(size + max(min(size, 8), 2 ** size.bit_length() // 8), step_tokens))
     group = heads // cache.kv_heads
+    # The tile of queries lives in shared memory.
+    tall = 64 if cache.head_size * dtype.itemsize <= 512 else 32
     wanted_tasks = triton.cdiv(_PROGRAMS_FOR_EACH_PROCESSOR * processors, cache.kv_heads)
 
     def bucket(rows: int) -> Bucket:
-        lanes = 16 if rows * group <= 16 else max(64, triton.next_power_of_2(group))
+        lanes = 16 if rows * group <= 16 else max(tall, triton.next_power_of_2(group))
         return Bucket(rows, lanes, Division(lanes // group, wanted_tasks))
 
     return [bucket(rows) for rows in sizes]
