@@ -12,6 +12,7 @@ from forkwright.runtime.scheduler import Scheduler
 from forkwright.runtime.sequence import Sequence
 
 SHARED, OWN, OUTPUT = 200, 60, 32
+CASES = [(100, 100_000), (1000, 100_000), (10_000, 100_000), (100, 10_000), (100, 1_000_000)]
 
 
 def arrive(scheduler: Scheduler, prefixes: list[list[int]], rng: random.Random) -> None:
@@ -55,7 +56,7 @@ def microseconds_per_token(queued: int, cached_tokens: int, steps: int = 300) ->
 
 
 if __name__ == "__main__":
-    for queued, cached in [
+    for queued, cached in CASES:
         (100, 100_000),
         (1000, 100_000),
         (10_000, 100_000),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from forkwright.programs.remote import connect
     from forkwright.programs.results import Event, Result
     from forkwright.programs.state import State
+    from forkwright.programs.trace import Trace
     from forkwright.protocol.errors import (
         AuthenticationError,
         CancelledError,
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
         InputError,
         ModelError,
         OverloadError,
-        UnreachableError,
         ToolError,
+        UnreachableError,
     )
     from forkwright.protocol.events import AgentStep, Details, Stats, ToolRun, Usage
 
@@ -61,6 +62,7 @@ __all__ = [
     "Tool",
     "ToolError",
     "ToolRun",
+    "Trace",
     "UnreachableError",
     "Usage",
     "agent",
@@ -84,6 +86,7 @@ _HOMES = (
     "programs.forks",
     "programs.state",
     "programs.results",
+    "programs.trace.trace",
     "programs.remote",
     "programs.agents.tool",
     "programs.agents.agent",

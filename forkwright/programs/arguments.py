@@ -7,13 +7,10 @@ from typing import Any, Generic, TypeVar, cast
 
 import pydantic
 
-from forkwright.programs.data import to_data
 from forkwright.programs.parameters import Parameters, resolved
 from forkwright.programs.program import Call, Program
 from forkwright.programs.shapes import shape_of
 from forkwright.protocol.errors import GrammarError
-
-__all__ = ["Interface", "to_data"]
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """One line of a program's fork tree, as the client keeps track of it."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -25,6 +25,7 @@ class Ledger:
     def raise_unread(self) -> None:
         """Wait for what is still running, and raise the first failure that would otherwise be lost."""
         for reply, line in list(self.unread.items()):
+            line.link.note_wait()
             if not line.is_closed and not (reply.future.exception() and reply.cause in self.raised):
                 reply.value()
 
@@ -42,6 +43,7 @@ class Line:
         self.in_own_turn = False
         """Whether a `with` block or a role holds a turn open. An inherited turn gives way to the next."""
         self._offers: list[Future[Any]] = []
+        self._is_detour = False
 
     def send(self, operation: ops.Operation) -> None:
         self._check_open()
@@ -69,6 +71,8 @@ class Line:
     @contextmanager
     def reading(self, reply: Reply) -> Iterator[None]:
         """Once the program has been shown a failure, it is the program's to handle, and the line goes on."""
+        if not reply.future.done():
+            self.link.note_wait()
         try:
             yield
         except Error:
@@ -92,11 +96,24 @@ class Line:
         other._offers.append(offer.future)
         self.send(ops.Adopt(self.number, offer.id))
 
+    def detour(self) -> tuple["Line", Callable[[], None]]:
+        """A branch that this line waits for, and the function that has it go on from there."""
+        (branch,) = self.fork(1)
+        branch._is_detour = True
+        offer = branch.new_reply()
+        self.send(ops.Adopt(self.number, offer.id))
+
+        def hand_back() -> None:
+            branch._offers.append(self.link.ask(ops.Offer(branch.number, offer.id), offer).future)
+            branch.close()
+
+        return branch, hand_back
+
     def close(self) -> None:
         """Prune this line and all that was forked from it, once whoever adopted from them is served."""
         lines = [self]
         for line in lines:
-            lines += [child for child in line.children if not child.is_closed]
+            lines += [child for child in line.children if not (child.is_closed or child._is_detour)]
             line.is_closed = True
         self._close_after([offer for line in lines for offer in line._offers], lines)
 
@@ -106,6 +123,9 @@ class Line:
             return
         for line in lines:
             self.link.send(ops.Close(line.number))
+            # A detour is part of its line's own work, which an adopter was waiting for until now.
+            for detour in [child for child in line.children if not child.is_closed]:
+                detour.close()
 
     def _check_open(self) -> None:
         if self.is_closed:

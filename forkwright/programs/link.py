@@ -1,17 +1,18 @@
 """The program's end of a session: it numbers requests and pairs the engine's events with them."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from forkwright.programs.shapes import Shape
 from forkwright.programs.threads import promise
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, Error, Failure
-from forkwright.protocol.events import Delta, Details, Done, Ended, Event, Failed, Usage
+from forkwright.protocol.events import Delta, Details, Done, Ended, Event, Failed, ToolRun, Traced, Usage
 from forkwright.protocol.operations import Operation, Request, SessionOptions
 
 _UNPARSED: Any = object()
@@ -26,6 +27,8 @@ class Reply:
     path: tuple[int, ...] = ()
     shape: Shape | None = None
     future: Future[Any] = field(default_factory=promise)
+    owner: "Reply | None" = None
+    """The agent's variable, if this is one of its steps."""
     cause: int | None = None
     """If it failed, the request that failed first."""
     _value: Any = _UNPARSED
@@ -47,18 +50,32 @@ class Reply:
         return True
 
 
-Watcher = Callable[[Reply, Delta | None], None]
-"""Told of each piece of a reply's text, and then, with None, that the reply has its value."""
+Progress = Delta | ToolRun | None
+Watcher = Callable[[Reply, Progress], None]
+"""Told of each piece of a reply's text and each tool that it runs; then, with None, that it has its value."""
+
+
+class Entry(NamedTuple):
+    """One line of a program's journal, from which its trace is drawn."""
+
+    at: float
+    """Seconds since the program began."""
+    reply: Reply
+    news: Traced | ToolRun | Failure
 
 
 class Link:
     def __init__(self, backend: Backend, options: SessionOptions, watcher: Watcher | None = None) -> None:
+        self.options = options
         self.numbers = count(1)
         """For states and requests alike."""
         self.aborted: Future[Error] = promise()
         self.ended: Future[Usage] = promise()
+        self.journal: list[Entry] = []
+        self._began = time.perf_counter()
         self._watcher = watcher
         self._awaited: dict[int, Reply] = {}
+        self._wait_hooks: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._failure: Failure | None = None
         self._channel = backend.open(options, self._receive)
@@ -67,19 +84,49 @@ class Link:
         self._channel.send(operation)
 
     def ask(self, request: Request, reply: Reply) -> Reply:
-        with self._lock:
-            if not (failure := self._failure):
-                self._awaited[request.id] = reply
-        if failure:
-            reply.future.set_exception(failure.error())
-        else:
+        if self._await(reply):
             self.send(request)
         return reply
+
+    def expect(self, reply: Reply, on_wait: Callable[[], None]) -> None:
+        """A reply that the client will `settle` itself. Until then `on_wait` hears of every wait."""
+        self._wait_hooks[reply.id] = on_wait
+        self._await(reply)
+
+    def settle(self, reply: Reply, outcome: Details | BaseException) -> None:
+        del self._wait_hooks[reply.id]
+        if isinstance(outcome, Details):
+            self._receive(Done(reply.id, outcome))
+        elif self._take(reply.id):
+            reply.future.set_exception(outcome)
+
+    def note_wait(self) -> None:
+        for hook in list(self._wait_hooks.values()):
+            hook()
+
+    def record(self, reply: Reply, news: Traced | ToolRun | Failure, seconds_ago: float = 0.0) -> None:
+        self.journal.append(Entry(time.perf_counter() - self._began - seconds_ago, reply, news))
+
+    def tell(self, reply: Reply, progress: Progress) -> None:
+        if self._watcher:
+            self._watcher(reply, progress)
 
     def close(self, error: Error | None = None) -> None:
         """End the session. Whatever waits for it, now or later, gets the error."""
         self._fail_all(Failure.of(error or CancelledError("The program has ended")))
         self._channel.close()
+
+    def _await(self, reply: Reply) -> bool:
+        with self._lock:
+            if not (failure := self._failure):
+                self._awaited[reply.id] = reply
+        if failure:
+            reply.future.set_exception(failure.error())
+        return not failure
+
+    def _take(self, number: int) -> Reply | None:
+        with self._lock:
+            return self._awaited.pop(number, None)
 
     def _fail_all(self, failure: Failure) -> None:
         with self._lock:
@@ -94,22 +141,23 @@ class Link:
         if isinstance(event, Ended):
             self._fail_all(event.failure or Failure.of(CancelledError("The program has ended")))
             self.ended.set_result(event.usage)
-            return
-        with self._lock:
-            is_last = isinstance(event, Done | Failed)
-            reply = self._awaited.pop(event.id, None) if is_last else self._awaited.get(event.id)
-        if reply:
+        elif (
+            reply := self._take(event.id) if isinstance(event, Done | Failed) else self._awaited.get(event.id)
+        ):
             self._deliver(reply, event)
 
     def _deliver(self, reply: Reply, event: Event) -> None:
         # The watcher hears first, so a stream's events are in place before the body can move on.
         match event:
-            case Delta() if self._watcher:
-                self._watcher(reply, event)
+            case Delta():
+                self.tell(reply.owner or reply, event)
+            case Traced():
+                self.record(reply, event)
             case Done(outcome=outcome):
-                if self._watcher and isinstance(outcome, Details):
-                    self._watcher(reply, None)
+                if isinstance(outcome, Details) and not reply.owner:
+                    self.tell(reply, None)
                 reply.future.set_result(outcome)
             case Failed(failure=failure, cause=cause):
                 reply.cause = cause
+                self.record(reply, failure)
                 reply.future.set_exception(failure.error())

@@ -1,15 +1,17 @@
 """What can be added to a state: text, role blocks and model calls."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, Unpack
 
+from forkwright.programs.agents.tool import by_name
 from forkwright.programs.shapes import Shape, shape_of
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Constraint, Ebnf, JsonSchema, Regex, Role
 from forkwright.protocol.sampling import Sampling, SamplingArguments
+from forkwright.protocol.tools import ReplyForm, ToolSpec
 
 
 class Part:
@@ -34,6 +36,7 @@ class Parts(Part):
 class Turn(Part):
     role: Role
     parts: tuple[Part | str, ...]
+    tools: tuple[ToolSpec, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Gen(Part):
     constraint: Constraint | None
     shape: Shape | None
     on_budget: Literal["error", "close"]
+    reply: ReplyForm | None = None
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,12 @@ class Select(Part):
     terminator: str | None
 
 
-def system(*parts: Part | str) -> Part:
-    """A system turn in the model's chat template."""
-    return Turn("system", parts)
+def system(*parts: Part | str, tools: Iterable[Callable[..., Any]] = ()) -> Part:
+    """A system turn in the model's chat template.
+
+    Templates put tools there, so declaring an agent's `tools` now spares it reading the context again.
+    """
+    return Turn("system", parts, tuple(tool._spec for tool in by_name(tools).values()))
 
 
 def user(*parts: Part | str) -> Part:
@@ -74,21 +81,27 @@ def gen(
     regex: Any = None,
     grammar: str | None = None,
     on_budget: Literal["error", "close"] = "error",
+    reasoning_tokens: int | None = None,
     **sampling: Unpack[SamplingArguments],
 ) -> Part:
     """Generate text, or a value that satisfies one of `schema`, `regex` and `grammar`.
 
     `schema` is a JSON Schema or a type, `regex` a pattern or an Outlines term, and `grammar` EBNF.
     A value that outgrows `max_tokens` is an error, unless `on_budget="close"` steers it to an end in time.
+    With `reasoning_tokens` the call is a whole assistant turn, in which a model that reasons may first do so
+    for that long; zero turns its reasoning off.
     """
     _check_name(name)
     if sum(given is not None for given in (schema, regex, grammar)) > 1:
         raise InputError("gen takes only one of schema, regex and grammar")
     if on_budget not in ("error", "close"):
         raise InputError(f"on_budget must be 'error' or 'close', not {on_budget!r}")
+    if reasoning_tokens is not None and (type(reasoning_tokens) is not int or reasoning_tokens < 0):
+        raise InputError(f"reasoning_tokens must be a whole number, not {reasoning_tokens!r}")
+    reply = None if reasoning_tokens is None else ReplyForm("none", reasoning_tokens=reasoning_tokens)
     shape = None if schema is None else shape_of(schema)
     constraint = JsonSchema(shape.schema) if shape else _text_constraint(regex, grammar)
-    return Gen(name, Sampling.of(sampling), constraint, shape, on_budget)
+    return Gen(name, Sampling.of(sampling), constraint, shape, on_budget, reply)
 
 
 def select(name: str | None, options: Iterable[str], *, terminator: str | None = None) -> Part:

@@ -67,9 +67,7 @@ def _shape_of_type(annotation: Any) -> Shape:
 
 
 def _shape_by_msgspec(annotation: Any) -> Shape:
-    return Shape(
-        closed(msgspec.json.schema(annotation)), annotation, msgspec.json.Decoder(annotation).decode
-    )
+    return Shape(closed(msgspec.json.schema(annotation)), annotation, msgspec.json.Decoder(annotation).decode)
 
 
 # Only classes: `Literal["a", "b"]` equals `Literal["b", "a"]`, and a cache would confuse their kin.

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
 from forkwright.programs import parts
+from forkwright.programs.agents.agent import Agent, Loop
 from forkwright.programs.forks import Forks
 from forkwright.programs.line import Line, settled
 from forkwright.programs.link import Reply
@@ -108,19 +109,22 @@ class State:
             case str():
                 line.send(ops.Append(line.number, str.__str__(part)))
             case parts.Turn():
+                if part.tools:
+                    line.send(ops.DeclareTools(line.number, part.tools))
                 with line.turn(part.role):
                     self += parts.Parts(part.parts)
             case parts.Gen():
                 reply = line.new_reply(part.name, shape=part.shape)
-                self._ask(
-                    ops.Generate(line.number, reply.id, part.sampling, part.constraint, part.on_budget), reply
-                )
+                fields = (part.sampling, part.constraint, part.on_budget, part.reply)
+                self._keep(line.ask(ops.Generate(line.number, reply.id, *fields), reply))
             case parts.Select():
                 reply = line.new_reply(part.name)
-                self._ask(ops.Select(line.number, reply.id, part.options, part.terminator), reply)
+                self._keep(line.ask(ops.Select(line.number, reply.id, part.options, part.terminator), reply))
+            case Agent():
+                self._keep(Loop(part, line).reply)
 
-    def _ask(self, request: ops.Request, reply: Reply) -> None:
-        self._line.ledger.unread[self._line.ask(request, reply)] = self._line
+    def _keep(self, reply: Reply) -> None:
+        self._line.ledger.unread[reply] = self._line
         if reply.name is not None:
             self._variables[reply.name] = reply
 

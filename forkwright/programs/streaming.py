@@ -7,16 +7,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from forkwright.programs.execution import Execution
-from forkwright.programs.link import Reply
+from forkwright.programs.link import Progress, Reply
 from forkwright.programs.partial import partial_value
 from forkwright.programs.program import Call
 from forkwright.programs.results import Event
 from forkwright.programs.settings import Settings
 from forkwright.programs.threads import spawn
 from forkwright.protocol.backend import Backend
-from forkwright.protocol.events import Delta
+from forkwright.protocol.events import ToolRun
 
-News = tuple[Reply, Delta | None]
+News = tuple[Reply, Progress]
 
 
 class Narrator:
@@ -25,9 +25,16 @@ class Narrator:
     def __init__(self) -> None:
         self._texts: dict[Reply, str] = {}
 
-    def tell(self, reply: Reply, delta: Delta | None) -> list[Event]:
-        if delta is not None:
-            return self._text(reply, delta.text)
+    def tell(self, reply: Reply, progress: Progress) -> list[Event]:
+        if progress is None:
+            return self._end(reply)
+        if isinstance(progress, ToolRun):
+            self._texts.pop(reply, None)  # What came before the call was no part of the answer.
+            return [Event(kind="tool", branch=reply.path, name=reply.name, value=progress)]
+        thought = Event(kind="reasoning", branch=reply.path, name=reply.name, text=progress.reasoning)
+        return ([thought] if thought.text else []) + self._text(reply, progress.text)
+
+    def _end(self, reply: Reply) -> list[Event]:
         told = len(self._texts.get(reply, ""))
         events = self._text(reply, reply.future.result().text[told:])
         self._texts.pop(reply, None)
@@ -62,9 +69,9 @@ async def astream(backend: Backend, call: Call[Any], settings: Settings) -> Asyn
     loop = asyncio.get_running_loop()
     news: asyncio.Queue[News | None] = asyncio.Queue()
 
-    def watch(reply: Reply, delta: Delta | None) -> None:
+    def watch(reply: Reply, progress: Progress) -> None:
         with suppress(RuntimeError):  # The reader's loop has closed.
-            loop.call_soon_threadsafe(news.put_nowait, (reply, delta))
+            loop.call_soon_threadsafe(news.put_nowait, (reply, progress))
 
     execution = Execution(backend, call, settings, watch)
     running = asyncio.create_task(execution.arun())

@@ -39,14 +39,13 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
     """Works in a notebook too, where this thread's loop is already running."""
-    if _has_running_loop():
+    if running_loop():
         return spawn(lambda: asyncio.run(coroutine)).result()
     return asyncio.run(coroutine)
 
 
-def _has_running_loop() -> bool:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
-        asyncio.get_running_loop()
+        return asyncio.get_running_loop()
     except RuntimeError:
-        return False
-    return True
+        return None

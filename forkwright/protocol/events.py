@@ -30,6 +30,33 @@ class Usage(msgspec.Struct, frozen=True):
         return Usage(*map(sum, pairs))
 
 
+class ToolRun(msgspec.Struct, frozen=True):
+    """One call of a tool by an agent. Until it has run, it has only a name and arguments."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    result: str = ""
+    error: str | None = None
+    """What the model was told instead, if the call failed, timed out or was not approved."""
+    seconds: float = 0.0
+
+
+class AgentStep(msgspec.Struct, frozen=True):
+    """One turn of an agent. The last is its answer, and has no calls."""
+
+    text: str
+    reasoning: str
+    calls: list[ToolRun]
+
+
+class Beam(msgspec.Struct, frozen=True):
+    text: str
+    token_ids: list[int]
+    score: float
+    """The sum of its log-probabilities, over its length to the power of `length_penalty`."""
+
+
 class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """How a value came about. Log-probabilities are the model's own, before masks and temperature."""
 
@@ -49,8 +76,12 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """For `select`: how much of the model's probability the options hold between them."""
     steered: bool = False
     """Whether `on_budget="close"` had to bring the value to an end."""
+    beams: list[Beam] = []
+    """For beam search: best first."""
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    steps: list[AgentStep] = []
+    """For `agent`."""
     usage: Usage = Usage()
 
 
@@ -83,6 +114,22 @@ class Delta(_Tagged, frozen=True):
     tool_calls: list[CallDelta] = []
 
 
+class Span(msgspec.Struct, frozen=True, array_like=True):
+    origin: Literal["cached", "computed", "sampled", "forced", "selected"]
+    text: str
+    tokens: int
+
+
+class Traced(_Tagged, frozen=True):
+    """Where a call's tokens came from and where its time went. It comes just before the call's end."""
+
+    id: int
+    spans: list[Span]
+    queued_seconds: float
+    reading_seconds: float
+    writing_seconds: float
+
+
 class Done(_Tagged, frozen=True):
     id: int
     outcome: Details | Context | None = None
@@ -102,7 +149,7 @@ class Ended(_Tagged, frozen=True):
     failure: Failure | None = None
 
 
-Event = Started | Delta | Done | Failed | Ended
+Event = Started | Delta | Traced | Done | Failed | Ended
 
 
 class Stats(msgspec.Struct, frozen=True):

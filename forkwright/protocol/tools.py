@@ -1,6 +1,6 @@
 """Tools and calls of them, as a model sees them."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -38,5 +38,5 @@ class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_
     tool_name: str | None = None
     """Allow only this tool."""
     parallel: bool = True
-    reasoning_tokens: int | None = None
-    """A bound on reasoning. Zero turns it off; by default the template decides, and half the budget bounds it."""
+    reasoning_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """Zero turns reasoning off. By default the template decides, and half the budget bounds it."""

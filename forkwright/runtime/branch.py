@@ -5,8 +5,6 @@ import logging
 from collections import deque
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, Failure, InputError
 from forkwright.protocol.events import Context, Details, Done, Failed
@@ -116,12 +114,12 @@ class Branch:
         if not isinstance(request, ops.Generate | ops.Select):
             return None
         # Straight after somebody else's turn, the only sensible thing to write is the assistant's.
-        replies = self._transcript.awaits_reply or (isinstance(request, ops.Generate) and request.reply)
-        before = self._transcript.begin("assistant") if replies else self._transcript
-        if isinstance(request, ops.Generate):
-            details, self._transcript = await self._caller.generate(request, before)
-        else:
+        before = self._transcript.begin("assistant") if self._transcript.awaits_reply else self._transcript
+        if isinstance(request, ops.Select):
             details, self._transcript = await self._caller.select(request, before)
+        else:
+            before = before.for_reply(request.reply) if request.reply else before
+            details, self._transcript = await self._caller.generate(request, before)
         return details
 
     def _edited(self, operation: ops.Operation) -> Transcript:
@@ -134,7 +132,7 @@ class Branch:
                     Turn(role, (Text(content),), calls, operation.tool_call_id, operation.reasoning)
                 )
             case ops.DeclareTools(tools=tools):
-                return replace(transcript, tools=tools)
+                return transcript.declare(tools)
             case ops.AppendTokens(token_ids=ids):
                 return transcript.append(self._given_tokens(ids))
             case ops.BeginTurn(role=role):

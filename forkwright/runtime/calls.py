@@ -3,24 +3,29 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from forkwright.protocol import operations
 from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import ConstraintError, InputError
-from forkwright.protocol.events import Context, Details, Started, Usage
+from forkwright.protocol.events import Context, Delta, Details, Started, Usage
 from forkwright.protocol.operations import MAX_OPTIONS, Generate, Select, SessionOptions
 from forkwright.radix import Namespace
+from forkwright.runtime.beams import BeamSearch
 from forkwright.runtime.engine import Job
 from forkwright.runtime.generation import Generation
 from forkwright.runtime.host import Host
+from forkwright.runtime.replies.generation import ReplyGeneration
 from forkwright.runtime.rules import make_guide, make_rules, settle
 from forkwright.runtime.sampler import random_stream
 from forkwright.runtime.selection import Selection
 from forkwright.runtime.sequence import Sequence
 from forkwright.runtime.text.encoder import LONG_TEXT
-from forkwright.runtime.text.transcript import Text, Transcript
+from forkwright.runtime.text.transcript import Text, Tokens, Transcript
+from forkwright.runtime.tracer import Origins, Tracer
 from forkwright.runtime.writer import Writer
 
 T = TypeVar("T")
@@ -46,30 +51,26 @@ class Caller:
         self._scope = scope
         self._host = scope.host
         self._held: list[Sequence] = []
+        self._tracer = Tracer(scope.host.language)
 
     async def generate(self, request: Generate, transcript: Transcript) -> tuple[Details, Transcript]:
+        self._tracer.begin()
         prompt = await self._encode(transcript)
         request = settle(self._host, request, self._scope.options.defaults, len(prompt))
-        seed = self._scope.seed if request.sampling.seed is None else request.sampling.seed
-        stream = random_stream(seed, self._scope.options.index, self.path)
-        rules = make_rules(self._host, request, prompt, stream, transcript.heals)
-        guide = (
-            await self._in_worker(lambda: make_guide(self._host, request, rules))
-            if request.constraint
-            else None
-        )
-        writer = Writer(rules, prompt[: rules.base], guide)
+        if request.reply and not self._host.planner.is_needed(request.reply, transcript.tools):
+            request = replace(request, reply=None)
+        writer = await self._writer(request, transcript, prompt)
+        if request.sampling.beam_width:
+            return await self._search(request, transcript, writer)
         self._announce(request, len(prompt))
         report = self._scope.listener if self._scope.options.stream else None
-        job = Generation(request, writer, self._sequence(writer.tokens, rules.base - 1), report)
+        sequence = self._sequence(writer.tokens, writer.rules.base - 1)
+        job = (ReplyGeneration if request.reply else Generation)(request, writer, sequence, report)
         await self._complete([job], job.usage)
-        details = job.details()
-        if guide and not guide.finished and request.on_budget != "cut":
-            budget = f"max_tokens={rules.max_tokens}"
-            raise ConstraintError(f"The value was cut off by its token budget ({budget})", details.text)
-        return details, reduce(Transcript.append, job.pieces(), transcript)
+        return self._concluded(request, writer, job.details()), job.extend(transcript)
 
     async def select(self, request: Select, transcript: Transcript) -> tuple[Details, Transcript]:
+        self._tracer.begin()
         _check_options(request.options)
         prompt = await self._encode(transcript)
         texts = await self._in_worker(lambda: self._encode_options(request, transcript))
@@ -77,6 +78,7 @@ class Caller:
         self._announce(request, len(prompt))
         await self._complete(list(selection.jobs), selection.usage)
         details = selection.details(request.options, self._host.language.vocabulary)
+        self._trace(request, prompt[: selection.start], (("selected", token) for token in details.token_ids))
         return details, transcript.append(Text(details.text, heals=False))
 
     async def describe(self, request: operations.Describe, transcript: Transcript) -> Context:
@@ -89,6 +91,43 @@ class Caller:
             self._host.engine.release(sequence)
         self._held = []
 
+    async def _search(
+        self, request: Generate, transcript: Transcript, writer: Writer
+    ) -> tuple[Details, Transcript]:
+        if request.reply or request.on_budget == "close":
+            raise InputError("Beam search cannot be used with tools, reasoning or on_budget='close'")
+        search, usage = BeamSearch(writer, request.sampling), Usage()
+        self._announce(request, writer.rules.base)
+        while jobs := search.expansions(self._sequence):
+            await self._complete(list(jobs), search.round_usage)
+            usage += search.round_usage()
+            search.advance(jobs)
+        details = search.details()
+        self._scope.usage += details.usage
+        details = self._concluded(request, search.best.writer, replace(details, usage=usage + details.usage))
+        if self._scope.options.stream:
+            self._scope.listener(Delta(request.id, details.text, details.token_ids, details.logprobs))
+        return details, transcript.append(Tokens(details.text, tuple(details.token_ids)))
+
+    def _concluded(self, request: Generate, writer: Writer, details: Details) -> Details:
+        self._trace(request, writer.tokens[: writer.rules.base], writer.origins())
+        if writer.is_cut and request.on_budget != "cut":
+            budget = f"max_tokens={writer.rules.max_tokens}"
+            raise ConstraintError(f"The value was cut off by its token budget ({budget})", details.text)
+        return details
+
+    def _trace(self, request: operations.Request, prompt: list[int], output: Origins) -> None:
+        if self._scope.options.trace:
+            self._scope.listener(self._tracer.end(request.id, prompt, output))
+
+    async def _writer(self, request: Generate, transcript: Transcript, prompt: list[int]) -> Writer:
+        seed = self._scope.seed if request.sampling.seed is None else request.sampling.seed
+        stream = random_stream(seed, self._scope.options.index, self.path)
+        rules = make_rules(self._host, request, prompt, stream, transcript.heals)
+        compile_guide = partial(make_guide, self._host, request, rules, prompt, transcript.tools)
+        guide = await self._in_worker(compile_guide) if request.constraint or request.reply else None
+        return Writer(rules, prompt[: rules.base], guide)
+
     async def _complete(self, jobs: list[Job], usage: Callable[[], Usage]) -> None:
         try:
             await self._host.engine.complete(*jobs)
@@ -98,7 +137,9 @@ class Caller:
         self._held = [job.sequence for job in jobs]
 
     def _sequence(self, tokens: list[int], wanted_from: int) -> Sequence:
-        return Sequence(tokens, wanted_from, self._scope.namespace, priority=self._scope.options.priority)
+        sequence = Sequence(tokens, wanted_from, self._scope.namespace, priority=self._scope.options.priority)
+        self._tracer.watch(sequence)
+        return sequence
 
     def _announce(self, request: operations.Request, prompt_tokens: int) -> None:
         if self._scope.options.stream:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from forkwright.protocol.errors import Error
@@ -40,6 +42,8 @@ class Engine:
     """Runs jobs in shared steps. It lives on one event loop, whose thread owns all mutable state."""
 
     def __init__(self, runner: Runner, step_tokens: int, host_page_count: int = 0) -> None:
+        self.speculate: Callable[[Collection[Job]], None] = lambda jobs: None
+        """May give the jobs' sequences drafts, before each step."""
         self.scheduler = Scheduler(RadixCache(runner.page_count, host_page_count), step_tokens)
         self.steps = 0
         self._runner = runner
@@ -55,6 +59,17 @@ class Engine:
             for job in jobs:
                 self.release(job.sequence)
             raise
+
+    def run_briefly(self, jobs: Collection[Job], most_steps: int) -> None:
+        """For an engine that nobody else serves. What the jobs computed stays cached for the next time."""
+        outcomes = [self._submit(job) for job in jobs]
+        for _ in range(most_steps):
+            if self._jobs:
+                self.step()
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            self.release(job.sequence)
+            if not outcome.cancel():
+                outcome.exception()  # It is logged already.
 
     def release(self, sequence: Sequence) -> None:
         self._jobs.pop(sequence, None)
@@ -87,7 +102,8 @@ class Engine:
                 self.step()
 
     def step(self) -> None:
-        batch = self.scheduler.schedule()
+        self._speculate()
+        batch, started = self.scheduler.schedule(), time.perf_counter()
         try:
             answers = self._run(batch)
         except Exception as error:
@@ -97,8 +113,19 @@ class Engine:
         self.steps += 1
         self._page_copies += len(batch.page_copies)
         for sequence, chunk in batch.chunks.items():
+            sequence.first_step_at = sequence.first_step_at or started
+            if answers[sequence] and not sequence.first_logits_at:
+                sequence.first_logits_at = time.perf_counter()
             if sequence in self._jobs:
                 self._commit(sequence, chunk, answers[sequence])
+
+    def _speculate(self) -> None:
+        try:
+            self.speculate([job for job, _ in self._jobs.values()])
+        except Error:
+            pass  # The job at fault meets its error again in the step, where it ends alone.
+        except Exception:
+            logger.exception("Guessing failed, and the step goes on without")
 
     def _submit(self, job: Job) -> asyncio.Future[None]:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()

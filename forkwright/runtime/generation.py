@@ -10,7 +10,7 @@ from forkwright.protocol.step import Answer, Question
 from forkwright.runtime.lookahead import Lookahead
 from forkwright.runtime.sequence import Sequence
 from forkwright.runtime.text.output import Output
-from forkwright.runtime.text.transcript import Piece, Text, Tokens
+from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 from forkwright.runtime.writer import Writer
 
 
@@ -43,6 +43,12 @@ class Generation:
     @property
     def finished(self) -> bool:
         return bool(self.writer.finish_reason) and self._unscored >= len(self.writer.tokens)
+
+    @property
+    def is_about_to_draw(self) -> bool:
+        """Whether the prompt is read, and a token has been taken since guesses were last made."""
+        is_read = self.sequence.computed >= self.writer.rules.base
+        return is_read and self._lookahead is None and not self.writer.finish_reason
 
     @property
     def lookahead(self) -> Lookahead:
@@ -110,15 +116,19 @@ class Generation:
             usage=self.usage(),
         )
 
-    def pieces(self) -> list[Piece]:
+    def extend(self, transcript: Transcript) -> Transcript:
+        written, rest = self._pieces()
+        return transcript.append(written).append(rest)
+
+    def _pieces(self) -> tuple[Tokens, Text]:
         """The output as context: its own ids, then any text left over from a token that a stop cut."""
         start, rules = self.writer.output_start, self.writer.rules
         count, text = self._output.whole_tokens()
         ids = tuple(self.writer.tokens[start : start + count])
-        return [
+        return (
             Tokens(text, ids, replaces=rules.healed if start == rules.base else None),
             Text(self._output.text[len(text) :], heals=False),
-        ]
+        )
 
     @property
     def _unscored(self) -> int:
@@ -145,23 +155,32 @@ class Generation:
         self.sequence.draft = self._lookahead.draft if self._lookahead else []
 
     def _write_output(self) -> None:
-        writer, rules = self.writer, self.writer.rules
+        writer = self.writer
         for position in range(writer.output_start + len(self._output), min(writer.settled, self._unscored)):
             if self._output.stopped:
                 return
-            piece = rules.vocabulary.token_bytes[writer.tokens[position]]
-            if position == rules.base and rules.healed is not None:
-                piece = piece[len(rules.vocabulary.token_bytes[rules.healed]) :]
-            self._output.add(piece, may_stop=len(self._output) >= (self._sampling.min_tokens or 0))
+            may_stop = len(self._output) >= (self._sampling.min_tokens or 0)
+            self._output.add(self._text_of(position), may_stop)
             if self._output.stopped:
                 writer.finish_reason = "stop"
+
+    def _text_of(self, position: int) -> bytes:
+        """Asked once for each settled token, in order."""
+        rules = self.writer.rules
+        piece = rules.vocabulary.token_bytes[self.writer.tokens[position]]
+        if position == rules.base and rules.healed is not None:
+            return piece[len(rules.vocabulary.token_bytes[rules.healed]) :]
+        return piece
 
     def _report_progress(self) -> None:
         if self._report:
             text, count = self._output.release(final=self.finished)
             if text or count > self._reported:
-                self._report(self._delta(text, self._reported, count))
+                self._report(self._new_delta(text, self._reported, count))
                 self._reported = max(count, self._reported)
+
+    def _new_delta(self, text: str, first: int, last: int) -> Delta:
+        return self._delta(text, first, last)
 
     def _delta(self, text: str, first: int, last: int) -> Delta:
         start, stop = self.writer.output_start + first, self.writer.output_start + last

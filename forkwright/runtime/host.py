@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from forkwright.grammar import Compiler
+from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ContextLengthError, InputError
 from forkwright.radix import pages_for
 from forkwright.runtime.engine import Engine
@@ -12,10 +13,15 @@ from forkwright.runtime.models import Checkpoint, RunnerOptions, default_step_to
 from forkwright.runtime.options import Options
 from forkwright.runtime.replies.markers import Markers
 from forkwright.runtime.replies.planning import Planner
+from forkwright.runtime.speculation.draft_model import DraftModel
+from forkwright.runtime.speculation.speculator import Speculator
 from forkwright.runtime.text.language import Language
 
 PREPARING_THREADS = 16
 """Enough that a few pathological grammars, each waiting out its deadline, leave room for the rest."""
+
+STEP_OVERHEAD_SHARE = 0.025
+"""A device's default step has so many rows that reading the weights is about this share of its time."""
 
 
 class Host:
@@ -32,10 +38,14 @@ class Host:
         self.planner = Planner(
             Markers(self.language.vocabulary, self.language.encoder.call_format), self.compiler
         )
-        shared = {field.name: getattr(options, field.name) for field in fields(RunnerOptions)}
-        step_tokens = options.step_tokens or default_step_tokens(options.device, options.kernels)
-        self._runner = load_runner(checkpoint, RunnerOptions(**shared | {"step_tokens": step_tokens}))
-        self.engine = Engine(self._runner, step_tokens, pages_for(options.host_cache_tokens or 0))
+        runner_options = _runner_options(options)
+        self._speculator = _speculator(checkpoint, self.language.vocabulary, options)
+        self._runner = load_runner(checkpoint, runner_options)
+        self.engine = Engine(
+            self._runner, runner_options.step_tokens, pages_for(options.host_cache_tokens or 0)
+        )
+        if options.draft != "none":
+            self.engine.speculate = self._speculator.prepare
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
         self._model_context = options.max_context or checkpoint.max_context
         self.max_context = min(self._model_context, self.engine.scheduler.capacity)
@@ -53,4 +63,18 @@ class Host:
     def close(self) -> None:
         self.workers.shutdown(cancel_futures=True)
         self.compiler.close()
+        self._speculator.close()
         self._runner.close()
+
+
+def _runner_options(options: Options) -> RunnerOptions:
+    shared = {field.name: getattr(options, field.name) for field in fields(RunnerOptions)}
+    step_tokens = options.step_tokens or default_step_tokens(options.device, options.kernels)
+    return RunnerOptions(**shared | {"step_tokens": step_tokens})
+
+
+def _speculator(checkpoint: Checkpoint, vocabulary: Vocabulary, options: Options) -> Speculator:
+    overhead = STEP_OVERHEAD_SHARE * default_step_tokens(options.device, options.kernels)
+    if options.draft in ("none", "ngram"):
+        return Speculator(overhead, None)
+    return Speculator(overhead, DraftModel(options.draft, checkpoint, vocabulary, _runner_options(options)))

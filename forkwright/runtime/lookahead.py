@@ -4,6 +4,7 @@ A guess is kept only if the model then draws it, so guessing changes how many st
 nothing else.
 """
 
+from forkwright.grammar.masks import allows
 from forkwright.protocol.errors import ConstraintError
 from forkwright.protocol.step import Draw
 from forkwright.runtime.writer import Writer
@@ -26,10 +27,13 @@ class Lookahead:
     def next_draw(self) -> Draw:
         return self.draws[self._known + len(self.draft) - 1]
 
+    def allows(self, token: int) -> bool:
+        mask = self.next_draw.mask
+        return mask is None or allows(mask, token)
+
     def guess(self, token: int) -> None:
         """Add a guess to the draft, or close the draft if nothing could be drawn after it."""
-        mask = self.next_draw.mask
-        self.is_open = mask is None or bool(int(mask[token // 32]) >> token % 32 & 1)
+        self.is_open = self.allows(token)
         if self.is_open:
             try:
                 self._play(token)

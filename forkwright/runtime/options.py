@@ -18,6 +18,7 @@ class Options:
     step_tokens: int | None = None
     prefix_cache: bool = True
     fast_forward: bool = True
+    draft: str = "ngram"
     grammar_engine: str = "auto"
     quantize: str | None = None
     kernels: str | None = None

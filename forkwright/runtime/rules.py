@@ -3,12 +3,14 @@
 from msgspec.structs import replace
 
 from forkwright.grammar import Compiler, Grammar
-from forkwright.grammar.guide import Guide
 from forkwright.protocol import operations
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Constraint, Generate
 from forkwright.protocol.sampling import Sampling
+from forkwright.protocol.tools import ToolSpec
 from forkwright.runtime.host import Host
+from forkwright.runtime.replies.guide import ReplyGuide
+from forkwright.runtime.replies.stages import Stage
 from forkwright.runtime.sampler import Sampler
 from forkwright.runtime.writer import Rules
 
@@ -26,7 +28,8 @@ def settle(host: Host, request: Generate, defaults: Sampling, prompt_tokens: int
     if request.constraint:
         # The grammar wins: nothing else may end a value early, or keep it from ending.
         sampling = replace(sampling, stop=None, stop_token_ids=None, ignore_eos=None)
-    least, most = _length_range(sampling, host.max_context if request.constraint else FREE_TEXT_TOKENS)
+    ends_itself = request.constraint or request.reply
+    least, most = _length_range(sampling, host.max_context if ends_itself else FREE_TEXT_TOKENS)
     room = host.max_context - prompt_tokens
     if least > room:
         raise host.too_long(f"it has {prompt_tokens} tokens and needs room for {least} more")
@@ -37,7 +40,9 @@ def make_rules(host: Host, request: Generate, prompt: list[int], stream: bytes, 
     sampling, vocabulary = request.sampling, host.language.vocabulary
     endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
     # A prompt that is being scored must stay exactly as it was given.
-    heals = may_heal and sampling.prompt_logprobs is None and len(prompt) > 1
+    # Beams are compared token for token, so none may start earlier or run ahead.
+    searches = sampling.beam_width is not None
+    heals = may_heal and sampling.prompt_logprobs is None and not searches and len(prompt) > 1
     heals = heals and vocabulary.can_extend(prompt[-1])
     return Rules(
         vocabulary=vocabulary,
@@ -46,14 +51,18 @@ def make_rules(host: Host, request: Generate, prompt: list[int], stream: bytes, 
         healed=prompt[-1] if heals else None,
         max_tokens=sampling.max_tokens or 0,
         endings=frozenset(endings),
-        fast_forward=host.options.fast_forward,
+        fast_forward=host.options.fast_forward and not searches,
     )
 
 
-def make_guide(host: Host, request: Generate, rules: Rules) -> Guide:
+def make_guide(
+    host: Host, request: Generate, rules: Rules, prompt: list[int], tools: tuple[ToolSpec, ...]
+) -> Stage:
     """Compiles, so it belongs on a worker thread."""
-    assert request.constraint
-    grammar = _compile(host.compiler, request.constraint)
+    grammar = _compile(host.compiler, request.constraint) if request.constraint else None
+    if request.reply:
+        return ReplyGuide(host.planner.plan(request, tools, prompt, grammar))
+    assert grammar
     return grammar.guide(rules.healed, rules.max_tokens if request.on_budget == "close" else None)
 
 

@@ -24,12 +24,14 @@ class Sampler:
         self._stream = stream
         self._endings = endings
 
+    def key(self, position: int) -> bytes:
+        return blake2b(position.to_bytes(8), key=self._stream, digest_size=8).digest()
+
     def draw(self, tokens: list[int], output_start: int, mask: Mask | None) -> Draw:
         sampling = self._sampling
-        key = blake2b(len(tokens).to_bytes(8), key=self._stream, digest_size=8).digest()
         repetition_penalty = sampling.repetition_penalty or 1.0
         return Draw(
-            key=int.from_bytes(key),
+            key=int.from_bytes(self.key(len(tokens))),
             temperature=1.0 if sampling.temperature is None else sampling.temperature,
             top_k=max(sampling.top_k or 0, 0),
             top_p=sampling.top_p or 1.0,

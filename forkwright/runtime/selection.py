@@ -42,8 +42,8 @@ class Selection:
         self, prompt: list[int], texts: list[list[int]], new_sequence: Callable[[list[int], int], Sequence]
     ) -> None:
         # An option may merge with the prompt's last token; all are then scored from before that token.
-        self._start = max(min(common_length(prompt, ids[:-1]) for ids in texts), 1)
-        self._tails = [tuple(ids[self._start :]) for ids in texts]
+        self.start = max(min(common_length(prompt, ids[:-1]) for ids in texts), 1)
+        self._tails = [tuple(ids[self.start :]) for ids in texts]
         self._prompt = prompt
         self.jobs: list[Scoring] = []
         self._owners: dict[tuple[int, ...], Scoring] = {}
@@ -70,7 +70,7 @@ class Selection:
         weights = [math.exp(total - totals[best]) for total in totals]
         mass, tail = sum(weights), self._tails[best]
         # The tokens that the option has a part in, without those of the terminator alone.
-        size = len(vocabulary.join(self._prompt[self._start :])) + len(options[best].encode())
+        size = len(vocabulary.join(self._prompt[self.start :])) + len(options[best].encode())
         count = sum(len(vocabulary.join(tail[:depth])) < size for depth in range(len(tail)))
         return Details(
             text=options[best],
@@ -87,4 +87,4 @@ class Selection:
         return [self._owners[node].logprobs[self._position(node)][tail[len(node)]] for node in nodes]
 
     def _position(self, node: tuple[int, ...]) -> int:
-        return self._start + len(node) - 1
+        return self.start + len(node) - 1

@@ -4,9 +4,10 @@ import copy
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from forkwright.grammar.guide import Guide
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.step import Draw, Mask
+from forkwright.runtime.replies.guide import ReplyGuide
+from forkwright.runtime.replies.stages import Stage
 from forkwright.runtime.sampler import Sampler
 
 WHOLE_WORD_BIAS = 3.0
@@ -34,7 +35,7 @@ class Rules:
 class Writer:
     rules: Rules
     tokens: list[int]
-    guide: Guide | None
+    guide: Stage | None
     finish_reason: Literal["stop", "length"] | None = None
     chose_to_end: bool = False
     rewinds: int = 0
@@ -57,6 +58,15 @@ class Writer:
         )
 
     @property
+    def is_free(self) -> bool:
+        """Whether the text may end anywhere. Where it may not, the grammar wins over stop tokens."""
+        return self.guide is None or (isinstance(self.guide, ReplyGuide) and self.guide.is_free)
+
+    @property
+    def is_cut(self) -> bool:
+        return not (self.is_free or (self.guide and self.guide.finished))
+
+    @property
     def healing(self) -> int | None:
         """The token that the next one must start with, if any."""
         return self.rules.healed if len(self.tokens) == self.rules.base else None
@@ -64,6 +74,11 @@ class Writer:
     @property
     def _is_spent(self) -> bool:
         return len(self.tokens) - self.output_start >= self.rules.max_tokens
+
+    def origins(self) -> list[tuple[str, int]]:
+        forced = set(self.forced)
+        output = enumerate(self.tokens[self.rules.base :], self.rules.base)
+        return [("forced" if position in forced else "sampled", token) for position, token in output]
 
     def begin(self) -> None:
         if self.rules.max_tokens:
@@ -102,9 +117,10 @@ class Writer:
 
     def _add(self, token: int) -> bool:
         """Whether the output goes on from this token."""
+        endings = self.rules.endings if self.is_free else self.rules.vocabulary.end_tokens
         if not self._passes(token):
             return False
-        if token in self.rules.endings and token != self.healing:
+        if token in endings and token != self.healing:
             self.finish_reason, self.chose_to_end = "stop", True
             return False
         self.tokens.append(token)

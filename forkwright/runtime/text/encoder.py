@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from forkwright.grammar.vocabulary import Vocabulary
-from forkwright.runtime.text.markup import CUT, GUARD, ControlTokens, Markup, unmarked
+from forkwright.runtime.text.markup import GUARD, ControlTokens, Markup, unmarked
 from forkwright.runtime.text.template import ChatTemplate
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
+from forkwright.runtime.text.transcript import CUT, Tokens, Transcript
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,6 +18,7 @@ LONG_TEXT = 32_768
 class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
         self._template = ChatTemplate(tokenizer)
+        self.call_format = self._template.dialect.calls
         self._vocabulary = vocabulary
         self._control_tokens = ControlTokens(vocabulary.control_tokens)
         self._opening = _opening_tokens(tokenizer)
@@ -47,8 +48,7 @@ class Encoder:
 
     def turn_ending(self, transcript: Transcript) -> str:
         """What the template writes to end the open turn, as far as its first control token."""
-        turn = transcript.turns[-1]
-        closed = Transcript((*transcript.turns[:-1], Turn(turn.role, (Text(CUT, raw=True),))))
+        closed = transcript.cut_open_turn()
         after = self._template.render(closed, Markup(self._control_tokens)).partition(CUT)[2]
         return "".join(self._control_tokens.split(after)[:2])
 

@@ -1,6 +1,7 @@
 """What a checkpoint says about text: its tokenizer, its end tokens and its sampling defaults."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer, GenerationConfig
@@ -28,6 +29,14 @@ class Language:
         ends = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
         vocabulary = Vocabulary(tokenizer, vocabulary_size, [token for token in ends if token is not None])
         return cls(vocabulary, Encoder(tokenizer, vocabulary), _sampling_defaults(config))
+
+    def spelling(self, token: int) -> bytes:
+        """For people to read: a control token too has its text here."""
+        return self.vocabulary.token_bytes[token] or self._control_texts.get(token, b"")
+
+    @cached_property
+    def _control_texts(self) -> dict[int, bytes]:
+        return {token: text.encode() for text, token in self.vocabulary.control_tokens.items()}
 
 
 def _generation_config(model: str) -> dict[str, Any]:

@@ -8,13 +8,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from forkwright.runtime.text.transcript import Piece, Tokens, check_text
+from forkwright.runtime.text.transcript import CUT, Piece, Tokens, check_text
 
 GUARD = "\ud800"
 """Stands before text that looks like a control token but is not one."""
-
-CUT = "\ud804"
-"""Stands for a turn's content, to find where the template puts it."""
 
 _SPAN = re.compile("\ud801([0-9]+)\ud802([^\ud801\ud803]*)\ud803")
 _ANY_MARK = re.compile("\ud801[0-9]+\ud802|[\ud800-\ud804]")
@@ -34,6 +31,7 @@ class ControlTokens:
         any_of = "|".join(map(re.escape, longest_first))
         self._lookalike = re.compile(f"{start}(?={any_of})")
         self._real = re.compile(f"{start}(?<!{GUARD})({any_of})")
+        self._escaped_guard = re.compile(rf"\\ud800(?={any_of})")
 
     def guard(self, value: Any) -> Any:
         """A copy of a string, or of JSON data, in which nothing will be read as a control token."""
@@ -44,6 +42,10 @@ class ControlTokens:
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         return [self.guard(item) for item in value] if isinstance(value, list | tuple) else value
 
+    def restored(self, rendered: str) -> str:
+        """A template that writes data as Python or as ASCII JSON spells the guards out."""
+        return self._escaped_guard.sub(GUARD, rendered)
+
     def split(self, text: str) -> list[str]:
         """Text and control tokens in turn, starting and ending with text."""
         return self._real.split(text)
@@ -53,8 +55,10 @@ class Markup:
     """The marks of one rendering."""
 
     def __init__(self, control_tokens: ControlTokens) -> None:
-        self._guard = control_tokens.guard
+        self.guard = control_tokens.guard
+        self.restored = control_tokens.restored
         self._spans: list[Tokens] = []
+        self._numbers: dict[int, int] = {}
 
     def write(self, pieces: Iterable[Piece]) -> str:
         return "".join(map(self._mark, pieces))
@@ -64,7 +68,7 @@ class Markup:
         position = 0
         for found in _SPAN.finditer(rendered):
             span = self._spans[int(found[1])]
-            if found[2] == self._guard(span.text):
+            if found[2] == self.guard(span.text):
                 yield _ANY_MARK.sub(GUARD, rendered[position : found.start()])
                 yield span
                 position = found.end()
@@ -72,6 +76,8 @@ class Markup:
 
     def _mark(self, piece: Piece) -> str:
         if not isinstance(piece, Tokens):
-            return piece.text if piece.raw else str(self._guard(piece.text))
+            return piece.text if piece.raw else str(self.guard(piece.text))
+        # Written twice, a piece must read the same, since renderings are compared.
+        number = self._numbers.setdefault(id(piece), len(self._spans))
         self._spans.append(piece)
-        return f"\ud801{len(self._spans) - 1}\ud802{self._guard(piece.text)}\ud803"
+        return f"\ud801{number}\ud802{self.guard(piece.text)}\ud803"

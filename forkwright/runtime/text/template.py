@@ -1,46 +1,44 @@
 """A model's chat template, and the turns that are still open, which templates know nothing of."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.text.markup import CUT, Markup
-from forkwright.runtime.text.transcript import Transcript
+from forkwright.runtime.text.dialect import Dialect, Message
+from forkwright.runtime.text.markup import Markup
+from forkwright.runtime.text.transcript import CUT, Transcript, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-Message = dict[str, Any]
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
+        self.dialect = Dialect.probe(self._apply)
 
     def render(self, transcript: Transcript, markup: Markup) -> str:
-        messages: list[Message] = []
-        loose: list[tuple[int, str]] = []
-        for turn in transcript.turns:
-            if turn.role:
-                messages.append({"role": turn.role, "content": markup.write(turn.pieces)})
-            else:
-                loose.append((len(messages), markup.write(turn.pieces)))
-        rendered = self._left_open(messages) if transcript.open_role else self._apply(messages)
-        for count, text in reversed(loose):
-            before = self._apply(messages[:count])
-            if not rendered.startswith(before):
-                raise InputError("This model's chat template has no place for text between two turns")
-            rendered = before + text + rendered[len(before) :]
-        return rendered
+        options = self.dialect.options(transcript.tools, markup)
+        if transcript.reasons is not None:
+            options["enable_thinking"] = transcript.reasons
 
-    def _left_open(self, messages: list[Message]) -> str:
-        *earlier, last = messages
-        if earlier and last["role"] == "assistant":
-            opening = self._apply(earlier, add_generation_prompt=True)
+        def closed(turns: Sequence[Turn], **more: Any) -> str:
+            messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)
+            return markup.restored(self._apply(messages, **options, **more))
+
+        turns = transcript.turns
+        if not transcript.open_role:
+            rendered = closed(turns)
+        elif transcript.open_role == "assistant" and any(turn.role for turn in turns[:-1]):
+            rendered = closed(turns[:-1], add_generation_prompt=True) + markup.write(turns[-1].pieces)
         else:
-            opening = self._apply([*earlier, last | {"content": CUT}]).partition(CUT)[0]
-        return opening + str(last["content"])
+            rendered = closed(transcript.cut_open_turn().turns).partition(CUT)[0]
+            rendered += markup.write(turns[-1].pieces)
+        for index in reversed([index for index, turn in enumerate(turns) if not turn.role]):
+            rendered = _inserted(markup.write(turns[index].pieces), closed(turns[:index]), rendered)
+        return rendered
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         if not messages:
@@ -53,6 +51,12 @@ class ChatTemplate:
             if messages[0]["role"] == "system":
                 return self._apply(_without_system_role(messages), **options)
             raise InputError(f"The model's chat template refuses these messages: {error}") from None
+
+
+def _inserted(text: str, before: str, rendered: str) -> str:
+    if not rendered.startswith(before):
+        raise InputError("This model's chat template has no place for text between two turns")
+    return before + text + rendered[len(before) :]
 
 
 def _without_system_role(messages: list[Message]) -> list[Message]:

@@ -7,7 +7,10 @@ from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Role
-from forkwright.protocol.tools import ToolCall, ToolSpec
+from forkwright.protocol.tools import MAX_TOOLS, ReplyForm, ToolCall, ToolSpec
+
+CUT = "\ud804"
+"""Stands for a turn's content, to find where a template puts it. No valid text has a lone surrogate."""
 
 
 class Text(Struct, frozen=True):
@@ -38,6 +41,8 @@ class Turn(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str | None = None
+    verbatim: tuple[Piece, ...] = ()
+    """The whole turn as the model wrote it, if that is more than its content."""
 
     @property
     def text(self) -> str:
@@ -48,12 +53,22 @@ class Turn(Struct, frozen=True):
         calls = sum(len(call.name) + len(call.arguments) for call in self.tool_calls)
         return len(self.text) + len(self.reasoning or "") + calls
 
+    def message(self) -> dict[str, Any]:
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"tool_calls": calls, "tool_call_id": self.tool_call_id, "reasoning": self.reasoning}
+        return {"role": self.role, "content": self.text} | {key: item for key, item in extras.items() if item}
+
 
 class Transcript(Struct, frozen=True):
     turns: tuple[Turn, ...] = ()
     is_open: bool = False
     characters: int = 0
     tools: tuple[ToolSpec, ...] = ()
+    reasons: bool | None = None
+    """Whether the template is to turn reasoning on. It stays so, as it may change the system turn."""
 
     @property
     def open_role(self) -> Role | None:
@@ -74,6 +89,27 @@ class Transcript(Struct, frozen=True):
     def add(self, turn: Turn) -> Self:
         return replace(self, turns=(*self.turns, turn), is_open=False, characters=self.characters + turn.size)
 
+    def declare(self, tools: tuple[ToolSpec, ...]) -> Self:
+        if len(tools) > MAX_TOOLS:
+            raise InputError(f"A model may be offered {MAX_TOOLS} tools, not {len(tools)}")
+        names = [tool.name for tool in tools]
+        if faulty := [name for name in names if not name or names.count(name) > 1]:
+            raise InputError(f"Each tool needs a name of its own, but one is named {faulty[0]!r:.60}")
+        return replace(self, tools=tools, characters=self.characters + _size(tools) - _size(self.tools))
+
+    def for_reply(self, form: ReplyForm) -> Self:
+        """With an assistant turn open and empty."""
+        is_ready = self.open_role == "assistant" and not self.turns[-1].pieces
+        reasons = self.reasons if form.reasoning_tokens is None else form.reasoning_tokens > 0
+        return replace(self if is_ready else self.begin("assistant"), reasons=reasons)
+
+    def without_open_turn(self) -> Self:
+        characters = self.characters - self.turns[-1].size
+        return replace(self, turns=self.turns[:-1], is_open=False, characters=characters)
+
+    def cut_open_turn(self) -> Self:
+        return self.without_open_turn().add(Turn(self.open_role, (Text(CUT, raw=True),)))
+
     def end(self) -> Self:
         return replace(self, is_open=False) if self.open_role else self
 
@@ -87,7 +123,7 @@ class Transcript(Struct, frozen=True):
         return replace(self, turns=(*earlier, turn), is_open=True, characters=characters)
 
     def messages(self) -> list[dict[str, Any]]:
-        return [{"role": turn.role, "content": turn.text} for turn in self.turns if turn.role]
+        return [turn.message() for turn in self.turns if turn.role]
 
 
 def check_text(text: str) -> None:
@@ -97,6 +133,10 @@ def check_text(text: str) -> None:
         raise InputError(
             f"The text has a lone surrogate, {text[error.start]!r}, which is not Unicode"
         ) from None
+
+
+def _size(tools: tuple[ToolSpec, ...]) -> int:
+    return sum(len(repr(tool)) for tool in tools)
 
 
 def _joined(pieces: tuple[Piece, ...], piece: Piece) -> tuple[Piece, ...]:

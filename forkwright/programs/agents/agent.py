@@ -1,0 +1,132 @@
+"""`agent`, and its loop."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Unpack
+
+from msgspec.structs import replace
+
+from forkwright.programs import parts
+from forkwright.programs.agents.tool import Tool, by_name
+from forkwright.programs.agents.toolbox import Approver, Toolbox
+from forkwright.programs.line import Line
+from forkwright.programs.settings import check_seconds
+from forkwright.programs.threads import spawn
+from forkwright.protocol import operations as ops
+from forkwright.protocol.errors import CancelledError, InputError
+from forkwright.protocol.events import AgentStep, Details, ToolRun, Usage
+from forkwright.protocol.sampling import SamplingArguments
+from forkwright.protocol.tools import ReplyForm
+
+STEP_TOKENS = 2048
+"""The budget of a step when nobody has set one, lest a model that loops fill the whole context."""
+
+
+@dataclass(frozen=True)
+class Agent(parts.Part):
+    step: parts.Gen
+    tools: dict[str, Tool[..., Any]]
+    first_form: ReplyForm
+    max_steps: int
+    approve: Approver | None
+    tool_timeout: float | None
+
+    def form(self, number: int) -> ReplyForm:
+        if number == self.max_steps:
+            return replace(self.first_form, tool_choice="none")
+        return self.first_form if number == 1 else replace(self.first_form, tool_choice="auto")
+
+
+def agent(
+    name: str | None = None,
+    tools: Iterable[Callable[..., Any]] = (),
+    *,
+    schema: Any = None,
+    max_steps: int = 8,
+    approve: Approver | None = None,
+    tool_timeout: float | None = 60.0,
+    tool_choice: Literal["auto", "required"] = "auto",
+    parallel_tool_calls: bool = True,
+    reasoning_tokens: int | None = None,
+    **sampling: Unpack[SamplingArguments],
+) -> parts.Part:
+    """Let the model call tools until it answers, in text or by `schema`. The last step must answer.
+
+    Args:
+        approve: Asked about each call, a `ToolRun`, before it runs. The model is told of a refusal.
+        tool_timeout: Seconds after which the model is told that a call has timed out.
+        tool_choice: "required" makes the first step a call.
+        reasoning_tokens: A bound on each step's reasoning, for models that reason. Zero turns it off.
+    """
+    if type(max_steps) is not int or max_steps < 1:
+        raise InputError(f"max_steps must be a whole number of at least 1, not {max_steps!r}")
+    if tool_choice not in ("auto", "required"):
+        raise InputError(f"tool_choice must be 'auto' or 'required', not {tool_choice!r}")
+    check_seconds("tool_timeout", tool_timeout)
+    if approve is not None and not callable(approve):
+        raise InputError(f"approve must be a function, not {approve!r:.60}")
+    step = parts.gen(name, schema=schema, reasoning_tokens=reasoning_tokens, **sampling)
+    assert isinstance(step, parts.Gen)
+    form = ReplyForm(tool_choice, None, bool(parallel_tool_calls), reasoning_tokens)
+    return Agent(step, by_name(tools), form, max_steps, approve, tool_timeout)
+
+
+class Loop:
+    """Runs on a branch that the program never sees, and which its state then adopts.
+
+    So `s += agent` need not wait: whatever the program adds next queues behind the adoption.
+    """
+
+    def __init__(self, agent: Agent, line: Line) -> None:
+        self.reply = line.new_reply(agent.step.name, shape=agent.step.shape)
+        self._agent = agent
+        self._link = line.link
+        self._toolbox = Toolbox(agent.tools, agent.approve, agent.tool_timeout)
+        self._branch, self._hand_back = line.detour()
+        self._link.expect(self.reply, self._toolbox.callbacks.note_wait)
+        spawn(self._run)
+
+    def _run(self) -> None:
+        outcome: Details | BaseException
+        try:
+            outcome = self._converse()
+        except BaseException as error:
+            outcome = error
+        self._hand_back()
+        self._link.settle(self.reply, outcome)
+
+    def _converse(self) -> Details:
+        branch, steps, usage = self._branch, list[AgentStep](), Usage()
+        branch.send(ops.DeclareTools(branch.number, tuple(tool._spec for tool in self._agent.tools.values())))
+        while True:
+            details = self._ask(self._agent.form(len(steps) + 1))
+            branch.send(ops.EndTurn(branch.number))
+            usage += details.usage
+            steps.append(AgentStep(details.text, details.reasoning, self._call_tools(details)))
+            if not details.tool_calls:
+                return replace(details, steps=steps, usage=usage)
+
+    def _ask(self, form: ReplyForm) -> Details:
+        step, branch = self._agent.step, self._branch
+        sampling = step.sampling
+        if sampling.over(self._link.options.defaults).max_tokens is None:
+            sampling = replace(sampling, max_tokens=STEP_TOKENS)
+        reply = branch.new_reply(owner=self.reply)
+        branch.ask(ops.Generate(branch.number, reply.id, sampling, step.constraint, reply=form), reply)
+        if reply.future.exception():
+            self.reply.cause = reply.cause
+        details: Details = reply.future.result()
+        return details
+
+    def _call_tools(self, details: Details) -> list[ToolRun]:
+        approved = self._toolbox.screen(details.tool_calls)
+        if approved and (self._branch.is_closed or self._link.aborted.done()):
+            raise CancelledError("The branch was closed")
+        runs = self._toolbox.perform(approved)
+        slowest = max((run.seconds for run in runs), default=0.0)
+        for run in runs:
+            self._link.record(self.reply, run, seconds_ago=slowest - run.seconds)
+            content = run.result if run.error is None else f"Error: {run.error}"
+            self._branch.send(ops.AddMessage(self._branch.number, "tool", content, tool_call_id=run.id))
+            self._link.tell(self.reply, run)
+        return runs

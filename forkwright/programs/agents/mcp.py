@@ -1,0 +1,105 @@
+"""Tools from an MCP server."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from forkwright.programs.agents.tool import Tool
+from forkwright.programs.threads import in_thread, promise, spawn
+from forkwright.protocol.errors import Error, InputError, ToolError
+from forkwright.protocol.tools import ToolSpec
+
+if TYPE_CHECKING:
+    import mcp
+
+Tools = list[Tool[..., Any]]
+CONNECT_SECONDS = 60
+
+
+class Connection:
+    """The session has a thread and a loop of its own, so plain and async programs can share its tools."""
+
+    def __init__(self, server: "mcp.StdioServerParameters | str", label: str) -> None:
+        self._server = server
+        self._label = label
+        self._closing: Future[None] = promise()
+
+    def __enter__(self) -> Tools:
+        opened: Future[Tools] = promise()
+        self._closing = promise()
+        self._closed = spawn(lambda: asyncio.run(self._hold(opened)))
+        try:
+            return opened.result()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set_result(None)
+        self._closed.result()
+
+    async def __aenter__(self) -> Tools:
+        return await in_thread(self.__enter__)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await in_thread(self.__exit__)
+
+    async def _hold(self, opened: Future[Tools]) -> None:
+        from mcp import Client
+
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS) as deadline, Client(self._server) as client:
+                opened.set_result([_tool(client, listed) for listed in await _list_tools(client)])
+                deadline.reschedule(None)
+                await asyncio.wrap_future(self._closing)
+        except Exception as error:
+            if not opened.done():
+                opened.set_exception(ToolError(f"Cannot use the MCP server {self._label}: {_cause(error)!r}"))
+
+
+def mcp_tools(server: str, *args: str, env: Mapping[str, str] | None = None) -> Connection:
+    """The tools of an MCP server, for the length of a `with` or `async with` block.
+
+    `server` is a URL, or a command that is started with `args` and spoken to over its standard streams.
+    """
+    try:
+        from mcp import StdioServerParameters
+    except ImportError:
+        raise Error("MCP tools need the mcp package, which Forkwright's `mcp` extra installs") from None
+    if not server.startswith(("http://", "https://")):
+        command = StdioServerParameters(command=server, args=list(args), env=dict(env) if env else None)
+        return Connection(command, repr(server))
+    if args or env:
+        raise InputError("An MCP server at a URL takes no arguments and no environment")
+    return Connection(server, f"at {server}")
+
+
+async def _list_tools(client: "mcp.Client") -> list["mcp.Tool"]:
+    page = await client.list_tools()
+    tools = list(page.tools)
+    while page.next_cursor:
+        page = await client.list_tools(cursor=page.next_cursor)
+        tools += page.tools
+    return tools
+
+
+def _tool(client: "mcp.Client", listed: "mcp.Tool") -> Tool[..., Any]:
+    loop = asyncio.get_running_loop()
+
+    async def call(**arguments: Any) -> Any:
+        if loop.is_closed():
+            raise ToolError("The connection to the MCP server is closed")
+        calling = asyncio.run_coroutine_threadsafe(client.call_tool(listed.name, arguments), loop)
+        result = await asyncio.wrap_future(calling)
+        text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
+        if result.is_error:
+            raise ToolError(text)
+        return text or result.structured_content or ""
+
+    spec = ToolSpec(listed.name, listed.description or "", listed.input_schema)
+    return Tool(call, spec, lambda arguments: ([], arguments))
+
+
+def _cause(error: BaseException) -> BaseException:
+    return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,58 @@
+"""The job behind a reply: a generation whose text is only its answer."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from forkwright.protocol.events import Delta, Details
+from forkwright.protocol.operations import Generate
+from forkwright.runtime.generation import Generation
+from forkwright.runtime.replies.guide import ReplyGuide
+from forkwright.runtime.replies.parser import ReplyParser
+from forkwright.runtime.replies.plan import Part
+from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
+from forkwright.runtime.writer import Writer
+
+
+class ReplyGeneration(Generation):
+    def __init__(
+        self, request: Generate, writer: Writer, sequence: Sequence, report: Callable[[Delta], None] | None
+    ) -> None:
+        assert isinstance(writer.guide, ReplyGuide)
+        self._guide = writer.guide
+        self._parser = ReplyParser(writer.rules.sampler.key(writer.rules.base))
+        super().__init__(request, writer, sequence, report)
+
+    def details(self) -> Details:
+        details, calls = super().details(), self._parser.calls
+        reason = "tool_calls" if calls and details.finish_reason == "stop" else details.finish_reason
+        return replace(details, finish_reason=reason, reasoning=self._parser.reasoning, tool_calls=calls)
+
+    def extend(self, transcript: Transcript) -> Transcript:
+        calls, reasoning = tuple(self._parser.calls), self._parser.reasoning
+        written, rest = self._pieces()
+        if not (calls or reasoning):
+            return transcript.append(self._as_text(written)).append(rest)
+        content = Text(self._output.text.rstrip() if calls else self._output.text)
+        turn = Turn("assistant", (content,), calls, None, reasoning, (self._as_text(written), rest))
+        return transcript.without_open_turn().add(turn)
+
+    def _as_text(self, written: Tokens) -> Tokens:
+        """With the text of every part, not only the answer's."""
+        return replace(written, text=self.writer.rules.vocabulary.join(written.ids).decode(errors="ignore"))
+
+    def _text_of(self, position: int) -> bytes:
+        piece, rules = super()._text_of(position), self.writer.rules
+        match self._guide.part_of(position - rules.base):
+            case Part.ANSWER:
+                return piece
+            case Part.THOUGHT if not self._guide.closes_stage(position - rules.base):
+                self._parser.add_thought(piece)
+            case Part.CALLS:
+                self._parser.add_calls(piece)
+        return b""
+
+    def _new_delta(self, text: str, first: int, last: int) -> Delta:
+        reasoning, calls = self._parser.release()
+        return replace(super()._new_delta(text, first, last), reasoning=reasoning, tool_calls=calls)

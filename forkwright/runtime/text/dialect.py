@@ -1,0 +1,128 @@
+"""What a chat template knows about tools, and the messages that make up for what it does not."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.tools import ToolCall, ToolSpec
+from forkwright.runtime.text.call_formats import BUILT_IN, NATIVE_FORMATS, CallFormat
+from forkwright.runtime.text.markup import Markup
+from forkwright.runtime.text.transcript import Turn
+
+Message = dict[str, Any]
+
+TOOLS_PROMPT = """\
+You can call these functions to find out what you do not know:
+<tools>{tools}</tools>
+
+To call functions, reply in exactly this format and with nothing else:
+<tool_call>[{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}]</tool_call>
+Once you have their results, or if you need none, answer in plain words."""
+
+RESULTS_PROMPT = """\
+The functions returned:
+{results}
+
+If that is all you need, answer my question in plain words."""
+
+_PROBE_TOOL = ToolSpec("probe", "Probes.", {"type": "object", "properties": {}})
+_PROBE_CALL = ToolCall("probe0001", "probe", '{"x": "probe_argument"}')
+
+
+@dataclass(frozen=True)
+class Dialect:
+    calls: CallFormat = BUILT_IN
+    writes_calls: bool = False
+    """Whether the template renders a message's `tool_calls`. Several list tools but do not."""
+
+    @classmethod
+    def probe(cls, render: Callable[..., str]) -> "Dialect":
+        """Found by trying the template, so that fine-tunes and renamed models are recognised."""
+        call = Turn("assistant", tool_calls=(_PROBE_CALL,))
+        messages = [{"role": "user", "content": "Hello"}, _native_calls(call, str) | {"content": ""}]
+        with suppress(InputError):
+            rendered = render(messages, tools=[_function(_PROBE_TOOL)])
+            for calls in NATIVE_FORMATS:
+                if calls.evidence in rendered and _PROBE_TOOL.description in rendered:
+                    return cls(calls, "probe_argument" in rendered)
+        return cls()
+
+    def options(self, tools: Sequence[ToolSpec], markup: Markup) -> dict[str, Any]:
+        is_native = tools and self.calls is not BUILT_IN
+        return {"tools": markup.guard([_function(tool) for tool in tools])} if is_native else {}
+
+    def messages(self, turns: Sequence[Turn], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:
+        messages = [self._message(turn, markup) for turn in turns]
+        if self.calls is not BUILT_IN:
+            return messages
+        messages = _results_from_user(messages)
+        return _with_tools_prompt(messages, tools, markup) if tools and messages else messages
+
+    def _message(self, turn: Turn, markup: Markup) -> Message:
+        if turn.verbatim and not self.writes_calls:
+            return {"role": turn.role, "content": markup.write(turn.verbatim)}
+        message: Message = {"role": turn.role, "content": markup.write(turn.pieces)}
+        if turn.reasoning:
+            message["reasoning_content"] = markup.guard(turn.reasoning)
+        if turn.role == "tool":
+            message["tool_call_id"] = markup.guard(self._id(turn.tool_call_id or ""))
+        if turn.tool_calls and self.writes_calls:
+            message |= markup.guard(_native_calls(turn, self._id))
+        elif turn.tool_calls:
+            calls = [ToolCall("", *markup.guard([call.name, call.arguments])) for call in turn.tool_calls]
+            message["content"] += self.calls.write(calls)
+        return message
+
+    def _id(self, given: str) -> str:
+        length = self.calls.id_length
+        if length is None or len(given) == length:
+            return given
+        return blake2b(given.encode(errors="replace")).hexdigest()[:length]
+
+
+def _function(tool: ToolSpec) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def _native_calls(turn: Turn, new_id: Callable[[str], str]) -> Message:
+    calls = [
+        {"id": new_id(call.id), "type": "function", "function": {"name": call.name, "arguments": _data(call)}}
+        for call in turn.tool_calls
+    ]
+    return {"role": turn.role, "tool_calls": calls}
+
+
+def _data(call: ToolCall) -> Any:
+    try:
+        return json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        return call.arguments
+
+
+def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:
+    listing = json.dumps([_function(tool) for tool in tools], ensure_ascii=False)
+    prompt = TOOLS_PROMPT.format(tools=markup.guard(listing))
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
+    return [{"role": "system", "content": prompt}, *messages]
+
+
+def _results_from_user(messages: list[Message]) -> list[Message]:
+    """Each run of tool turns becomes one user turn, since such templates may insist that roles alternate."""
+    merged: list[Message] = []
+    results: list[str] = []
+    for message in messages:
+        if message["role"] == "tool":
+            del merged[len(merged) - bool(results) :]
+            results.append(message["content"])
+            merged.append({"role": "user", "content": RESULTS_PROMPT.format(results="\n".join(results))})
+        else:
+            results = []
+            merged.append(message)
+    return merged
