@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from forkwright.cli.batch.commands import extract, run
 from forkwright.cli.bench.command import bench
 from forkwright.cli.demo import demo
 from forkwright.cli.serve import serve
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, serve, bench):
+for command in (demo, run, extract, serve, bench):
     app.command()(command)
 
 
@@ -23,4 +24,4 @@ def main() -> None:
     try:
         app()
     except Error as error:
-        sys.exit(f"forkwright: {error}")
+        sys.exit(f"forkwright: {' '.join(str(error).split())}")

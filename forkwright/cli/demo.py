@@ -1,5 +1,6 @@
 """`forkwright demo`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +11,11 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def demo(
     model: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEMO_MODEL,
     seed: Annotated[int, typer.Option(help="The same seed gives the same run.")] = 1,
+    trace: Annotated[Path | None, typer.Option(help="Write an HTML page that shows the run.")] = None,
 ) -> None:
     """Run a fork/join program with typed output, and say what sharing saved."""
     from forkwright.cli.review import show_review
 
-    show_review(model, seed)
+    result = show_review(model, seed)
+    if trace:
+        result.trace.save(trace)

@@ -41,7 +41,7 @@ def review(s: fw.State, essay: str) -> Verdict:
     return verdict
 
 
-def show_review(model: str, seed: int) -> None:
+def show_review(model: str, seed: int) -> fw.Result[Verdict]:
     console = Console(highlight=False, markup=False)
     with fw.Runtime(model) as runtime:
         console.print(f"\n{ESSAY}\n", style="dim")
@@ -55,6 +55,7 @@ def show_review(model: str, seed: int) -> None:
         f"dictated {usage.forced_tokens} of {usage.generated_tokens} generated tokens. "
         f"That took {time.perf_counter() - started:.1f} s."
     )
+    return result
 
 
 def _follow(runtime: fw.Runtime, seed: int, console: Console) -> fw.Result[Verdict]:

@@ -1,0 +1,1 @@
+"""`forkwright run` and `forkwright extract`: a program over the rows of a file."""

@@ -1,0 +1,119 @@
+"""Maps a program over a file, from wherever its output has got to."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import forkwright as fw
+from forkwright.cli.batch.binding import Binder
+from forkwright.cli.batch.output import Job, Output
+from forkwright.cli.batch.progress import Meter
+from forkwright.cli.batch.row import Row
+from forkwright.cli.batch.rows import Source
+from forkwright.programs.client import Client
+from forkwright.programs.data import to_data
+from forkwright.programs.trace import write_page
+from forkwright.protocol.errors import InputError, OverloadError, UnreachableError
+
+TRACED_ROWS = 10
+_TRIED_ROWS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    binder: Binder
+    source: Source
+    output: Path
+    job: Job
+    overwrite: bool
+    concurrency: int
+    settings: dict[str, Any]
+    trace: Path | None
+
+    def run(self, open_client: Callable[[], Client]) -> None:
+        """Everything that can be refused is refused before a model loads."""
+        total = self._survey()
+        with closing(
+            Output(self.output, self.job | {"input": _digest(self.source.path)}, self.overwrite)
+        ) as output:
+            summary = ""
+            if output.rows < total:
+                if output.rows:
+                    typer.echo(f"Resuming after row {output.rows} of {total}", err=True)
+                with open_client() as client, Meter(output.rows, total) as meter:
+                    self._map(client, output, meter)
+                    summary = f" ({meter.summary})"
+        typer.echo(
+            f"{output.rows} rows in {self.output}, {output.failures} of them errors{summary}", err=True
+        )
+        if output.failures == output.rows:
+            raise typer.Exit(1)
+
+    def _survey(self) -> int:
+        """How many rows there are. If the first are all bad, the fault is the file's and not theirs."""
+        if self.output.exists() and self.source.path.exists() and self.output.samefile(self.source.path):
+            raise InputError("--output would overwrite --input")
+        rows = self.source.rows()
+        first = list(islice(rows, _TRIED_ROWS))
+        if not first:
+            raise InputError(f"{self.source.path} has no rows")
+        if all(isinstance(self._bound(row), str) for row in first):
+            raise InputError(f"{self.source.path}, line {first[0].line}: {self._bound(first[0])}")
+        return len(first) + sum(1 for _ in rows)
+
+    def _bound(self, row: Row) -> fw.Call[Any] | str:
+        """Its call, or why it has none."""
+        try:
+            return row.fault or self.binder.bind(row)
+        except InputError as error:
+            return str(error)
+
+    def _map(self, client: Client, output: Output, meter: Meter) -> None:
+        lines: deque[int] = deque()
+        traces: dict[str, fw.Trace] = {}
+        # Numbered from the file's start, so that a row draws the same numbers whenever it is run.
+        mapping = client._mapping(self.concurrency, {"logprobs": False, **self.settings})  # type: ignore[typeddict-item]
+        with closing(mapping.results(self._calls(output.rows, lines), output.rows)) as results:
+            for result in results:
+                if isinstance(result.error, UnreachableError | OverloadError):
+                    raise result.error  # No fault of the row's, which the next run will do.
+                output.write(_record(result, lines.popleft()))
+                meter.count(result.usage)
+                if self.trace and len(traces) < TRACED_ROWS:
+                    traces[f"Row {output.rows}"] = result.trace
+                    write_page(traces, self.trace)
+
+    def _calls(self, done: int, lines: deque[int]) -> Iterator[fw.Call[Any]]:
+        for row in islice(self.source.rows(), done, None):
+            lines.append(row.line)
+            bound = self._bound(row)
+            yield _bad_row(bound) if isinstance(bound, str) else bound
+
+
+@fw.program
+def _bad_row(s: fw.State, fault: str) -> None:
+    raise InputError(fault)
+
+
+def _record(result: fw.Result[Any], line: int) -> dict[str, Any]:
+    error = result.error
+    if error is None:
+        try:
+            return {"value": to_data(result.value)}
+        except fw.Error as refusal:
+            error = refusal
+    message = str(error) if isinstance(error, fw.Error) else f"{type(error).__name__}: {error}"
+    written = {"text": error.text} if isinstance(error, fw.ConstraintError) else {}
+    return {"error": f"line {line}: {message}", "line": line, **written}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,34 @@
+"""The rows of an input file, read one at a time."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from forkwright.cli.batch.csv_rows import csv_rows
+from forkwright.cli.batch.json_rows import array_rows, line_rows
+from forkwright.cli.batch.row import Row
+from forkwright.cli.batch.text import open_text
+from forkwright.protocol.errors import InputError
+
+
+class Source(NamedTuple):
+    path: Path
+    encoding: str | None
+    wanted: Collection[str]
+    """Names that a table's header is expected to have, which tell it from a title."""
+
+    def rows(self) -> Iterator[Row]:
+        """A row that cannot be read says why. Only a fault that leaves the rest in doubt is raised."""
+        with open_text(self.path, self.encoding) as file:
+            try:
+                start = file.read(65536).lstrip()[:1]
+                file.seek(0)
+                suffix = self.path.suffix.lower()
+                if suffix in (".csv", ".tsv") or not (suffix.endswith(("json", "jsonl")) or start in "[{"):
+                    yield from csv_rows(file, self.wanted)
+                elif suffix in (".jsonl", ".ndjson") and start != "[":
+                    yield from line_rows(file)
+                else:
+                    yield from array_rows(file)
+            except (InputError, UnicodeError) as error:
+                raise InputError(f"{self.path}: {error}") from None
