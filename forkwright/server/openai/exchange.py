@@ -27,6 +27,7 @@ class Exchange:
         event = await self._events.get()
         if isinstance(event, Failed | Ended):
             raise event.failure.error() if event.failure else CancelledError("The session has ended")
+        assert isinstance(event, Progress)
         return event
 
     def close(self) -> None:
