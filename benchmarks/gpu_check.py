@@ -57,7 +57,7 @@ def compare(setup: Setup) -> None:
 
 
 def _plans(setup: Setup) -> list[StepPlan]:
-    """A prompt in shuffled pages, then two steps of its forks, so that one graph is replayed with new inputs."""
+    """A prompt in shuffled pages, then two steps of its forks, so that a graph meets new inputs."""
     rng, length, size = random.Random(0), setup.prompt, setup.architecture.vocabulary_size
     pages = rng.sample(range(pages_for(length)), pages_for(length))
     own = range(len(pages), len(pages) + 2 * _FORKS, 2)

@@ -93,7 +93,7 @@ class TritonRunner:
             torch.cuda.empty_cache()
 
     def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the thread's current device, wherever its tensors are. The CPU's -1 sets none."""
+        """Triton launches on the thread's current device, not on its tensors'. The CPU's -1 sets none."""
         if not hasattr(self, "_model"):
             raise EngineError("The runner is closed")
         return torch.cuda.device(self._model.pool.memory.get_device())

@@ -1,6 +1,6 @@
 """Compile for real GPUs the very launches that steps make, and read what the compiler says of them.
 
-By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` takes a few minutes over the others.
+By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` takes minutes over ten more.
 """
 
 import os
