@@ -3,6 +3,7 @@
 usage: python benchmarks/grammar.py {times,walks} SCHEMAS.jsonl.gz [--every N] [--start N]
 
 Each line of the file is {"name", "schema", "tests": [{"data", "valid"}]}, as in MaskBench.
+Times are the calling thread's processor time, which leaves out the wait for a trial in the helper process.
 """
 
 import argparse
@@ -26,12 +27,12 @@ from forkwright.protocol.errors import ConstraintError
 
 def compiled(compiler: Compiler, cases: list[dict], seconds: list[float]) -> Iterator[tuple[dict, Grammar]]:
     for case in cases:
-        start = time.perf_counter()
+        start = time.thread_time()
         try:
             grammar = compiler.json_schema(case["schema"])
         except GrammarError:
             continue
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.thread_time() - start)
         yield case, grammar
 
 
@@ -40,9 +41,9 @@ def times(compiler: Compiler, vocabulary: Vocabulary, cases: list[dict]) -> None
     seconds: dict[str, list[float]] = {"compile": [], "mask": [], "advance": [], "fork": []}
 
     def timed(name, call, *arguments):
-        start = time.perf_counter()
+        start = time.thread_time()
         result = call(*arguments)
-        seconds[name].append(time.perf_counter() - start)
+        seconds[name].append(time.thread_time() - start)
         return result
 
     compiler.prepare()
