@@ -57,12 +57,5 @@ def microseconds_per_token(queued: int, cached_tokens: int, steps: int = 300) ->
 
 if __name__ == "__main__":
     for queued, cached in CASES:
-        (100, 100_000),
-        (1000, 100_000),
-        (10_000, 100_000),
-        (100, 10_000),
-        (100, 1_000_000),
-    ]:
-        print(
-            f"{queued:>6} queued, {cached:>9,} cached: {microseconds_per_token(queued, cached):.1f} µs a token"
-        )
+        cost = microseconds_per_token(queued, cached)
+        print(f"{queued:>6} queued, {cached:>9,} cached: {cost:.1f} µs a token")
