@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
+from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import Weight
 from forkwright.protocol.step import Runner
 
 Rows = TypeVar("Rows")
@@ -45,20 +46,6 @@ class Attention:
     soft_cap: float | None = None
 
 
-@dataclass(frozen=True)
-class Projection:
-    """A linear layer as checkpoints have it: `weight` is outputs by inputs."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-
-    @staticmethod
-    def stack(*parts: "Projection") -> "Projection":
-        """One projection whose outputs are those of `parts`, side by side."""
-        biases = [part.bias for part in parts if part.bias is not None]
-        return Projection(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
-
-
 class Kernels(Protocol[Rows, Matrix, Vector]):
     page_bytes: int
     """The memory that one KV page takes, over all layers."""
@@ -72,7 +59,7 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         """Keep a copy of two projections, for `gated`."""
 
-    def vocabulary_matrix(self, weight: Tensor) -> Matrix:
+    def vocabulary_matrix(self, weight: Weight) -> Matrix:
         """Keep a copy of a table with one line for each token, for `embed`, `logits` or both."""
 
     def embed(self, table: Matrix) -> Rows:

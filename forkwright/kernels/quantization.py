@@ -1,13 +1,15 @@
 """Weights as small integers, in groups of consecutive inputs.
 
-A weight is `scale * integer + offset`, with a scale and an offset for each group. GGUF's Q8_0, Q4_0 and Q4_K,
-AWQ and GPTQ can all be put in this form.
+A weight is `scale * integer + offset`, with a scale and an offset for each group. Every format of quantized
+checkpoint is put in this form as it loads.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 GROUP = 32
 
@@ -22,6 +24,9 @@ No dot product exceeds the product of the lengths, so these keep every sum withi
 
 _FITTING_ROUNDS = 3
 
+_WEIGHTS_AT_ONCE = 2**22
+"""Quantizing takes several float32 copies of what it works on."""
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -30,6 +35,59 @@ class Groups:
     scales: Tensor
     """Outputs by groups, in 16 bits, as are the offsets."""
     offsets: Tensor | None = None
+    bits: int = 8
+    """With four, the integers run from 0 to 15 and there are offsets. Otherwise they are signed."""
+    order: Tensor | None = None
+    """Which input each column of `integers` multiplies, where groups are not of consecutive inputs."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.integers.shape
+
+    def to(self, device: torch.device) -> "Groups":
+        """A copy, which holds on to no file and no larger tensor."""
+        moved = join_groups(lambda part: part.to(device, copy=True), self)
+        return moved if self.order is None else replace(moved, order=self.order.to(device))
+
+
+Weight = Tensor | Groups
+"""Outputs by inputs. Each group has `GROUP` inputs, but the last may have fewer."""
+
+
+def join_groups(arrange: Callable[..., Tensor], *parts: Groups) -> Groups:
+    """Apply `arrange` to the parts' integers, to their scales and to their offsets. They share one order."""
+    offsets = None
+    if any(part.offsets is not None for part in parts):
+        offsets = arrange(
+            *(torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts)
+        )
+    integers, scales = arrange(*(part.integers for part in parts)), arrange(*(part.scales for part in parts))
+    return Groups(integers, scales, offsets, max(part.bits for part in parts), parts[0].order)
+
+
+def dense(weight: Weight) -> Tensor:
+    """Quantized weights are widened to float32."""
+    if isinstance(weight, Tensor):
+        return weight
+    size = INT16_GROUP if weight.bits == 16 else GROUP
+    floats = (
+        _pad(weight.integers, size).view(len(weight.integers), -1, size) * weight.scales[..., None].float()
+    )
+    if weight.offsets is not None:
+        floats += weight.offsets[..., None]
+    floats = floats.flatten(1)[:, : weight.shape[1]]
+    return floats if weight.order is None else floats[:, weight.order.argsort()]
+
+
+def quantize(weight: Weight, kind: str) -> Groups:
+    """Round to "int8" or "int4", unless the weights are that small already."""
+    bits, quantizer = {"int8": (8, quantize_int8), "int4": (4, quantize_int4)}[kind]
+    if isinstance(weight, Groups) and weight.bits <= bits:
+        return weight
+    inputs = weight.shape[1]
+    slices = torch.split(dense(weight), max(_WEIGHTS_AT_ONCE // inputs, 1))
+    groups = join_groups(lambda *parts: torch.cat(parts), *(quantizer(_pad(part, GROUP)) for part in slices))
+    return replace(groups, integers=groups.integers[:, :inputs])
 
 
 def quantize_int16(weight: Tensor) -> Groups:
@@ -38,7 +96,9 @@ def quantize_int16(weight: Tensor) -> Groups:
     lengths, peaks = groups.norm(dim=-1, keepdim=True), groups.abs().amax(-1, keepdim=True)
     least = torch.maximum(lengths / INT16_WEIGHT_LENGTH, peaks / INT16_ROW_LENGTH)
     scales = least.clamp_(min=2.0**-60).log2_().ceil_().exp2_()
-    return Groups(groups.mul_(1 / scales).round_().flatten(1).to(torch.int16), scales[..., 0].bfloat16())
+    return Groups(
+        groups.mul_(1 / scales).round_().flatten(1).to(torch.int16), scales[..., 0].bfloat16(), bits=16
+    )
 
 
 def quantize_int8(weight: Tensor) -> Groups:
@@ -64,7 +124,11 @@ def quantize_int4(weight: Tensor) -> Groups:
         offsets = mean - scales * middle
     scales, offsets = scales.half(), offsets.half()
     integers = _nearest(groups - offsets.float(), scales.float(), 0, 15)
-    return Groups(integers.flatten(1).to(torch.int8), scales[..., 0], offsets[..., 0])
+    return Groups(integers.flatten(1).to(torch.int8), scales[..., 0], offsets[..., 0], bits=4)
+
+
+def _pad(lines: Tensor, group: int) -> Tensor:
+    return functional.pad(lines, (0, -lines.shape[1] % group)).contiguous()
 
 
 def _nearest(groups: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import Groups, Weight, dense
 from forkwright.kernels.reference_sampling import answer_question
 from forkwright.protocol.step import PAGE_TOKENS, Answer, Question, StepPlan
 
 
 class ReferenceKernels:
-    """Activations are float32. Weights and pages are `dtype`."""
+    """Activations are float32. Pages are `dtype`, as are weights that did not come quantized."""
 
     def __init__(self, cache: CacheShape, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self._cache = cache
@@ -26,17 +28,20 @@ class ReferenceKernels:
         return values.to(self._device, torch.float32, copy=True)
 
     def matrix(self, projection: Projection) -> Projection:
-        weight = projection.weight.to(self._device, self._dtype, copy=True)
-        return Projection(weight, None if projection.bias is None else self.vector(projection.bias))
+        weight, bias = projection.weight, None if projection.bias is None else self.vector(projection.bias)
+        if isinstance(weight, Groups):
+            return Projection(weight.to(self._device), bias)
+        return Projection(weight.to(self._device, self._dtype, copy=True), bias)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Projection:
         return self.matrix(Projection.stack(gate, up))
 
-    def vocabulary_matrix(self, weight: Tensor) -> Projection:
+    def vocabulary_matrix(self, weight: Weight) -> Projection:
         return self.matrix(Projection(weight))
 
     def embed(self, table: Projection) -> Tensor:
-        return table.weight[[token for chunk in self._plan.chunks for token in chunk.tokens]].float()
+        tokens = torch.tensor([token for chunk in self._plan.chunks for token in chunk.tokens])
+        return dense(table.take_outputs(tokens).weight).float()
 
     def rotation(self, frequencies: Tensor, scale: float) -> Tensor:
         positions = [position for _, position in self._places()]
@@ -47,7 +52,7 @@ class ReferenceKernels:
         return functional.rms_norm(rows, weight.shape, weight, epsilon)
 
     def linear(self, rows: Tensor, matrix: Projection, residual: Tensor | None = None) -> Tensor:
-        result = functional.linear(rows.to(self._dtype), matrix.weight).float()
+        result = functional.linear(rows.to(self._dtype), dense(matrix.weight).to(self._dtype)).float()
         if matrix.bias is not None:
             result += matrix.bias
         return result if residual is None else result + residual

@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from forkwright.kernels.cpu import host
-from forkwright.kernels.interface import Activation, Projection
+from forkwright.kernels.interface import Activation
+from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import quantize_int4, quantize_int8, quantize_int16
 from tests.kernels.support import Bench, cpu, one_chunk, random, reference
 

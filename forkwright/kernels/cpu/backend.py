@@ -18,7 +18,9 @@ from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.program import Program, Recording, Work
 from forkwright.kernels.cpu.runner import CpuRunner, StepInputs, StepList
-from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import Groups, Weight, quantize
 
 _ROW_GRAIN = 8
 """The small kernels take less time over fewer rows than a hand-off does."""
@@ -72,10 +74,9 @@ class CpuKernels:
         return self._pack(projection, self._options.quantize)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        bias = None if gate.bias is None or up.bias is None else _interleave(gate.bias, up.bias)
-        return self.matrix(Projection(_interleave(gate.weight, up.weight), bias))
+        return self.matrix(Projection.join(_interleave, gate, up))
 
-    def vocabulary_matrix(self, weight: Tensor) -> PackedMatrix:
+    def vocabulary_matrix(self, weight: Weight) -> PackedMatrix:
         # Errors here reach the logits undamped, so it never goes below eight bits.
         return self._pack(Projection(weight), self._options.quantize and "int8")
 
@@ -168,13 +169,17 @@ class CpuKernels:
     def page_memory(self) -> Tensor:
         return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
 
-    def _pack(self, projection: Projection, quantize: str | None) -> PackedMatrix:
-        weight = projection.weight
-        layout = LAYOUTS[quantize or _layout_name(weight.dtype)]
+    def _pack(self, projection: Projection, kind: str | None) -> PackedMatrix:
+        weight, order = projection.weight, None
+        if isinstance(weight, Groups):
+            weight = quantize(weight, kind or "int8")
+            layout = LAYOUTS[_integer_layout(weight)]
+            order = None if weight.order is None else Pointer(weight.order.numpy().astype(np.int32))
+        else:
+            layout = LAYOUTS[kind or _layout_name(weight.dtype)]
         bias = None if projection.bias is None else self.vector(projection.bias).start
-        return PackedMatrix(
-            matmul.pack(weight, layout, self._weights), layout, len(weight), weight.shape[1], bias
-        )
+        panels = matmul.pack(weight, layout, self._weights)
+        return PackedMatrix(panels, layout, projection.outputs, projection.inputs, bias, order)
 
     def _buffer(self, width: int, places: StepList) -> Buffer:
         # An odd number of cache lines from row to row keeps a tile's rows out of one cache set.
@@ -195,7 +200,7 @@ class CpuKernels:
         """The plainest product: all rows, no activation and no residual."""
         grid, row_floats, block_floats = rows.grid, rows.grid.stride, BLOCK
         if matrix.layout.has_scales:
-            grid = self._round(rows, matrix)
+            grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix)
             row_floats, block_floats = matrix.layout.row_floats, grid.stride
         width = round_up(matrix.outputs, PANEL)
         zeros = self._zeros.setdefault(width, Pointer(np.zeros(width, np.float32)))
@@ -210,6 +215,12 @@ class CpuKernels:
             residual=Grid(zeros, 0),
             out=out.grid,
         )
+
+    def _reorder(self, rows: Buffer, order: Pointer) -> Buffer:
+        out = self._buffer(rows.width, rows.places)
+        job = rowwise.Reorder(rows.grid, order, rows.width, out.grid)
+        self._recording.add(rowwise.reorder, job, _each_row(out))
+        return out
 
     def _round(self, rows: Buffer, matrix: PackedMatrix) -> Grid:
         layout, blocks = matrix.layout, matrix.panels.blocks
@@ -228,6 +239,10 @@ class CpuKernels:
 
 def _layout_name(dtype: torch.dtype) -> str:
     return "int16" if dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS else str(dtype).removeprefix("torch.")
+
+
+def _integer_layout(groups: Groups) -> str:
+    return "int4" if groups.bits == 4 else "int8" if groups.offsets is None else "int8+offsets"
 
 
 def _each_row(rows: Buffer) -> Work:

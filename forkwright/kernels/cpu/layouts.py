@@ -18,8 +18,9 @@ from forkwright.kernels.quantization import (
     GROUP,
     INT16_GROUP,
     Groups,
-    quantize_int4,
-    quantize_int8,
+    Weight,
+    dense,
+    quantize,
     quantize_int16,
 )
 
@@ -34,7 +35,7 @@ PAIR_VECTOR = emit.vector_of(I16, 2 * LANES)
 class Layout:
     name: str
     line_inputs: int
-    pack: Callable[[Tensor], Tensor]
+    pack: Callable[[Weight], Tensor]
     """From whole panels of whole blocks, outputs by inputs, to bytes: panels by blocks by `block_bytes`."""
     read_line: Callable[[Builder, Value], list[Value]]
     """Gives a vector of floats for each input, or if quantized a `PAIR_VECTOR` for each two."""
@@ -93,6 +94,10 @@ def _with_trailer(lines: Tensor, groups: Groups) -> Tensor:
     )
 
 
+def _pack_floats(vectors: int, together: int) -> Callable[[Weight], Tensor]:
+    return lambda weight: _bytes(_lines(dense(weight), vectors, together))
+
+
 def _read_float32(builder: Builder, line: Value) -> list[Value]:
     return [emit.read(builder, line, FLOAT_VECTOR)]
 
@@ -113,8 +118,8 @@ def _read_bfloat16(builder: Builder, line: Value) -> list[Value]:
     return [builder.bitcast(first, FLOAT_VECTOR), builder.bitcast(second, FLOAT_VECTOR)]
 
 
-def _pack_int16(weight: Tensor) -> Tensor:
-    groups = quantize_int16(weight)
+def _pack_int16(weight: Weight) -> Tensor:
+    groups = quantize_int16(dense(weight))
     pairs = groups.integers.view(torch.int32)
     return _with_trailer(_lines(pairs, 1, 1, INT16_GROUP // 2), groups)
 
@@ -128,9 +133,9 @@ def _read_bfloat16_scales(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(builder.shl(words, emit.constant(INTEGER_VECTOR, 16)), FLOAT_VECTOR)
 
 
-def _pack_int8(weight: Tensor) -> Tensor:
-    groups = quantize_int8(weight)
-    return _with_trailer(_lines(groups.integers.view(torch.int16), 2, 1, GROUP // 2), groups)
+def _pack_int8(weight: Weight) -> Tensor:
+    groups = quantize(weight, "int8")
+    return _with_trailer(_lines(groups.integers.contiguous().view(torch.int16), 2, 1, GROUP // 2), groups)
 
 
 def _read_int8(builder: Builder, line: Value) -> list[Value]:
@@ -138,8 +143,8 @@ def _read_int8(builder: Builder, line: Value) -> list[Value]:
     return [builder.sext(emit.read(builder, at, emit.vector_of(I8, 2 * LANES)), PAIR_VECTOR) for at in starts]
 
 
-def _pack_int4(weight: Tensor) -> Tensor:
-    groups = quantize_int4(weight)
+def _pack_int4(weight: Weight) -> Tensor:
+    groups = quantize(weight, "int4")
     first, second, third, fourth = _lines(groups.integers.short(), 4, 2).unbind(4)
     return _with_trailer(first | second << 4 | third << 8 | fourth << 12, groups)
 
@@ -153,11 +158,12 @@ def _read_int4(builder: Builder, line: Value) -> list[Value]:
 LAYOUTS = {
     layout.name: layout
     for layout in (
-        Layout("float32", 1, lambda weight: _bytes(_lines(weight, 1, 1)), _read_float32),
-        Layout("float16", 2, lambda weight: _bytes(_lines(weight, 2, 1)), _read_float16_line),
-        Layout("bfloat16", 2, lambda weight: _bytes(_lines(weight, 1, 2)), _read_bfloat16),
+        Layout("float32", 1, _pack_floats(1, 1), _read_float32),
+        Layout("float16", 2, _pack_floats(2, 1), _read_float16_line),
+        Layout("bfloat16", 2, _pack_floats(1, 2), _read_bfloat16),
         Layout("int16", 2, _pack_int16, _read_int16, _read_bfloat16_scales, block_inputs=INT16_GROUP),
         Layout("int8", 4, _pack_int8, _read_int8, _read_float16),
+        Layout("int8+offsets", 4, _pack_int8, _read_int8, _read_float16, has_offsets=True),
         Layout("int4", 8, _pack_int4, _read_int4, _read_float16, has_offsets=True),
     )
 }

@@ -1,7 +1,7 @@
 """Rows times packed weights, with the bias, the gated activation and the residual fused in."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.tiles import multiply_tile
 from forkwright.kernels.cpu.vectors import Vector, load, sigmoid, store
 from forkwright.kernels.interface import Activation
+from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import Weight, join_groups
 
 # A band of rows, cut to a span of blocks, stays in the L2 cache while a group of panels streams past it.
 _BAND_ROWS = 96
@@ -51,21 +53,29 @@ class PackedMatrix:
     outputs: int
     inputs: int
     bias: Pointer | None = None
+    order: Pointer | None = None
+    """Which input each of the panels' columns multiplies."""
 
 
-def pack(weight: Tensor, layout: Layout, arena: Arena) -> Panels:
+def pack(weight: Weight, layout: Layout, arena: Arena) -> Panels:
     """Lay out a matrix, with zeros to fill its last panel and its last blocks."""
-    outputs, inputs = round_up(len(weight), PANEL), round_up(weight.shape[1], layout.block_inputs)
+    outputs, inputs = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], layout.block_inputs)
     blocks = inputs // layout.block_inputs
     memory = arena.zeros(outputs // PANEL * blocks * layout.block_bytes, np.uint8)
     packed = torch.from_numpy(memory).view(outputs // PANEL, -1, layout.block_bytes)
     at_once = max(1, _PACKING_WEIGHTS // (PANEL * inputs))
-    for source, target in zip(
-        torch.split(weight, at_once * PANEL), torch.split(packed, at_once), strict=True
-    ):
-        padding = (0, inputs - source.shape[1], 0, -len(source) % PANEL)
-        target.copy_(layout.pack(functional.pad(source, padding)))
+    for panel in range(0, len(packed), at_once):
+        source = Projection(weight).take_outputs(slice(panel * PANEL, (panel + at_once) * PANEL))
+        packed[panel : panel + at_once] = layout.pack(_pad(source.weight, inputs))
     return Panels(Pointer(memory, layout.name), blocks, layout.block_bytes, layout.block_inputs)
+
+
+def _pad(weight: Weight, inputs: int) -> Weight:
+    outputs, missing = -weight.shape[0] % PANEL, inputs - weight.shape[1]
+    if isinstance(weight, Tensor):
+        return functional.pad(weight, (0, missing, 0, outputs))
+    groups = join_groups(lambda part: functional.pad(part, (0, 0, 0, outputs)), weight)
+    return replace(groups, integers=functional.pad(groups.integers, (0, missing)))
 
 
 class Product(NamedTuple):

@@ -101,6 +101,23 @@ def gather(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
             store(target + column, load(source + column))
 
 
+class Reorder(NamedTuple):
+    rows: Grid
+    order: Pointer
+    width: int
+    out: Grid
+
+
+def reorder(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    rows, order, width, out = job[0]
+    for row in range(first, last):
+        source, target = row_of(rows, row), row_of(out, row)
+        for column in range(width):
+            target[column] = source[order[column]]
+        for column in range(width, out.stride):
+            target[column] = 0.0
+
+
 class Round(NamedTuple):
     rows: Grid
     width: int

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import Groups, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise
 from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.inputs import Bucket, Sections, buckets
@@ -62,13 +64,13 @@ class TritonKernels:
         return values.to(self._options.device, torch.float32, copy=True)
 
     def matrix(self, projection: Projection) -> Matrix:
-        self._widest = max(self._widest, len(projection.weight))
+        self._widest = max(self._widest, projection.outputs)
         return self._keep(projection, self._options.quantize)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         return self.matrix(Projection.stack(gate, up))
 
-    def vocabulary_matrix(self, weight: Tensor) -> Matrix:
+    def vocabulary_matrix(self, weight: Weight) -> Matrix:
         # Errors here reach the logits undamped, so it never goes below eight bits.
         self._head = self._keep(Projection(weight), self._options.quantize and "int8")
         return self._head
@@ -118,9 +120,9 @@ class TritonKernels:
     def page_memory(self) -> Tensor:
         return self._pool.memory
 
-    def _keep(self, projection: Projection, quantize: str | None) -> Matrix:
+    def _keep(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype
         bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
-        if quantize:
-            return QuantizedMatrix.quantize(projection.weight.to(device), quantize, bias)
+        if kind or isinstance(projection.weight, Groups):
+            return QuantizedMatrix.pack(quantize(projection.weight.to(device), kind or "int8"), bias)
         return DenseMatrix(projection.weight.to(device, dtype, copy=True), bias)

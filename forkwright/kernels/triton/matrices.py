@@ -9,14 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.quantization import GROUP, Groups, quantize_int4, quantize_int8
+from forkwright.kernels.quantization import GROUP, Groups
 from forkwright.kernels.triton.launch import launch
 
-_QUANTIZERS = {"int8": quantize_int8, "int4": quantize_int4}
 _LEAST_GROUP = tl.constexpr(GROUP)
-
-_WEIGHTS_AT_ONCE = 2**24
-"""Quantizing takes several float32 copies of what it works on."""
 
 
 @dataclass(frozen=True)
@@ -54,33 +50,28 @@ class QuantizedMatrix:
     inputs: int
     """Without the padding that fills the last group."""
     bias: Tensor | None
+    order: Tensor | None
 
     @classmethod
-    def pack(cls, groups: Groups, bits: int, inputs: int, bias: Tensor | None) -> "QuantizedMatrix":
-        integers = groups.integers
-        if bits == 4:
+    def pack(cls, groups: Groups, bias: Tensor | None) -> "QuantizedMatrix":
+        inputs = groups.shape[1]
+        integers = functional.pad(groups.integers, (0, -inputs % GROUP))
+        if groups.bits == 4:
             integers = integers[:, ::2].to(torch.uint8) | integers[:, 1::2].to(torch.uint8) << 4
-        offsets = None if groups.offsets is None else groups.offsets.contiguous()
-        return cls(integers.contiguous(), groups.scales.contiguous(), offsets, inputs, bias)
-
-    @classmethod
-    def quantize(cls, weight: Tensor, kind: str, bias: Tensor | None) -> "QuantizedMatrix":
-        inputs = weight.shape[1]
-        slices = torch.split(weight, max(_WEIGHTS_AT_ONCE // inputs, 1))
-        parts = [_QUANTIZERS[kind](functional.pad(part, (0, -inputs % GROUP))) for part in slices]
-        offsets = [part.offsets for part in parts if part.offsets is not None]
-        groups = Groups(
-            torch.cat([part.integers for part in parts]),
-            torch.cat([part.scales for part in parts]),
-            torch.cat(offsets) if offsets else None,
-        )
-        return cls.pack(groups, 4 if kind == "int4" else 8, inputs, bias)
+        numbers = torch.stack([part for part in (groups.scales, groups.offsets) if part is not None])
+        # Many checkpoints have wider groups, whose numbers need be kept and read only once.
+        while numbers.shape[2] % 2 == 0 and torch.equal(numbers[..., ::2], numbers[..., 1::2]):
+            numbers = numbers[..., ::2]
+        scales, *offsets = (part.clone(memory_format=torch.contiguous_format) for part in numbers)
+        return cls(integers.contiguous(), scales, offsets[0] if offsets else None, inputs, bias, groups.order)
 
     @property
     def outputs(self) -> int:
         return len(self.integers)
 
     def multiply(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.order is not None:
+            rows = rows.index_select(1, self.order)
         out = rows.new_empty(len(rows), self.outputs)
         # With few rows, narrow tiles make enough programs to keep the memory busy.
         height, width, depth = (16, 32, 128) if len(rows) <= 16 else (64, 64, 64)

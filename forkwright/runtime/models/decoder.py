@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Generic
 
-from forkwright.kernels.interface import Attention, Kernels, Matrix, Projection, Rows, Vector
+from forkwright.kernels.interface import Attention, Kernels, Matrix, Rows, Vector
+from forkwright.kernels.projection import Projection
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.weights import Weights
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from forkwright.kernels.interface import Projection
+from forkwright.kernels.projection import Projection
 from forkwright.protocol.errors import ModelError
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)

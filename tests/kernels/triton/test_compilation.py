@@ -15,7 +15,8 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape, Projection
+from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.draws import draw_tokens
 from forkwright.protocol.step import Chunk, Draw, StepPlan

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from forkwright.kernels.interface import Activation, Projection
+from forkwright.kernels.interface import Activation
+from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Groups, quantize_int4, quantize_int8
 from forkwright.kernels.triton.matrices import QuantizedMatrix
 from forkwright.protocol.step import Chunk
@@ -44,15 +45,15 @@ def widened(groups):
     return groups.integers * groups.scales.float().repeat_interleave(size, 1) + offsets
 
 
-@pytest.mark.parametrize(("bits", "group", "rows"), [(8, 32, 1), (4, 32, 17), (4, 96, 3), (8, 288, 70)])
-def test_integer_weights_in_groups_of_any_size(dtype, bits, group, rows):
-    integers = torch.randint(*{4: (0, 16), 8: (-127, 128)}[bits], (70, 288), generator=torch.manual_seed(0))
-    scales, offsets = (random(70, 288 // group, seed=seed).half() / 2 ** (bits + 4) for seed in (1, 2))
-    groups = Groups(integers.to(torch.int8), scales, offsets)
-    inputs, residual, bias = (part.to(dtype) for part in (random(rows, 288), random(rows, 70), random(70)))
-    matrix = QuantizedMatrix.pack(
-        Groups(*(part.to(DEVICE) for part in vars(groups).values())), bits, 288, bias.to(DEVICE)
-    )
+@pytest.mark.parametrize(("bits", "group", "rows"), [(8, 32, 1), (4, 32, 17), (4, 128, 3), (8, 64, 70)])
+def test_integer_weights_in_wide_groups_keep_one_scale_for_each(dtype, bits, group, rows):
+    integers = torch.randint(*{4: (0, 16), 8: (-127, 128)}[bits], (70, 384), generator=torch.manual_seed(0))
+    scales, offsets = (random(70, 384 // group, seed=seed).half() / 2 ** (bits + 4) for seed in (1, 2))
+    numbers = (part.repeat_interleave(group // 32, 1) for part in (scales, offsets))
+    groups = Groups(integers.to(torch.int8), *numbers, bits)
+    inputs, residual, bias = (part.to(dtype) for part in (random(rows, 384), random(rows, 70), random(70)))
+    matrix = QuantizedMatrix.pack(groups.to(DEVICE), bias.to(DEVICE))
+    assert matrix.scales.shape[1] == 384 // group
     ours = matrix.multiply(inputs.to(DEVICE), residual.to(DEVICE)).float().cpu()
     assert_near(ours, inputs.float() @ widened(groups).T + bias + residual, dtype)
     assert_near(

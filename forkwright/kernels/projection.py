@@ -1,0 +1,70 @@
+"""A linear layer on its way from a checkpoint to a back end. Its weights may be quantized already."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forkwright.kernels.quantization import GROUP, Groups, Weight, dense, join_groups, quantize
+
+
+@dataclass(frozen=True)
+class Projection:
+    weight: Weight
+    """Outputs by inputs."""
+    bias: Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @staticmethod
+    def stack(*parts: "Projection") -> "Projection":
+        """One projection whose outputs are those of `parts`, side by side."""
+        return Projection.join(lambda *tensors: torch.cat(tensors), *parts)
+
+    @staticmethod
+    def join(arrange: Callable[..., Tensor], *parts: "Projection") -> "Projection":
+        """Lay out the outputs of `parts` anew. `arrange` is given a tensor of each, with outputs first."""
+        biases = [part.bias for part in parts if part.bias is not None]
+        weight = _join_weights(arrange, [part.weight for part in parts])
+        return Projection(weight, arrange(*biases) if biases else None)
+
+    def take_outputs(self, chosen: slice | Tensor) -> "Projection":
+        return Projection.join(lambda tensor: tensor[chosen], self)
+
+    def take_inputs(self, chosen: slice) -> "Projection":
+        """Only the first slice keeps the bias, so that the slices' results add up to the whole's."""
+        start, stop, _ = chosen.indices(self.inputs)
+        return Projection(_take_inputs(self.weight, start, stop), None if start else self.bias)
+
+
+def _join_weights(arrange: Callable[..., Tensor], weights: Sequence[Weight]) -> Weight:
+    quantized = [weight for weight in weights if isinstance(weight, Groups)]
+    if len(quantized) < len(weights):
+        return arrange(*map(dense, weights))
+    if not all(_same_order(quantized[0].order, groups.order) for groups in quantized):
+        quantized = [quantize(dense(groups), "int8") for groups in quantized]
+    return join_groups(arrange, *quantized)
+
+
+def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
+
+
+def _take_inputs(weight: Weight, start: int, stop: int) -> Weight:
+    """A cut that goes through groups rounds the weights again, to eight bits."""
+    if isinstance(weight, Tensor):
+        return weight[:, start:stop]
+    if (start, stop) == (0, weight.shape[1]):
+        return weight
+    if weight.order is not None or start % GROUP or stop % GROUP:
+        return quantize(dense(weight)[:, start:stop], "int8")
+    groups = slice(start // GROUP, stop // GROUP)
+    offsets = None if weight.offsets is None else weight.offsets[:, groups]
+    return Groups(weight.integers[:, start:stop], weight.scales[:, groups], offsets, weight.bits)
