@@ -29,6 +29,8 @@ class Runtime(Client):
         quantize: "int8" or "int4", to quantize the weights as they load.
         kernels: "cpu", "triton", or "reference" for the plain torch kernels, which are slow and simple.
         threads: How many threads the CPU kernels use. By default, one for each core.
+        tensor_parallel: How many processes, each with its own GPU if any, divide every layer.
+        pipeline_parallel: How many stages the layers are dealt into, each of `tensor_parallel` processes.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class Runtime(Client):
         quantize: str | None = None,
         kernels: str | None = None,
         threads: int | None = None,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
     ) -> None:
         options = Options(
             device=device,
@@ -65,7 +69,10 @@ class Runtime(Client):
             quantize=quantize,
             kernels=kernels,
             threads=threads,
+            tensor_parallel=tensor_parallel,
+            pipeline_parallel=pipeline_parallel,
         )
+        options.divert_followers()
         backend = LocalBackend(Host(model, options))
         super().__init__(backend)
         # The engine's thread must not be in the middle of a step when the interpreter goes.

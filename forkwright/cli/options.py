@@ -26,6 +26,8 @@ _HELP = {
     "quantize": "int8 or int4, to quantize the weights as they load.",
     "kernels": "cpu, triton, or reference for the plain torch kernels.",
     "threads": "Threads for the CPU kernels. By default, one for each core.",
+    "tensor_parallel": "How many processes, each with its own GPU if any, divide every layer.",
+    "pipeline_parallel": "How many stages the layers are dealt into, each of --tensor-parallel processes.",
 }
 
 
@@ -35,6 +37,8 @@ def with_runtime_flags(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def gather(**arguments: Any) -> None:
         runtime = {name: arguments.pop(name) for name in _HELP}
+        # Before the command takes a port or writes a file, which only rank 0 may do.
+        Options(**runtime).divert_followers()
         command(**arguments, runtime=runtime)
 
     own = [each for each in inspect.signature(command).parameters.values() if each.name != "runtime"]

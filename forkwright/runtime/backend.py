@@ -42,6 +42,7 @@ class LocalBackend:
         self._serving = self._loop.create_task(host.engine.serve())
         self._thread = threading.Thread(target=self._live, name="forkwright-engine", daemon=True)
         self._thread.start()
+        host.breakdown.add_done_callback(lambda _: self.post(self._serving.cancel))
 
     def open(self, options: SessionOptions, listener: Listener) -> LocalChannel:
         channel = LocalChannel(self)
@@ -105,7 +106,8 @@ class LocalBackend:
         try:
             await self._serving
         except asyncio.CancelledError:
-            pass
+            if self.host.breakdown.done():
+                refusal = self.host.breakdown.result()
         except Exception as error:
             refusal = EngineError(f"The engine has stopped: {error!r}")
             raise

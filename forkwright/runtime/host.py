@@ -1,12 +1,13 @@
 """Everything that one runtime's sessions share."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 
 from forkwright.grammar import Compiler
 from forkwright.grammar.vocabulary import Vocabulary
-from forkwright.protocol.errors import ContextLengthError, InputError
+from forkwright.protocol.errors import ContextLengthError, Error, InputError
+from forkwright.protocol.step import Runner
 from forkwright.radix import pages_for
 from forkwright.runtime.engine import Engine
 from forkwright.runtime.models import Checkpoint, RunnerOptions, default_step_tokens, load_runner
@@ -40,13 +41,16 @@ class Host:
         )
         runner_options = _runner_options(options)
         self._speculator = _speculator(checkpoint, self.language.vocabulary, options)
-        self._runner = load_runner(checkpoint, runner_options)
+        self.breakdown: Future[Error] = Future()
+        """Done, with the reason, if the runner can take no more steps."""
+        self._runner = self._load(checkpoint, runner_options)
         self.engine = Engine(
             self._runner, runner_options.step_tokens, pages_for(options.host_cache_tokens or 0)
         )
         if options.draft != "none":
             self.engine.speculate = self._speculator.prepare
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
+        self.workers.submit(self.compiler.prepare)
         self._model_context = options.max_context or checkpoint.max_context
         self.max_context = min(self._model_context, self.engine.scheduler.capacity)
         self.max_characters = self.max_context * max(map(len, self.language.vocabulary.token_bytes))
@@ -65,6 +69,17 @@ class Host:
         self.compiler.close()
         self._speculator.close()
         self._runner.close()
+
+    def _load(self, checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
+        ranks = self.options.tensor_parallel, self.options.pipeline_parallel
+        if ranks == (1, 1):
+            return load_runner(checkpoint, options)
+        from forkwright.runtime.parallel.layout import Layout
+        from forkwright.runtime.parallel.leader import Leader
+
+        leader = Leader(checkpoint, options, Layout(*ranks))
+        self.breakdown = leader.ending
+        return leader
 
 
 def _runner_options(options: Options) -> RunnerOptions:

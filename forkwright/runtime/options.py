@@ -23,6 +23,8 @@ class Options:
     quantize: str | None = None
     kernels: str | None = None
     threads: int | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
 
     def __post_init__(self) -> None:
         for name, least in (
@@ -34,3 +36,13 @@ class Options:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < least):
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        for name in ("tensor_parallel", "pipeline_parallel"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+    def divert_followers(self) -> None:
+        """Under torchrun, the ranks after the first start work here, and never return."""
+        if (ranks := self.tensor_parallel * self.pipeline_parallel) > 1:
+            from forkwright.runtime.parallel.launch import divert_followers
+
+            divert_followers(ranks)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -21,7 +21,7 @@ from forkwright.radix import pages_for
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.resources import available_cores, available_memory
-from forkwright.runtime.models.weights import read_weights
+from forkwright.runtime.models.weights import Weights, read_weights
 
 _POOL_SHARE = 0.5
 """Of the memory left after the weights. The rest is for the user's programs and for other processes."""
@@ -75,26 +75,38 @@ class RunnerOptions:
                 )
 
 
+class Part(Protocol):
+    """One process's part in a model that is spread over several."""
+
+    def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]: ...
+
+    def page_count(self, affordable: int) -> int: ...
+
+
 def default_step_tokens(device: str | None, kernels: str | None) -> int:
     """A GPU does a long step in the time that a CPU takes for a short one, and needs it to be kept busy."""
-    back_end = _back_end(_device(device, kernels), kernels)
+    back_end = _back_end(choose_device(device, kernels), kernels)
     return _GPU_STEP_TOKENS if back_end == "triton" else RunnerOptions.step_tokens
 
 
-def load_runner(checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
-    device = _device(options.device, options.kernels)
+def load_runner(checkpoint: Checkpoint, options: RunnerOptions, part: Part | None = None) -> Runner:
+    device = choose_device(options.device, options.kernels)
     try:
         with _one_torch_thread(), read_weights(checkpoint.weight_files()) as weights:
-            kernels = _kernels(checkpoint, device, options)
-            decoder = Decoder(checkpoint.architecture, weights, kernels)
+            # Collectives inside a captured graph are untried.
+            kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not part)
+            decoder = (
+                part.decoder(weights, kernels) if part else Decoder(checkpoint.architecture, weights, kernels)
+            )
         host_tokens = options.host_cache_tokens or 0
         host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
-        runner = kernels.runner(decoder.forward, _page_count(kernels, device, options.kv_cache_tokens))
+        pages = _page_count(kernels, device, options.kv_cache_tokens)
+        runner = kernels.runner(decoder.forward, part.page_count(pages) if part else pages)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{checkpoint.name!r} does not fit on {device}: quantize, or lower kv_cache_tokens or step_tokens"
         ) from error
-    return HostTier(runner, kernels.page_memory(), host_pages) if host_pages else runner
+    return HostTier(runner, kernels.page_memory(), host_pages)
 
 
 @contextmanager
@@ -108,7 +120,7 @@ def _one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _device(name: str | None, kernels: str | None) -> torch.device:
+def choose_device(name: str | None, kernels: str | None) -> torch.device:
     """Of the accelerators only CUDA, which ROCm passes for, is chosen unasked: the rest lack fast kernels."""
     name = name or ("cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu")
     try:
@@ -131,7 +143,9 @@ def _back_end(device: torch.device, wanted: str | None) -> str:
     return wanted
 
 
-def _kernels(checkpoint: Checkpoint, device: torch.device, options: RunnerOptions) -> Kernels[Any, Any, Any]:
+def _kernels(
+    checkpoint: Checkpoint, device: torch.device, options: RunnerOptions, graphs: bool
+) -> Kernels[Any, Any, Any]:
     back_end, architecture = _back_end(device, options.kernels), checkpoint.architecture
     for name, choices in _CHOICES.items():
         value = getattr(options, name)
@@ -147,7 +161,7 @@ def _kernels(checkpoint: Checkpoint, device: torch.device, options: RunnerOption
     from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 
     heads = max(attention.heads for attention in architecture.attention)
-    triton_options = TritonOptions(device, dtype, options.step_tokens, *compact, graphs=device.type == "cuda")
+    triton_options = TritonOptions(device, dtype, options.step_tokens, *compact, graphs=graphs)
     return TritonKernels(architecture.cache, heads, triton_options)
 
 

@@ -51,6 +51,10 @@ class Weights:
         weight = self.take(f"{name}.weight", outputs, inputs)
         return Projection(weight, self.take(f"{name}.bias", outputs) if bias else None)
 
+    def skip(self, prefix: str) -> None:
+        """Leave the tensors whose names start so to another process."""
+        self._unread = {name: path for name, path in self._unread.items() if not name.startswith(prefix)}
+
     def check_all_taken(self) -> None:
         """A tensor that the decoder has no use for means that it would compute some other model."""
         if self._unread:

@@ -1,0 +1,42 @@
+"""The life of every rank but the first: compute the plans that arrive, until dismissed."""
+
+import logging
+from contextlib import ExitStack, closing
+
+import torch
+
+from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure
+from forkwright.runtime.parallel.messages import Setup
+from forkwright.runtime.parallel.rank import Rank
+from forkwright.runtime.parallel.roster import Roster
+from forkwright.runtime.parallel.seat import Seat
+
+logger = logging.getLogger("forkwright")
+
+
+def follow(seat: Seat) -> None:
+    """Returns when rank 0 closes, and raises if any rank fails."""
+    torch.set_num_threads(1)
+    with ExitStack() as stack:
+        roster = stack.enter_context(closing(Roster(seat)))
+        try:
+            _work(roster, stack)
+        except Exception as error:
+            if not isinstance(error, Error):
+                logger.exception("Rank %d failed", seat.rank)
+            failure = Failure.of(error)
+            roster.end(Failure(failure.kind, f"Rank {seat.rank}: {failure.message}").error())
+        except BaseException as error:
+            roster.end(EngineError(f"Rank {seat.rank} was interrupted ({type(error).__name__})"))
+            raise
+        roster.end(CancelledError("The runtime is closed"))
+    if not isinstance(reason := roster.ending.result(), CancelledError):
+        raise reason
+
+
+def _work(roster: Roster, stack: ExitStack) -> None:
+    rank = stack.enter_context(closing(Rank(roster, roster.read("setup", Setup))))
+    runner = stack.enter_context(closing(rank.load()))
+    roster.gather("ready", True)
+    while plan := rank.receive_plan():
+        runner.forward(plan)

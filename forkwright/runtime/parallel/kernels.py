@@ -1,0 +1,69 @@
+"""A back end that talks to the other ranks between the operations of a decoder that knows nothing of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from forkwright.kernels.cpu.backend import CpuKernels
+from forkwright.kernels.interface import Kernels
+from forkwright.kernels.projection import Projection
+from forkwright.runtime.parallel.weights import Summand
+
+Exchange = Callable[[Tensor], None]
+"""A collective, which changes the step's rows in place."""
+
+
+@dataclass(frozen=True)
+class _SummandMatrix:
+    matrix: Any
+
+
+class ShardedKernels:
+    """Operations that are not named here act on a share as they do on the whole."""
+
+    def __init__(self, kernels: Kernels[Any, Any, Any], keeps_residual: bool) -> None:
+        self.before_layers: list[Exchange] = []
+        self.add_up: list[Exchange] = []
+        self.after_layers: list[Exchange] = []
+        self._kernels = kernels
+        self._keeps_residual = keeps_residual
+        self._last_normed: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
+
+    def matrix(self, projection: Projection) -> Any:
+        matrix = self._kernels.matrix(projection)
+        return _SummandMatrix(matrix) if isinstance(projection, Summand) else matrix
+
+    def embed(self, table: Any) -> Any:
+        return self._exchange(self._kernels.embed(table), self.before_layers)
+
+    def linear(self, rows: Any, matrix: Any, residual: Any = None) -> Any:
+        if not isinstance(matrix, _SummandMatrix):
+            return self._kernels.linear(rows, matrix, residual)
+        part = self._kernels.linear(rows, matrix.matrix, residual if self._keeps_residual else None)
+        return self._exchange(part, self.add_up)
+
+    def norm(self, rows: Any, weight: Any, epsilon: float) -> Any:
+        self._last_normed = rows
+        return self._kernels.norm(rows, weight, epsilon)
+
+    def keep_logit_rows(self, rows: Any) -> Any:
+        """Left to `logits`, since other ranks need every row."""
+        return rows
+
+    def logits(self, rows: Any, table: Any) -> Any:
+        """The next stage wants the rows as they were before the final norm."""
+        self._exchange(self._last_normed, self.after_layers)
+        return self._kernels.logits(self._kernels.keep_logit_rows(rows), table)
+
+    def _exchange(self, rows: Any, exchanges: list[Exchange]) -> Any:
+        for exchange in exchanges:
+            if isinstance(self._kernels, CpuKernels):
+                self._kernels.visit(rows, exchange)
+            else:
+                exchange(rows)
+        return rows

@@ -1,0 +1,42 @@
+"""The other ranks, as children of rank 0."""
+
+import os
+import signal
+import subprocess
+import sys
+
+from forkwright.protocol.errors import EngineError
+
+
+class Processes:
+    """They run a module of their own, never the user's script, which therefore needs no `__main__` guard."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, size: int, port: int) -> None:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        for rank in range(1, size):
+            arguments = map(str, (rank, size, port, os.getpid()))
+            # In a session of its own, a rank misses the Ctrl-C that stops a cell or drains a server.
+            self._children[rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "forkwright.runtime.parallel", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def check(self) -> None:
+        for rank, child in self._children.items():
+            status = child.poll()
+            if status is not None:
+                cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+                raise EngineError(f"Rank {rank} has died ({cause})")
+
+    def close(self) -> None:
+        """They hold nothing but memory, so there is nothing to wait for."""
+        for child in self._children.values():
+            child.kill()
+        for child in self._children.values():
+            child.wait()
