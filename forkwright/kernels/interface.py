@@ -4,10 +4,10 @@ A back end chooses its own types for activations (`Rows`, one for each token of 
 It may run each operation at once or record it, so a decoder never looks inside them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -44,6 +44,32 @@ class Attention:
     window: int | None = None
     """How many positions a query sees, its own included."""
     soft_cap: float | None = None
+    rope: int = 0
+    """Which of the model's rotations it takes."""
+
+
+class FeedForward(NamedTuple):
+    """`down(activation(gate(rows)) * up(rows))`."""
+
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A row takes the `chosen` experts that score highest, each weighted by the softmax of the scores."""
+
+    chosen: int
+    normalizes: bool
+    """Whether that softmax is over the chosen alone."""
+
+
+class Update(NamedTuple):
+    """An adapter adds `up @ down` to a matrix. For a gated one, `up` has the gate's outputs first."""
+
+    down: Tensor
+    up: Tensor
 
 
 class Kernels(Protocol[Rows, Matrix, Vector]):
@@ -62,6 +88,14 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
         """Keep a copy of a table with one line for each token, for `embed`, `logits` or both."""
 
+    def mixture(
+        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Rows], Rows]:
+        """Keep a copy of a mixture of experts, and return the operation that computes it."""
+
+    def add_adapter(self, updates: Iterable[tuple[Matrix, Update]]) -> None:
+        """Adapters are numbered from 1, as chunks name them. One may be added between a runner's steps."""
+
     def embed(self, table: Matrix) -> Rows:
         """Look up the step's tokens."""
 
@@ -71,6 +105,14 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def norm(self, rows: Rows, weight: Vector, epsilon: float) -> Rows:
         """RMSNorm."""
 
+    def norm_heads(
+        self, projected: Rows, weights: tuple[Vector, Vector], epsilon: float, attention: Attention
+    ) -> Rows:
+        """RMSNorm of each query head and each key head, before `rotate_and_store`. It may work in place."""
+
+    def scale(self, rows: Rows, factor: float, residual: Rows | None = None) -> Rows:
+        """Multiply `rows`, and add `residual`."""
+
     def linear(self, rows: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
         """Project `rows`, and add `residual`."""
 
@@ -78,7 +120,10 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         """`activation(gate(rows)) * up(rows)`."""
 
     def rotate_and_store(self, projected: Rows, rotation: Rows, attention: Attention) -> Rows:
-        """Given queries, keys and values side by side: apply RoPE, write the pages, return the queries."""
+        """Given queries, keys and values side by side: apply RoPE, write the pages, return the queries.
+
+        Only as many of a head's first dimensions turn as `rotation` is wide.
+        """
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
         """Causal attention over each row's pages."""
@@ -86,7 +131,7 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def keep_logit_rows(self, rows: Rows) -> Rows:
         """Drop the rows that need no logits."""
 
-    def logits(self, rows: Rows, table: Matrix) -> Rows:
+    def logits(self, rows: Rows, table: Matrix, soft_cap: float | None = None) -> Rows:
         """Score the vocabulary. A back end may leave out scores that no question can depend on."""
 
     def runner(self, forward: Callable[[], Rows], page_count: int) -> Runner:

@@ -1,15 +1,18 @@
 """The kernels in plain torch: what every back end must compute, and a fallback for any device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.experts import mix
+from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, Routing, Update
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Groups, Weight, dense
 from forkwright.kernels.reference_sampling import answer_question
+from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import PAGE_TOKENS, Answer, Question, StepPlan
 
 
@@ -22,6 +25,7 @@ class ReferenceKernels:
         self._dtype = dtype
         self._pool = self._new_pool(1)
         self._plan = StepPlan([], [], [])
+        self._adapters: dict[int, dict[int, Update]] = {0: {}}
         self.page_bytes = self._pool.nbytes
 
     def vector(self, values: Tensor) -> Tensor:
@@ -39,6 +43,20 @@ class ReferenceKernels:
     def vocabulary_matrix(self, weight: Weight) -> Projection:
         return self.matrix(Projection(weight))
 
+    def mixture(
+        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Tensor], Tensor]:
+        def expert(gate_and_up: Projection, down: Projection, rows: Tensor) -> Tensor:
+            return self.linear(self.gated(rows, gate_and_up, activation), down)
+
+        scorer = self.matrix(router)
+        kept = [partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
+        return lambda rows: mix(rows, self.linear(rows, scorer), routing, kept)
+
+    def add_adapter(self, updates: Iterable[tuple[Projection, Update]]) -> None:
+        kept = {id(matrix): Update(*map(self.vector, update)) for matrix, update in updates}
+        self._adapters[len(self._adapters)] = kept
+
     def embed(self, table: Projection) -> Tensor:
         tokens = torch.tensor([token for chunk in self._plan.chunks for token in chunk.tokens])
         return dense(table.take_outputs(tokens).weight).float()
@@ -51,10 +69,24 @@ class ReferenceKernels:
     def norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(rows, weight.shape, weight, epsilon)
 
+    def norm_heads(
+        self, projected: Tensor, weights: tuple[Tensor, Tensor], epsilon: float, attention: Attention
+    ) -> Tensor:
+        queries, keys, values = self._split_heads(projected, attention)
+        normed = self.norm(queries, weights[0], epsilon), self.norm(keys, weights[1], epsilon)
+        return torch.cat([*normed, values], dim=1).flatten(1)
+
+    def scale(self, rows: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return rows * factor if residual is None else rows * factor + residual
+
     def linear(self, rows: Tensor, matrix: Projection, residual: Tensor | None = None) -> Tensor:
         result = functional.linear(rows.to(self._dtype), dense(matrix.weight).to(self._dtype)).float()
         if matrix.bias is not None:
             result += matrix.bias
+        for adapter, updates in self._adapters.items():
+            if update := updates.get(id(matrix)):
+                own = self._rows_of(adapter, len(rows))
+                result[own] += rows[own] @ update.down.T @ update.up.T
         return result if residual is None else result + residual
 
     def gated(self, rows: Tensor, matrix: Projection, activation: Activation) -> Tensor:
@@ -64,8 +96,7 @@ class ReferenceKernels:
         return functional.gelu(gate, approximate="tanh") * up
 
     def rotate_and_store(self, projected: Tensor, rotation: Tensor, attention: Attention) -> Tensor:
-        heads = projected.unflatten(-1, (-1, self._cache.head_size))
-        queries, keys, values = heads.split_with_sizes([attention.heads, *[self._cache.kv_heads] * 2], dim=1)
+        queries, keys, values = self._split_heads(projected, attention)
         pages = [table[position // PAGE_TOKENS] for table, position in self._places()]
         slots = [position % PAGE_TOKENS for _, position in self._places()]
         entries = torch.stack([_rotate(keys, rotation), values], dim=1)
@@ -73,9 +104,7 @@ class ReferenceKernels:
         return _rotate(queries, rotation).flatten(1)
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
-        # A step whose rows were thinned by `keep_logit_rows` is told apart by its length.
-        places = self._places()
-        rows = range(len(places)) if len(queries) == len(places) else self._plan.logit_rows
+        places, rows = self._places(), self._row_numbers(len(queries))
         result = torch.empty_like(queries)
         first_row = 0
         for chunk in self._plan.chunks:
@@ -89,13 +118,16 @@ class ReferenceKernels:
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         return rows[self._plan.logit_rows]
 
-    def logits(self, rows: Tensor, table: Projection) -> Tensor:
-        return self.linear(rows, table)
+    def logits(self, rows: Tensor, table: Projection, soft_cap: float | None = None) -> Tensor:
+        logits = self.linear(rows, table)
+        return torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits
 
     def runner(self, forward: Callable[[], Tensor], page_count: int) -> "ReferenceRunner":
         self._pool = self._new_pool(page_count)
 
         def step(plan: StepPlan) -> Tensor:
+            if any(chunk.adapter not in self._adapters for chunk in plan.chunks):
+                raise EngineError("The plan names an adapter that is not loaded")
             self._plan = plan
             for source, destination in plan.page_copies:
                 self._pool[destination] = self._pool[source]
@@ -114,6 +146,18 @@ class ReferenceKernels:
         """Each row's page table and position."""
         chunks = self._plan.chunks
         return [(chunk.pages, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))]
+
+    def _row_numbers(self, count: int) -> Sequence[int]:
+        """Rows that were thinned by `keep_logit_rows` are told apart by their count."""
+        return range(count) if count == len(self._places()) else self._plan.logit_rows
+
+    def _rows_of(self, adapter: int, count: int) -> list[int]:
+        adapters = [chunk.adapter for chunk in self._plan.chunks for _ in chunk.tokens]
+        return [index for index, row in enumerate(self._row_numbers(count)) if adapters[row] == adapter]
+
+    def _split_heads(self, projected: Tensor, attention: Attention) -> Sequence[Tensor]:
+        heads = projected.unflatten(-1, (-1, self._cache.head_size))
+        return heads.split_with_sizes([attention.heads, *[self._cache.kv_heads] * 2], dim=1)
 
     def _attend_sequence(
         self, queries: Tensor, positions: list[int], pages: list[int], attention: Attention
@@ -149,5 +193,6 @@ class ReferenceRunner:
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     cosines, sines = rotation[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines], dim=-1)
+    first, second = heads[..., : rotation.shape[1]].chunk(2, dim=-1)
+    still = heads[..., rotation.shape[1] :]
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, still], dim=-1)

@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from forkwright.kernels.cpu import attention as attention_kernel
-from forkwright.kernels.cpu import host, matmul, pages, rowwise, sampling
+from forkwright.kernels.cpu import host, matmul, pages, rowwise, sampling, subsets
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.program import Program, Recording, Work
 from forkwright.kernels.cpu.runner import CpuRunner, StepInputs, StepList
-from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.cpu.subsets import Subset
+from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, Routing, Update
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Groups, Weight, quantize
 
@@ -42,8 +43,8 @@ class Buffer:
 
     grid: Grid
     width: int
-    places: StepList
-    """All the step's rows, or its logit rows."""
+    places: StepList | Subset
+    """All the step's rows, its logit rows, or some of either."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class CpuKernels:
         self._rounded: dict[tuple[int, int], Grid] = {}
         self._recording = Recording()
         self._inputs: StepInputs
+        self._running: tuple[CpuRunner, Callable[[], Buffer]] | None = None
+        self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
+        self._ones = Pointer(np.ones(options.step_tokens, np.float32))
+        self._once = Work(Pointer(np.ones(1, np.int64)))
         self._ranks = Pointer(np.zeros(options.step_tokens, np.int64))
         self.pool = pages.PagePool(cache, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
         self.page_bytes = self.pool.page_bytes
@@ -74,11 +79,35 @@ class CpuKernels:
         return self._pack(projection, self._options.quantize)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self.matrix(Projection.join(_interleave, gate, up))
+        return replace(self.matrix(Projection.join(_interleave, gate, up)), is_gated=True)
 
     def vocabulary_matrix(self, weight: Weight) -> PackedMatrix:
         # Errors here reach the logits undamped, so it never goes below eight bits.
         return self._pack(Projection(weight), self._options.quantize and "int8")
+
+    def mixture(
+        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Buffer], Buffer]:
+        # A small error in a score can change the choice, and the router is too small to be worth quantizing.
+        scorer = self._pack(router, None)
+        kept = [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
+
+        def mix(rows: Buffer) -> Buffer:
+            chosen = self._route(self.linear(rows, scorer), routing)
+            sums = self._new_sums(rows.width, rows.places, None)
+            for subset, (gate_and_up, down) in zip(chosen, kept, strict=True):
+                inner = self.gated(self._gather(rows, subset.items, subset), gate_and_up, activation)
+                self._scatter(self.linear(inner, down), subset, sums)
+            return sums
+
+        return mix
+
+    def add_adapter(self, updates: Iterable[tuple[PackedMatrix, Update]]) -> None:
+        self._adapters.append({id(matrix): self._pack_update(matrix, update) for matrix, update in updates})
+        if self._running:
+            runner, forward = self._running
+            self._inputs.add_adapter()
+            runner.replace_program(self._record(forward)[0])
 
     def embed(self, table: PackedMatrix) -> Buffer:
         self._inputs.token_count = table.outputs
@@ -101,22 +130,46 @@ class CpuKernels:
         self._recording.add(rowwise.norm, job, _each_row(out))
         return out
 
+    def norm_heads(
+        self,
+        projected: Buffer,
+        weights: tuple[PaddedVector, PaddedVector],
+        epsilon: float,
+        attention: Attention,
+    ) -> Buffer:
+        (queries, keys), kv_heads = weights, self.pool.shape.kv_heads
+        job = rowwise.NormHeads(
+            projected.grid,
+            queries.length,
+            attention.heads,
+            kv_heads,
+            queries.start,
+            keys.start,
+            float(epsilon),
+        )
+        self._recording.add(rowwise.norm_heads, job, _each_row(projected))
+        return projected
+
+    def scale(self, rows: Buffer, factor: float, residual: Buffer | None = None) -> Buffer:
+        return self._scale(rows.grid, factor, residual, self._buffer(rows.width, rows.places))
+
     def linear(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None = None) -> Buffer:
-        out = self._buffer(matrix.outputs, rows.places)
-        product = self._product(rows, matrix, out)
-        self._multiply(product._replace(residual=residual.grid) if residual else product, matrix, out)
-        return out
+        return self._project(rows, matrix, NO_ACTIVATION, residual)
 
     def gated(self, rows: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
-        out = self._buffer(matrix.outputs // 2, rows.places)
-        self._multiply(self._product(rows, matrix, out)._replace(activation=int(activation)), matrix, out)
-        return out
+        return self._project(rows, matrix, int(activation), None)
 
     def rotate_and_store(self, projected: Buffer, rotation: Buffer, attention: Attention) -> Buffer:
         size, layer = self.pool.padded_size, self.pool.layer(attention.layer)
         out = self._buffer(attention.heads * size, projected.places)
         job = pages.RotateAndStore(
-            projected.grid, rotation.grid, out.places.items, attention.heads, layer, out.grid
+            projected.grid,
+            rotation.grid,
+            rotation.width // 2,
+            out.places.items,
+            attention.heads,
+            layer,
+            out.grid,
         )
         self._recording.add(pages.rotate_and_store, job, _each_row(out), 2 * size)
         return out
@@ -142,21 +195,49 @@ class CpuKernels:
         return out
 
     def keep_logit_rows(self, rows: Buffer) -> Buffer:
-        return self._gather(rows, self._inputs.logit_row_numbers.items)
+        return self._gather(rows, self._inputs.logit_row_numbers.items, self._inputs.logit_rows)
 
-    def logits(self, rows: Buffer, table: PackedMatrix) -> Buffer:
+    def logits(self, rows: Buffer, table: PackedMatrix, soft_cap: float | None = None) -> Buffer:
         asks, panels = self._inputs.asks, round_up(table.outputs, PANEL) // PANEL
         row_counts = Pointer(np.zeros(panels, np.int64))
         ranking = sampling.Ranking(asks.items, asks.count, panels, self._ranks, row_counts)
         self._recording.add(sampling.rank_rows, ranking, Work(asks.count, 0, 1), self._options.step_tokens)
-        ranked = self._gather(rows, self._ranks)
+        ranked = self._gather(rows, self._ranks, self._inputs.logit_rows)
         out = self._buffer(table.outputs, rows.places)
         self._multiply(self._product(ranked, table, out)._replace(row_counts=Grid(row_counts, 1)), table, out)
+        if soft_cap:
+            self._recording.add(
+                rowwise.cap, rowwise.Cap(out.grid, out.width, float(soft_cap)), Work(asks.count)
+            )
         return out
+
+    def visit(self, rows: Buffer, visitor: Callable[[Tensor], None]) -> None:
+        """Pause each step here, unless it has no such rows, for `visitor` to read or change them in place."""
+        memory = torch.as_tensor(rows.grid.start.owner).view(-1, rows.grid.stride)[:, : rows.width]
+        places = rows.places
+
+        def interlude() -> None:
+            if places.length:
+                visitor(memory[: places.length])
+
+        self._recording.pauses.append((len(self._recording.calls), interlude))
 
     def runner(self, forward: Callable[[], Buffer], page_count: int) -> CpuRunner:
         self.pool.allocate(page_count)
-        inputs = self._inputs = StepInputs(self._options.step_tokens, page_count)
+        self._inputs = StepInputs(self._options.step_tokens, page_count)
+        for _ in self._adapters:
+            self._inputs.add_adapter()
+        program, vocabulary_size = self._record(forward)
+        runner = CpuRunner(program, self._inputs, vocabulary_size)
+        self._running = runner, forward
+        return runner
+
+    def page_memory(self) -> Tensor:
+        return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
+
+    def _record(self, forward: Callable[[], Buffer]) -> tuple[Program, int]:
+        """A whole step, and the width of its logits."""
+        inputs, self._recording = self._inputs, Recording()
         copies = pages.PageCopies(self.pool.whole_pages(), inputs.page_copies.items)
         self._recording.add(pages.copy_pages, copies, Work(inputs.page_copies.count))
         logits = forward()
@@ -164,10 +245,11 @@ class CpuKernels:
         self._recording.add(
             sampling.sample, job, Work(inputs.asks.count), sampling.scratch_floats(logits.width)
         )
-        return CpuRunner(Program(self._recording, self._options.threads), inputs, logits.width)
+        return Program(self._recording, self._options.threads), logits.width
 
-    def page_memory(self) -> Tensor:
-        return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
+    def _pack_update(self, matrix: PackedMatrix, update: Update) -> tuple[PackedMatrix, PackedMatrix]:
+        up = _interleave(*update.up.chunk(2)) if matrix.is_gated else update.up
+        return self._pack(Projection(update.down), None), self._pack(Projection(up), None)
 
     def _pack(self, projection: Projection, kind: str | None) -> PackedMatrix:
         weight, order = projection.weight, None
@@ -181,7 +263,7 @@ class CpuKernels:
         panels = matmul.pack(weight, layout, self._weights)
         return PackedMatrix(panels, layout, projection.outputs, projection.inputs, bias, order)
 
-    def _buffer(self, width: int, places: StepList) -> Buffer:
+    def _buffer(self, width: int, places: StepList | Subset) -> Buffer:
         # An odd number of cache lines from row to row keeps a tile's rows out of one cache set.
         stride = round_up(width, BLOCK) + LANES
         spare = self._spare[stride]
@@ -191,8 +273,58 @@ class CpuKernels:
         weakref.finalize(buffer, spare.append, buffer.grid)
         return buffer
 
-    def _gather(self, rows: Buffer, chosen: Pointer) -> Buffer:
-        out = self._buffer(rows.width, self._inputs.logit_rows)
+    def _zero_rows(self, width: int) -> Grid:
+        if width not in self._zeros:
+            self._zeros[width] = Pointer(np.zeros(round_up(width, PANEL), np.float32))
+        return Grid(self._zeros[width], 0)
+
+    def _scale(self, rows: Grid, factor: float, residual: Buffer | None, out: Buffer) -> Buffer:
+        addend = residual.grid if residual else self._zero_rows(out.width)
+        job = rowwise.Scale(rows, float(factor), addend, round_up(out.width, BLOCK), out.grid)
+        self._recording.add(rowwise.scale, job, _each_row(out))
+        return out
+
+    def _new_sums(self, width: int, places: StepList | Subset, start: Buffer | None) -> Buffer:
+        return self._scale(self._zero_rows(width), 0.0, start, self._buffer(width, places))
+
+    def _route(self, scores: Buffer, routing: Routing) -> list[Subset]:
+        choices, chosen = subsets.new_choices(scores.width, self._options.step_tokens)
+        job = subsets.Route(
+            scores.grid, scores.places.count, routing.chosen, int(routing.normalizes), choices
+        )
+        self._recording.add(subsets.route, job, self._once, scores.width)
+        return chosen
+
+    def _scatter(self, part: Buffer, subset: Subset, sums: Buffer) -> None:
+        job = subsets.Scatter(part.grid, subset.items, subset.shares, part.width, sums.grid)
+        self._recording.add(subsets.scatter, job, _each_row(part))
+
+    def _adapt(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None) -> Buffer | None:
+        """`residual`, and what each row's adapter adds to its product with `matrix`."""
+        if not any(id(matrix) in updates for updates in self._adapters):
+            return residual
+        assert isinstance(rows.places, StepList)
+        sums = self._new_sums(matrix.outputs, rows.places, residual)
+        for updates, lists in zip(self._adapters, self._inputs.adapter_rows, strict=True):
+            if id(matrix) in updates:
+                (down, up), own = updates[id(matrix)], lists[rows.places]
+                subset = Subset(own.items, own.count, self._ones)
+                self._scatter(
+                    self.linear(self.linear(self._gather(rows, own.items, subset), down), up), subset, sums
+                )
+        return sums
+
+    def _project(
+        self, rows: Buffer, matrix: PackedMatrix, activation: int, residual: Buffer | None
+    ) -> Buffer:
+        addend = self._adapt(rows, matrix, residual)
+        out = self._buffer(matrix.outputs // 2 if activation else matrix.outputs, rows.places)
+        product = self._product(rows, matrix, out)._replace(activation=activation)
+        self._multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
+        return out
+
+    def _gather(self, rows: Buffer, chosen: Pointer, places: StepList | Subset) -> Buffer:
+        out = self._buffer(rows.width, places)
         self._recording.add(rowwise.gather, rowwise.Gather(rows.grid, chosen, out.grid), _each_row(out))
         return out
 
@@ -202,17 +334,16 @@ class CpuKernels:
         if matrix.layout.has_scales:
             grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix)
             row_floats, block_floats = matrix.layout.row_floats, grid.stride
-        width = round_up(matrix.outputs, PANEL)
-        zeros = self._zeros.setdefault(width, Pointer(np.zeros(width, np.float32)))
+        zeros = self._zero_rows(matrix.outputs)
         return matmul.Product(
             rows=grid,
             row_floats=row_floats,
             block_floats=block_floats,
             row_counts=Grid(rows.places.count, 0),
             panels=matrix.panels,
-            bias=matrix.bias or zeros,
+            bias=matrix.bias or zeros.start,
             activation=NO_ACTIVATION,
-            residual=Grid(zeros, 0),
+            residual=zeros,
             out=out.grid,
         )
 

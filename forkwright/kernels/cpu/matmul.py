@@ -55,6 +55,7 @@ class PackedMatrix:
     bias: Pointer | None = None
     order: Pointer | None = None
     """Which input each of the panels' columns multiplies."""
+    is_gated: bool = False
 
 
 def pack(weight: Weight, layout: Layout, arena: Arena) -> Panels:
@@ -93,6 +94,7 @@ class Product(NamedTuple):
     bias: Pointer
     activation: int
     residual: Grid
+    """Added before the activation."""
     out: Grid
 
 
@@ -175,10 +177,11 @@ def _finish(product: Product, sums: Pointer, first_row: int, height: int, panel:
     for row in range(height):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
         out = product.out.start + (first_row + row) * product.out.stride
+        residual = product.residual.start + ((first_row + row) * product.residual.stride + panel * PANEL)
+        left, right = left + load(residual), right + load(residual + LANES)
         if product.activation == NO_ACTIVATION:
-            residual = product.residual.start + ((first_row + row) * product.residual.stride + panel * PANEL)
-            store(out + panel * PANEL, left + load(residual))
-            store(out + (panel * PANEL + LANES), right + load(residual + LANES))
+            store(out + panel * PANEL, left)
+            store(out + (panel * PANEL + LANES), right)
         else:
             store(out + panel * LANES, _activate(left, product.activation) * right)
 

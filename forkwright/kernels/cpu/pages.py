@@ -116,6 +116,7 @@ class RotateAndStore(NamedTuple):
 
     projected: Grid
     rotation: Grid
+    pairs: int
     places: Pointer
     heads: int
     layer: LayerPages
@@ -123,27 +124,26 @@ class RotateAndStore(NamedTuple):
 
 
 def rotate_and_store(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    projected, rotation, places, heads, layer, queries = job[0]
+    projected, rotation, pairs, places, heads, layer, queries = job[0]
     size, padded = layer.head_size, layer.padded_size
     for row in range(first, last):
         source, angles, place = row_of(projected, row), row_of(rotation, row), places[row]
         for head in range(heads):
-            _rotate(source + head * size, angles, layer, row_of(queries, row) + head * padded)
+            _rotate(source + head * size, angles, pairs, layer, row_of(queries, row) + head * padded)
         page, slot = (
             row_of(layer.pool, place.pages[place.position // PAGE_TOKENS]),
             place.position % PAGE_TOKENS,
         )
         for head in range(layer.kv_heads):
             key, value = source + (heads + head) * size, source + (heads + layer.kv_heads + head) * size
-            _rotate(key, angles, layer, scratch)
+            _rotate(key, angles, pairs, layer, scratch)
             for index in range(padded):
                 scratch[padded + index] = value[index] if index < size else 0.0
             _store_head(scratch, scratch + padded, layer, page + head * layer.head_length, slot)
 
 
 @compiled
-def _rotate(source: Pointer, angles: Pointer, layer: LayerPages, target: Pointer) -> None:
-    half = layer.head_size // 2
+def _rotate(source: Pointer, angles: Pointer, half: int, layer: LayerPages, target: Pointer) -> None:
     whole = half - half % LANES
     for index in range(0, whole, LANES):
         first, second = load(source + index), load(source + (half + index))
@@ -153,8 +153,8 @@ def _rotate(source: Pointer, angles: Pointer, layer: LayerPages, target: Pointer
     for index in range(whole, half):
         target[index] = source[index] * angles[index] - source[half + index] * angles[half + index]
         target[half + index] = source[half + index] * angles[index] + source[index] * angles[half + index]
-    for index in range(layer.head_size, layer.padded_size):
-        target[index] = 0.0
+    for index in range(2 * half, layer.padded_size):
+        target[index] = source[index] if index < layer.head_size else 0.0
 
 
 @compiled

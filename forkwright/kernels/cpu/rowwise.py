@@ -15,12 +15,15 @@ from forkwright.kernels.cpu.matmul import Panels
 from forkwright.kernels.cpu.memory import Grid, Pointer
 from forkwright.kernels.cpu.tiles import unpack_block
 from forkwright.kernels.cpu.vectors import (
+    lane_numbers,
     load,
     multiply_add,
+    sigmoid,
     splat,
     store,
     store_int16,
     total,
+    where,
 )
 from forkwright.kernels.quantization import INT16_ROW_LENGTH
 
@@ -85,6 +88,67 @@ def norm(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
         factor = 1.0 / math.sqrt(total(squares) / width + epsilon)
         for column in range(0, -(-width // BLOCK) * BLOCK, LANES):
             store(target + column, load(source + column) * factor * load(weight + column))
+
+
+class NormHeads(NamedTuple):
+    """In place. Heads lie end to end, without padding."""
+
+    projected: Grid
+    head_size: int
+    heads: int
+    kv_heads: int
+    query_weight: Pointer
+    key_weight: Pointer
+    epsilon: float
+
+
+def norm_heads(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    projected, size, heads, kv_heads, query_weight, key_weight, epsilon = job[0]
+    for row in range(first, last):
+        for head in range(heads + kv_heads):
+            values, weight = (
+                row_of(projected, row) + head * size,
+                query_weight if head < heads else key_weight,
+            )
+            squares = splat(0.0)
+            for index in range(0, size, LANES):
+                own = where(lane_numbers() <= size - 1 - index, load(values + index), 0.0)
+                squares = multiply_add(own, own, squares)
+            factor = np.float32(1.0 / math.sqrt(total(squares) / size + epsilon))
+            for index in range(size):
+                values[index] *= factor * weight[index]
+
+
+class Scale(NamedTuple):
+    rows: Grid
+    factor: float
+    residual: Grid
+    width: int
+    out: Grid
+
+
+def scale(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    rows, factor, residual, width, out = job[0]
+    for row in range(first, last):
+        source, addend, target = row_of(rows, row), row_of(residual, row), row_of(out, row)
+        for column in range(0, width, LANES):
+            store(target + column, multiply_add(load(source + column), factor, load(addend + column)))
+
+
+class Cap(NamedTuple):
+    """In place."""
+
+    rows: Grid
+    width: int
+    limit: float
+
+
+def cap(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    rows, width, limit = job[0]
+    for row in range(first, last):
+        for column in range(0, width, LANES):
+            values = row_of(rows, row) + column
+            store(values, sigmoid(load(values) * (2.0 / limit)) * (2.0 * limit) - limit)
 
 
 class Gather(NamedTuple):

@@ -23,6 +23,10 @@ class StepList:
         self.items = Pointer(self._records)
         self.count = Pointer(self._count)
 
+    @property
+    def length(self) -> int:
+        return self._count[0]
+
     def write(self, records: list[Any]) -> None:
         self._records.write(records)
         self._count[0] = len(records)
@@ -39,6 +43,20 @@ class StepInputs:
         self.logit_row_numbers = StepList(0, step_tokens)
         self.page_copies = StepList((0, 0), page_count)
         self.asks = StepList(Asker(1).ask(Question()), step_tokens)
+        self.adapter_rows: list[dict[StepList, StepList]] = []
+        """For each adapter, the numbers of its own among `rows`, and among `logit_rows`."""
+
+    def add_adapter(self) -> None:
+        self.adapter_rows.append(
+            {rows: StepList(0, self.step_tokens) for rows in (self.rows, self.logit_rows)}
+        )
+
+    def write_adapters(self, rows: StepList, adapters: list[int]) -> None:
+        own: list[list[int]] = [[] for _ in range(len(self.adapter_rows) + 1)]
+        for row, adapter in enumerate(adapters):
+            own[adapter].append(row)
+        for lists, numbers in zip(self.adapter_rows, own[1:], strict=True):
+            lists[rows].write(numbers)
 
 
 class CpuRunner:
@@ -63,7 +81,8 @@ class CpuRunner:
         questions = {row: number for number, row in enumerate(plan.logit_rows)}
         places: list[Place] = []
         kept: dict[int, int] = {}
-        for chunk, first in sorted(zip(plan.chunks, firsts, strict=False), key=lambda pair: pair[0].pages):
+        ordered = sorted(zip(plan.chunks, firsts, strict=False), key=lambda pair: pair[0].pages)
+        for chunk, first in ordered:
             pages = Pointer(array("I", chunk.pages + [0] * TABLE_PADDING))
             family = chunk.pages[0] if self.shares_prefixes and chunk.pages else first
             for index, token in enumerate(chunk.tokens):
@@ -74,6 +93,10 @@ class CpuRunner:
         self._inputs.logit_rows.write([places[row] for row in kept])
         self._inputs.logit_row_numbers.write(list(kept))
         self._inputs.page_copies.write([tuple(pair) for pair in plan.page_copies])
+        if self._inputs.adapter_rows:
+            adapters = [chunk.adapter for chunk, _ in ordered for _ in chunk.tokens]
+            self._inputs.write_adapters(self._inputs.rows, adapters)
+            self._inputs.write_adapters(self._inputs.logit_rows, [adapters[row] for row in kept])
         self._waiting = list(kept.values())
         if not self._waiting:
             self._run([])
@@ -85,6 +108,10 @@ class CpuRunner:
         if asks:
             self._run([asks[number] for number in self._waiting])
         return [read_answer(question, ask) for question, ask in zip(questions, asks, strict=True)]
+
+    def replace_program(self, program: Program) -> None:
+        self.close()
+        self._program = program
 
     def close(self) -> None:
         program, self._program = self._program, None
@@ -109,8 +136,8 @@ class CpuRunner:
             self._check_chunk(chunk)
 
     def _check_chunk(self, chunk: Chunk) -> None:
-        if chunk.adapter:
-            raise EngineError(f"The plan names adapter {chunk.adapter}, but none is loaded")
+        if not 0 <= chunk.adapter <= len(self._inputs.adapter_rows):
+            raise EngineError(f"The plan names adapter {chunk.adapter}, which is not loaded")
         _check_range("token", chunk.tokens, self._inputs.token_count)
         _check_range("page", chunk.pages, self.page_count)
         positions = range(chunk.start, chunk.start + len(chunk.tokens))

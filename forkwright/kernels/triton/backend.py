@@ -1,15 +1,18 @@
 """The kernel interface on a GPU, or on the CPU under Triton's interpreter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.experts import mix
+from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, Routing, Update
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Groups, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise
+from forkwright.kernels.triton.adapters import Adapters
 from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.inputs import Bucket, Sections, buckets
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
@@ -47,6 +50,9 @@ class TritonKernels:
         self._query_size = heads * cache.head_size
         self._widest = 0
         self._pool = pages.PagePool(cache, options.dtype, options.kv_cache_dtype)
+        self._adapters = Adapters(options.step_tokens, device, options.dtype)
+        self._uses_graphs = options.graphs
+        self._soft_cap: float | None = None
         self._head: Matrix
         self._bucket: Bucket
         self._step: Sections
@@ -75,6 +81,23 @@ class TritonKernels:
         self._head = self._keep(Projection(weight), self._options.quantize and "int8")
         return self._head
 
+    def mixture(
+        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Tensor], Tensor]:
+        """Which experts are launched depends on the step's values, so no graph can hold them."""
+
+        def expert(gate_and_up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
+            return self.linear(self.gated(rows, gate_and_up, activation), down)
+
+        self._uses_graphs = False
+        self._widest = max(self._widest, routing.chosen * router.inputs)
+        scorer = self._keep(router, None)
+        kept = [partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
+        return lambda rows: mix(rows, scorer.multiply(rows), routing, kept)
+
+    def add_adapter(self, updates: Iterable[tuple[Matrix, Update]]) -> None:
+        self._adapters.add(updates)
+
     def embed(self, table: Matrix) -> Tensor:
         return table.lines(self._step.tokens[: self._bucket.rows], self._options.dtype)
 
@@ -85,11 +108,20 @@ class TritonKernels:
     def norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return rowwise.norm(rows, weight, epsilon)
 
+    def norm_heads(
+        self, projected: Tensor, weights: tuple[Tensor, Tensor], epsilon: float, attention: Attention
+    ) -> Tensor:
+        rowwise.norm_heads(projected, weights, epsilon, attention.heads)
+        return projected
+
+    def scale(self, rows: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return rows * factor if residual is None else residual.add(rows, alpha=factor)
+
     def linear(self, rows: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        return matrix.multiply(rows, residual)
+        return matrix.multiply(rows, self._adapters.update(rows, matrix, residual))
 
     def gated(self, rows: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
-        return rowwise.gate(matrix.multiply(rows), activation)
+        return rowwise.gate(self.linear(rows, matrix), activation)
 
     def rotate_and_store(self, projected: Tensor, rotation: Tensor, attention: Attention) -> Tensor:
         return pages.rotate_and_store(
@@ -103,9 +135,9 @@ class TritonKernels:
         """Left to the runner, which picks the rows once the graph has run."""
         return rows
 
-    def logits(self, rows: Tensor, table: Matrix) -> Tensor:
-        """Left to the runner too, which is told the table."""
-        self._head = table
+    def logits(self, rows: Tensor, table: Matrix, soft_cap: float | None = None) -> Tensor:
+        """Left to the runner too, which is told how."""
+        self._head, self._soft_cap = table, soft_cap
         return rows
 
     def runner(self, forward: Callable[[], Tensor], page_count: int) -> TritonRunner:
@@ -114,11 +146,15 @@ class TritonKernels:
             return forward()
 
         self._pool.allocate(page_count, self._options.device)
-        model = Model(self._pool, body, lambda rows: self._head.multiply(rows), self._head.outputs)
-        return TritonRunner(model, self._buckets, self._options.graphs)
+        model = Model(self._pool, body, self._score, self._head.outputs, self._adapters)
+        return TritonRunner(model, self._buckets, self._uses_graphs)
 
     def page_memory(self) -> Tensor:
         return self._pool.memory
+
+    def _score(self, rows: Tensor) -> Tensor:
+        logits, cap = self._head.multiply(rows), self._soft_cap
+        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _keep(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype

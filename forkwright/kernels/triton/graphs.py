@@ -1,6 +1,6 @@
 """CUDA graphs, one for each size of step, so that a step costs one launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ class Graphs:
         cuda: Any = torch.cuda
         self._stream = cuda.Stream()
         self._memory = cuda.graph_pool_handle()
-        self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
-    def run(self, size: int, compute: Callable[[], Tensor]) -> Tensor:
+    def run(self, kind: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """`compute` must read only memory that outlives the graphs, and be harmless to repeat."""
-        if size not in self._captured:
-            self._captured[size] = self._capture(compute)
-        graph, output = self._captured[size]
+        if kind not in self._captured:
+            self._captured[kind] = self._capture(compute)
+        graph, output = self._captured[kind]
         graph.replay()
         return output
 

@@ -144,8 +144,6 @@ def _write_tasks(sections: Sections, tasks: list[Task]) -> None:
 
 
 def _checked(chunk: Chunk) -> Chunk:
-    if chunk.adapter:
-        raise EngineError(f"The step names adapter {chunk.adapter}, but none is loaded")
     if not 0 <= chunk.start <= len(chunk.pages) * PAGE_TOKENS - len(chunk.tokens):
         raise EngineError("The step has a position outside its chunk's pages")
     return chunk

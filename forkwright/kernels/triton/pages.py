@@ -85,7 +85,8 @@ def rotate_and_store(projected: Tensor, rotation: Tensor, slots: Tensor, pages: 
     heads = all_heads - 2 * pages.kv_heads.value
     queries = projected.new_empty(len(projected), heads * pages.head_size.value)
     grid = (len(projected), triton.cdiv(all_heads, _HEAD_BLOCK))
-    launch(_rotate_and_store, grid, projected, rotation, slots, pages, queries, heads, _HEAD_BLOCK)
+    half = rotation.shape[1] // 2
+    launch(_rotate_and_store, grid, projected, rotation, slots, pages, queries, heads, half, _HEAD_BLOCK)
     return queries
 
 
@@ -97,10 +98,11 @@ def _rotate_and_store(
     pages: LayerPages,
     queries: tl.tensor,
     heads: tl.constexpr,
+    half: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     size: tl.constexpr = pages.head_size
-    half: tl.constexpr = size // 2
+    turning: tl.constexpr = 2 * half
     all_heads: tl.constexpr = heads + 2 * pages.kv_heads
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * block + tl.arange(0, block)[:, None]
@@ -109,10 +111,12 @@ def _rotate_and_store(
 
     source = projected + (row * all_heads + head) * size
     own = tl.load(source + dimension, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + (dimension + half) % size, inside, 0.0).to(tl.float32)
-    cosine = tl.load(rotation + row * size + dimension % half)
-    sine = tl.load(rotation + row * size + half + dimension % half)
+    partner = tl.load(source + (dimension + half) % turning, inside, 0.0).to(tl.float32)
+    cosine = tl.load(rotation + row * turning + dimension % half)
+    sine = tl.load(rotation + row * turning + half + dimension % half)
     rotated = own * cosine + tl.where(dimension < half, -partner, partner) * sine
+    if turning < size:
+        rotated = tl.where(dimension < turning, rotated, own)
 
     tl.store(queries + (row * heads + head) * size + dimension, rotated, inside & (head < heads))
     slot = tl.load(slots + row)

@@ -35,6 +35,36 @@ def _norm(
     tl.store(out + places, normed * tl.load(weight + columns, inside), inside)
 
 
+def norm_heads(projected: Tensor, weights: tuple[Tensor, Tensor], epsilon: float, heads: int) -> None:
+    """In place. `heads` of queries are followed by the keys, and by as many values."""
+    (count, width), size = projected.shape, len(weights[0])
+    grid, block = (count, (width // size + heads) // 2), triton.next_power_of_2(size)
+    launch(_norm_heads, grid, projected, *weights, float(epsilon), width, heads, size, block, warps=1)
+
+
+@triton.jit
+def _norm_heads(
+    projected: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    epsilon: float,
+    width: tl.constexpr,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    dimensions = tl.arange(0, block)
+    inside = dimensions < size
+    places = projected + tl.program_id(0).to(tl.int64) * width + tl.program_id(1) * size + dimensions
+    head = tl.load(places, inside, 0.0).to(tl.float32)
+    weight = tl.where(
+        tl.program_id(1) < heads,
+        tl.load(query_weight + dimensions, inside),
+        tl.load(key_weight + dimensions, inside),
+    )
+    tl.store(places, head * tl.rsqrt(tl.sum(head * head, 0) / size + epsilon) * weight, inside)
+
+
 def gate(halves: Tensor, activation: Activation) -> Tensor:
     """Each row of `halves` is the gates, then what they multiply."""
     count, width = len(halves), halves.shape[1] // 2

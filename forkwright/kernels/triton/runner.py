@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forkwright.kernels.triton.adapters import Adapters
 from forkwright.kernels.triton.answers import Findings, fetch
 from forkwright.kernels.triton.graphs import Graphs
 from forkwright.kernels.triton.inputs import Bucket, Sections, StepInputs
@@ -32,6 +33,7 @@ class Model:
     head: Callable[[Tensor], Tensor]
     """Gives logits. It stays out of the graphs, which then need not know how many rows want them."""
     vocabulary_size: int
+    adapters: Adapters
 
 
 class TritonRunner:
@@ -58,8 +60,10 @@ class TritonRunner:
         logit_rows = within(np.array(plan.logit_rows, np.int64), rows, "logit row")
         copies = within(np.array(plan.page_copies, np.int64), self.page_count, "page")
         with self._on_device():
+            self._model.adapters.check(plan.chunks)
             numbers = self._inputs.lay_out(plan.chunks, bucket)
             self._wait()
+            self._model.adapters.begin_step(plan.chunks)
             self._logit_rows, self._is_busy = logit_rows, True
             if len(copies):
                 self._model.pool.copy(upload(copies, self._device))
@@ -108,7 +112,7 @@ class TritonRunner:
             return self._model.body(bucket, bucket.carve(self._inputs.array))
 
         if self._graphs and bucket.rows <= _MOST_GRAPH_ROWS:
-            self._activations = self._graphs.run(bucket.rows, compute)
+            self._activations = self._graphs.run((bucket.rows, self._model.adapters.in_play), compute)
         else:
             self._activations = compute()
 

@@ -1,67 +1,17 @@
-"""The families of model that the decoder can be, and how each one's config describes it."""
+"""Everything about a model but its weights, read from its config."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.interface import Activation, Attention, CacheShape, Routing
 from forkwright.protocol.errors import ModelError
-
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: Tensor
-    scale: float
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """Everything about a model but its weights."""
-
-    vocabulary_size: int
-    max_context: int
-    hidden_size: int
-    feed_forward_size: int
-    cache: CacheShape
-    attention: tuple[Attention, ...]
-    """One for each layer."""
-    rope: Rope
-    activation: Activation
-    norm_epsilon: float
-    tied_embeddings: bool
-    attention_bias: bool
-    feed_forward_bias: bool
-
-
-@dataclass(frozen=True)
-class Family:
-    model_class: str
-    describe: Callable[[Any], Architecture]
-    """Reads transformers' config, in which defaults and old spellings are already settled."""
-
-
-def _llama(config: Any) -> Architecture:
-    layers, heads = config.num_hidden_layers, config.num_attention_heads
-    return Architecture(
-        vocabulary_size=config.vocab_size,
-        max_context=config.max_position_embeddings,
-        hidden_size=config.hidden_size,
-        feed_forward_size=config.intermediate_size,
-        cache=CacheShape(layers, config.num_key_value_heads, config.head_dim),
-        attention=tuple(Attention(layer, heads, config.head_dim**-0.5) for layer in range(layers)),
-        rope=_rope(config),
-        activation=_activation(config.hidden_act),
-        norm_epsilon=config.rms_norm_eps,
-        tied_embeddings=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        feed_forward_bias=config.mlp_bias,
-    )
-
-
-FAMILIES = {"llama": Family("LlamaForCausalLM", _llama)}
+from forkwright.runtime.models.families import Family, find_family, setting
+from forkwright.runtime.models.rope import Rope, read_rope
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -70,34 +20,55 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
 }
 
-# The other kinds change their frequencies as a sequence grows, which would make cached keys wrong.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
-# Fields that change the arithmetic, each with the value that turns it off.
-_UNSUPPORTED_FIELDS = {
-    "attention_chunk_size": None,
-    "attn_logit_softcapping": None,
-    "clip_qkv": None,
-    "final_logit_softcapping": None,
-    "is_causal": True,
-    "partial_rotary_factor": 1.0,
-    "quantization_config": None,
-    "rope_interleaved": False,
-    "sliding_window": None,
-}
+
+@dataclass(frozen=True)
+class Mixture:
+    layers: frozenset[int]
+    experts: int
+    expert_size: int
+    routing: Routing
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    vocabulary_size: int
+    max_context: int
+    hidden_size: int
+    feed_forward_size: int
+    cache: CacheShape
+    attention: tuple[Attention, ...]
+    """One for each layer."""
+    ropes: tuple[Rope, ...]
+    mixture: Mixture | None
+    activation: Activation
+    norm_epsilon: float
+    tied_embeddings: bool
+    attention_bias: bool
+    feed_forward_bias: bool
+    embedding_scale: float
+    residual_scale: float
+    logit_scale: float
+    logit_cap: float | None
+
+    def mixture_at(self, layer: int) -> Mixture | None:
+        return self.mixture if self.mixture and layer in self.mixture.layers else None
+
+    def active_feed_forward_size(self, layer: int) -> int:
+        mixture = self.mixture_at(layer)
+        return mixture.routing.chosen * mixture.expert_size if mixture else self.feed_forward_size
 
 
 def read_architecture(fields: Mapping[str, Any]) -> Architecture:
     """Describe the model whose `config.json` holds `fields`, or say why it cannot be run."""
-    family = _family(fields)
-    for field, neutral in _UNSUPPORTED_FIELDS.items():
-        if fields.get(field) not in (None, neutral):
-            raise ModelError(f"{field}={fields[field]!r} is not supported")
+    family = find_family(fields)
     # Importing transformers takes seconds, which a refusal should not have to wait for.
     from transformers import AutoConfig
 
     try:
-        architecture = family.describe(AutoConfig.for_model(**fields))
+        architecture = _describe(AutoConfig.for_model(**deepcopy(dict(fields))), family)
     except ModelError:
         raise
     except Exception as error:  # transformers' validators share no base class.
@@ -106,45 +77,94 @@ def read_architecture(fields: Mapping[str, Any]) -> Architecture:
     return architecture
 
 
-def _family(fields: Mapping[str, Any]) -> Family:
-    model_type, classes = str(fields.get("model_type")), fields.get("architectures")
-    family = FAMILIES.get(model_type)
-    if family is None or classes not in (None, [family.model_class]):
-        supported = ", ".join(known.model_class for known in FAMILIES.values())
-        raise ModelError(
-            f"its architecture, {classes or model_type}, is not supported (supported: {supported})"
-        )
-    return family
+def _describe(whole: Any, family: Family) -> Architecture:
+    """In transformers' config, defaults and old spellings are already settled."""
+    config = whole.text_config if family.has_vision else whole
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = _layer_types(config)
+    # Despite its name, `no_rope_layers` has 1 for a layer that turns.
+    turns = setting(config, "no_rope_layers") or [1] * len(kinds)
+    styles = [kind if turns[layer] else None for layer, kind in enumerate(kinds)]
+    ropes = {style: _rope(config, family, head_size, style) for style in dict.fromkeys(styles)}
+    return Architecture(
+        family=family,
+        vocabulary_size=config.vocab_size,
+        max_context=min(rope.max_context for rope in ropes.values()),
+        hidden_size=config.hidden_size,
+        feed_forward_size=config.intermediate_size,
+        cache=CacheShape(len(kinds), config.num_key_value_heads, head_size),
+        attention=tuple(
+            _attention(config, head_size, layer, kind, list(ropes).index(styles[layer]))
+            for layer, kind in enumerate(kinds)
+        ),
+        ropes=tuple(ropes.values()),
+        mixture=_mixture(config) if family.has_experts else None,
+        activation=_activation(config, "hidden_activation" if family.is_gemma else "hidden_act"),
+        norm_epsilon=config.rms_norm_eps,
+        tied_embeddings=whole.tie_word_embeddings,
+        attention_bias=setting(config, "attention_bias"),
+        feed_forward_bias=setting(config, "mlp_bias"),
+        embedding_scale=config.hidden_size**0.5
+        if family.is_gemma
+        else setting(config, "embedding_multiplier"),
+        residual_scale=setting(config, "residual_multiplier"),
+        logit_scale=1 / setting(config, "logits_scaling"),
+        logit_cap=setting(config, "final_logit_softcapping"),
+    )
 
 
-def _activation(name: str) -> Activation:
+def _layer_types(config: Any) -> list[str]:
+    layers, window = config.num_hidden_layers, setting(config, "sliding_window")
+    kinds: list[str] = setting(config, "layer_types") or [_FULL if window is None else _SLIDING] * layers
+    if layers < 1 or len(kinds) != layers:
+        raise ModelError(f"its config is not valid: it has {layers} layers, and {len(kinds)} layer_types")
+    if unknown := set(kinds) - {_FULL, _SLIDING}:
+        raise ModelError(f"{min(unknown)!r} is not supported in layer_types (supported: {_FULL}, {_SLIDING})")
+    if _SLIDING in kinds and (window is None or window < 1):
+        raise ModelError(f"its config is not valid: some layers slide, but sliding_window is {window}")
+    return kinds
+
+
+def _attention(config: Any, head_size: int, layer: int, kind: str, rope: int) -> Attention:
+    scale = setting(config, "attention_multiplier")
+    return Attention(
+        layer,
+        config.num_attention_heads,
+        (setting(config, "query_pre_attn_scalar") or head_size) ** -0.5 if scale is None else scale,
+        window=config.sliding_window if kind == _SLIDING else None,
+        soft_cap=setting(config, "attn_logit_softcapping"),
+        rope=rope,
+    )
+
+
+def _rope(config: Any, family: Family, head_size: int, layer_type: str | None) -> Rope:
+    if layer_type is None:
+        return Rope(torch.zeros(head_size // 2), 1.0, sys.maxsize)
+    return read_rope(config, head_size, layer_type, may_be_partial="partial_rotary_factor" in family.fields)
+
+
+def _mixture(config: Any) -> Mixture:
+    step, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(plain)
+    experts, chosen = config.num_local_experts, config.num_experts_per_tok
+    if not 0 < chosen <= experts:
+        raise ModelError(f"its config is not valid: num_experts_per_tok is {chosen}, of {experts} experts")
+    size = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    return Mixture(layers, experts, size, Routing(chosen, setting(config, "norm_topk_prob")))
+
+
+def _activation(config: Any, field: str) -> Activation:
+    name = getattr(config, field)
     if name not in _ACTIVATIONS:
-        raise ModelError(f"hidden_act={name!r} is not supported (supported: {', '.join(_ACTIVATIONS)})")
+        raise ModelError(f"{field}={name!r} is not supported (supported: {', '.join(_ACTIVATIONS)})")
     return _ACTIVATIONS[name]
 
 
-def _rope(config: Any) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    parameters = config.rope_parameters
-    kind = parameters["rope_type"]
-    if kind not in _ROPE_TYPES:
-        raise ModelError(f"rope_type={kind!r} is not supported (supported: {', '.join(_ROPE_TYPES)})")
-    if parameters.get("partial_rotary_factor") not in (None, 1.0):
-        raise ModelError(f"partial_rotary_factor={parameters['partial_rotary_factor']} is not supported")
-    if kind != "default":
-        return Rope(*ROPE_INIT_FUNCTIONS[kind](config))
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-    return Rope(1.0 / parameters["rope_theta"] ** exponents, 1.0)
-
-
 def _check_sizes(architecture: Architecture) -> None:
-    cache = architecture.cache
-    sizes = vars(architecture) | vars(cache)
+    cache, mixture = architecture.cache, architecture.mixture
+    sizes = vars(architecture) | vars(cache) | (vars(mixture) if mixture else {})
     for name, size in sizes.items():
         if type(size) is int and size < 1:
             raise ModelError(f"its config is not valid: {name} is {size}")
-    if cache.head_size % 2:
-        raise ModelError(f"its config is not valid: RoPE needs an even head_dim, not {cache.head_size}")
     if any(attention.heads % cache.kv_heads for attention in architecture.attention):
         raise ModelError("its config is not valid: num_key_value_heads does not divide num_attention_heads")

@@ -1,23 +1,42 @@
 """The one decoder, written once for every family and every back end."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic
 
-from forkwright.kernels.interface import Attention, Kernels, Matrix, Rows, Vector
+import torch
+
+from forkwright.kernels.interface import Attention, Kernels, Matrix, Rows, Update, Vector
 from forkwright.kernels.projection import Projection
+from forkwright.runtime.models import modules
 from forkwright.runtime.models.architecture import Architecture
+from forkwright.runtime.models.modules import Modules
 from forkwright.runtime.models.weights import Weights
 
 
 @dataclass(frozen=True)
-class Layer(Generic[Matrix, Vector]):
-    attention: Attention
-    attention_norm: Vector
-    query_key_value: Matrix
-    attention_output: Matrix
-    feed_forward_norm: Vector
+class Block(Generic[Vector]):
+    """The norms around attention, or around a feed-forward network."""
+
+    before: Vector
+    after: Vector | None
+
+
+@dataclass(frozen=True)
+class Dense(Generic[Matrix]):
     gate_and_up: Matrix
     down: Matrix
+
+
+@dataclass(frozen=True)
+class Layer(Generic[Rows, Matrix, Vector]):
+    attention: Attention
+    attention_norms: Block[Vector]
+    query_key_value: Matrix
+    head_norms: tuple[Vector, Vector] | None
+    attention_output: Matrix
+    feed_forward_norms: Block[Vector]
+    feed_forward: Dense[Matrix] | Callable[[Rows], Rows]
 
 
 class Decoder(Generic[Rows, Matrix, Vector]):
@@ -26,67 +45,126 @@ class Decoder(Generic[Rows, Matrix, Vector]):
     ) -> None:
         self._architecture = architecture
         self._kernels = kernels
-        self._frequencies = kernels.vector(architecture.rope.frequencies)
-        self._embeddings = self._load_table(weights, "model.embed_tokens")
+        self._adaptable: list[tuple[Matrix, Modules]] = []
+        self._root, head = modules.find_text_model(architecture, weights)
+        self._frequencies = [kernels.vector(rope.frequencies) for rope in architecture.ropes]
+        self._embeddings = self._load_table(weights, f"{self._root}.embed_tokens")
         self._layers = [self._load_layer(weights, attention) for attention in architecture.attention]
-        self._final_norm = self._load_norm(weights, "model.norm")
-        tied = architecture.tied_embeddings and "lm_head.weight" not in weights
-        self._head = self._embeddings if tied else self._load_table(weights, "lm_head")
+        self._final_norm = self._load_norm(weights, "norm", factor=architecture.logit_scale)
+        tied = architecture.tied_embeddings and f"{head}.weight" not in weights
+        self._head = self._embeddings if tied else self._load_table(weights, head)
 
     def forward(self) -> Rows:
         """Write the step's keys and values, and return the logits of its logit rows."""
         kernels, architecture = self._kernels, self._architecture
-        rotation = kernels.rotation(self._frequencies, architecture.rope.scale)
+        ropes = zip(self._frequencies, architecture.ropes, strict=True)
+        rotations = [kernels.rotation(frequencies, rope.scale) for frequencies, rope in ropes]
         hidden = kernels.embed(self._embeddings)
+        if architecture.embedding_scale != 1:
+            hidden = kernels.scale(hidden, architecture.embedding_scale)
         for layer in self._layers:
-            projected = kernels.linear(self._norm(hidden, layer.attention_norm), layer.query_key_value)
-            queries = kernels.rotate_and_store(projected, rotation, layer.attention)
+            queries = self._queries(hidden, layer, rotations[layer.attention.rope])
             if layer is self._layers[-1]:
                 # Every key and value is written by now, so the other rows have nothing more to give.
                 hidden, queries = kernels.keep_logit_rows(hidden), kernels.keep_logit_rows(queries)
             attended = kernels.attend(queries, layer.attention)
-            hidden = kernels.linear(attended, layer.attention_output, residual=hidden)
+            hidden = self._project_onto(hidden, attended, layer.attention_output, layer.attention_norms)
             hidden = self._feed_forward(hidden, layer)
-        return kernels.logits(self._norm(hidden, self._final_norm), self._head)
+        return kernels.logits(self._norm(hidden, self._final_norm), self._head, architecture.logit_cap)
 
-    def _feed_forward(self, hidden: Rows, layer: Layer[Matrix, Vector]) -> Rows:
-        normed = self._norm(hidden, layer.feed_forward_norm)
-        inner = self._kernels.gated(normed, layer.gate_and_up, self._architecture.activation)
-        return self._kernels.linear(inner, layer.down, residual=hidden)
+    def add_adapter(self, updates: Mapping[str, Update]) -> None:
+        """`updates` are by module, as `modules` names them."""
+        self._kernels.add_adapter(
+            (matrix, _side_by_side(updates, parts))
+            for matrix, parts in self._adaptable
+            if any(name in updates for name in parts.outputs)
+        )
+
+    def _queries(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector], rotation: Rows) -> Rows:
+        kernels, epsilon = self._kernels, self._architecture.norm_epsilon
+        projected = kernels.linear(self._norm(hidden, layer.attention_norms.before), layer.query_key_value)
+        if layer.head_norms:
+            projected = kernels.norm_heads(projected, layer.head_norms, epsilon, layer.attention)
+        return kernels.rotate_and_store(projected, rotation, layer.attention)
+
+    def _feed_forward(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector]) -> Rows:
+        network, norms = layer.feed_forward, layer.feed_forward_norms
+        normed = self._norm(hidden, norms.before)
+        if not isinstance(network, Dense):
+            return self._add_onto(hidden, network(normed), norms)
+        inner = self._kernels.gated(normed, network.gate_and_up, self._architecture.activation)
+        return self._project_onto(hidden, inner, network.down, norms)
+
+    def _project_onto(self, hidden: Rows, rows: Rows, matrix: Matrix, norms: Block[Vector]) -> Rows:
+        if norms.after is None and self._architecture.residual_scale == 1:
+            return self._kernels.linear(rows, matrix, residual=hidden)
+        return self._add_onto(hidden, self._kernels.linear(rows, matrix), norms)
+
+    def _add_onto(self, hidden: Rows, result: Rows, norms: Block[Vector]) -> Rows:
+        result = result if norms.after is None else self._norm(result, norms.after)
+        return self._kernels.scale(result, self._architecture.residual_scale, residual=hidden)
 
     def _norm(self, rows: Rows, weight: Vector) -> Rows:
         return self._kernels.norm(rows, weight, self._architecture.norm_epsilon)
 
-    def _load_layer(self, weights: Weights, attention: Attention) -> Layer[Matrix, Vector]:
-        kernels, architecture = self._kernels, self._architecture
-        hidden, inner = architecture.hidden_size, architecture.feed_forward_size
-        queries = attention.heads * architecture.cache.head_size
-        keys = architecture.cache.kv_heads * architecture.cache.head_size
-        prefix = f"model.layers.{attention.layer}"
+    def _load_layer(self, weights: Weights, attention: Attention) -> Layer[Rows, Matrix, Vector]:
+        architecture, family = self._architecture, self._architecture.family
 
-        def attend(name: str, outputs: int, inputs: int = hidden) -> Projection:
-            return weights.projection(
-                f"{prefix}.self_attn.{name}", outputs, inputs, architecture.attention_bias
+        def norm(name: str, size: int | None = None) -> Vector:
+            return self._load_norm(weights, f"layers.{attention.layer}.{name}", size)
+
+        first, second = norm("input_layernorm"), norm("post_attention_layernorm")
+        blocks = Block(first, None), Block(second, None)
+        if family.is_gemma:
+            blocks = (
+                Block(first, second),
+                Block(norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")),
             )
-
-        def feed(name: str, outputs: int, inputs: int = hidden) -> Projection:
-            return weights.projection(f"{prefix}.mlp.{name}", outputs, inputs, architecture.feed_forward_bias)
-
+        size = architecture.cache.head_size
+        inputs, output = modules.attention_modules(architecture, attention.layer)
         return Layer(
             attention=attention,
-            attention_norm=self._load_norm(weights, f"{prefix}.input_layernorm"),
-            query_key_value=kernels.matrix(
-                Projection.stack(attend("q_proj", queries), attend("k_proj", keys), attend("v_proj", keys))
-            ),
-            attention_output=kernels.matrix(attend("o_proj", hidden, queries)),
-            feed_forward_norm=self._load_norm(weights, f"{prefix}.post_attention_layernorm"),
-            gate_and_up=kernels.gated_matrix(feed("gate_proj", inner), feed("up_proj", inner)),
-            down=kernels.matrix(feed("down_proj", hidden, inner)),
+            attention_norms=blocks[0],
+            query_key_value=self._load_matrix(weights, inputs),
+            head_norms=(norm("self_attn.q_norm", size), norm("self_attn.k_norm", size))
+            if family.norms_heads
+            else None,
+            attention_output=self._load_matrix(weights, output),
+            feed_forward_norms=blocks[1],
+            feed_forward=self._load_feed_forward(weights, attention.layer),
         )
 
-    def _load_norm(self, weights: Weights, name: str) -> Vector:
-        return self._kernels.vector(weights.take(f"{name}.weight", self._architecture.hidden_size))
+    def _load_feed_forward(self, weights: Weights, layer: int) -> Dense[Matrix] | Callable[[Rows], Rows]:
+        architecture = self._architecture
+        if mixture := architecture.mixture_at(layer):
+            source = weights, f"{self._root}.layers.{layer}", mixture, architecture.hidden_size
+            router, experts = modules.read_router(*source), modules.read_experts(*source)
+            return self._kernels.mixture(router, experts, mixture.routing, architecture.activation)
+        inputs, down = modules.feed_forward_modules(architecture, layer)
+        parts = inputs.read(weights, self._root)
+        gate_and_up = self._kernels.gated_matrix(*(parts if len(parts) == 2 else modules.halves(*parts)))
+        self._adaptable.append((gate_and_up, inputs))
+        return Dense(gate_and_up, self._load_matrix(weights, down))
+
+    def _load_matrix(self, weights: Weights, source: Modules) -> Matrix:
+        parts = source.read(weights, self._root)
+        matrix = self._kernels.matrix(Projection.stack(*parts) if len(parts) > 1 else parts[0])
+        self._adaptable.append((matrix, source))
+        return matrix
+
+    def _load_norm(self, weights: Weights, name: str, size: int | None = None, factor: float = 1) -> Vector:
+        weight = weights.take(f"{self._root}.{name}.weight", size or self._architecture.hidden_size).float()
+        return self._kernels.vector((weight + 1 if self._architecture.family.is_gemma else weight) * factor)
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
         shape = (self._architecture.vocabulary_size, self._architecture.hidden_size)
         return self._kernels.vocabulary_matrix(weights.take(f"{name}.weight", *shape))
+
+
+def _side_by_side(updates: Mapping[str, Update], parts: Modules) -> Update:
+    """A module that the adapter leaves alone has an update of rank zero."""
+    each = [
+        updates.get(name) or Update(torch.empty(0, parts.inputs), torch.empty(outputs, 0))
+        for name, outputs in parts.outputs.items()
+    ]
+    return Update(torch.cat([own.down for own in each]), torch.block_diag(*(own.up for own in each)))

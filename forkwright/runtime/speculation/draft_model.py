@@ -74,5 +74,7 @@ class DraftModel:
 def _size(checkpoint: Checkpoint) -> int:
     """Roughly, how many weights a token passes through."""
     shape = checkpoint.architecture
-    layer = 3 * shape.hidden_size + 3 * shape.feed_forward_size
-    return shape.hidden_size * (shape.cache.layers * layer + shape.vocabulary_size)
+    layers = [
+        3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer)) for each in shape.attention
+    ]
+    return shape.hidden_size * (sum(layers) + shape.vocabulary_size)

@@ -1,0 +1,25 @@
+"""A mixture of experts in torch, for the back ends that run each operation at once."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from forkwright.kernels.interface import Routing
+
+
+def mix(
+    rows: Tensor, scores: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]]
+) -> Tensor:
+    """The host waits once for the device, to learn how many rows each expert has."""
+    shares, choices = scores.float().softmax(-1).topk(routing.chosen)
+    if routing.normalizes:
+        shares /= shares.sum(-1, keepdim=True)
+    counts = choices.flatten().bincount(minlength=len(experts)).tolist()
+    order = choices.flatten().argsort(stable=True)
+    inputs = torch.split(rows[order // routing.chosen], counts)
+    outputs = [expert(own) for expert, own in zip(experts, inputs, strict=True) if len(own)]
+    if not outputs:
+        return rows
+    unsorted = torch.cat(outputs)[order.argsort()].view(len(rows), routing.chosen, -1)
+    return torch.bmm(shares[:, None].to(rows.dtype), unsorted)[:, 0]
