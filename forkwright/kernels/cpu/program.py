@@ -1,5 +1,6 @@
 """A step as a table of kernel calls, recorded once and replayed in a single call without the GIL."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from forkwright.kernels.cpu.compiler import Kernel, Task
@@ -32,6 +33,8 @@ class Recording:
     def __init__(self) -> None:
         self.calls: list[tuple[Task, Work]] = []
         self.scratch_floats = 1
+        self.pauses: list[tuple[int, Callable[[], None]]] = []
+        """Python to run in the middle of a step, each after so many calls."""
 
     def add(self, kernel: Kernel, job: tuple[Any, ...], work: Work, scratch_floats: int = 0) -> None:
         self.calls.append((Task(kernel, job), work))
@@ -40,7 +43,7 @@ class Recording:
 
 class Program:
     def __init__(self, recording: Recording, threads: int) -> None:
-        self._calls = recording.calls
+        self._calls, self._pauses = recording.calls, recording.pauses
         instructions = [_Instruction(task.address, task.job.address, work) for task, work in self._calls]
         table = Records(instructions[0], len(instructions))
         table.write(instructions)
@@ -48,7 +51,12 @@ class Program:
         self._replay = Task(_replay, _Replay(Pointer(table), self._team.board))
 
     def run(self) -> None:
-        self._replay(0, len(self._calls), self._team.scratch)
+        first = 0
+        for last, interlude in self._pauses:
+            self._replay(first, last, self._team.scratch)
+            interlude()
+            first = last
+        self._replay(first, len(self._calls), self._team.scratch)
 
     def close(self) -> None:
         self._team.close()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import count
+from math import inf
 
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.models.architecture import Architecture
@@ -17,11 +18,14 @@ class Share:
     kv_heads: range
     units: range
     """Of the feed-forward network's inner layer."""
+    expert_units: range
+    """Of every expert's, if there are experts."""
     has_vocabulary: bool
 
     def of(self, whole: Architecture) -> Architecture:
         """The share as a small model in its own right. Without the vocabulary, it has one blank token."""
         attention = [whole.attention[layer] for layer in self.layers]
+        mixed = frozenset(index for index, layer in enumerate(self.layers) if whole.mixture_at(layer))
         return replace(
             whole,
             vocabulary_size=whole.vocabulary_size if self.has_vocabulary else 1,
@@ -30,6 +34,8 @@ class Share:
             attention=tuple(
                 replace(each, layer=layer, heads=len(self.heads)) for layer, each in enumerate(attention)
             ),
+            mixture=whole.mixture and replace(whole.mixture, layers=mixed),
+            embedding_scale=1 if self.layers.start else whole.embedding_scale,
         )
 
 
@@ -58,9 +64,10 @@ class Layout:
         return [source, *(rank for rank in self.team(number + 1) if rank != source)]
 
     def check(self, model: Architecture) -> None:
+        units = min(model.feed_forward_size, model.mixture.expert_size if model.mixture else inf)
         for option, ranks, most, things in (
             ("tensor_parallel", self.tensor, model.attention[0].heads, "query heads"),
-            ("tensor_parallel", self.tensor, model.feed_forward_size, "feed-forward units"),
+            ("tensor_parallel", self.tensor, units, "feed-forward units"),
             ("pipeline_parallel", self.pipeline, model.cache.layers, "layers"),
         ):
             if ranks > most:
@@ -71,7 +78,9 @@ class Layout:
         # Counted from the end, so that the last stage is the short one.
         back = _part(model.cache.layers, self.pipeline, -team % self.pipeline)
         layers = range(model.cache.layers - back.stop, model.cache.layers - back.start)
-        return Share(layers, *self._heads(model, member), self._units(model, member), rank == 0)
+        units = self._units(model.feed_forward_size, member)
+        expert_units = self._units(model.mixture.expert_size, member) if model.mixture else range(0)
+        return Share(layers, *self._heads(model, member), units, expert_units, rank == 0)
 
     def _heads(self, model: Architecture, member: int) -> tuple[range, range]:
         kv_count = model.cache.kv_heads
@@ -85,8 +94,7 @@ class Layout:
         own = _part(group, len(holders), holders.index(member))
         return range(kv_head * group + own.start, kv_head * group + own.stop), range(kv_head, kv_head + 1)
 
-    def _units(self, model: Architecture, member: int) -> range:
-        size = model.feed_forward_size
+    def _units(self, size: int, member: int) -> range:
         block = _BLOCK if size >= _BLOCK * self.tensor else 1
         blocks = _part(-(-size // block), self.tensor, member)
         return range(blocks.start * block, min(blocks.stop * block, size))

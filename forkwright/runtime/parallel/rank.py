@@ -42,7 +42,7 @@ class Rank:
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]:
         own_weights = ShardedWeights(weights, self._setup.checkpoint.architecture, self._share)
-        own_kernels = ShardedKernels(kernels, keeps_residual=self._share.heads.start == 0)
+        own_kernels = ShardedKernels(kernels, self._share)
         decoder = Decoder(
             self._architecture, cast(Weights, own_weights), cast("Kernels[Any, Any, Any]", own_kernels)
         )

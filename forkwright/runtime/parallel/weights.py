@@ -2,16 +2,18 @@
 
 import re
 
+import torch
 from torch import Tensor
 
 from forkwright.kernels.projection import Projection
-from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture
+from forkwright.runtime.models.modules import find_text_model
 from forkwright.runtime.models.weights import Weights
 from forkwright.runtime.parallel.layout import Share
 
-_LAYER = re.compile(r"(?<=^model\.layers\.)\d+")
-_TABLES = ("model.embed_tokens.weight", "lm_head.weight")
+_LAYER = re.compile(r"(?<=\.layers\.)\d+")
+_DIVIDED = re.compile(r"\.(?:self_attn|mlp)\.(\w+)_proj$")
+_TABLES = ("embed_tokens.weight", "lm_head.weight")
 
 
 class Summand(Projection):
@@ -19,50 +21,60 @@ class Summand(Projection):
 
 
 class ShardedWeights:
-    """Answers to the names and shapes of `share.of(whole)`."""
+    """Answers to the names and shapes of `share.of(whole)`. Experts come whole, for the kernels to cut."""
 
     def __init__(self, weights: Weights, whole: Architecture, share: Share) -> None:
         self._weights = weights
-        self._whole = whole
+        self._vocabulary_size = whole.vocabulary_size
         self._layers = share.layers
         size = whole.cache.head_size
-        queries = _cut(share.heads, whole.attention[0].heads, size)
-        keys = _cut(share.kv_heads, whole.cache.kv_heads, size)
-        units = _cut(share.units, whole.feed_forward_size)
-        self._output_cuts = {
-            "q_proj": queries,
-            "k_proj": keys,
-            "v_proj": keys,
-            "gate_proj": units,
-            "up_proj": units,
+        queries = _mask(share.heads, whole.attention[0].heads, size)
+        keys = _mask(share.kv_heads, whole.cache.kv_heads, size)
+        units = _mask(share.units, whole.feed_forward_size)
+        self._own_outputs = {
+            "q": queries,
+            "k": keys,
+            "v": keys,
+            "qkv": torch.cat([queries, keys, keys]),
+            "gate": units,
+            "up": units,
+            "gate_up": torch.cat([units, units]),
         }
-        self._input_cuts = {"o_proj": queries, "down_proj": units}
+        self._own_inputs = {"o": queries, "down": units}
+        root, _ = find_text_model(whole, weights)
         for layer in set(range(whole.cache.layers)).difference(share.layers):
-            weights.skip(f"model.layers.{layer}.")
+            weights.skip(f"{root}.layers.{layer}.")
 
     def __contains__(self, name: str) -> bool:
         return self._stored(name) in self._weights
 
+    def skip(self, prefix: str) -> None:
+        self._weights.skip(self._stored(prefix))
+
     def take(self, name: str, *shape: int) -> Tensor:
-        if name in _TABLES:
-            return self._weights.take(name, self._whole.vocabulary_size, *shape[1:])[: shape[0]]
+        if name.endswith(_TABLES):
+            return self._weights.take(name, self._vocabulary_size, *shape[1:])[: shape[0]]
         return self._weights.take(self._stored(name), *shape)
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        stored, role = self._stored(name), name.rpartition(".")[2]
-        if role in self._output_cuts:
-            own, outputs = self._output_cuts[role]
-            return self._weights.projection(stored, outputs, inputs, bias).take_outputs(own)
-        if role in self._input_cuts:
-            own, inputs = self._input_cuts[role]
-            part = self._weights.projection(stored, outputs, inputs, bias).take_inputs(own)
+        stored, role = self._stored(name), (found := _DIVIDED.search(name)) and found[1]
+        if role in self._own_outputs:
+            own = self._own_outputs[role]
+            return self._weights.projection(stored, len(own), inputs, bias).take_outputs(own)
+        if role in self._own_inputs:
+            own = self._own_inputs[role]
+            first = int(own.nonzero()[0])
+            whole = self._weights.projection(stored, outputs, len(own), bias)
+            part = whole.take_inputs(slice(first, first + inputs))
             return Summand(part.weight, part.bias)
-        raise ModelError(f"{stored} cannot be divided among ranks")
+        return self._weights.projection(stored, outputs, inputs, bias)
 
     def _stored(self, name: str) -> str:
         return _LAYER.sub(lambda number: str(self._layers[int(number[0])]), name)
 
 
-def _cut(own: range, count: int, size: int = 1) -> tuple[slice, int]:
-    """A share of `count` things of one size, and the length of them all."""
-    return slice(own.start * size, own.stop * size), count * size
+def _mask(own: range, count: int, size: int = 1) -> Tensor:
+    """Marks a share of `count` things that are each `size` long."""
+    mask = torch.zeros(count * size, dtype=torch.bool)
+    mask[own.start * size : own.stop * size] = True
+    return mask

@@ -1,0 +1,71 @@
+"""Ranks as real processes. Each costs seconds to start, so each test follows one from birth to death."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import forkwright as fw
+from tests.runtime.parallel.support import assert_alike, followers, review
+
+OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 1024}
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_chat_model):
+    with fw.Runtime(tiny_chat_model, **OPTIONS) as runtime:
+        return runtime.run(review(), seed=1).value
+
+
+@fw.program
+def ramble(s):
+    s += "Once"
+    s += fw.gen("more", min_tokens=400, max_tokens=400)
+
+
+def test_two_tensor_ranks_match_one_process_until_one_dies(tiny_chat_model, expected):
+    with fw.Runtime(tiny_chat_model, tensor_parallel=2, **OPTIONS) as runtime:
+        assert_alike(runtime.run(review(), seed=1).value, expected)
+        assert runtime.stats().page_copies
+        (follower,) = followers()
+        assert {each.laddr.ip for each in follower.net_connections()} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        events = runtime.stream(ramble(), timeout=30)
+        next(event for event in events if event.text and event.name)
+        follower.kill()
+        with pytest.raises(fw.EngineError, match=r"Rank 1 has died \(Killed"):
+            list(events)
+        with pytest.raises(fw.EngineError, match="Rank 1 has died"):
+            runtime.run(review(), timeout=30)
+
+
+def test_two_pipeline_ranks_match_one_process_and_end_with_it(tiny_chat_model, expected):
+    with fw.Runtime(tiny_chat_model, pipeline_parallel=2, **OPTIONS) as runtime:
+        assert_alike(runtime.run(review(), seed=1).value, expected)
+        (follower,) = followers()
+    assert not follower.is_running()
+
+
+UNGUARDED_SCRIPT = """
+import sys
+from forkwright.runtime.parallel.processes import Processes
+from forkwright.runtime.parallel.roster import host_store
+
+store = host_store()
+Processes().start(2, store.port)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_the_others_exit_when_rank_0_is_killed():
+    command = [sys.executable, "-c", UNGUARDED_SCRIPT]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as leader:
+        leader.stdout.readline()
+        (follower,) = followers(leader.pid)
+        leader.kill()
+    with suppress(psutil.NoSuchProcess):
+        while follower.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)

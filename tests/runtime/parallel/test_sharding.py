@@ -1,0 +1,88 @@
+"""Shares of a model, against transformers."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+import forkwright as fw
+from forkwright.protocol.step import Chunk, Question, StepPlan
+from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.parallel.layout import Layout
+from tests.runtime.models.support import expected_logprobs, load, logprobs, save_tiny
+from tests.runtime.parallel.support import in_threads
+
+TOKENS = [(7 * index * index + 3) % 101 for index in range(40)]
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    return save_tiny(
+        tmp_path_factory.mktemp("biased"), num_hidden_layers=3, attention_bias=True, mlp_bias=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("tensor", "pipeline", "kernels"),
+    [(2, 2, "cpu"), (3, 1, "cpu"), (1, 3, "cpu"), (2, 2, "reference")],
+)
+def test_shares_compute_the_whole(biased, tensor, pipeline, kernels):
+    with in_threads(biased, tensor, pipeline, kernels=kernels) as runner:
+        found = logprobs(runner, TOKENS, chunk_size=17)
+        torch.testing.assert_close(found, expected_logprobs(biased, TOKENS), atol=2e-3, rtol=0)
+        if kernels == "cpu":
+            assert torch.equal(logprobs(runner, TOKENS), found), "The answer depends on the batch"
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 3), (2, 2), (3, 1), (4, 1), (7, 1), (9, 1)])
+def test_every_head_and_unit_is_held_once(tiny_chat_model, tensor, pipeline):
+    model, layout = Checkpoint.open(tiny_chat_model).architecture, Layout(tensor, pipeline)
+    shares = [layout.share(model, rank) for rank in range(layout.size)]
+    for name, count in (("heads", 9), ("units", 150)):
+        held = [(layer, each) for share in shares for layer in share.layers for each in getattr(share, name)]
+        assert sorted(held) == [(layer, each) for layer in range(3) for each in range(count)]
+    for share in shares:
+        assert share.heads
+        assert set(share.kv_heads) == {head // 3 for head in share.heads}
+
+
+def ask(runner, chunk, target=5, moves=()):
+    runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
+    return runner.answer([Question(targets=[target])])
+
+
+def test_every_rank_moves_its_part_of_a_page_to_the_host_and_back(biased):
+    with in_threads(biased, 2, kv_cache_tokens=32, host_cache_tokens=16) as runner:
+        ask(runner, Chunk([1, 2, 3], 0, [0]))
+        expected = ask(runner, Chunk([4], 3, [0]))
+        ask(runner, Chunk([9, 9, 9], 0, [0]), moves=[(0, 2)])
+        assert ask(runner, Chunk([4], 3, [1]), moves=[(2, 1)]) == expected
+
+
+def test_a_refused_question_leaves_the_ranks_in_step(biased):
+    with in_threads(biased, 2) as runner:
+        expected = ask(runner, Chunk([1, 2], 0, [0]))
+        with pytest.raises(fw.EngineError, match="outside the vocabulary"):
+            ask(runner, Chunk([3], 0, [1]), target=101)
+        assert ask(runner, Chunk([1, 2], 0, [2])) == expected
+
+
+def test_quantized_shares_round_as_the_whole_does(tmp_path):
+    model = save_tiny(tmp_path, torch.bfloat16, hidden_size=192, intermediate_size=192)
+    options = {"quantize": "int8", "kv_cache_dtype": "int8"}
+    with closing(load(model, threads=1, **options)) as whole, in_threads(model, 1, 2, **options) as shares:
+        assert torch.equal(logprobs(shares, TOKENS), logprobs(whole, TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel": 10}, "tensor_parallel=10 is more than the model's 9 query heads"),
+        ({"pipeline_parallel": 4}, "pipeline_parallel=4 is more than the model's 3 layers"),
+        ({"tensor_parallel": 0}, "tensor_parallel must be a whole number"),
+        ({"pipeline_parallel": None}, "pipeline_parallel must be a whole number"),
+    ],
+)
+def test_impossible_layouts_are_refused(tiny_chat_model, options, message):
+    with pytest.raises(fw.InputError, match=message):
+        fw.Runtime(tiny_chat_model, device="cpu", **options)
