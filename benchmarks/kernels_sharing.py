@@ -6,6 +6,7 @@ import random
 from kernels_steps import add_runner_options, fill_pages, median_seconds, open_runner
 
 from forkwright.kernels.cpu.runner import CpuRunner
+from forkwright.kernels.host_tier import HostTier
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, StepPlan
 
 OWN_PAGES = 2
@@ -28,7 +29,8 @@ def main() -> None:
     parser.add_argument("--shared", type=int, nargs="+", default=[0, 1000, 4000], help="tokens")
     arguments = parser.parse_args()
     runner = open_runner(arguments, max(arguments.shared) + arguments.branches * OWN_PAGES * PAGE_TOKENS)
-    assert isinstance(runner, CpuRunner)
+    assert isinstance(runner, HostTier)
+    assert isinstance(runner := runner.runner, CpuRunner)
     fill_pages(runner, random.Random(0).sample(range(10_000), 256))
     print("shared tokens  ms apart  ms together  gain")
     for shared in arguments.shared:

@@ -1,16 +1,21 @@
 """`forkwright serve`."""
 
 from contextlib import closing
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from forkwright.cli.options import with_runtime_flags
+from forkwright.cli.replicas import PrefillReplicas, RayAddress, Replicas, fleet_of
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.options import Options
 from forkwright.server.service import Limits, Service
+
+if TYPE_CHECKING:
+    from forkwright.server.replicas.fleet import Fleet
 
 
 def _limit(text: str, least: int = 1) -> Any:
@@ -31,9 +36,16 @@ def serve(
         typer.Option(help="Require this key on every route but /health.", envvar="FORKWRIGHT_API_KEY"),
     ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PATH", help="A LoRA adapter, which clients name as a model. Repeatable."),
+    ] = None,
     otlp_endpoint: Annotated[
         str | None, typer.Option(help="Send OpenTelemetry spans to this collector, over HTTP.")
     ] = None,
+    replicas: Replicas = None,
+    prefill_replicas: PrefillReplicas = 0,
+    ray_address: RayAddress = None,
     max_body_bytes: Annotated[int, _limit("A larger body gets 413.")] = Limits.max_body_bytes,
     max_fan_out: Annotated[int, _limit("The most choices or branches in a request.")] = Limits.max_fan_out,
     max_queue: Annotated[int, _limit("With this many calls under way, requests get 429.")] = Limits.max_queue,
@@ -50,7 +62,9 @@ def serve(
         raise InputError("The API key is empty: give one, or leave --api-key out")
     if otlp_endpoint:
         _check_telemetry()
+    runtime["adapters"] = _adapters(adapter or [], served_model_name or model)
     options = Options(**runtime)
+    fleet = fleet_of(runtime, replicas, ray_address, prefill_replicas)
     limits = Limits(
         max_body_bytes=max_body_bytes,
         max_fan_out=max_fan_out,
@@ -60,22 +74,56 @@ def serve(
     served = load_interfaces(programs) if programs else {}
     # Whatever can be refused is refused before the slow imports and the model.
     with listen(host, port) as listener:
-        from forkwright.runtime.backend import LocalBackend
-        from forkwright.runtime.host import Host
         from forkwright.server.app import create_app
 
-        with closing(LocalBackend(Host(model, options))) as backend:
-            service = Service(
-                backend=backend,
+        bare = _on_replicas(model, fleet) if fleet else _in_process(model, options)
+        with closing(bare.backend):
+            service = replace(
+                bare,
                 model=served_model_name or model,
-                vocabulary=backend.host.language.vocabulary,
-                max_context=backend.host.max_context,
+                adapters=list(options.adapters),
                 limits=limits,
                 programs=served,
                 api_key=api_key,
                 otlp_endpoint=otlp_endpoint,
             )
             Server(create_app(service)).run([listener])
+
+
+def _in_process(model: str, options: Options) -> Service:
+    from forkwright.runtime.backend import LocalBackend
+    from forkwright.runtime.host import Host
+
+    host = Host(model, options)
+    return Service(
+        backend=LocalBackend(host),
+        model=model,
+        vocabulary=host.language.vocabulary,
+        max_context=host.max_context,
+    )
+
+
+def _on_replicas(model: str, fleet: "Fleet") -> Service:
+    backend = fleet.start(model)
+    return Service(
+        backend=backend,
+        model=model,
+        vocabulary=backend.vocabulary,
+        max_context=backend.max_context,
+        collectors=[backend],
+    )
+
+
+def _adapters(flags: list[str], model: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for flag in flags:
+        name, _, source = flag.partition("=")
+        if not name or not source:
+            raise InputError(f"--adapter takes NAME=PATH, not {flag!r}")
+        if name in (model, *adapters):
+            raise InputError(f"--adapter {flag}: the name {name!r} is taken")
+        adapters[name] = source
+    return adapters
 
 
 def _check_telemetry() -> None:

@@ -1,8 +1,10 @@
-"""A second pool of pages, in host memory, for a runner of any back end."""
+"""A second pool of pages, in host memory, for a runner of any back end; and the bytes of both pools."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forkwright.protocol.step import Answer, Question, Runner, StepPlan
@@ -16,7 +18,10 @@ class HostTier:
 
     def __init__(self, runner: Runner, memory: Tensor, host_page_count: int) -> None:
         self.page_count, page_bytes = memory.shape
-        self._runner = runner
+        self.page_bytes = page_bytes
+        self.layout = type(runner).__name__, memory.device.type
+        """With the runtime's options, this decides what a page's bytes mean."""
+        self.runner = runner
         self._slab_pages = max(_SLAB_BYTES // page_bytes, 1)
         self._memories = [memory]
         for first in range(0, host_page_count, self._slab_pages):
@@ -24,16 +29,31 @@ class HostTier:
             self._memories.append(torch.empty(shape, dtype=torch.uint8, pin_memory=memory.is_cuda))
 
     def forward(self, plan: StepPlan) -> None:
-        for source, destination in plan.page_moves:
-            self._page(destination).copy_(self._page(source), non_blocking=self._memories[0].is_cuda)
-        self._runner.forward(plan)
+        self.move(plan.page_moves)
+        self.runner.forward(plan)
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        return self._runner.answer(questions)
+        return self.runner.answer(questions)
 
     def close(self) -> None:
         self._memories.clear()
-        self._runner.close()
+        self.runner.close()
+
+    def move(self, moves: Sequence[tuple[int, int]]) -> None:
+        for source, destination in moves:
+            self._page(destination).copy_(self._page(source), non_blocking=self._memories[0].is_cuda)
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """Between steps."""
+        contents = np.empty((len(pages), self.page_bytes), np.uint8)
+        for page, content in zip(pages, contents, strict=True):
+            torch.from_numpy(content).copy_(self._page(page))
+        return contents
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        """Between steps. Each row is copied first, since torch takes no read-only memory."""
+        for page, content in zip(pages, contents, strict=True):
+            self._page(page).copy_(torch.from_numpy(content.copy()))
 
     def _page(self, number: int) -> Tensor:
         if number < self.page_count:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
 from forkwright.protocol.errors import Error
@@ -44,9 +44,11 @@ class Engine:
     def __init__(self, runner: Runner, step_tokens: int, host_page_count: int = 0) -> None:
         self.speculate: Callable[[Collection[Job]], None] = lambda jobs: None
         """May give the jobs' sequences drafts, before each step."""
+        self.prefetch: Callable[[Sequence], Awaitable[None]] | None = None
+        """May put a sequence's prefix in the cache, before it joins the queue."""
         self.scheduler = Scheduler(RadixCache(runner.page_count, host_page_count), step_tokens)
         self.steps = 0
-        self._runner = runner
+        self.runner = runner
         self._page_copies = 0
         self._jobs: dict[Sequence, tuple[Job, asyncio.Future[None]]] = {}
         self._news = asyncio.Event()
@@ -54,6 +56,8 @@ class Engine:
     async def complete(self, *jobs: Job) -> None:
         """Run jobs to their ends. Their pages stay parked until the caller releases their sequences."""
         try:
+            if self.prefetch and jobs and not jobs[0].finished:
+                await self.prefetch(jobs[0].sequence)
             await asyncio.gather(*[self._submit(job) for job in jobs if not job.finished])
         except BaseException:
             for job in jobs:
@@ -144,10 +148,10 @@ class Engine:
                 plan.logit_rows.append(first_row + position - chunk.start)
             first_row += len(chunk.tokens)
         plan.page_moves = self.scheduler.cache.take_moves()
-        self._runner.forward(plan)
+        self.runner.forward(plan)
         questions = [self._question(sequence, position) for sequence, position in wanted]
         answers: dict[Sequence, dict[int, Answer]] = {sequence: {} for sequence in batch.chunks}
-        for (sequence, position), answer in zip(wanted, self._runner.answer(questions), strict=True):
+        for (sequence, position), answer in zip(wanted, self.runner.answer(questions), strict=True):
             answers[sequence][position] = answer
         return answers
 

@@ -75,7 +75,7 @@ class Scheduler:
     def _continue_running(self, batch: Batch) -> None:
         """Pages go to the oldest first and are taken from the youngest, so the oldest always advances."""
         for sequence, share in self._shares().items():
-            while sequence.table and not self._make_room(sequence.table, sequence.computed + share):
+            while sequence.table and not self.make_room(sequence.table, sequence.computed + share):
                 self._preempt(self.running[-1])
             if sequence.table:
                 self._extend(batch, sequence, sequence.tokens[sequence.computed : sequence.computed + share])
@@ -98,7 +98,7 @@ class Scheduler:
             if match.length < sequence.wanted_from and slot in under_way:
                 continue  # Another sequence is computing what this one needs next; it will be cached.
             table = self.cache.acquire(sequence.namespace, match)
-            if not self._make_room(table, len(sequence.tokens)):
+            if not self.make_room(table, len(sequence.tokens)):
                 self.cache.release(table)
                 return
             self._start(sequence, table)
@@ -132,7 +132,7 @@ class Scheduler:
         chunk.pages = sequence.table.pages
         batch.budget -= len(tokens)
 
-    def _make_room(self, table: PageTable, length: int) -> bool:
+    def make_room(self, table: PageTable, length: int) -> bool:
         """Whether the table can grow to `length`, after taking pages from parked sequences if need be."""
         while self.cache.pages_needed(table, length) > self.cache.pages_available:
             if not self._idle:

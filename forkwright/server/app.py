@@ -22,7 +22,7 @@ from forkwright.server.wire import error_response
 
 def create_app(service: Service) -> Starlette:
     admission = Admission(service.limits.max_queue)
-    metrics = Metrics(service.backend)
+    metrics = Metrics(service.backend, service.collectors)
     observers: list[Observer] = [metrics]
     if service.otlp_endpoint:
         from forkwright.server.tracing import Tracing  # It needs the telemetry extra.

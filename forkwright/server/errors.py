@@ -18,6 +18,7 @@ _STATUSES: tuple[tuple[type[BaseException], int, str | None], ...] = (
     (errors.ConstraintError, 422, "constraint_not_met"),
     (errors.OverloadError, 429, "queue_full"),
     (errors.CancelledError, 503, "unavailable"),
+    (errors.UnreachableError, 503, "unavailable"),
     (errors.DeadlineError, 504, "deadline_exceeded"),
     (errors.EngineError, 500, None),
     (errors.ModelError, 500, None),

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import Error
 from forkwright.protocol.operations import SessionOptions
 from forkwright.server.admission import Admission
@@ -16,19 +17,22 @@ from forkwright.server.wire import json_response
 class Health:
     def __init__(self, service: Service, admission: Admission) -> None:
         self.route = Route("/health", self._answer)
-        self._backend = service.backend
-        self._stall_seconds = service.limits.stall_seconds
+        self._pulse = Pulse(service.backend, service.limits.stall_seconds)
         self._admission = admission
+
+    async def _answer(self, request: Request) -> Response:
+        status = "draining" if self._admission.is_draining else self._pulse.status()
+        return json_response({"status": status}, 200 if status == "ok" else 503)
+
+
+class Pulse:
+    def __init__(self, backend: Backend, stall_seconds: float) -> None:
+        self._backend = backend
+        self._stall_seconds = stall_seconds
         self._busy_at_step: int | None = None
         self._since = 0.0
 
-    async def _answer(self, request: Request) -> Response:
-        status = self._status()
-        return json_response({"status": status}, 200 if status == "ok" else 503)
-
-    def _status(self) -> str:
-        if self._admission.is_draining:
-            return "draining"
+    def status(self) -> str:
         try:
             self._backend.open(SessionOptions(), lambda event: None).close()
         except Error:

@@ -1,7 +1,7 @@
 """Prometheus metrics: the engine's own counts, and what the taps overhear."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from prometheus_client import (
@@ -34,10 +34,11 @@ _TOKENS = {
 
 
 class Metrics:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, collectors: Sequence[Collector]) -> None:
         self.route = Route("/metrics", self._answer)
         self._registry = CollectorRegistry()
-        self._registry.register(_EngineCollector(backend))
+        for collector in (_EngineCollector(backend), *collectors):
+            self._registry.register(collector)
         ProcessCollector(registry=self._registry)
         self.tokens = {name: self._counter(name, text) for name, text in _TOKENS.items()}
         self.calls = self._counter("calls", "Model calls, by how they ended.", "outcome")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from forkwright.protocol.backend import Backend
 
 if TYPE_CHECKING:
+    from prometheus_client.registry import Collector
     from starlette.requests import Request
 
     from forkwright.grammar.vocabulary import Vocabulary
@@ -36,10 +37,14 @@ class Service:
     model: str
     vocabulary: "Vocabulary"
     max_context: int
+    adapters: Sequence[str] = ()
+    """Clients of the OpenAI routes name one as they do the model."""
     limits: Limits = Limits()
     programs: Mapping[str, "Interface[Any]"] = field(default_factory=dict)
     api_key: str | None = None
     otlp_endpoint: str | None = None
+    collectors: Sequence["Collector"] = ()
+    """Of metrics that only this kind of back end has."""
     created: int = field(default_factory=lambda: int(time.time()))
 
     @cached_property

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from forkwright.cli.options import with_runtime_flags
+from forkwright.cli.replicas import RayAddress, Replicas, fleet_of
 from forkwright.protocol.errors import InputError
 
 Model = Annotated[str | None, Option(help="A hub name or a folder.")]
@@ -32,6 +33,8 @@ def run(
     args: Annotated[str, Option(help="Arguments as a JSON object, the same for every row.")] = "{}",
     url: Url = None,
     api_key: ApiKey = None,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     concurrency: Concurrency = 64,
@@ -47,7 +50,7 @@ def run(
     from forkwright.cli.batch.launch import Files, Launch
 
     settings = {"seed": seed, "temperature": temperature, "max_tokens": max_tokens, "timeout": timeout}
-    launch = Launch(model, url, api_key, runtime, settings, trace)
+    launch = Launch(model, url, api_key, runtime, settings, trace, fleet_of(runtime, replicas, ray_address))
     if (source is None) != (output is None):
         raise InputError("--input and --output go together")
     if source is None or output is None:
@@ -68,6 +71,8 @@ def extract(
     instruction: Annotated[str, Option(help="What to tell the model.")] = "Extract the facts from the text.",
     url: Url = None,
     api_key: ApiKey = None,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
     encoding: Encoding = None,
     overwrite: Overwrite = False,
     concurrency: Concurrency = 64,
@@ -83,5 +88,5 @@ def extract(
     from forkwright.cli.batch.launch import Files, Launch
 
     settings = {"seed": seed, "temperature": temperature, "max_tokens": max_tokens, "timeout": timeout}
-    launch = Launch(model, url, api_key, runtime, settings, trace)
+    launch = Launch(model, url, api_key, runtime, settings, trace, fleet_of(runtime, replicas, ray_address))
     launch.extract(schema, instruction, field, Files(source, output, encoding, overwrite), concurrency)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
@@ -25,6 +25,9 @@ from forkwright.programs.loading import load_program
 from forkwright.programs.settings import Settings
 from forkwright.protocol.errors import InputError
 
+if TYPE_CHECKING:
+    from forkwright.server.replicas.fleet import Fleet
+
 
 class Files(NamedTuple):
     source: Path
@@ -41,10 +44,13 @@ class Launch:
     runtime: dict[str, Any]
     settings: dict[str, Any]
     trace: Path | None
+    fleet: "Fleet | None"
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.url is None):
             raise InputError("Give either --model, as in HuggingFaceTB/SmolLM2-360M-Instruct, or --url")
+        if self.url and self.fleet:
+            raise InputError("--replicas goes with --model: a server at --url has its own")
         if self.trace and not self.trace.parent.is_dir():
             raise InputError(f"Cannot write {self.trace}: there is no such folder")
         Settings.of(self.settings)
@@ -91,15 +97,16 @@ class Launch:
         )
 
     def _open(self, check: Callable[[Client], None] = lambda client: None) -> Client:
-        client = (
-            fw.Runtime(self.model, **self.runtime)
-            if self.model
-            else fw.connect(str(self.url), api_key=self.api_key)
-        )
+        client = self._client()
         with ExitStack() as on_failure:
             check(on_failure.enter_context(client))
             on_failure.pop_all()
         return client
+
+    def _client(self) -> Client:
+        if self.model is None:
+            return fw.connect(str(self.url), api_key=self.api_key)
+        return Client(self.fleet.start(self.model)) if self.fleet else fw.Runtime(self.model, **self.runtime)
 
 
 def _arguments(text: str) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Choose a back end, load a checkpoint into it, and size its KV pool."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
-from safetensors import safe_open
 
 from forkwright.kernels.cpu import host
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
@@ -89,15 +88,22 @@ def default_step_tokens(device: str | None, kernels: str | None) -> int:
     return _GPU_STEP_TOKENS if back_end == "triton" else RunnerOptions.step_tokens
 
 
-def load_runner(checkpoint: Checkpoint, options: RunnerOptions, part: Part | None = None) -> Runner:
+def load_runner(
+    checkpoint: Checkpoint,
+    options: RunnerOptions,
+    part: Part | None = None,
+    adapt: Callable[[Decoder[Any, Any, Any]], None] = lambda decoder: None,
+) -> Runner:
+    """`adapt` gets the decoder before the pool takes the memory that is left."""
     device = choose_device(options.device, options.kernels)
     try:
-        with _one_torch_thread(), read_weights(checkpoint.weight_files()) as weights:
+        with _one_torch_thread(), read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
             # Collectives inside a captured graph are untried.
             kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not part)
             decoder = (
                 part.decoder(weights, kernels) if part else Decoder(checkpoint.architecture, weights, kernels)
             )
+        adapt(decoder)
         host_tokens = options.host_cache_tokens or 0
         host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
         pages = _page_count(kernels, device, options.kv_cache_tokens)
@@ -169,10 +175,7 @@ def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     """Float16 overflows on models trained in bfloat16, and bfloat16 would round a float16 checkpoint."""
     if device.type == "cpu":
         return torch.float32
-    with safe_open(checkpoint.weight_files()[0], framework="pt") as file:
-        names = file.keys()
-        is_float16 = any(file.get_slice(name).get_dtype() == "F16" for name in names)
-    return torch.float16 if is_float16 else torch.bfloat16
+    return torch.float16 if checkpoint.is_float16() else torch.bfloat16
 
 
 def _free_memory(device: torch.device) -> int:

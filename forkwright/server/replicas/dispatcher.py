@@ -1,0 +1,161 @@
+"""Places each session on one replica, where all of its branches then stay. It lives on one event loop."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from forkwright.protocol import leases
+from forkwright.protocol.backend import Listener
+from forkwright.protocol.errors import Error, Failure, InputError, UnreachableError
+from forkwright.protocol.events import Ended, Event, Started, Usage
+from forkwright.protocol.operations import Edit, Operation, Request, SessionOptions
+from forkwright.server.replicas.link import Link
+from forkwright.server.replicas.messages import Peers, Remote
+from forkwright.server.replicas.routing import Router, trail_of_edits
+from forkwright.server.taps import ModelCall
+
+NONE_UP = "No replica is up just now: try again shortly"
+_MOST_PLACEMENTS = 2
+"""If a session is what kills its replica, it must not go on to kill them all."""
+
+
+@dataclass(eq=False)
+class Session:
+    number: int
+    options: SessionOptions
+    listener: Listener
+    link: Link | None = None
+    placements: int = 0
+    script: list[leases.Command] | None = field(default_factory=list)
+    """Every command so far, for as long as nothing has been answered, so that it could start again."""
+    prompt: list[Edit] | None = field(default_factory=list)
+    """The edits before the first model call, until that is made."""
+    trail: list[int] = field(default_factory=list)
+    started: set[int] = field(default_factory=set)
+    is_closed: bool = False
+    failure: Failure | None = None
+
+
+class Dispatcher:
+    def __init__(self, decoders: Sequence[Remote], prefillers: Sequence[Remote], router: Router) -> None:
+        self.links = [Link(number, remote, self) for number, remote in enumerate([*decoders, *prefillers])]
+        self.decoders, self._prefillers = self.links[: len(decoders)], self.links[len(decoders) :]
+        self.placed = dict.fromkeys(range(len(decoders)), 0)
+        """How many sessions have called the model on each replica."""
+        self._router = router
+        self._sessions: dict[int, Session] = {}
+        self._loads = Counter[int]()
+
+    def begin(self, session: Session) -> None:
+        self._sessions[session.number] = session
+        self._command(session, leases.Open, session.options)
+
+    def perform(self, session: Session, operation: Operation) -> None:
+        """A session is placed at its first request, when the start of its prompt is known."""
+        if session.is_closed or not self._command(session, leases.Send, operation):
+            return
+        if session.prompt is None:
+            return
+        if isinstance(operation, Edit):
+            session.prompt.append(operation)
+        elif isinstance(operation, ModelCall) or (isinstance(operation, Request) and not session.link):
+            session.trail = trail_of_edits(session.options, session.prompt)
+            session.prompt = None if isinstance(operation, ModelCall) else session.prompt
+            if session.link:
+                self._record(session, session.link)
+            else:
+                self._place(session)
+
+    def close(self, session: Session, error: Error | None = None) -> None:
+        if session.is_closed:
+            return
+        session.is_closed, session.failure = True, error and Failure.of(error)
+        if session.link:
+            session.link.send(leases.End(session.number))
+        else:
+            self._end(session, Ended(Usage()))
+
+    def end_all(self, error: Error) -> None:
+        for session in list(self._sessions.values()):
+            self._end(session, Ended(Usage(), None if session.is_closed else Failure.of(error)))
+
+    def peers(self) -> Peers:
+        up = (link for link in self._prefillers if link.is_up)
+        return {link.number: (link.greeting.lease, link.greeting.cache_pages) for link in up}
+
+    def joined(self, link: Link) -> None:
+        if link in self.decoders:
+            self._router.join(link.number, link.greeting.cache_pages)
+        else:
+            self._tell_of_peers()
+
+    def heard(self, number: int, event: Event) -> None:
+        if not (session := self._sessions.get(number)):
+            return
+        if isinstance(event, Ended):
+            self._end(session, event)
+        elif not isinstance(event, Started):
+            session.script = None
+            session.listener(event)
+        elif session.script is None:
+            session.listener(event)
+        elif event.id not in session.started:
+            session.started.add(event.id)
+            session.listener(event)
+
+    def lost(self, link: Link) -> None:
+        if link in self._prefillers:
+            self._tell_of_peers()
+        failure = Failure.of(UnreachableError("The replica that ran this request was lost: try it again"))
+        for session in [session for session in self._sessions.values() if session.link is link]:
+            if session.script and session.placements < _MOST_PLACEMENTS and not session.is_closed:
+                self._leave(session)
+                self._place(session)
+            else:
+                self._end(session, Ended(Usage(), None if session.is_closed else failure))
+
+    def _command(self, session: Session, kind: type[leases.Open | leases.Send], content: object) -> bool:
+        try:
+            command = kind(session.number, msgspec.Raw(msgspec.json.encode(content, enc_hook=str.__str__)))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            self.close(session, InputError(f"Cannot send {type(content).__name__} to a replica: {error}"))
+            return False
+        if session.script is not None:
+            session.script.append(command)
+        if session.link:
+            session.link.send(command)
+        return True
+
+    def _place(self, session: Session) -> None:
+        loads = {link.number: self._loads[link.number] for link in self.decoders if link.is_up}
+        if not loads:
+            self.close(session, UnreachableError(NONE_UP))
+            return
+        link = session.link = self.links[self._router.choose(session.trail, loads)]
+        session.placements += 1
+        self._loads[link.number] += 1
+        self._record(session, link)
+        link.send(*session.script or ())
+
+    def _record(self, session: Session, link: Link) -> None:
+        """A session that has only asked for its text or its tokens has put nothing in the cache."""
+        if session.prompt is None:
+            self._router.record(link.number, session.trail)
+            self.placed[link.number] += 1
+
+    def _leave(self, session: Session) -> None:
+        if session.link:
+            self._loads[session.link.number] -= 1
+            session.link = None
+
+    def _end(self, session: Session, ended: Ended) -> None:
+        session.is_closed = True
+        self._leave(session)
+        del self._sessions[session.number]
+        session.listener(Ended(ended.usage, session.failure or ended.failure))
+
+    def _tell_of_peers(self) -> None:
+        for link in self.decoders:
+            link.send()
