@@ -65,8 +65,7 @@ def ask(s: fw.State, question: str, tools: list[fw.Tool]) -> str:
     return s["answer"]
 
 
-if __name__ == "__main__":
-    model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
     with tempfile.TemporaryDirectory() as folder, fw.Runtime(model) as runtime:
         tools = open_shop(folder)
         for question in ["How much does the blender cost?", "What is the status of order 103?"]:
@@ -76,3 +75,7 @@ if __name__ == "__main__":
                 for call in step.calls:
                     print(f"  {call.name}({call.arguments}) -> {call.error or call.result}")
             print(f"  {result.value}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
