@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.projection import Projection
 from forkwright.kernels.reference import ReferenceKernels
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.protocol.step import Runner
@@ -77,6 +78,10 @@ class RandomWeights(Weights):
         noise = self._setup.random(*shape, seed=zlib.crc32(name.encode()))
         self.streamed_bytes += 0 if "embed_tokens" in name else noise.nbytes
         return noise.mul_(0.1).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
+
+    def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
+        weight = self.take(f"{name}.weight", outputs, inputs)
+        return Projection(weight, self.take(f"{name}.bias", outputs) if bias else None)
 
 
 @contextmanager

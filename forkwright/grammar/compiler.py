@@ -16,7 +16,8 @@ from forkwright.grammar.patterns import literal, respell
 from forkwright.grammar.reader import Reader, TextReader
 from forkwright.grammar.schema.plan import plans, schema_text
 from forkwright.grammar.vocabulary import Vocabulary
-from forkwright.protocol.errors import ConstraintError, GrammarError, InputError, ModelError
+from forkwright.hub.tokenizer import load_tokenizer
+from forkwright.protocol.errors import ConstraintError, GrammarError, InputError
 from forkwright.protocol.tools import ToolSpec
 
 MAX_BYTES = 1_000_000
@@ -48,15 +49,9 @@ class Compiler:
 
     @classmethod
     def for_model(cls, name: str, engine: str = "auto") -> Self:
-        """A compiler for the tokenizer of a model on the hub or in a folder."""
-        from transformers import AutoTokenizer  # It takes seconds to import.
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot load the tokenizer of {name!r}: {error}") from error
-        end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        return cls(Vocabulary(tokenizer, len(tokenizer), end_tokens), engine)
+        """A compiler for the tokenizer of a model on the hub, in a folder or in a GGUF file."""
+        tokenizer, config = load_tokenizer(str(name))
+        return cls(Vocabulary(tokenizer, len(tokenizer), config["eos_token_id"]), engine)
 
     def json_schema(self, schema: dict[str, Any] | bool) -> Grammar:
         """JSON that meets a schema of drafts 4 to 2020-12."""

@@ -1,15 +1,18 @@
-"""A model's files, in a folder or on the hub."""
+"""A model that has been found and understood, before its weights are read."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-
+from forkwright.hub.files import find_file, is_gguf, read_object
+from forkwright.hub.gguf import gguf_files, read_header
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
+from forkwright.runtime.models.quantized.gguf_config import read_config
+from forkwright.runtime.models.quantized.gguf_tensors import Gguf
+from forkwright.runtime.models.quantized.schemes import read_scheme
+from forkwright.runtime.models.weights import Index, has_float16, index_safetensors
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -17,24 +20,37 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model that can be run. Its weights are not fetched until `weight_files` is called."""
+    """A model that can be run. Only a GGUF file's weights are fetched before `weight_files` is called."""
 
     name: str
     architecture: Architecture
+    index: Index = index_safetensors
 
     @classmethod
     def open(cls, model: str | Path) -> "Checkpoint":
         name = str(Path(model).expanduser()) if str(model).startswith("~") else str(model)
+        if is_gguf(name):
+            return cls._open_gguf(name)
         if isinstance(model, Path) and not Path(name).is_dir():
             raise ModelError(f"Cannot find the model {name!r}: there is no such folder")
-        config = _find(name, "config.json")
+        config = find_file(name, "config.json")
         if config is None:
-            raise ModelError(f"Cannot find the model {name!r}: it has no config.json, or is out of reach")
-        fields = _read_object(config)
-        try:
-            return cls(name, read_architecture(fields))
-        except ModelError as error:
-            raise ModelError(f"Cannot run the model {name!r}: {error}") from error.__cause__
+            raise ModelError(
+                f"Cannot find the model {name!r}: it has no config.json, or is out of reach. "
+                f"A GGUF model is named by its file, as in '{name}/model.gguf'"
+            )
+        fields = read_object(config)
+        quantization = fields.pop("quantization_config", None)
+        with _naming(name):
+            index = read_scheme(quantization).index if quantization else index_safetensors
+            return cls(name, read_architecture(fields), index)
+
+    @classmethod
+    def _open_gguf(cls, name: str) -> "Checkpoint":
+        header = read_header(gguf_files(name))
+        with _naming(name):
+            architecture = read_architecture(read_config(header))
+        return cls(name, architecture, Gguf(architecture).index)
 
     @property
     def vocabulary_size(self) -> int:
@@ -45,45 +61,33 @@ class Checkpoint:
     def max_context(self) -> int:
         return self.architecture.max_context
 
+    def is_float16(self) -> bool:
+        """GGUF's F16 says nothing of how the model was trained."""
+        return not is_gguf(self.name) and has_float16(self.weight_files())
+
     def weight_files(self) -> list[Path]:
-        if whole := _find(self.name, _WEIGHTS):
+        if is_gguf(self.name):
+            return gguf_files(self.name)
+        if whole := find_file(self.name, _WEIGHTS):
             return [whole]
-        index = _find(self.name, _SHARD_INDEX)
+        index = find_file(self.name, _SHARD_INDEX)
         if index is None:
             raise ModelError(f"The model {self.name!r} has no {_WEIGHTS}; only safetensors weights are read")
-        shards = _read_object(index).get("weight_map")
+        shards = read_object(index).get("weight_map")
         if not isinstance(shards, dict):
             raise ModelError(f"{index} has no weight_map")
         return [self._shard(file) for file in sorted(set(map(str, shards.values())))]
 
     def _shard(self, file: str) -> Path:
-        path = _find(self.name, file) if Path(file).name == file else None
+        path = find_file(self.name, file) if Path(file).name == file else None
         if path is None:
             raise ModelError(f"The model {self.name!r} has no file {file!r}, which its index names")
         return path
 
 
-def _find(model: str, file: str) -> Path | None:
-    """One of the model's files, downloaded if need be, or None if it has no such file."""
-    if model and Path(model).is_dir():
-        path = Path(model, file)
-        return path if path.is_file() else None
+@contextmanager
+def _naming(model: str) -> Iterator[None]:
     try:
-        return Path(hf_hub_download(model, file))
-    except EntryNotFoundError:
-        return None
-    except HFValidationError:
-        raise ModelError(f"Cannot find the model {model!r}: it is neither a folder nor a hub name") from None
-    except OSError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"Cannot get the model {model!r} from a folder or from the hub: {reason}") from error
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read {path}: {error}") from error
-    if not isinstance(value, dict):
-        raise ModelError(f"Cannot read {path}: it is not a JSON object")
-    return value
+        yield
+    except ModelError as error:
+        raise ModelError(f"Cannot run the model {model!r}: {error}") from error.__cause__

@@ -158,7 +158,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
         shape = (self._architecture.vocabulary_size, self._architecture.hidden_size)
-        return self._kernels.vocabulary_matrix(weights.take(f"{name}.weight", *shape))
+        return self._kernels.vocabulary_matrix(weights.projection(name, *shape, bias=False).weight)
 
 
 def _side_by_side(updates: Mapping[str, Update], parts: Modules) -> Update:

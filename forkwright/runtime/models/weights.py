@@ -1,9 +1,12 @@
-"""Tensors by name, from safetensors files."""
+"""Tensors by name, each read when it is needed, so that a checkpoint is never resident as a whole."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import Weight, dense
 from forkwright.protocol.errors import ModelError
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -19,41 +23,38 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DERIVED = "rotary_emb.inv_freq"
 
 
-class Weights:
-    """Each tensor has a mapping of its own, which ends with it, so a file is never resident as a whole."""
+class Stored(NamedTuple):
+    read: Callable[[], Weight]
+    size: int
+    """In the file."""
 
-    def __init__(self, files: Sequence[Path], progress: "tqdm[Any]") -> None:
-        self._unread: dict[str, Path] = {}
-        for path in files:
-            with _open(path) as file:
-                names = file.keys()
-            self._unread |= {name: path for name in names if not name.endswith(_DERIVED)}
+
+Index = Callable[[Sequence[Path]], dict[str, Stored]]
+"""Finds the tensors in files of some format, and names them as a plain checkpoint would."""
+
+
+class Weights:
+    def __init__(self, stored: Mapping[str, Stored], progress: "tqdm[Any]") -> None:
+        self._unread = dict(stored)
         self._progress = progress
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._unread:
-            raise ModelError(f"The checkpoint has no tensor {name!r}")
-        with _open(self._unread.pop(name)) as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ModelError(
-                f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config implies {shape}"
-            )
-        if tensor.dtype not in _DTYPES:
-            raise ModelError(f"Tensor {name!r} is {tensor.dtype}, which is not supported")
-        self._progress.update(tensor.nbytes)
-        return tensor
+        return dense(self._take(name, shape))
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        weight = self.take(f"{name}.weight", outputs, inputs)
-        return Projection(weight, self.take(f"{name}.bias", outputs) if bias else None)
+        """Quantized weights stay so."""
+        weight, bias_name = self._take(f"{name}.weight", (outputs, inputs)), f"{name}.bias"
+        # AutoGPTQ gave every layer a bias, of zeros if it had none.
+        if not bias and bias_name in self and not dense(self._unread[bias_name].read()).any():
+            del self._unread[bias_name]
+        return Projection(weight, self.take(bias_name, outputs) if bias else None)
 
     def skip(self, prefix: str) -> None:
-        """Leave the tensors whose names start so to another process."""
-        self._unread = {name: path for name, path in self._unread.items() if not name.startswith(prefix)}
+        """Leave out the tensors whose names start so."""
+        self._unread = {name: stored for name, stored in self._unread.items() if not name.startswith(prefix)}
 
     def check_all_taken(self) -> None:
         """A tensor that the decoder has no use for means that it would compute some other model."""
@@ -62,17 +63,65 @@ class Weights:
                 f"The checkpoint has tensors that its config does not: {sorted(self._unread)[:3]}"
             )
 
+    def _take(self, name: str, shape: tuple[int, ...]) -> Weight:
+        if name not in self._unread:
+            raise ModelError(f"The checkpoint has no tensor {name!r}")
+        stored = self._unread.pop(name)
+        weight = stored.read()
+        if weight.shape != shape:
+            raise ModelError(
+                f"Tensor {name!r} has shape {tuple(weight.shape)}, but the config implies {shape}"
+            )
+        if isinstance(weight, Tensor):
+            if weight.dtype not in _DTYPES:
+                raise ModelError(f"Tensor {name!r} is {weight.dtype}, which is not supported")
+        elif not all(part is None or part.isfinite().all() for part in (weight.scales, weight.offsets)):
+            raise ModelError(f"Tensor {name!r} is damaged: some of its scales are not finite")
+        self._progress.update(stored.size)
+        return weight
+
+
+def index_safetensors(files: Sequence[Path]) -> dict[str, Stored]:
+    stored = {}
+    for path in files:
+        with _open(path) as file:
+            names = file.keys()
+            for name in names:
+                if not name.endswith(_DERIVED):
+                    stored[name] = Stored(partial(_read, path, name), _size(file.get_slice(name)))
+    return stored
+
+
+def has_float16(files: Sequence[Path]) -> bool:
+    with _open(files[0]) as file:
+        names = file.keys()
+        return any(file.get_slice(name).get_dtype() == "F16" for name in names)
+
 
 @contextmanager
-def read_weights(files: Sequence[Path]) -> Iterator[Weights]:
+def read_weights(files: Sequence[Path], index: Index = index_safetensors) -> Iterator[Weights]:
     """Shows progress on a terminal, and checks at the end that every tensor was used."""
-    size = sum(path.stat().st_size for path in files)
+    stored = index(files)
+    size = sum(tensor.size for tensor in stored.values())
     with tqdm(
         desc="Loading weights", total=size, unit="B", unit_scale=True, leave=False, disable=None
     ) as bar:
-        weights = Weights(files, bar)
+        weights = Weights(stored, bar)
         yield weights
     weights.check_all_taken()
+
+
+def _size(tensor: Any) -> int:
+    """A type's name has its width in bits, as in BF16 and F8_E4M3."""
+    bits = re.search(r"\d+", tensor.get_dtype())
+    return prod(tensor.get_shape()) * (int(bits[0]) if bits else 8) // 8
+
+
+def _read(path: Path, name: str) -> Tensor:
+    """Each tensor has a mapping of its own, which ends with it."""
+    with _open(path) as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
 
 
 def _open(path: Path) -> Any:

@@ -13,7 +13,7 @@ from forkwright.runtime.parallel.layout import Share
 
 _LAYER = re.compile(r"(?<=\.layers\.)\d+")
 _DIVIDED = re.compile(r"\.(?:self_attn|mlp)\.(\w+)_proj$")
-_TABLES = ("embed_tokens.weight", "lm_head.weight")
+_TABLES = ("embed_tokens", "lm_head")
 
 
 class Summand(Projection):
@@ -52,11 +52,13 @@ class ShardedWeights:
         self._weights.skip(self._stored(prefix))
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name.endswith(_TABLES):
-            return self._weights.take(name, self._vocabulary_size, *shape[1:])[: shape[0]]
         return self._weights.take(self._stored(name), *shape)
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
+        if name.endswith(_TABLES):
+            return self._weights.projection(name, self._vocabulary_size, inputs, bias).take_outputs(
+                slice(outputs)
+            )
         stored, role = self._stored(name), (found := _DIVIDED.search(name)) and found[1]
         if role in self._own_outputs:
             own = self._own_outputs[role]

@@ -1,0 +1,37 @@
+"""A model's tokenizer, with what it says of ending and sampling."""
+
+from typing import TYPE_CHECKING, Any
+
+from forkwright.hub.files import is_gguf
+from forkwright.protocol.errors import ModelError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_tokenizer(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
+    """With the fields of its generation config, in which `eos_token_id` lists every end token."""
+    try:
+        tokenizer, config = _from_gguf(model) if is_gguf(model) else _from_folder(model)
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
+    named = config.get("eos_token_id")
+    ends = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+    return tokenizer, config | {"eos_token_id": [token for token in ends if token is not None]}
+
+
+def _from_folder(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
+    from transformers import AutoTokenizer, GenerationConfig  # It takes seconds to import.
+
+    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    try:
+        return tokenizer, GenerationConfig.from_pretrained(model).to_diff_dict()
+    except OSError:
+        return tokenizer, {}
+
+
+def _from_gguf(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
+    from forkwright.hub import gguf, gguf_tokenizer
+
+    metadata = gguf.read_header(gguf.gguf_files(model)[:1]).metadata
+    return gguf_tokenizer.build_tokenizer(metadata), gguf_tokenizer.generation_config(metadata)

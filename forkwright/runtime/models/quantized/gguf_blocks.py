@@ -1,0 +1,100 @@
+"""GGUF's tensors as weights. Types that have a scale for each 32 inputs keep their integers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Kind
+from numpy.typing import NDArray
+
+from forkwright.hub.gguf import TensorEntry
+from forkwright.kernels.quantization import Groups, Weight, join_groups, quantize
+
+Array = NDArray[Any]
+Parts = tuple[Array, Array, Array | None]
+"""Integers, scales and offsets, for each block."""
+
+_FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
+
+_WEIGHTS_AT_ONCE = 2**19
+"""Converting goes a slice at a time, so that its temporaries stay in the cache."""
+
+
+def _half(blocks: Array, start: int) -> Array:
+    return blocks[:, start : start + 2].view(np.float16).astype(np.float32)
+
+
+def _nibbles(octets: Array, run: int) -> Array:
+    """Each run of bytes has the earlier weights in its low halves, and the later in its high."""
+    runs = octets.reshape(len(octets), -1, run)
+    return np.concatenate([runs & 15, runs >> 4], axis=2).reshape(len(octets), -1)
+
+
+def _five_bits(octets: Array) -> Array:
+    integers: Array = (
+        _nibbles(octets[:, 4:], 16) | np.unpackbits(octets[:, :4], axis=1, bitorder="little") << 4
+    )
+    return integers
+
+
+def _super_block(blocks: Array, integers: Array) -> Parts:
+    scales, minima = gguf.Q4_K.get_scale_min(blocks[:, 4:16])
+    return integers, _half(blocks, 0) * scales, -_half(blocks, 2) * minima
+
+
+def _q5_k(blocks: Array) -> Parts:
+    fifths = np.unpackbits(blocks[:, None, 16:48], axis=1, bitorder="little").reshape(len(blocks), -1)
+    return _super_block(blocks, _nibbles(blocks[:, 48:], 32) | fifths << 4)
+
+
+_READERS: dict[Kind, tuple[int, Callable[[Array], Parts]]] = {
+    Kind.Q4_0: (4, lambda blocks: (_nibbles(blocks[:, 2:], 16), _half(blocks, 0), -8 * _half(blocks, 0))),
+    Kind.Q4_1: (4, lambda blocks: (_nibbles(blocks[:, 4:], 16), _half(blocks, 0), _half(blocks, 2))),
+    Kind.Q4_K: (4, lambda blocks: _super_block(blocks, _nibbles(blocks[:, 16:], 32))),
+    Kind.Q5_0: (8, lambda blocks: (_five_bits(blocks[:, 2:]) - 16, _half(blocks, 0), None)),
+    Kind.Q5_1: (8, lambda blocks: (_five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2))),
+    Kind.Q5_K: (8, _q5_k),
+    Kind.Q8_0: (8, lambda blocks: (blocks[:, 2:], _half(blocks, 0), None)),
+}
+
+
+def is_readable(kind: Kind) -> bool:
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def read_tensor(entry: TensorEntry) -> Weight:
+    data = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
+    if entry.kind in _FLOATS:
+        return torch.from_numpy(data).view(_FLOATS[entry.kind]).view(entry.shape)
+    # A damaged scale is not a number, which is reported when the weights are taken.
+    with np.errstate(all="ignore"):
+        if len(entry.shape) != 2:
+            return torch.from_numpy(gguf.dequantize(data, entry.kind)).view(entry.shape)
+        lines, at_once = data.reshape(entry.shape[0], -1), max(1, _WEIGHTS_AT_ONCE // entry.shape[1])
+        parts = [
+            _groups(lines[first : first + at_once], entry.kind) for first in range(0, len(lines), at_once)
+        ]
+    return join_groups(lambda *tensors: torch.cat(tensors), *parts)
+
+
+def _groups(lines: Array, kind: Kind) -> Groups:
+    if kind not in _READERS:
+        return quantize(torch.from_numpy(gguf.dequantize(lines, kind)), "int8")
+    bits, read = _READERS[kind]
+    integers, scales, offsets = read(lines.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
+
+    def by_line(part: Array) -> torch.Tensor:
+        return torch.from_numpy(part.reshape(len(lines), -1))
+
+    return Groups(
+        by_line(integers.view(np.int8)),
+        by_line(scales).half(),
+        None if offsets is None else by_line(offsets).half(),
+        bits,
+    )
