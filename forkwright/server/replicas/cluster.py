@@ -83,7 +83,7 @@ def _start_private(folder: Path) -> None:
     It does not if its home folder describes the cluster, so it gets such a home. Workers get the real one.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    workers = {"env_vars": {"HOME": str(Path.home())}}
+    workers = {"env_vars": {"HOME": str(Path.home()), "PYTHONWARNINGS": "ignore::DeprecationWarning"}}
     with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
         _connect(
             "local",

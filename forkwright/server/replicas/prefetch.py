@@ -44,7 +44,7 @@ class Prefetcher:
         while self._peers:
             held = self._transfer.held(sequence.namespace, tokens)
             if len(tokens) - held < PAGE_TOKENS - 1:
-                return None
+                return
             # Forks arrive together, and wait for one of them to fetch what they share.
             key = sequence.namespace, held, hash(tuple(tokens[: held + PAGE_TOKENS]))
             if key in self._under_way:
@@ -55,9 +55,9 @@ class Prefetcher:
                 await self._fetch(sequence, tokens, held // PAGE_TOKENS)
             except Error as error:
                 logger.warning("A prompt is computed where it is decoded, since prefill failed: %s", error)
-                return None
             finally:
                 self._under_way.pop(key).set()
+            return
 
     async def _fetch(self, sequence: Sequence, tokens: list[int], first_page: int) -> None:
         order = Sequence(tokens, len(tokens) - 1, sequence.namespace, sequence.adapter, sequence.priority)
