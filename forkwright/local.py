@@ -1,6 +1,7 @@
 """`Runtime`: programs joined to an engine in the same process."""
 
 import atexit
+from collections.abc import Mapping
 from pathlib import Path
 
 from forkwright.programs.client import Client
@@ -13,6 +14,7 @@ class Runtime(Client):
     """Loads a model, from the hub or a folder, and runs programs on it.
 
     Args:
+        adapters: LoRA adapters, from their names to their folders or hub names, for `run(adapter=name)`.
         device: A torch device. By default, the best one present.
         kv_cache_tokens: The size of the KV pool. By default it follows from the memory available.
         kv_cache_dtype: "int8", or on a GPU "fp8", halves the pool's memory.
@@ -37,6 +39,7 @@ class Runtime(Client):
         self,
         model: str | Path,
         *,
+        adapters: Mapping[str, str | Path] | None = None,
         device: str | None = None,
         kv_cache_tokens: int | None = None,
         kv_cache_dtype: str | None = None,
@@ -55,6 +58,7 @@ class Runtime(Client):
         pipeline_parallel: int = 1,
     ) -> None:
         options = Options(
+            adapters=adapters or {},
             device=device,
             kv_cache_tokens=kv_cache_tokens,
             kv_cache_dtype=kv_cache_dtype,
@@ -74,6 +78,7 @@ class Runtime(Client):
         )
         options.divert_followers()
         backend = LocalBackend(Host(model, options))
+        backend.host.adapters.opens_folders = True
         super().__init__(backend)
         # The engine's thread must not be in the middle of a step when the interpreter goes.
         atexit.register(backend.close)

@@ -1,5 +1,6 @@
 """The keyword arguments that every way of running a program takes."""
 
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ class RunArguments(SamplingArguments, total=False):
     """Sampling arguments are defaults for each `gen` of the program."""
 
     timeout: float | None
-    adapter: str | None
+    adapter: str | os.PathLike[str] | None
     cache_salt: str | None
     priority: int
 
@@ -34,6 +35,8 @@ class Settings:
         timeout = sampling.pop("timeout", None)
         check_seconds("timeout", timeout)
         given = {name: sampling.pop(name) for name in _SESSION_ARGUMENTS if name in sampling}
+        if isinstance(given.get("adapter"), os.PathLike):
+            given["adapter"] = os.fspath(given["adapter"])
         try:
             session = msgspec.convert(given, SessionOptions)
         except msgspec.ValidationError as error:

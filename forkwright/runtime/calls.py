@@ -38,6 +38,7 @@ class Scope:
     host: Host
     options: SessionOptions
     namespace: Namespace
+    adapter: int
     seed: int
     listener: Listener
     usage: Usage = field(default_factory=Usage)
@@ -137,7 +138,8 @@ class Caller:
         self._held = [job.sequence for job in jobs]
 
     def _sequence(self, tokens: list[int], wanted_from: int) -> Sequence:
-        sequence = Sequence(tokens, wanted_from, self._scope.namespace, priority=self._scope.options.priority)
+        scope = self._scope
+        sequence = Sequence(tokens, wanted_from, scope.namespace, scope.adapter, scope.options.priority)
         self._tracer.watch(sequence)
         return sequence
 

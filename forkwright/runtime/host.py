@@ -9,6 +9,7 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ContextLengthError, Error, InputError
 from forkwright.protocol.step import Runner
 from forkwright.radix import pages_for
+from forkwright.runtime.adapters import Adapters
 from forkwright.runtime.engine import Engine
 from forkwright.runtime.models import Checkpoint, RunnerOptions, default_step_tokens, load_runner
 from forkwright.runtime.options import Options
@@ -34,6 +35,7 @@ class Host:
             )
         self.name = checkpoint.name
         self.options = options
+        self.adapters = Adapters(checkpoint, options.adapters)
         self.language = Language.load(checkpoint.name, checkpoint.vocabulary_size)
         self.compiler = Compiler(self.language.vocabulary, options.grammar_engine)
         self.planner = Planner(
@@ -68,16 +70,17 @@ class Host:
         self.workers.shutdown(cancel_futures=True)
         self.compiler.close()
         self._speculator.close()
+        self.adapters.close()
         self._runner.close()
 
     def _load(self, checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
         ranks = self.options.tensor_parallel, self.options.pipeline_parallel
         if ranks == (1, 1):
-            return load_runner(checkpoint, options)
+            return load_runner(checkpoint, options, adapt=self.adapters.attach)
         from forkwright.runtime.parallel.layout import Layout
         from forkwright.runtime.parallel.leader import Leader
 
-        leader = Leader(checkpoint, options, Layout(*ranks))
+        leader = Leader(checkpoint, options, Layout(*ranks), adapt=self.adapters.attach)
         self.breakdown = leader.ending
         return leader
 

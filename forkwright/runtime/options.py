@@ -1,6 +1,8 @@
 """How a runtime is set up."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from forkwright.protocol.errors import InputError
 
@@ -25,6 +27,7 @@ class Options:
     threads: int | None = None
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
+    adapters: Mapping[str, str | Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, least in (
@@ -39,6 +42,13 @@ class Options:
         for name in ("tensor_parallel", "pipeline_parallel"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if not isinstance(self.adapters, Mapping) or not all(
+            name and isinstance(name, str) and source and isinstance(source, str | Path)
+            for name, source in self.adapters.items()
+        ):
+            raise InputError(f"adapters must map names to folders or hub names, not {self.adapters!r:.200}")
+        if self.adapters and self.tensor_parallel * self.pipeline_parallel > 1:
+            raise InputError("adapters cannot be used with tensor_parallel or pipeline_parallel")
 
     def divert_followers(self) -> None:
         """Under torchrun, the ranks after the first start work here, and never return."""

@@ -17,12 +17,11 @@ _CLOSED = Fault(Failure.of(CancelledError("The branch was closed")), NO_REQUEST)
 
 class Session:
     def __init__(self, host: Host, options: ops.SessionOptions, listener: Listener) -> None:
-        if options.adapter is not None:
-            raise InputError(f"Unknown adapter {options.adapter!r}: this runtime has none")
+        adapter = host.adapters.find(options.adapter)
         private = None if host.options.prefix_cache else id(self)
-        namespace = Namespace(options.adapter, options.cache_salt, private)
+        namespace = Namespace(adapter.digest, options.cache_salt, private)
         seed = secrets.randbits(64) if options.defaults.seed is None else options.defaults.seed
-        self._scope = Scope(host, options, namespace, seed, listener)
+        self._scope = Scope(host, options, namespace, adapter.number, seed, listener)
         self._branches = {0: Branch(self._scope, ())}
         self._offers: dict[int, asyncio.Future[Snapshot]] = {}
         self._stopping: set[asyncio.Task[None]] = set()

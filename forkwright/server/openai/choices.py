@@ -66,8 +66,8 @@ def check_fan_out(service: Service, prompts: int, n: int) -> None:
 
 
 async def answer(service: Service, order: Order, form: Format) -> Response:
-    exchange = Exchange(service.backend, order.shared.session_options(), list(order.operations()))
-    choices = _Choices(service.model, order, form, exchange)
+    exchange = Exchange(service.backend, order.shared.session_options(service), list(order.operations()))
+    choices = _Choices(order.shared.model or service.model, order, form, exchange)
     with ExitStack() as stack:
         stack.enter_context(closing(exchange))
         if not order.shared.stream:

@@ -11,28 +11,32 @@ from forkwright.server.wire import json_response
 
 
 async def list_models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_card(service_of(request))]})
+    service = service_of(request)
+    cards = [_card(service, name) for name in (service.model, *service.adapters)]
+    return json_response({"object": "list", "data": cards})
 
 
 async def show_model(request: Request) -> Response:
     service = service_of(request)
     check_model(service, request.path_params["name"])
-    return json_response(_card(service))
+    return json_response(_card(service, request.path_params["name"] or service.model))
 
 
 def check_model(service: Service, name: object) -> None:
     """A request that names no model gets the one that is served."""
-    if name and name != service.model:
-        error = NotFoundError(f"The model {name!r:.100} does not exist: this server has {service.model!r}")
+    names = (service.model, *service.adapters)
+    if name and name not in names:
+        known = ", ".join(map(repr, names))
+        error = NotFoundError(f"The model {name!r:.100} does not exist: this server has {known}")
         vars(error).update(param="model", code="model_not_found")
         raise error
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.model,
+        "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "forkwright",
         "max_model_len": service.max_context,
-    }
+    } | ({"parent": service.model} if name in service.adapters else {})

@@ -12,7 +12,7 @@ from forkwright.protocol.operations import SessionOptions
 from forkwright.protocol.sampling import Sampling, SamplingArguments
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.models import check_model
-from forkwright.server.service import service_of
+from forkwright.server.service import Service, service_of
 from forkwright.server.wire import read
 
 T = TypeVar("T")
@@ -68,14 +68,18 @@ class StreamOptions(msgspec.Struct):
 
 
 class Shared(msgspec.Struct):
+    model: str = ""
     n: Annotated[int, Meta(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
 
-    def session_options(self) -> SessionOptions:
-        return SessionOptions(stream=self.stream, cache_salt=self.cache_salt, priority=self.priority)
+    def session_options(self, service: Service) -> SessionOptions:
+        adapter = self.model if self.model in service.adapters else None
+        return SessionOptions(
+            adapter=adapter, stream=self.stream, cache_salt=self.cache_salt, priority=self.priority
+        )
 
 
 async def read_body(request: Request, unsupported: Neutral) -> Body:

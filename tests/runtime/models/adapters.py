@@ -1,0 +1,53 @@
+"""Tiny adapters, made by PEFT."""
+
+import copy
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from forkwright.protocol.step import Chunk
+from forkwright.runtime.adapters import Adapters
+from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from tests.runtime.models.families import step
+
+EVERYTHING = {
+    "target_modules": "all-linear",
+    "r": 4,
+    "lora_alpha": 6,
+    "rank_pattern": {"down_proj": 35, "layers.1.self_attn.o_proj": 2},
+    "alpha_pattern": {"o_proj": 1.5},
+}
+SOME = {
+    "target_modules": ["v_proj", "up_proj", "o_proj"],
+    "layers_to_transform": [1],
+    "r": 3,
+    "use_rslora": True,
+}
+
+
+def save_adapter(base, folder, seed=1, **options):
+    """Returns the adapted model."""
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(**options))
+    torch.manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.normal_(0.0, 0.15)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model.eval()
+
+
+def load_adapted(folder, sources, **options):
+    checkpoint = Checkpoint.open(folder)
+    adapters = Adapters(checkpoint, {str(source): source for source in sources})
+    return load_runner(checkpoint, RunnerOptions(kv_cache_tokens=512, **options), adapt=adapters.attach)
+
+
+def one_batch(runner, tokens, adapters):
+    """Pages run against the order of the chunks, since a back end may sort by them."""
+    chunks = [Chunk(tokens, 0, [20 - 2 * index, 21 - 2 * index], own) for index, own in enumerate(adapters)]
+    return step(runner, *chunks).view(len(adapters), len(tokens), -1)
+
+
+def expected_batch(models, tokens):
+    with torch.inference_mode():
+        return torch.cat([model(input_ids=torch.tensor([tokens])).logits.log_softmax(-1) for model in models])
