@@ -133,6 +133,8 @@ class Traced(_Tagged, frozen=True):
 class Done(_Tagged, frozen=True):
     id: int
     outcome: Details | Context | None = None
+    writing_seconds: float = 0.0
+    """Of a model call: from its first token to its last, for those who did not stream it."""
 
 
 class Failed(_Tagged, frozen=True):

@@ -99,7 +99,8 @@ class Branch:
             case _ if self._fault:
                 step.refuse(self._scope, self._fault)
             case request:
-                self._scope.listener(Done(request.id, await self._answer(request)))
+                outcome = await self._answer(request)
+                self._scope.listener(Done(request.id, outcome, self._caller.tracer.writing_seconds))
 
     async def _adopt(self, handover: asyncio.Future[Snapshot]) -> None:
         # Shielded, since every branch of a fork waits for the same future.

@@ -52,10 +52,10 @@ class Caller:
         self._scope = scope
         self._host = scope.host
         self._held: list[Sequence] = []
-        self._tracer = Tracer(scope.host.language)
+        self.tracer = Tracer(scope.host.language)
 
     async def generate(self, request: Generate, transcript: Transcript) -> tuple[Details, Transcript]:
-        self._tracer.begin()
+        self.tracer.begin()
         prompt = await self._encode(transcript)
         request = settle(self._host, request, self._scope.options.defaults, len(prompt))
         if request.reply and not self._host.planner.is_needed(request.reply, transcript.tools):
@@ -71,7 +71,7 @@ class Caller:
         return self._concluded(request, writer, job.details()), job.extend(transcript)
 
     async def select(self, request: Select, transcript: Transcript) -> tuple[Details, Transcript]:
-        self._tracer.begin()
+        self.tracer.begin()
         _check_options(request.options)
         prompt = await self._encode(transcript)
         texts = await self._in_worker(lambda: self._encode_options(request, transcript))
@@ -119,12 +119,12 @@ class Caller:
 
     def _trace(self, request: operations.Request, prompt: list[int], output: Origins) -> None:
         if self._scope.options.trace:
-            self._scope.listener(self._tracer.end(request.id, prompt, output))
+            self._scope.listener(self.tracer.end(request.id, prompt, output))
 
     async def _writer(self, request: Generate, transcript: Transcript, prompt: list[int]) -> Writer:
         seed = self._scope.seed if request.sampling.seed is None else request.sampling.seed
         stream = random_stream(seed, self._scope.options.index, self.path)
-        rules = make_rules(self._host, request, prompt, stream, transcript.heals)
+        rules = make_rules(self._host, request, prompt, stream, transcript)
         compile_guide = partial(make_guide, self._host, request, rules, prompt, transcript.tools)
         guide = await self._in_worker(compile_guide) if request.constraint or request.reply else None
         return Writer(rules, prompt[: rules.base], guide)
@@ -140,7 +140,7 @@ class Caller:
     def _sequence(self, tokens: list[int], wanted_from: int) -> Sequence:
         scope = self._scope
         sequence = Sequence(tokens, wanted_from, scope.namespace, scope.adapter, scope.options.priority)
-        self._tracer.watch(sequence)
+        self.tracer.watch(sequence)
         return sequence
 
     def _announce(self, request: operations.Request, prompt_tokens: int) -> None:

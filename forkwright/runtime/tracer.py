@@ -25,6 +25,12 @@ class Tracer:
         self._began = 0.0
         self._first: Sequence | None = None
 
+    @property
+    def writing_seconds(self) -> float:
+        """Since the latest call had its first logits."""
+        first_logits_at = self._first and self._first.first_logits_at
+        return time.perf_counter() - first_logits_at if first_logits_at else 0.0
+
     def begin(self) -> None:
         self._began, self._first = time.perf_counter(), None
 
@@ -42,15 +48,9 @@ class Tracer:
             self._span(origin, [token for _, token in run]) for origin, run in groupby(output, itemgetter(0))
         ]
         self._shown = prompt + [token for _, token in output]
-        started = (first and first.first_step_at) or now
-        read = (first and first.first_logits_at) or now
-        return Traced(
-            request,
-            [span for span in spans if span.tokens],
-            started - self._began,
-            read - started,
-            now - read,
-        )
+        started, writing = (first and first.first_step_at) or now, self.writing_seconds
+        seconds = (started - self._began, max(now - started - writing, 0.0), writing)
+        return Traced(request, [span for span in spans if span.tokens], *seconds)
 
     def _span(self, origin: Any, tokens: list[int]) -> Span:
         kept = tokens[-CACHED_TOKENS_SHOWN:] if origin == "cached" else tokens

@@ -43,9 +43,9 @@ class Metrics:
         self.tokens = {name: self._counter(name, text) for name, text in _TOKENS.items()}
         self.calls = self._counter("calls", "Model calls, by how they ended.", "outcome")
         self._responses = self._counter("http_responses", "HTTP responses.", "route", "status")
-        self.first_token = self._histogram("time_to_first_token", "From a streamed call to its first token.")
+        self.first_token = self._histogram("time_to_first_token", "From a model call to its first token.")
         self.between_tokens = self._histogram(
-            "time_between_tokens", "Between the outputs of a streamed call."
+            "time_between_tokens", "Between a call's outputs; their mean, if it is not streamed."
         )
         self.latency = self._histogram("call_latency", "From a model call to its end.")
 
@@ -84,6 +84,7 @@ class _Meter:
             case Delta(id=call) if call in self._asked_at:
                 self._time_output(call)
             case Done(id=call, outcome=Details() as details):
+                self._time_unstreamed(call, event.writing_seconds, details.usage.generated_tokens)
                 self._end(call, details.finish_reason)
                 self._count(details.usage)
             case Failed(id=call):
@@ -101,6 +102,14 @@ class _Meter:
         else:
             self._metrics.first_token.observe(now - self._asked_at[call])
         self._output_at[call] = now
+
+    def _time_unstreamed(self, call: int, writing_seconds: float, tokens: int) -> None:
+        if call in self._asked_at and call not in self._output_at:
+            self._metrics.first_token.observe(
+                max(time.perf_counter() - self._asked_at[call] - writing_seconds, 0)
+            )
+            if tokens > 1:
+                self._metrics.between_tokens.observe(writing_seconds / (tokens - 1))
 
     def _end(self, call: int, outcome: str) -> None:
         self._output_at.pop(call, None)

@@ -99,16 +99,17 @@ def test_a_disconnect_cancels_and_releases(strict, stream):
     assert metric(strict, "calls_total", outcome="length") == before["length"]
 
 
-def test_metrics_follow_a_request(strict):
+@pytest.mark.parametrize("stream", [False, True])
+def test_metrics_follow_a_request(strict, stream):
     expected = {
         "generated_tokens_total": 3,
         "time_to_first_token_seconds_count": 1,
-        "time_between_tokens_seconds_count": 2,
+        "time_between_tokens_seconds_count": 2 if stream else 1,
         "call_latency_seconds_count": 1,
     }
     before = {name: metric(strict, name) for name in expected}
     strict.post(
-        COMPLETIONS, json=ENDLESS | {"prompt": [81], "max_tokens": 3, "temperature": 0, "stream": True}
+        COMPLETIONS, json=ENDLESS | {"prompt": [81], "max_tokens": 3, "temperature": 0, "stream": stream}
     )
     assert {name: metric(strict, name) - before[name] for name in expected} == expected
     assert metric(strict, "http_responses_total", route=COMPLETIONS, status="200") > 0
