@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 import torch
 
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure
+from forkwright.protocol.step import StepPlan
 from forkwright.runtime.parallel.messages import Setup
 from forkwright.runtime.parallel.rank import Rank
 from forkwright.runtime.parallel.roster import Roster
@@ -38,5 +39,8 @@ def _work(roster: Roster, stack: ExitStack) -> None:
     rank = stack.enter_context(closing(Rank(roster, roster.read("setup", Setup))))
     runner = stack.enter_context(closing(rank.load()))
     roster.gather("ready", True)
-    while plan := rank.receive_plan():
-        runner.forward(plan)
+    while (order := rank.receive()) is not None:
+        if isinstance(order, StepPlan):
+            runner.forward(order)
+        else:
+            rank.add_adapter(order)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from forkwright.kernels.cpu.backend import CpuKernels
-from forkwright.kernels.interface import Activation, FeedForward, Kernels, Routing
+from forkwright.kernels.interface import Activation, FeedForward, Kernels, Routing, Update
 from forkwright.kernels.projection import Projection
 from forkwright.runtime.parallel.layout import Share
 from forkwright.runtime.parallel.weights import Summand
@@ -51,6 +51,12 @@ class ShardedKernels:
         )
         mix = self._kernels.mixture(router, slices, routing, activation)
         return lambda rows: self._exchange(mix(rows), self.add_up)
+
+    def add_adapter(self, updates: Iterable[tuple[Any, Update]]) -> None:
+        self._kernels.add_adapter(
+            (matrix.matrix if isinstance(matrix, _SummandMatrix) else matrix, update)
+            for matrix, update in updates
+        )
 
     def embed(self, table: Any) -> Any:
         return self._exchange(self._kernels.embed(table), self.before_layers)

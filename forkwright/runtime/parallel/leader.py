@@ -1,11 +1,12 @@
 """Rank 0: a runner like any other, behind which the other ranks take each step too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
 from msgspec import structs
 
+from forkwright.kernels.interface import Update
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure, InputError
 from forkwright.protocol.step import Answer, Question, StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions
@@ -19,15 +20,22 @@ from forkwright.runtime.parallel.seat import Seat
 
 
 class Leader:
-    def __init__(self, checkpoint: Checkpoint, options: RunnerOptions, layout: Layout) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: RunnerOptions,
+        layout: Layout,
+        adapt: Callable[["Leader"], None] = lambda leader: None,
+    ) -> None:
         layout.check(checkpoint.architecture)
-        setup = Setup(checkpoint, replace(options, device=_device_type(options)), layout)
+        setup = Setup.of(checkpoint, replace(options, device=_device_type(options)), layout)
         self._resources = ExitStack()
         self._roster = self._assemble(layout.size)
         self.ending = self._roster.ending
         """Done, with the reason, once no more steps can be taken."""
         try:
             self._load(setup)
+            adapt(self)
         except BaseException as error:
             self._roster.end(Failure.of(error).error())
             self._resources.close()
@@ -36,7 +44,7 @@ class Leader:
 
     def forward(self, plan: StepPlan) -> None:
         with self._in_step():
-            self._rank.send_plan(_without_vocabulary(plan))
+            self._rank.send(_without_vocabulary(plan))
             self._runner.forward(plan)
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
@@ -51,9 +59,14 @@ class Leader:
         self._roster.check()  # What a GPU computes after an abort is noise.
         return answers
 
+    def add_adapter(self, updates: dict[str, Update]) -> None:
+        with self._in_step():
+            self._rank.send(updates)
+            self._rank.add_adapter(updates)
+
     def close(self) -> None:
         with suppress(Error):
-            self._rank.send_plan(None)
+            self._rank.send(None)
         self._roster.end(CancelledError("The runtime is closed"))
         self._resources.close()
 

@@ -7,28 +7,49 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
+from forkwright.kernels.interface import Update
+from forkwright.protocol.step import StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions
+from forkwright.runtime.models.architecture import Architecture
+from forkwright.runtime.models.weights import index_safetensors
 from forkwright.runtime.parallel.layout import Layout
 
 Value = TypeVar("Value")
 
+Order = StepPlan | dict[str, Update] | None
+"""A step to take, an adapter to add, or dismissal."""
+
 
 @dataclass(frozen=True)
 class Setup:
-    """The checkpoint comes with its config read, which spares the other ranks the import of transformers."""
-
-    checkpoint: Checkpoint
+    model: str
+    architecture: Architecture
+    is_plain: bool
+    """Whether the weights are unquantized safetensors."""
     options: RunnerOptions
     layout: Layout
 
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, options: RunnerOptions, layout: Layout) -> "Setup":
+        is_plain = checkpoint.index is index_safetensors
+        return cls(checkpoint.name, checkpoint.architecture, is_plain, options, layout)
+
+    def checkpoint(self) -> Checkpoint:
+        """Opening one imports transformers, which takes seconds that a plain one can be spared."""
+        return Checkpoint(self.model, self.architecture) if self.is_plain else Checkpoint.open(self.model)
+
 
 def encode(value: object) -> bytes:
-    return msgspec.msgpack.encode(value, enc_hook=lambda tensor: safetensors.torch.save({"": tensor}))
+    return msgspec.msgpack.encode(value, enc_hook=_save)
 
 
 def decode(data: bytes, kind: type[Value]) -> Value:
-    return msgspec.msgpack.decode(data, type=kind, dec_hook=_tensor)
+    return msgspec.msgpack.decode(data, type=kind, dec_hook=_load)
 
 
-def _tensor(_kind: type, data: Any) -> Tensor:
+def _save(tensor: Tensor) -> bytes:
+    return safetensors.torch.save({"": tensor.contiguous()})
+
+
+def _load(_kind: type, data: Any) -> Tensor:
     return safetensors.torch.load(data)[""]

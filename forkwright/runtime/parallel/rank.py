@@ -6,16 +6,17 @@ from typing import Any, cast
 
 import torch
 
-from forkwright.kernels.interface import Kernels
+from forkwright.kernels.interface import Kernels, Update
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.step import Runner, StepPlan
+from forkwright.protocol.step import Runner
 from forkwright.runtime.models import load_runner
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.resources import available_cores
 from forkwright.runtime.models.weights import Weights
+from forkwright.runtime.parallel.cuts import Cuts
 from forkwright.runtime.parallel.groups import GlooGroup, join_group
 from forkwright.runtime.parallel.kernels import ShardedKernels
-from forkwright.runtime.parallel.messages import Setup, decode, encode
+from forkwright.runtime.parallel.messages import Order, Setup, decode, encode
 from forkwright.runtime.parallel.roster import Roster
 from forkwright.runtime.parallel.weights import ShardedWeights
 
@@ -25,14 +26,16 @@ class Rank:
         self._roster = roster
         self._setup = setup
         self._seat = roster.seat
-        self._share = setup.layout.share(setup.checkpoint.architecture, self._seat.rank)
-        self._architecture = self._share.of(setup.checkpoint.architecture)
+        self._share = setup.layout.share(setup.architecture, self._seat.rank)
+        self._architecture = self._share.of(setup.architecture)
+        self._cuts = Cuts(setup.architecture, self._share)
         self._device = self._own_device()
         self._groups: list[GlooGroup] = []
         self._everyone: GlooGroup
+        self._decoder: Decoder[Any, Any, Any]
 
     def load(self) -> Runner:
-        checkpoint, options = self._setup.checkpoint, self._setup.options
+        checkpoint, options = self._setup.checkpoint(), self._setup.options
         threads = options.threads or max(available_cores() // self._seat.local_size, 1)
         return load_runner(
             replace(checkpoint, architecture=self._architecture),
@@ -41,9 +44,9 @@ class Rank:
         )
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]:
-        own_weights = ShardedWeights(weights, self._setup.checkpoint.architecture, self._share)
+        own_weights = ShardedWeights(weights, self._cuts)
         own_kernels = ShardedKernels(kernels, self._share)
-        decoder = Decoder(
+        self._decoder = Decoder(
             self._architecture, cast(Weights, own_weights), cast("Kernels[Any, Any, Any]", own_kernels)
         )
         # Back ends order and pad their rows differently, so a mixture would add up the wrong ones.
@@ -51,7 +54,7 @@ class Rank:
         if len(set(editions)) > 1:
             raise InputError(f"All ranks need the same kernels and the same release, not {editions}")
         self._connect(own_kernels)
-        return decoder
+        return self._decoder
 
     def page_count(self, affordable: int) -> int:
         """Page numbers are common to all, so the pool is as large as the poorest rank's."""
@@ -59,18 +62,20 @@ class Rank:
             affordable = max(affordable // self._seat.local_size, 1)
         return min(self._roster.gather("pages", affordable))
 
-    def send_plan(self, plan: StepPlan | None) -> None:
-        """None dismisses the others."""
-        message = torch.frombuffer(bytearray(encode(plan)), dtype=torch.uint8)
+    def add_adapter(self, updates: dict[str, Update]) -> None:
+        self._decoder.add_adapter(dict(self._cuts.updates(updates)))
+
+    def send(self, order: Order) -> None:
+        message = torch.frombuffer(bytearray(encode(order)), dtype=torch.uint8)
         self._everyone.broadcast(torch.tensor([len(message)]))
         self._everyone.broadcast(message)
 
-    def receive_plan(self) -> StepPlan | None:
+    def receive(self) -> Order:
         length = torch.tensor([0])
         self._everyone.broadcast(length)
         message = torch.empty(int(length), dtype=torch.uint8)
         self._everyone.broadcast(message)
-        return decode(message.numpy().tobytes(), cast(type[StepPlan], StepPlan | None))
+        return decode(message.numpy().tobytes(), cast(type[Order], Order))
 
     def close(self) -> None:
         for group in self._groups:

@@ -7,8 +7,11 @@ import torch
 
 import forkwright as fw
 from forkwright.protocol.step import Chunk, Question, StepPlan
+from forkwright.runtime.adapters import Adapters
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.parallel.layout import Layout
+from tests.runtime.models.adapters import EVERYTHING, SOME, expected_batch, one_batch, save_adapter
+from tests.runtime.models.families import expected, found, journey, tiny_model
 from tests.runtime.models.support import expected_logprobs, load, logprobs, save_tiny
 from tests.runtime.parallel.support import in_threads
 
@@ -28,10 +31,10 @@ def biased(tmp_path_factory):
 )
 def test_shares_compute_the_whole(biased, tensor, pipeline, kernels):
     with in_threads(biased, tensor, pipeline, kernels=kernels) as runner:
-        found = logprobs(runner, TOKENS, chunk_size=17)
-        torch.testing.assert_close(found, expected_logprobs(biased, TOKENS), atol=2e-3, rtol=0)
+        chunked = logprobs(runner, TOKENS, chunk_size=17)
+        torch.testing.assert_close(chunked, expected_logprobs(biased, TOKENS), atol=2e-3, rtol=0)
         if kernels == "cpu":
-            assert torch.equal(logprobs(runner, TOKENS), found), "The answer depends on the batch"
+            assert torch.equal(logprobs(runner, TOKENS), chunked), "The answer depends on the batch"
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 3), (2, 2), (3, 1), (4, 1), (7, 1), (9, 1)])
@@ -46,6 +49,28 @@ def test_every_head_and_unit_is_held_once(tiny_chat_model, tensor, pipeline):
         assert set(share.kv_heads) == {head // 3 for head in share.heads}
 
 
+@pytest.mark.parametrize("family", ["gemma3", "granitemoe", "phi3", "qwen3_moe", "smollm3"])
+def test_families_that_are_unlike_llama(tmp_path, family):
+    model, sequences = tiny_model(family), journey(75)
+    model.save_pretrained(tmp_path)
+    with in_threads(tmp_path, 2, 2, kv_cache_tokens=4096) as runner:
+        torch.testing.assert_close(found(runner, sequences), expected(model, sequences), atol=5e-3, rtol=0)
+
+
+def test_adapters_are_shared_out_like_the_weights(tmp_path):
+    base, tokens = tiny_model("llama"), TOKENS[:20]
+    base.save_pretrained(tmp_path)
+    adapted = [
+        save_adapter(base, tmp_path / "one", **SOME),
+        save_adapter(base, tmp_path / "two", **EVERYTHING),
+    ]
+    with in_threads(tmp_path, 2, 2, kv_cache_tokens=512) as runner:
+        Adapters(Checkpoint.open(tmp_path), {name: tmp_path / name for name in ("one", "two")}).attach(runner)
+        torch.testing.assert_close(
+            one_batch(runner, tokens, [0, 1, 2]), expected_batch([base, *adapted], tokens), atol=5e-3, rtol=0
+        )
+
+
 def ask(runner, chunk, target=5, moves=()):
     runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
     return runner.answer([Question(targets=[target])])
@@ -54,17 +79,17 @@ def ask(runner, chunk, target=5, moves=()):
 def test_every_rank_moves_its_part_of_a_page_to_the_host_and_back(biased):
     with in_threads(biased, 2, kv_cache_tokens=32, host_cache_tokens=16) as runner:
         ask(runner, Chunk([1, 2, 3], 0, [0]))
-        expected = ask(runner, Chunk([4], 3, [0]))
+        before = ask(runner, Chunk([4], 3, [0]))
         ask(runner, Chunk([9, 9, 9], 0, [0]), moves=[(0, 2)])
-        assert ask(runner, Chunk([4], 3, [1]), moves=[(2, 1)]) == expected
+        assert ask(runner, Chunk([4], 3, [1]), moves=[(2, 1)]) == before
 
 
 def test_a_refused_question_leaves_the_ranks_in_step(biased):
     with in_threads(biased, 2) as runner:
-        expected = ask(runner, Chunk([1, 2], 0, [0]))
+        before = ask(runner, Chunk([1, 2], 0, [0]))
         with pytest.raises(fw.EngineError, match="outside the vocabulary"):
             ask(runner, Chunk([3], 0, [1]), target=101)
-        assert ask(runner, Chunk([1, 2], 0, [2])) == expected
+        assert ask(runner, Chunk([1, 2], 0, [2])) == before
 
 
 def test_quantized_shares_round_as_the_whole_does(tmp_path):
