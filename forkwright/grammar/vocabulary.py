@@ -28,6 +28,9 @@ class Vocabulary:
         if not end_tokens or not all(0 <= token < size for token in end_tokens):
             raise ModelError(f"a model needs end tokens below {size}, but has {list(end_tokens)}")
         description = json.loads(tokenizer.backend_tokenizer.to_str())
+        for added in description["added_tokens"]:
+            # Whatever its tokenizer says, users' text must not be able to end a turn.
+            added["special"] |= added["id"] in end_tokens
         self.size = size
         self.end_tokens = tuple(dict.fromkeys(end_tokens))
         self.control_tokens: dict[str, int] = {

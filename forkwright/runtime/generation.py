@@ -87,7 +87,7 @@ class Generation:
 
     def usage(self) -> Usage:
         writer = self.writer
-        prompt_tokens = writer.rules.base + (writer.rules.healed is not None)
+        prompt_tokens = writer.rules.base + (writer.rules.healed is not None and writer.rules.space is None)
         return Usage(
             prompt_tokens=prompt_tokens,
             cached_tokens=min(self.sequence.cached_tokens or 0, prompt_tokens),
@@ -124,11 +124,11 @@ class Generation:
         """The output as context: its own ids, then any text left over from a token that a stop cut."""
         start, rules = self.writer.output_start, self.writer.rules
         count, text = self._output.whole_tokens()
-        ids = tuple(self.writer.tokens[start : start + count])
-        return (
-            Tokens(text, ids, replaces=rules.healed if start == rules.base else None),
-            Text(self._output.text[len(text) :], heals=False),
-        )
+        first, replaced = start, rules.healed if start == rules.base else None
+        if rules.space is not None and count:
+            first, replaced = rules.base, rules.space
+        ids = tuple(self.writer.tokens[first : start + count])
+        return Tokens(text, ids, replaced), Text(self._output.text[len(text) :], heals=False)
 
     @property
     def _unscored(self) -> int:
@@ -170,7 +170,7 @@ class Generation:
         piece = rules.vocabulary.token_bytes[self.writer.tokens[position]]
         if position == rules.base and rules.healed is not None:
             return piece[len(rules.vocabulary.token_bytes[rules.healed]) :]
-        return piece
+        return piece.removeprefix(b" ") if position == rules.base and rules.space is not None else piece
 
     def _report_progress(self) -> None:
         if self._report:

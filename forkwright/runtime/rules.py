@@ -12,6 +12,7 @@ from forkwright.runtime.host import Host
 from forkwright.runtime.replies.guide import ReplyGuide
 from forkwright.runtime.replies.stages import Stage
 from forkwright.runtime.sampler import Sampler
+from forkwright.runtime.text.transcript import Transcript
 from forkwright.runtime.writer import Rules
 
 FREE_TEXT_TOKENS = 1024
@@ -36,22 +37,28 @@ def settle(host: Host, request: Generate, defaults: Sampling, prompt_tokens: int
     return replace(request, sampling=replace(sampling, max_tokens=min(most, room)))
 
 
-def make_rules(host: Host, request: Generate, prompt: list[int], stream: bytes, may_heal: bool) -> Rules:
+def make_rules(
+    host: Host, request: Generate, prompt: list[int], stream: bytes, transcript: Transcript
+) -> Rules:
     sampling, vocabulary = request.sampling, host.language.vocabulary
     endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
     # A prompt that is being scored must stay exactly as it was given.
     # Beams are compared token for token, so none may start earlier or run ahead.
     searches = sampling.beam_width is not None
-    heals = may_heal and sampling.prompt_logprobs is None and not searches and len(prompt) > 1
-    heals = heals and vocabulary.can_extend(prompt[-1])
+    may_heal = sampling.prompt_logprobs is None and not searches and not request.reply
+    heals = may_heal and transcript.heals and len(prompt) > 1 and vocabulary.can_extend(prompt[-1])
+    # A value is written after the turn's space, as if that were healed. Free text may start as it likes.
+    is_spaced = may_heal if request.constraint else not searches
+    space = host.language.encoder.awaited_space(transcript) if is_spaced else None
     return Rules(
         vocabulary=vocabulary,
         sampler=Sampler(sampling, stream, endings),
         base=len(prompt) - heals,
-        healed=prompt[-1] if heals else None,
+        healed=prompt[-1] if heals else space if request.constraint else None,
         max_tokens=sampling.max_tokens or 0,
         endings=frozenset(endings),
         fast_forward=host.options.fast_forward and not searches,
+        space=space,
     )
 
 

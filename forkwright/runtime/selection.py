@@ -70,7 +70,9 @@ class Selection:
         weights = [math.exp(total - totals[best]) for total in totals]
         mass, tail = sum(weights), self._tails[best]
         # The tokens that the option has a part in, without those of the terminator alone.
-        size = len(vocabulary.join(self._prompt[self.start :])) + len(options[best].encode())
+        # A tokenizer or a template may have put a space before it.
+        before, option = len(vocabulary.join(self._prompt[self.start :])), options[best].encode()
+        size = max(vocabulary.join(tail).find(option, before), before) + len(option)
         count = sum(len(vocabulary.join(tail[:depth])) < size for depth in range(len(tail)))
         return Details(
             text=options[best],

@@ -29,6 +29,8 @@ class Rules:
     max_tokens: int
     endings: frozenset[int]
     fast_forward: bool
+    space: int | None = None
+    """The token of one space, where a turn starts with a space that is no part of its text."""
 
 
 @dataclass

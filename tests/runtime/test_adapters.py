@@ -117,6 +117,7 @@ def edited(models, folder, **fields):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
 def test_the_config_decides_which_of_the_tensors_count(models, tmp_path):
     root, oracles = models
     narrower = {

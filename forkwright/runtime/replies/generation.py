@@ -40,7 +40,8 @@ class ReplyGeneration(Generation):
 
     def _as_text(self, written: Tokens) -> Tokens:
         """With the text of every part, not only the answer's."""
-        return replace(written, text=self.writer.rules.vocabulary.join(written.ids).decode(errors="ignore"))
+        text = self.writer.rules.vocabulary.join(written.ids).decode(errors="ignore")
+        return replace(written, text=text if written.replaces is None else text.removeprefix(" "))
 
     def _text_of(self, position: int) -> bytes:
         piece, rules = super()._text_of(position), self.writer.rules

@@ -16,7 +16,8 @@ class Markers:
         self.calls = calls
         self.call_opening = self._token(calls.opening)
         self.call_closing = self._token(calls.closing)
-        self.trigger = (calls.opening or '{"name":').encode()
+        stand_in = calls.stand_in if self.call_opening is not None else None
+        self.trigger = (stand_in or calls.opening or '{"name":').encode()
         """What turns free text into a call."""
         self.line_breaks = [token for text in ("\n", "\n\n") if (token := self._token(text)) is not None]
         pairs = (

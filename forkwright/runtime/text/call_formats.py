@@ -22,6 +22,8 @@ class CallFormat(NamedTuple):
     is_parallel: bool = True
     id_length: int | None = None
     """For templates that refuse ids of any other length."""
+    stand_in: str = ""
+    """Plain text that some of these models write where their opening token belongs."""
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """Arguments go in as they are: a client may send back a call that was cut short."""
@@ -35,7 +37,7 @@ class CallFormat(NamedTuple):
 
 
 HERMES = CallFormat('<tool_call>\n{"name"', "<tool_call>", "\n", "\n", "</tool_call>")
-GRANITE = CallFormat("<|tool_call|>", "<|tool_call|>", is_listed=True)
+GRANITE = CallFormat("<|tool_call|>", "<|tool_call|>", is_listed=True, stand_in="<tool_call>")
 MISTRAL = CallFormat('[TOOL_CALLS] [{"name"', "[TOOL_CALLS]", " ", is_listed=True, id_length=9)
 MISTRAL_NEMO = CallFormat('[TOOL_CALLS][{"name"', "[TOOL_CALLS]", is_listed=True, id_length=9)
 LLAMA = CallFormat('"probe", "parameters": {"x', "", arguments_key="parameters", is_parallel=False)

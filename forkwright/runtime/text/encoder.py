@@ -1,12 +1,14 @@
 """Turns a transcript into token ids."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.errors import InputError
 from forkwright.runtime.text.markup import GUARD, ControlTokens, Markup, unmarked
 from forkwright.runtime.text.template import ChatTemplate
-from forkwright.runtime.text.transcript import CUT, Tokens, Transcript
+from forkwright.runtime.text.transcript import CUT, Text, Tokens, Transcript
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +29,7 @@ class Encoder:
         self._tokenizer.no_padding()
         # Programs encode the same turns again at each call, and share system prompts.
         self._remembered = lru_cache(512)(self._tokenize)
+        self._space = self._turn_space()
 
     def text(self, transcript: Transcript) -> str:
         return unmarked(self._template.render(transcript, Markup(self._control_tokens)))
@@ -42,15 +45,38 @@ class Encoder:
                 ids += part.ids
             elif ids[-1:] == [part.replaces]:
                 ids[-1:] = part.ids
+            elif part.replaces == self._space:
+                ids += part.ids
             else:
                 ids += self._vocabulary.encode(part.text)
+        if max(ids, default=0) >= self._vocabulary.size:
+            raise InputError(
+                f"The prompt has token {max(ids)}, which the tokenizer knows but the model does not"
+            )
         return self._opening + ids if self._lacks_opening(transcript, ids) else ids
+
+    def awaited_space(self, transcript: Transcript) -> int | None:
+        """The token of a space, if the model's turn is about to start and its turns start with one."""
+        return (
+            self._space if transcript.open_role == "assistant" and not transcript.turns[-1].pieces else None
+        )
 
     def turn_ending(self, transcript: Transcript) -> str:
         """What the template writes to end the open turn, as far as its first control token."""
         closed = transcript.cut_open_turn()
         after = self._template.render(closed, Markup(self._control_tokens)).partition(CUT)[2]
         return "".join(self._control_tokens.split(after)[:2])
+
+    def _turn_space(self) -> int | None:
+        """SentencePiece puts one after a control token, or else a template for it does. Decoding drops it."""
+        asked = Transcript().begin("user").append(Text("Hello")).end().begin("assistant")
+        with suppress(InputError):
+            prompt, whole = self.encode(asked), self.encode(asked.append(Text("Hello")).end())
+            if whole[: len(prompt)] == prompt and self._vocabulary.join(whole[len(prompt) :]).startswith(
+                b" H"
+            ):
+                return next(self._vocabulary.prefixes(b" "), None)
+        return None
 
     def _lacks_opening(self, transcript: Transcript, ids: list[int]) -> bool:
         """A template writes its own BOS, and a client that sends ids has chosen them all."""
@@ -63,13 +89,21 @@ class Encoder:
         parts = ["", *self._control_tokens.split(text), ""]
         for index in range(1, len(parts), 2):
             before, plain, after = parts[index - 1 : index + 2]
-            if GUARD in plain or (continues and not before):
+            if continues and not before:
                 ids += self._vocabulary.encode(plain.replace(GUARD, ""))
+            elif GUARD in plain:
+                ids += self._encode_guarded(before, plain)
             elif plain:
                 ids += (self._tokenize if len(plain) > LONG_TEXT else self._remembered)(before, plain, after)
             if after:
                 ids.append(self._vocabulary.control_tokens[after])
         return ids
+
+    def _encode_guarded(self, before: str, text: str) -> list[int]:
+        """The tokenizer would find control tokens in it, so it is shown only how the text starts."""
+        start = text[: len(text) - len(text.lstrip())]
+        shown = self._vocabulary.join(self._remembered(before, f"{start}a", "")).decode(errors="replace")
+        return self._vocabulary.encode(shown.removesuffix("a") + text[len(start) :].replace(GUARD, ""))
 
     def _tokenize(self, before: str, text: str, after: str) -> list[int]:
         """Some tokenizers add or strip a space beside a control token, so the neighbours come along."""

@@ -1,6 +1,7 @@
 """A model's chat template, and the turns that are still open, which templates know nothing of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
@@ -8,7 +9,7 @@ from jinja2 import TemplateError
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.text.dialect import Dialect, Message
 from forkwright.runtime.text.markup import Markup
-from forkwright.runtime.text.transcript import CUT, Transcript, Turn
+from forkwright.runtime.text.transcript import CUT, Text, Transcript, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
+        self._keeps_system, self._gap = True, ""
+        with suppress(InputError):
+            self._probe()
         self.dialect = Dialect.probe(self._apply)
 
     def render(self, transcript: Transcript, markup: Markup) -> str:
@@ -32,7 +36,10 @@ class ChatTemplate:
         if not transcript.open_role:
             rendered = closed(turns)
         elif transcript.open_role == "assistant" and any(turn.role for turn in turns[:-1]):
-            rendered = closed(turns[:-1], add_generation_prompt=True) + markup.write(turns[-1].pieces)
+            pieces = turns[-1].pieces
+            is_word = pieces and isinstance(pieces[0], Text) and not pieces[0].text[0].isspace()
+            rendered = closed(turns[:-1], add_generation_prompt=True) + (self._gap if is_word else "")
+            rendered += markup.write(pieces)
         else:
             rendered = closed(transcript.cut_open_turn().turns).partition(CUT)[0]
             rendered += markup.write(turns[-1].pieces)
@@ -40,17 +47,32 @@ class ChatTemplate:
             rendered = _inserted(markup.write(turns[index].pieces), closed(turns[:index]), rendered)
         return rendered
 
+    def _probe(self) -> None:
+        """Some drop a system turn in silence. Some write a space that their generation prompt leaves out."""
+        question = [{"role": "user", "content": "Hello"}]
+        self._keeps_system = "Probe" in self._apply([{"role": "system", "content": "Probe"}, *question])
+        answered = self._apply([*question, {"role": "assistant", "content": "Probe"}])
+        if answered.startswith(self._apply(question, add_generation_prompt=True) + " Probe"):
+            self._gap = " "
+
     def _apply(self, messages: list[Message], **options: Any) -> str:
         if not messages:
             return ""
         if not self._tokenizer.chat_template:
             raise InputError("This model has no chat template: give it plain text, without roles")
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except (TemplateError, TypeError) as error:
-            if messages[0]["role"] == "system":
-                return self._apply(_without_system_role(messages), **options)
-            raise InputError(f"The model's chat template refuses these messages: {error}") from None
+        for arranged in self._arrangements(messages):
+            try:
+                return str(self._tokenizer.apply_chat_template(arranged, tokenize=False, **options))
+            except (TemplateError, TypeError) as error:
+                refusal = f"The model's chat template refuses these messages: {error}"
+        raise InputError(refusal)
+
+    def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """Many templates insist that roles alternate, or that only the first is a system turn, or none."""
+        if self._keeps_system:
+            yield messages
+            yield _merged(messages[:1] + _without_system_role(messages[1:]))
+        yield _merged(_without_system_role(messages))
 
 
 def _inserted(text: str, before: str, rendered: str) -> str:
@@ -60,8 +82,16 @@ def _inserted(text: str, before: str, rendered: str) -> str:
 
 
 def _without_system_role(messages: list[Message]) -> list[Message]:
-    """For templates that have no system role: its text opens the first user turn."""
-    system, *rest = messages
-    if rest and rest[0]["role"] == "user":
-        return [rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
-    return [system | {"role": "user"}, *rest]
+    return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    """Neighbouring turns of one speaker become paragraphs of one turn."""
+    merged = messages[:1]
+    for message in messages[1:]:
+        last = merged[-1]
+        if last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+            merged[-1] = last | message | {"content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            merged.append(message)
+    return merged
