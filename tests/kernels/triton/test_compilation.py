@@ -31,7 +31,7 @@ TARGETS = {
 }
 
 KERNELS = {"_norm", "_gate", "_rotate_and_store", "_attend", "_merge", "_copy_pages", "_multiply"}
-KERNELS |= {"_apply_masks", "_race"}
+KERNELS |= {"_norm_heads", "_apply_masks", "_race"}
 
 FEW, MANY = (1, 2, 4), (17, 32, 200)
 
@@ -72,6 +72,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
     table, weight = kernels.vocabulary_matrix(torch.ones(4, 256)), kernels.vector(torch.ones(256))
     half = Projection(torch.ones(12 * size, 256))
     matrix, frequencies = kernels.gated_matrix(half, half), kernels.vector(torch.ones(size // 2))
+    head_weight = kernels.vector(torch.ones(size))
     extras = {"window": 4096, "soft_cap": 50.0} if size == 256 else {}
 
     def forward():
@@ -79,6 +80,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
             kernels.norm(kernels.embed(table), weight, 1e-5), matrix, Activation.GELU_TANH
         )
         for attention in (Attention(layer, 8, 0.1, **extras) for layer in range(2)):
+            projected = kernels.norm_heads(projected, (head_weight, head_weight), 1e-5, attention)
             queries = kernels.rotate_and_store(projected, kernels.rotation(frequencies, 1), attention)
             attended = kernels.attend(queries, attention)
         return attended
