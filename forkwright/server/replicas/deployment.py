@@ -1,9 +1,10 @@
 """The replicas on Ray Serve. Each is an application of its own, so that it can be called by name."""
 
+import asyncio
 import logging
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -37,17 +38,32 @@ class Application:
         self.name = name
 
     async def __call__(self, method: str, *arguments: Any) -> Any:
-        try:
-            answer = await self._handle.remote(method, *arguments)
-        except (RayError, RayServeException) as error:
-            raise UnreachableError(f"Ray reports {type(error).__name__}") from error
+        with _answering(self._handle.remote(method, *arguments)) as response:
+            answer = await response
         if isinstance(answer, Failure):
             raise answer.error()
         return answer
 
+    async def watch(self) -> None:
+        """Serve quietly sends a call again when its replica dies, but not a stream that has begun."""
+        with _answering(self._handle.options(method_name="live", stream=True).remote()) as stream:
+            async for _ in stream:
+                pass
+
     @cached_property
     def _handle(self) -> DeploymentHandle[Any]:
         return serve.get_deployment_handle(Replica.__name__, self.name)
+
+
+@contextmanager
+def _answering(response: Any) -> Iterator[Any]:
+    try:
+        yield response
+    except (RayError, RayServeException) as error:
+        raise UnreachableError(f"Ray reports {type(error).__name__}") from error
+    except asyncio.CancelledError:
+        response.cancel()
+        raise
 
 
 class Replica:
@@ -78,6 +94,10 @@ class Replica:
             return await getattr(self._station, method)(*arguments)
         except Error as error:
             return Failure.of(error)
+
+    async def live(self) -> AsyncIterator[None]:
+        yield
+        await asyncio.Event().wait()
 
     async def check_health(self) -> None:
         if not isinstance(self._station, Failure):

@@ -78,6 +78,7 @@ class Link:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._speak())
                 group.create_task(self._listen())
+                group.create_task(self._remote.watch())
         except ExceptionGroup as errors:
             return str(errors.exceptions[0]) or f"it has been silent for {SILENCE_SECONDS} s"
         raise AssertionError("Speaking and listening end only by failing")

@@ -1,6 +1,5 @@
 """What passes between the front and a replica. Sessions travel under a lease, as those of `fw.connect` do."""
 
-from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from forkwright.protocol.events import Stats
@@ -10,9 +9,11 @@ if TYPE_CHECKING:
 
 
 class Remote(Protocol):
-    """Calls a method of one replica's `Station`, and raises `UnreachableError` if that fails."""
+    async def __call__(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the replica's `Station`. A call to a dead replica may wait for its successor."""
 
-    def __call__(self, method: str, *arguments: Any) -> Awaitable[Any]: ...
+    async def watch(self) -> None:
+        """Wait until the replica dies, and raise `UnreachableError`."""
 
 
 class Greeting(NamedTuple):

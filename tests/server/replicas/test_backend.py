@@ -39,6 +39,11 @@ class Wire:
             raise fw.UnreachableError("The wire is cut")
         return answer
 
+    async def watch(self):
+        while not self.is_cut:
+            await asyncio.sleep(0.01)
+        raise fw.UnreachableError("The wire is cut")
+
 
 @pytest.fixture(scope="module")
 def wires(tiny):

@@ -43,10 +43,10 @@ def check_a_killed_replica(http, victim):
         with http.stream("POST", COMPLETIONS, json=body) as response:
             return next(chunk for chunk in chunks(response) if "error" in chunk or is_over)
 
-    is_over = False
+    is_over, begun = False, metric(http, "time_to_first_token_seconds_count")
     with ThreadPoolExecutor() as threads:
         streams = [threads.submit(last_chunk, seed) for seed in range(2)]
-        eventually(lambda: metric(http, "time_to_first_token_seconds_count") == 2)
+        eventually(lambda: metric(http, "time_to_first_token_seconds_count") == begun + 2)
         victim.kill()
         eventually(lambda: any(stream.done() for stream in streams))
         is_over = True
