@@ -76,7 +76,7 @@ class Transfer:
     def _check(self, namespace: Namespace, prefix: Prefix) -> None:
         if prefix.fingerprint != self._fingerprint:
             raise InputError(
-                "The pages are from another model, or from one run with other kernels, precision or version"
+                "The pages are from another model, or from one with other adapters, kernels or precision"
             )
         if prefix.namespace != namespace:
             raise InputError("The pages are from another cache namespace: their adapter or salt differs")
@@ -109,7 +109,10 @@ def _fingerprint(host: Host, memory: HostTier) -> str:
     """Of everything but the tokens and the namespace that decides a page's bytes. Not the model's name."""
     checkpoint, options = Checkpoint.open(host.name), host.options
     precision = options.dtype, options.quantize, options.kv_cache_dtype
-    facts = version("forkwright"), checkpoint.architecture, precision, memory.layout, memory.page_bytes
+    # An engine is asked for an adapter by number, so both must mean the same one by it.
+    adapters = [host.adapters.find(name) for name in options.adapters]
+    layout = version("forkwright"), memory.layout, memory.page_bytes
+    facts = checkpoint.architecture, adapters, precision, layout
     digest = hashlib.sha256(repr(facts).encode())
     for path in checkpoint.weight_files():
         with path.open("rb") as file:

@@ -4,6 +4,7 @@ import shutil
 from contextlib import ExitStack, closing
 
 import pytest
+from transformers import LlamaForCausalLM
 
 import forkwright as fw
 from forkwright.protocol.step import PAGE_TOKENS, Question
@@ -12,7 +13,9 @@ from forkwright.runtime.host import Host
 from forkwright.runtime.options import Options
 from forkwright.runtime.sequence import Sequence
 from forkwright.runtime.transfer import Transfer
+from tests.runtime.models.adapters import save_adapter
 from tests.runtime.models.support import save_tiny
+from tests.runtime.text.tiny_tokenizers import byte_level
 
 PUBLIC = Namespace()
 
@@ -60,15 +63,9 @@ class Side:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    folder = save_tiny(tmp_path_factory.mktemp("transfer"))
-    letters = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())[:100]]
-    letters = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
-    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>").save_pretrained(folder)
-    return folder
+    folder, tokenizer = tmp_path_factory.mktemp("transfer"), byte_level()
+    tokenizer.save_pretrained(folder)
+    return save_tiny(folder, vocab_size=len(tokenizer))
 
 
 @pytest.fixture
@@ -154,6 +151,15 @@ def test_a_model_is_known_by_its_weights_and_kernels_and_not_by_its_name(side, m
 def test_pages_of_the_same_size_in_another_precision_are_refused(side):
     sender, receiver = (side(kernels="reference", dtype=dtype) for dtype in ("bfloat16", "float16"))
     with pytest.raises(fw.InputError, match="precision"):
+        receiver.transfer.admit(PUBLIC, sender.pages_of(tokens_of(40)))
+
+
+def test_engines_must_mean_the_same_adapter_by_a_name(side, model, tmp_path):
+    base = LlamaForCausalLM.from_pretrained(model)
+    for seed in (1, 2):
+        save_adapter(base, tmp_path / str(seed), seed, target_modules=["k_proj"])
+    sender, receiver = (side(adapters={"tuned": tmp_path / seed}) for seed in "12")
+    with pytest.raises(fw.InputError, match="other adapters"):
         receiver.transfer.admit(PUBLIC, sender.pages_of(tokens_of(40)))
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from msgspec.structs import astuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from forkwright.protocol.backend import Listener
@@ -16,6 +15,7 @@ from forkwright.protocol.errors import CancelledError, UnreachableError
 from forkwright.protocol.events import Stats
 from forkwright.protocol.operations import Operation, SessionOptions
 from forkwright.server.replicas.dispatcher import NONE_UP, Dispatcher, Session
+from forkwright.server.replicas.link import total
 
 _CLOSED = "The runtime is closed"
 
@@ -61,7 +61,7 @@ class ReplicaBackend:
 
     def stats(self) -> Stats:
         """Sums over the replicas, as they last reported."""
-        return Stats(*map(sum, zip(*(astuple(link.stats) for link in self.dispatcher.links), strict=True)))
+        return total(link.stats for link in self.dispatcher.links)
 
     def collect(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("forkwright_replica_up", "Whether the replica answers.", labels=["replica"])

@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import site
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -44,16 +45,27 @@ def start(model: str, fleet: Fleet, router: Router | None = None) -> ReplicaBack
 
 @contextmanager
 def _joined_ray(address: str) -> Iterator[None]:
+    try:
+        _knock(address)
+        _connect(address)
+    except Exception as error:  # Ray has many, and some have no base in common.
+        raise UnreachableError(f"Cannot join the Ray cluster at {address!r}: {error}") from None
     import ray
 
-    try:
-        _connect(address)
-    except (OSError, ValueError, ray.exceptions.RayError) as error:
-        raise UnreachableError(f"Cannot join the Ray cluster at {address!r}: {error}") from None
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) >= 2**16:
+        raise ValueError("give the HOST:PORT that `ray start` printed, or auto")
+    socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 @contextmanager

@@ -106,8 +106,8 @@ class Replica:
             raise self._station.error()
 
     def __del__(self) -> None:
-        if not isinstance(self._station, Failure):
-            self._station.close()
+        if close := getattr(vars(self).get("_station"), "close", None):
+            close()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import msgspec
 from forkwright.protocol import leases
 from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import Error, Failure, InputError, UnreachableError
-from forkwright.protocol.events import Ended, Event, Started, Usage
+from forkwright.protocol.events import Done, Ended, Event, Failed, Started, Usage
 from forkwright.protocol.operations import Edit, Operation, Request, SessionOptions
 from forkwright.server.replicas.link import Link
 from forkwright.server.replicas.messages import Peers, Remote
@@ -19,6 +19,9 @@ from forkwright.server.taps import ModelCall
 NONE_UP = "No replica is up just now: try again shortly"
 _MOST_PLACEMENTS = 2
 """If a session is what kills its replica, it must not go on to kill them all."""
+_MOST_KEPT_BYTES = 2**23
+"""Of a session's commands. Past this, it is placed without waiting for a request, and cannot start again."""
+_COMMAND_BYTES = 256
 
 
 @dataclass(eq=False)
@@ -33,7 +36,9 @@ class Session:
     prompt: list[Edit] | None = field(default_factory=list)
     """The edits before the first model call, until that is made."""
     trail: list[int] = field(default_factory=list)
+    sent_bytes: int = 0
     started: set[int] = field(default_factory=set)
+    """Open requests that are announced. A session that starts again announces them twice."""
     is_closed: bool = False
     failure: Failure | None = None
 
@@ -56,22 +61,21 @@ class Dispatcher:
         """A session is placed at its first request, when the start of its prompt is known."""
         if session.is_closed or not self._command(session, leases.Send, operation):
             return
-        if session.prompt is None:
-            return
-        if isinstance(operation, Edit):
-            session.prompt.append(operation)
-        elif isinstance(operation, ModelCall) or (isinstance(operation, Request) and not session.link):
-            session.trail = trail_of_edits(session.options, session.prompt)
-            session.prompt = None if isinstance(operation, ModelCall) else session.prompt
-            if session.link:
-                self._record(session, session.link)
-            else:
-                self._place(session)
+        is_too_long = session.sent_bytes > _MOST_KEPT_BYTES
+        if session.prompt is not None:
+            if isinstance(operation, ModelCall) or is_too_long:
+                self._settle(session, session.prompt, is_final=True)
+            elif isinstance(operation, Edit):
+                session.prompt.append(operation)
+            elif isinstance(operation, Request) and not session.link:
+                self._settle(session, session.prompt, is_final=False)
+        if is_too_long:
+            session.script = None
 
     def close(self, session: Session, error: Error | None = None) -> None:
         if session.is_closed:
             return
-        session.is_closed, session.failure = True, error and Failure.of(error)
+        session.is_closed, session.failure = True, Failure.of(error) if error else None
         if session.link:
             session.link.send(leases.End(session.number))
         else:
@@ -96,14 +100,16 @@ class Dispatcher:
             return
         if isinstance(event, Ended):
             self._end(session, event)
-        elif not isinstance(event, Started):
+            return
+        if not isinstance(event, Started):
             session.script = None
-            session.listener(event)
-        elif session.script is None:
-            session.listener(event)
-        elif event.id not in session.started:
+        elif event.id in session.started:
+            return
+        else:
             session.started.add(event.id)
-            session.listener(event)
+        if isinstance(event, Done | Failed):
+            session.started.discard(event.id)
+        session.listener(event)
 
     def lost(self, link: Link) -> None:
         if link in self._prefillers:
@@ -118,15 +124,25 @@ class Dispatcher:
 
     def _command(self, session: Session, kind: type[leases.Open | leases.Send], content: object) -> bool:
         try:
-            command = kind(session.number, msgspec.Raw(msgspec.json.encode(content, enc_hook=str.__str__)))
+            raw = msgspec.Raw(msgspec.json.encode(content, enc_hook=str.__str__))
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             self.close(session, InputError(f"Cannot send {type(content).__name__} to a replica: {error}"))
             return False
+        command = kind(session.number, raw)
+        session.sent_bytes += _COMMAND_BYTES + len(raw)
         if session.script is not None:
             session.script.append(command)
         if session.link:
             session.link.send(command)
         return True
+
+    def _settle(self, session: Session, prompt: list[Edit], is_final: bool) -> None:
+        session.trail = trail_of_edits(session.options, prompt)
+        session.prompt = None if is_final else prompt
+        if session.link:
+            self._record(session, session.link)
+        else:
+            self._place(session)
 
     def _place(self, session: Session) -> None:
         loads = {link.number: self._loads[link.number] for link in self.decoders if link.is_up}

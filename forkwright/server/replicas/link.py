@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Protocol
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from forkwright.protocol import leases
 from forkwright.protocol.errors import Error
@@ -20,6 +21,11 @@ SILENCE_SECONDS = 20
 _PAUSE_SECONDS = 0.5
 _NEWS = msgspec.json.Decoder(leases.News)
 _IDLE = dict.fromkeys(("pages_in_use", "pages_cached", "running", "waiting"), 0)
+_NOTHING = Stats(pages_total=0, page_copies=0, preemptions=0, steps=0, **_IDLE)
+
+
+def total(parts: Iterable[Stats]) -> Stats:
+    return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 class Front(Protocol):
@@ -39,11 +45,11 @@ class Link:
     """
 
     greeting: Greeting
-    stats: Stats
 
     def __init__(self, number: int, remote: Remote, front: Front) -> None:
         self.number = number
         self.is_up = False
+        self.stats = self._past = _NOTHING
         self._remote = remote
         self._front = front
         self._commands: list[leases.Command] = []
@@ -51,7 +57,7 @@ class Link:
 
     async def attach(self) -> None:
         self.greeting = await self._remote("attach")
-        self.stats, self.is_up = self.greeting.stats, True
+        self.stats, self.is_up = total([self._past, self.greeting.stats]), True
         self._commands.clear()
         self._front.joined(self)
 
@@ -65,6 +71,7 @@ class Link:
             reason = await self._converse()
             logger.warning("Replica %d is lost: %s", self.number, reason)
             self.is_up, self.stats = False, replace(self.stats, **_IDLE)
+            self._past = replace(self.stats, pages_total=0)  # Counters must not fall at a restart.
             self._front.lost(self)
             while not self.is_up:
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -94,6 +101,6 @@ class Link:
         while True:
             async with asyncio.timeout(SILENCE_SECONDS):
                 report: Report = await self._remote("report", self.greeting.lease)
-            self.stats = report.stats
+            self.stats = total([self._past, report.stats])
             for session, event in _NEWS.decode(report.news):
                 self._front.heard(session, event)

@@ -9,6 +9,9 @@ import pytest
 
 import forkwright as fw
 from forkwright.programs.client import Client
+from forkwright.protocol.events import Done, Started
+from forkwright.protocol.operations import Append, Generate, SessionOptions
+from forkwright.protocol.sampling import Sampling
 from forkwright.runtime.host import Host
 from forkwright.runtime.options import Options
 from forkwright.server.replicas.backend import ReplicaBackend
@@ -131,6 +134,27 @@ def test_a_program_with_no_answer_yet_starts_again_elsewhere(fleet, wires, singl
         eventually(lambda: "obey" in wires[1].calls)
         wires[1].is_cut = True
         assert running.result().value == single.run(answer("Hello"), seed=1).value
+
+
+def test_a_call_that_starts_again_is_announced_once(fleet, wires):
+    backend, heard = fleet()._backend, []
+    wires[1].engine.prefetch, fetch = lambda sequence: asyncio.Event().wait(), wires[1].engine.prefetch
+    channel = backend.open(SessionOptions(stream=True), lambda event: heard.append(type(event)))
+    channel.send(Append(0, "Hello"))
+    channel.send(Generate(0, 0, Sampling(max_tokens=2)))
+    eventually(lambda: heard)
+    wires[1].engine.prefetch, wires[1].is_cut = fetch, True
+    eventually(lambda: Done in heard)
+    channel.close()
+    assert heard.count(Started) == 1
+
+
+def test_the_front_does_not_hoard_a_session_that_never_asks(fleet):
+    backend = fleet()._backend
+    channel = backend.open(SessionOptions(), lambda event: None)
+    for _ in range(10):
+        channel.send(Append(0, "word " * 200_000))
+    eventually(lambda: channel._session.link and channel._session.script is channel._session.prompt is None)
 
 
 def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(fleet, wires):

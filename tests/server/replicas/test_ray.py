@@ -79,11 +79,12 @@ def test_replicas_serve_on_loopback_outlive_a_death_and_leave_nothing_behind(tin
         ("serve m --replicas 2 --device cuda:1", "CUDA_VISIBLE_DEVICES"),
         ("serve m --prefill-replicas 1 --no-prefix-cache", "needs the prefix cache"),
         ("serve m --prefill-replicas 1 --tensor-parallel 2", "tensor or pipeline"),
+        ("serve m --port 0 --ray-address nowhere", "give the HOST:PORT"),
         ("run f.py:p --url http://127.0.0.1:1 --replicas 2", "goes with --model"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_before_ray_starts(command, cause):
-    with pytest.raises(fw.InputError, match=cause):
+    with pytest.raises(fw.Error, match=cause):
         CliRunner().invoke(app, command.split(), catch_exceptions=False)
 
 
