@@ -11,7 +11,7 @@ from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document, Keywords
 from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object
 from forkwright.grammar.schema.graph import Graph
-from forkwright.grammar.schema.nodes import Precision
+from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.objects import ARGUMENTS
 from forkwright.grammar.schema.plan import READING_STEPS, at_each_precision, bounded, schema_text, source_of
 from forkwright.grammar.schema.reader import JsonReader
@@ -54,7 +54,8 @@ def call_plans(text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
             calls = {}
             for name, document in documents.items():
                 with _blaming(name):
-                    calls[name] = Graph(document, validator, work, precision, ARGUMENTS).checked_root(trusted)
+                    nodes = Nodes(document, validator, work, precision, declared_only=True)
+                    calls[name] = Graph(nodes, ARGUMENTS).checked_root(trusted)
             return _envelope(calls, layout)
 
         for root in at_each_precision(analyse):
@@ -91,7 +92,7 @@ def _envelope(arguments: dict[str, Node], layout: CallLayout) -> Node:
     for name, node in arguments.items():
         literal = _node({"const": name}, [Literals([name], [json.dumps(name, ensure_ascii=False)])])
         members = {"name": literal, layout.arguments_key: node}
-        forms.append(Object(members, list(members), [], nothing, 0, 2, []))
+        forms.append(Object(members, list(members), [], nothing, 0, 2, [], []))
         properties = {key: {"allOf": list(member.terms)} for key, member in members.items()}
         schemas.append({"type": "object", "properties": properties, "required": list(members)})
     call = _node({"anyOf": schemas}, forms)

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from forkwright.grammar.calls import CallLayout, call_plans, calls_text
 from forkwright.grammar.engines import ENGINES, load_engine
-from forkwright.grammar.engines.base import Engine, Matcher, Source
-from forkwright.grammar.engines.trial import TrialFailed, Trials
+from forkwright.grammar.engines.base import NO_TEXT, Engine, FinalRefusal, Matcher, Source
+from forkwright.grammar.engines.trial import Trials
 from forkwright.grammar.grammar import Grammar
 from forkwright.grammar.masks import is_empty
 from forkwright.grammar.patterns import literal, respell
@@ -53,9 +53,12 @@ class Compiler:
         tokenizer, config = load_tokenizer(str(name))
         return cls(Vocabulary(tokenizer, len(tokenizer), config["eos_token_id"]), engine)
 
-    def json_schema(self, schema: dict[str, Any] | bool) -> Grammar:
-        """JSON that meets a schema of drafts 4 to 2020-12."""
-        return self._grammar("schema", schema_text(schema))
+    def json_schema(self, schema: dict[str, Any] | bool, *, declared_only: bool = False) -> Grammar:
+        """JSON that meets a schema of drafts 4 to 2020-12.
+
+        With `declared_only`, an object that declares properties gets others only if it speaks of them.
+        """
+        return self._grammar("schema", schema_text(schema), declared_only)
 
     def regex(self, pattern: str) -> Grammar:
         """Text that the pattern matches from end to end."""
@@ -87,7 +90,7 @@ class Compiler:
         self._trials.close()
         self._cached.cache_clear()
 
-    def _grammar(self, kind: str, text: str) -> Grammar:
+    def _grammar(self, kind: str, text: str, declared_only: bool = False) -> Grammar:
         if not isinstance(text, str):
             raise GrammarError(f"the {kind} must be a string, not {type(text).__name__}")
         try:
@@ -95,19 +98,19 @@ class Compiler:
                 raise GrammarError(f"the {kind} is too large: it has over {MAX_BYTES} bytes")
         except UnicodeEncodeError:
             raise GrammarError(f"the {kind} holds a lone surrogate") from None
-        return self._cached(kind, text)
+        return self._cached(kind, text, declared_only)
 
     def _candidates(self, kind: str) -> tuple[str, ...]:
         return _AUTOMATIC[kind] if self._chosen == "auto" else (self._chosen,)
 
-    def _build(self, kind: str, text: str) -> Grammar:
+    def _build(self, kind: str, text: str, declared_only: bool) -> Grammar:
         refusals: dict[tuple[str, Source], str] = {}
         for engine in self._candidates(kind):
-            for source, reader in _plans(kind, text, trusted=engine == "llguidance"):
+            for source, reader in _plans(kind, text, declared_only, trusted=engine == "llguidance"):
                 try:
                     if (engine, source) not in refusals:
                         return Grammar(self._compile(engine, source), reader, self._vocabulary)
-                except TrialFailed as error:
+                except FinalRefusal as error:
                     raise GrammarError(str(error)) from None
                 except (GrammarError, ConstraintError) as error:
                     refusals[engine, source] = f"{engine} refuses the {kind}: {str(error)[:500]}"
@@ -118,7 +121,7 @@ class Compiler:
             self._trials.run(engine, source)
         matcher = self._engine(engine).compile(source)
         if is_empty(matcher.mask()):
-            raise GrammarError("it admits no text that this model can write")
+            raise FinalRefusal(NO_TEXT)
         return matcher
 
     def _engine(self, name: str) -> Engine:
@@ -135,9 +138,9 @@ def _is_risky(engine: str, source: Source) -> bool:
     return source.kind == "json_schema" and ('"pattern' in source.text or '"multipleOf"' in source.text)
 
 
-def _plans(kind: str, text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
+def _plans(kind: str, text: str, declared_only: bool, trusted: bool) -> Iterator[tuple[Source, Reader]]:
     if kind == "schema":
-        yield from plans(text, trusted)
+        yield from plans(text, trusted, declared_only)
     elif kind == "tool list":
         yield from call_plans(text, trusted)
     elif kind == "regex":

@@ -18,7 +18,18 @@ MAX_REPEATED_ITEMS = 100_000
 ANY_CHARACTER = r"[\s\S]"
 
 _PLAIN_CHARACTERS = "a0A" + string.printable + "éя中"
-_DIALECT = re.compile(r"\\[pP]\{[\w=]+\}|\\.|\(\?<(?=\w)", re.DOTALL)
+_DIALECT = re.compile(r"\\[pP]\{[\w=]+\}|\\.|\(\?<(?=\w)|\[:[a-z]+:\](?=[^\[\]]*(?:\]|\[:))", re.DOTALL)
+_ENDLESS_DIGITS = re.compile(r"\(\?:\[?[\d-]+\]?\)\{\d+,\}")
+_POSIX = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "blank": r" \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "space": r" \t-\r",
+    "upper": "A-Z",
+    "xdigit": "0-9A-Fa-f",
+}
 _FIRST_PLACEHOLDER = 0x10F000
 _NARROW = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\u0009-\u000d\u0020"}
 _WIDE = {
@@ -36,6 +47,9 @@ class Pattern(NamedTuple):
     text: str
     example: str = ""
     exact: bool = True
+
+    def has_endless_digits(self) -> bool:
+        return bool(_ENDLESS_DIGITS.search(self.text))
 
 
 def literal(text: str) -> str:
@@ -67,7 +81,11 @@ class _Respeller:
         return self._group(self._tree, self._tree.state.flags, 0, padded, padded)
 
     def _into_python(self, match: re.Match[str]) -> str:
-        """Python's parser lacks `(?<name>` and `\\p{...}`; a private character stands for the latter."""
+        """Python lacks `(?<name>`, `[:alpha:]` and `\\p{...}`, for which a private character stands."""
+        if match[0].startswith("[:"):
+            if (name := match[0][2:-2]) not in _POSIX:
+                raise re.error(f"the class {match[0]} is not supported")
+            return _POSIX[name]
         if match[0] == "(?<":
             return "(?P<"
         if len(match[0]) == 2:

@@ -13,7 +13,9 @@ _CLOSERS = {b"[": b"]", b"{": b"}"}
 
 
 def without_seams(mask: Mask, trail: Trail) -> Mask:
-    """Drops a lone space before a string or a word, and the closer after a bracket that was taken bare."""
+    """Drops a lone space before a string or a word or after two others, and a bare bracket's closer."""
+    if [step.piece for step in trail.steps[-2:]] == [b" ", b" "] and trail.vocabulary.has(b"  "):
+        return _preferably(mask, trail.vocabulary.lone_spaces)
     if not (gap := trail.last.reader.gap(trail.text)):
         return mask
     if _is_bare(gap, trail):

@@ -24,6 +24,8 @@ class _Tagged(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, fo
 
 class JsonSchema(_Tagged, frozen=True):
     schema: dict[str, Any] | bool
+    declared_only: bool = False
+    """Whether an object that declares properties, and says nothing of others, gets no others."""
 
 
 class Regex(_Tagged, frozen=True):

@@ -5,13 +5,20 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from forkwright.grammar.masks import first_token, is_empty
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.errors import GrammarError
 from forkwright.protocol.step import Mask
 
 ITEM_SEPARATOR = ", "
 KEY_SEPARATOR = ": "
 """JSON has the white space of `json.dumps` and no other, so it cannot run away, and more text is forced."""
 
+NO_TEXT = "the constraint admits no text that this model can write"
+
 _FORCED_BYTES = 256
+
+
+class FinalRefusal(GrammarError):
+    """No other compilation is worth the wait: this one crashed, ran out of time or found no valid text."""
 
 
 class Source(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, Source
+from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, NO_TEXT, FinalRefusal, Source
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
@@ -32,7 +32,9 @@ class LLGuidanceEngine:
         )
         matcher = LLMatcher(self._tokenizer, _grammar(source), log_level=0, limits=limits)
         if matcher.is_error():
-            raise GrammarError(matcher.get_error())
+            # Masks hold every valid value, so if these have none, wider ones would only hide it.
+            error = matcher.get_error()
+            raise FinalRefusal(NO_TEXT) if "Unsatisfiable schema" in error else GrammarError(error)
         return LLGuidanceMatcher(matcher, self._words)
 
 
@@ -68,7 +70,10 @@ class LLGuidanceMatcher:
 
     def _raise_any_error(self) -> None:
         if self._matcher.is_error():
-            raise ConstraintError(f"llguidance gave up: {self._matcher.get_error().splitlines()[0]}")
+            reason = self._matcher.get_error().splitlines()[0]
+            if reason == "NoExtensionBias":
+                raise ConstraintError("none of this model's tokens can continue the text")
+            raise ConstraintError(f"llguidance gave up: {reason}")
 
 
 class _Tokenizer:

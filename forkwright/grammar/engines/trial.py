@@ -12,10 +12,10 @@ import weakref
 from collections.abc import Iterator
 
 from forkwright.grammar.engines import load_engine
-from forkwright.grammar.engines.base import Engine, Matcher, Source
+from forkwright.grammar.engines.base import Engine, FinalRefusal, Matcher, Source
 from forkwright.grammar.masks import tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
-from forkwright.protocol.errors import EngineError, Error, GrammarError
+from forkwright.protocol.errors import EngineError, Error
 
 COMPILE_SECONDS = 1.5
 _START_SECONDS = 120
@@ -24,10 +24,6 @@ _TRIAL_TOKENS = 8
 
 # jsonschema, which the process never uses, would spend over a second importing its parser of IRIs.
 _PROGRAM = f"import sys; sys.modules['rfc3987_syntax'] = None; from {__name__} import serve; serve()"
-
-
-class TrialFailed(GrammarError):
-    """The compilation crashed or ran out of time, so no other is worth the wait."""
 
 
 class Trials:
@@ -40,11 +36,11 @@ class Trials:
         self._idle: list[_Process] = []
 
     def run(self, engine: str, source: Source) -> None:
-        """Returns if the engine compiles the source in time; raises `GrammarError` if not."""
+        """Returns if the engine compiles the source in time; raises its refusal if not."""
         with self._process() as process:
             refusal = process.compile(engine, source)
         if refusal is not None:
-            raise GrammarError(refusal)
+            raise refusal
 
     def prepare(self, engine: str) -> None:
         with self._process() as process:
@@ -90,18 +86,18 @@ class _Process:
             self._ask(engine, self._vocabulary, EngineError(f"the process that tries {engine} did not start"))
             self._engines.add(engine)
 
-    def compile(self, engine: str, source: Source) -> str | None:
+    def compile(self, engine: str, source: Source) -> Error | None:
         self.load(engine)
         failure = f"the constraint is too complex: {engine} crashed, or took over {COMPILE_SECONDS} s"
-        return self._ask(engine, source, TrialFailed(failure))
+        return self._ask(engine, source, FinalRefusal(failure))
 
-    def _ask(self, engine: str, request: Vocabulary | Source, failure: Error) -> str | None:
+    def _ask(self, engine: str, request: Vocabulary | Source, failure: Error) -> Error | None:
         assert self._process.stdin
         assert self._process.stdout
         try:
             pickle.dump((engine, request), self._process.stdin)
             self._process.stdin.flush()
-            refusal: str | None = pickle.load(self._process.stdout)
+            refusal: Error | None = pickle.load(self._process.stdout)
         except (EOFError, OSError):
             self.stop()
             raise failure from None
@@ -140,6 +136,6 @@ def serve() -> None:
             else:
                 engines[name] = load_engine(name, request), request
         except Error as error:
-            refusal = str(error)
+            refusal = error
         faulthandler.cancel_dump_traceback_later()
         pickle.dump(refusal, replies)

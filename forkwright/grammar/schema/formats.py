@@ -1,6 +1,7 @@
 """What is known of string formats besides how to check them."""
 
 from forkwright.grammar.patterns import Pattern
+from forkwright.grammar.schema.validation import FORMATS
 
 MASKED_FORMATS = frozenset(
     {"date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
@@ -11,18 +12,28 @@ _URI_PART = r"(?:[!#$\u0026-;=?-\u005b\u005d_a-z~]|%[0-9A-Fa-f]{2})"
 _IRI_PART = f"(?:{_URI_PART}|[\xa0-\ud7ff])"
 _POINTER = r"(?:\u002f(?:[^\u002f~]|~[01])*)*"
 
+
+def _uuid(version: int) -> Pattern:
+    """pydantic names a format for each version."""
+    text = f"H{{8}}-H{{4}}-{version}H{{3}}-[89ABab]H{{3}}-H{{12}}".replace("H", "[0-9A-Fa-f]")
+    return Pattern(text)
+
+
 FORMAT_PATTERNS = {
-    "idn-email": Pattern(r"[^@]+@[^@]+"),
+    **dict.fromkeys(("email", "idn-email"), Pattern(r"[^@]{1,64}@[^@]{1,189}")),
+    **{f"uuid{version}": _uuid(version) for version in range(1, 9)},
     "iri": Pattern(rf"[A-Za-z][A-Za-z0-9+.\u002d]*:{_IRI_PART}*"),
     "iri-reference": Pattern(f"{_IRI_PART}*"),
     "json-pointer": Pattern(_POINTER),
     "relative-json-pointer": Pattern(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
     "uri-reference": Pattern(f"{_URI_PART}*"),
 }
-"""Outlines of other formats, which keep a model near what the check accepts."""
+"""Outlines of formats, which keep a model near what the check accepts, and an address within its lengths."""
 
-LONGEST = {"date-time": 41, "duration": 40, "email": 254, "time": 30}
-"""Engines' patterns for these have no end, and a model that has begun to write digits seldom stops."""
+KNOWN_FORMATS = frozenset({*FORMATS.checkers, *FORMAT_PATTERNS})
+
+ENDLESS_DIGITS = frozenset({"date-time", "duration", "time"})
+"""These hold numbers of any length, and a model that has begun to write digits seldom stops."""
 
 FORMAT_EXAMPLES = {
     "date": "2000-01-01",
@@ -39,4 +50,5 @@ FORMAT_EXAMPLES = {
     "time": "00:00:00Z",
     "uri": "a:a",
     "uuid": "00000000-0000-0000-0000-000000000000",
+    **{f"uuid{version}": f"00000000-0000-{version}000-8000-000000000000" for version in range(1, 9)},
 }

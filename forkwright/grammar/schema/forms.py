@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
+from itertools import chain, permutations
 from typing import Any, ClassVar
 
 from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.document import Schema
+from forkwright.grammar.schema.formats import ENDLESS_DIGITS
 from forkwright.grammar.schema.shapes import Bound
 
 EXACT_INTEGERS = 2**53
 """Engines hold numbers as floats, which tell integers apart up to here."""
+MAX_DIGITS = 21
+"""Enough for any 64-bit integer, and any float as Python prints it."""
 
 _MANY_OPTIONAL = range(8, 65)
 """Past the end, an engine takes too long to tell the names apart."""
@@ -75,8 +79,20 @@ class String:
     patterns: list[Pattern]
     formats: list[str]
 
+    @property
+    def shortest(self) -> int:
+        return max([self.least, *(len(one.example) for one in self.patterns)])
+
+    @cached_property
+    def most_digits(self) -> float:
+        """How many digits may follow one another, where the string holds a number that has no end."""
+        is_endless = any(one.has_endless_digits() for one in self.patterns) or ENDLESS_DIGITS & {
+            *self.formats
+        }
+        return max(MAX_DIGITS, self.shortest) if is_endless and self.most == math.inf else math.inf
+
     def cost(self) -> float:
-        return 2 + max([self.least, 12 * len(self.formats), *(len(one.example) for one in self.patterns)])
+        return 2 + max(self.shortest, 12 * len(self.formats)) if self.shortest <= self.most else math.inf
 
 
 @dataclass(eq=False)
@@ -112,6 +128,8 @@ class Object:
     least: int
     most: float
     name_terms: list[Schema]
+    parts: list[list[str]]
+    """Names that come from separate subschemas, which have no order among themselves."""
 
     def children(self) -> list[Node]:
         return [*self.members.values(), *self.unnamed()]
@@ -134,6 +152,7 @@ class Object:
         is_open = any(node.forms for node in self.unnamed())
         return self.most if is_open else min(self.most, len(self.required) + len(self.optional))
 
+    @cached_property
     def orders(self) -> list[list[str]]:
         """The schema's order; and required properties first, since a model that starts with those would
         otherwise lose every optional one that the schema lists earlier. `unordered` ones are left out."""
@@ -141,7 +160,11 @@ class Object:
         optional = set(self.optional)
         required = [name for name in stated if name not in optional]
         required_first = required if self.unordered else required + self.optional
-        return [required_first] if stated == required + self.optional else [stated, required_first]
+        orders = [required_first] if stated == required + self.optional else [stated, required_first]
+        for parts in permutations(self.parts) if self.parts and not self.unordered else ():
+            order = [name for name in dict.fromkeys(chain(*parts, stated)) if name in stated]
+            orders += [] if order in orders else [order]
+        return orders
 
     def unnamed(self) -> list[Node]:
         """What the value of a property that is not among `members` may be."""

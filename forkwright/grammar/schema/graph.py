@@ -7,28 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from forkwright.grammar.schema import passes
-from forkwright.grammar.schema.document import Document, Schema
-from forkwright.grammar.schema.formats import LONGEST
+from forkwright.grammar.schema.document import Schema
+from forkwright.grammar.schema.formats import KNOWN_FORMATS
 from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Node, Number, String
-from forkwright.grammar.schema.nodes import Nodes, Precision
+from forkwright.grammar.schema.nodes import Nodes
 from forkwright.grammar.schema.objects import object_form
 from forkwright.grammar.schema.shapes import NUMBERS, Bound, Shape
-from forkwright.grammar.schema.validation import FORMATS, Validator
-from forkwright.grammar.work import Work
 
-_SMALL_RANGE = 128
 _SHORT_ARRAY = 16
 
 
 class Graph:
     """The values that meet a document and `also` another schema. Every form has a finite value."""
 
-    def __init__(
-        self, document: Document, validator: Validator, work: Work, precision: Precision, also: Schema = True
-    ) -> None:
-        passes.refuse_loops(document)
-        nodes = self._nodes = Nodes(document, validator, work, precision)
-        self.root = nodes.of([document.root, also])
+    def __init__(self, nodes: Nodes, also: Schema = True) -> None:
+        passes.refuse_loops(nodes.document)
+        self._nodes = nodes
+        self.root = nodes.of([nodes.document.root, also])
         for node in nodes.made:
             self._fill(node)
         passes.find_costs(nodes)
@@ -61,20 +56,13 @@ class Graph:
 
     def _listed(self, shape: Shape, node: Node) -> tuple[list[Any], frozenset[str]]:
         """The values that are few enough to list, and the kinds that are left."""
+        values, kinds = shape.listed(integers="integer" in shape.loose)
         if shape.values is not None:
             node.checked |= bool(shape.loose)
-            return shape.values, frozenset()
-        values: list[Any] = [None] * ("null" in shape.kinds) + [True, False] * ("boolean" in shape.kinds)
-        kinds = shape.kinds - {"null", "boolean"}
-        if "integer" in shape.loose and kinds & NUMBERS == {"integer"}:
-            first, last, step = shape.integers()
-            if first > -math.inf and last < first + step * _SMALL_RANGE:
-                values += range(int(first), int(last) + 1, step)
-                kinds -= NUMBERS
-        node.checked |= bool(kinds & shape.loose)
-        return [
-            value for value in values if not shape.loose or self._nodes.logic.admits(node.terms, value)
-        ], kinds
+        elif shape.loose:
+            node.checked |= bool(kinds & shape.loose)
+            values = [value for value in values if self._nodes.logic.admits(node.terms, value)]
+        return values, kinds
 
     def _forms(self, shape: Shape, kinds: frozenset[str], node: Node) -> Iterator[Form]:
         if kinds & NUMBERS:
@@ -106,13 +94,13 @@ class Graph:
         patterns = [
             self._nodes.document.patterns[pattern] for pattern in dict.fromkeys(shape.each("pattern"))
         ]
-        formats = [name for name in dict.fromkeys(shape.each("format")) if name in FORMATS.checkers]
+        formats = [name for name in dict.fromkeys(shape.each("format")) if name in KNOWN_FORMATS]
         node.checked |= bool(formats) or not all(pattern.exact for pattern in patterns)
         if patterns and not self._nodes.precision.patterns_and_multiples:
             node.checked, patterns = True, []
-        least, most = shape.counts("Length")
-        caps = [LONGEST[name] for name in formats if name in LONGEST and not (patterns or least)]
-        return String(least, min([most, *caps]), patterns, formats)
+        form = String(*shape.counts("Length"), patterns, formats)
+        node.checked |= form.most_digits < math.inf  # The cap may leave no way on but a rewind.
+        return form
 
     def _array(self, shape: Shape, node: Node) -> Array:
         length = max(map(len, shape.each("prefixItems")), default=0)

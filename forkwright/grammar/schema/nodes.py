@@ -20,11 +20,15 @@ class Precision(NamedTuple):
 
 
 class Nodes:
-    def __init__(self, document: Document, validator: Validator, work: Work, precision: Precision) -> None:
+    def __init__(
+        self, document: Document, validator: Validator, work: Work, precision: Precision, declared_only: bool
+    ) -> None:
         self.made: list[Node] = []
         self.document = document
         self.work = work
         self.precision = precision
+        self.declared_only = declared_only
+        """Whether an object that declares properties, and says nothing of others, gets no others."""
         self.logic = Logic(document, validator, work, precision.logic)
         self._by_terms: dict[tuple[int, ...], Node] = {}
         self._unions: dict[tuple[int, ...], Schema] = {}
@@ -39,11 +43,14 @@ class Nodes:
         return self._by_terms[key]
 
     def choices(self, terms: Iterable[Schema]) -> list[Any] | None:
-        """Every value that meets the terms, if they are listed."""
-        shapes = self.logic.shapes(*terms)
-        if any(shape.values is None for shape in shapes):
-            return None
-        return [value for shape in shapes for value in shape.values or ()]
+        """Every value that meets the terms, if they are few enough to list."""
+        choices = []
+        for shape in self.logic.shapes(*terms):
+            values, others = shape.listed(integers=True)
+            if others:
+                return None
+            choices += values
+        return choices
 
     def union(self, nodes: list[Node]) -> Node:
         union = {"anyOf": [{"allOf": list(node.terms)} for node in nodes]}

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
-from forkwright.grammar.schema.forms import Form, Literals, Number
+from forkwright.grammar.schema.forms import MAX_DIGITS, Form, Literals, Number, String
 
 DIGITS = b"0123456789"
-MAX_DIGITS = 21
-"""On either side of the point: enough for any 64-bit integer, and any float as Python prints it."""
 
 _EXPONENT_DIGITS = 3
 
@@ -23,12 +21,21 @@ def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
             if run >= _EXPONENT_DIGITS
             else bytes(d for d in DIGITS if is_infinite(written + bytes([d])))
         )
-    if run >= MAX_DIGITS and run >= max(map(_digits_needed, forms), default=0):
+    count = len(written.translate(None, b"-."))
+    if run and count >= MAX_DIGITS and count >= max(map(_digits_needed, forms), default=0):
         return DIGITS
     rough = (form.is_wide() or (form.whole and form.multiple) for form in forms if isinstance(form, Number))
     if any(rough) and b"." not in written:
         return bytes(d for d in DIGITS if not any(_can_start(written + bytes([d]), form) for form in forms))
     return b""
+
+
+def barred_in_string(written: bytes, forms: Sequence[Form]) -> bytes:
+    """The same cap on a number that a pattern or a format puts inside a string."""
+    caps = (
+        form.most_digits if isinstance(form, String) else math.inf for form in forms if "string" in form.kinds
+    )
+    return DIGITS if len(written) - len(written.rstrip(DIGITS)) >= max(caps, default=math.inf) else b""
 
 
 def is_infinite(written: bytes) -> bool:

@@ -11,6 +11,9 @@ from forkwright.grammar.schema.shapes import Implied, Shape
 ARGUMENTS = Implied(type="object")
 """A tool's arguments are an object, which has undeclared properties only if its schema speaks of them."""
 
+_MOST_PARTS = 3
+_MOST_NAMES_IN_PARTS = 12
+
 
 def object_form(nodes: Nodes, shape: Shape, node: Node) -> Object:
     name_terms = list(nodes.logic.essence(shape.each("propertyNames")))
@@ -19,7 +22,7 @@ def object_form(nodes: Nodes, shape: Shape, node: Node) -> Object:
         name: nodes.of(shape.member(name, nodes.work) if nodes.logic.admits(name_terms, name) else [False])
         for name in [*shape.names(), *(name for name in choices or () if isinstance(name, str))]
     }
-    is_open = choices is None and not _takes_only_declared(shape)
+    is_open = choices is None and not _takes_only_declared(nodes, shape)
     rest = nodes.of(shape.each("additionalProperties") if is_open else [False])
     patterned = _patterned(nodes, shape, node) if choices is None else []
     if name_terms and choices is None:
@@ -31,7 +34,17 @@ def object_form(nodes: Nodes, shape: Shape, node: Node) -> Object:
     least, most = shape.counts("Properties")
     required = shape.required()
     node.checked |= least > len(required) or most < math.inf
-    return Object(members, required, patterned, rest, least, most, name_terms)
+    return Object(members, required, patterned, rest, least, most, name_terms, _parts(nodes, shape, node))
+
+
+def _parts(nodes: Nodes, shape: Shape, node: Node) -> list[list[str]]:
+    """The names that each subschema adds, if there are few enough for a parser to follow every order."""
+    declarations = shape.declarations()
+    if not 1 < len(declarations) <= _MOST_PARTS or len(nodes.logic.shapes(*node.terms)) > 1:
+        return []
+    owners = {name: index for index, names in reversed(list(enumerate(declarations))) for name in names}
+    parts = [[name for name in names if owners[name] == index] for index, names in enumerate(declarations)]
+    return parts if len(owners) <= _MOST_NAMES_IN_PARTS else []
 
 
 def _patterned(nodes: Nodes, shape: Shape, node: Node) -> list[tuple[Pattern, Node]]:
@@ -66,11 +79,11 @@ def _name_pattern(nodes: Nodes, terms: list[Schema]) -> Pattern | None:
     return Pattern(f"{ANY_CHARACTER}{{{least},{most if most < 2**31 else ''}}}", "a" * min(least, 256))
 
 
-def _takes_only_declared(shape: Shape) -> bool:
-    if not any(atom is ARGUMENTS for atom in shape.atoms):
-        return False
-    if shape.each("additionalProperties") or shape.each("propertyNames"):
+def _takes_only_declared(nodes: Nodes, shape: Shape) -> bool:
+    if not nodes.declared_only or shape.each("additionalProperties") or shape.each("propertyNames"):
         return False
     # A loose shape may have lost the very subschemas that declare its properties.
-    is_declared = bool(shape.each("properties")) or "object" not in shape.loose
+    is_exact, declares = "object" not in shape.loose, bool(shape.declarations())
+    is_arguments = any(atom is ARGUMENTS for atom in shape.atoms)
+    is_declared = (declares or is_exact) if is_arguments else (declares and is_exact)
     return is_declared and shape.counts("Properties")[0] <= len(shape.names())

@@ -10,7 +10,7 @@ from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document
 from forkwright.grammar.schema.forms import Node
 from forkwright.grammar.schema.graph import Graph
-from forkwright.grammar.schema.nodes import Precision
+from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.rewrite import plain_schema
 from forkwright.grammar.schema.validation import Validator
@@ -44,14 +44,14 @@ def schema_text(schema: Any) -> str:
     raise GrammarError(f"the schema is too deep: it nests over {MAX_DEPTH} levels")
 
 
-def plans(text: str, trusted: bool) -> Iterator[tuple[Source, JsonReader]]:
+def plans(text: str, trusted: bool, declared_only: bool) -> Iterator[tuple[Source, JsonReader]]:
     """Ways to enforce the schema, each asking less of the engine than the one before."""
     with bounded():
         document = Document(json.loads(text), BackgroundWork(READING_STEPS))
         validator = Validator(document)
 
         def analyse(work: Work, precision: Precision) -> Node:
-            return Graph(document, validator, work, precision).checked_root(trusted)
+            return Graph(Nodes(document, validator, work, precision, declared_only)).checked_root(trusted)
 
         for root in at_each_precision(analyse):
             yield source_of(root), JsonReader(Checks(validator, document.root), (root,))

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from forkwright.grammar.reader import END, Gap, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
-from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object, String
-from forkwright.grammar.schema.numbers import barred_digits, is_infinite
+from forkwright.grammar.schema.forms import MAX_DIGITS, Array, Form, Literals, Node, Object, String
+from forkwright.grammar.schema.numbers import barred_digits, barred_in_string, is_infinite
 
 _STRING_STOP = re.compile(rb'["\\]')
 _WORD = re.compile(rb"[-+.\w]*")
@@ -81,6 +81,8 @@ class JsonReader(Struct, frozen=True):
         return self.start if self.state in ("value", "in string", "in word") and self._is_checked() else None
 
     def barred(self, text: bytes) -> bytes:
+        if self.state == "in string" and text[-MAX_DIGITS:].isdigit():
+            return barred_in_string(text[self.start :], self._forms())
         if self.state != "in word" or text[self.start] not in b"-0123456789":
             return b""
         return barred_digits(text[self.start :], self._forms())
@@ -127,9 +129,9 @@ class JsonReader(Struct, frozen=True):
         end = stop.end()
         if text[end - 1] != _QUOTE:
             return replace(self, escaped=True), end
-        return self._close_name(text, end) if self.state == "in name" else self._close_value(
-            text, end, end
-        ), end
+        if self.state == "in name":
+            return self._close_name(text, end), end
+        return self._close_value(text, end, end), end
 
     def _read_word(self, text: bytes, at: int) -> tuple[Self, int]:
         """A number, true, false or null, which only the next byte closes."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import Any
 
 from forkwright.grammar.patterns import Pattern, literal
 from forkwright.grammar.schema.document import Keywords, Schema
@@ -21,6 +22,7 @@ from forkwright.grammar.schema.forms import (
 from forkwright.grammar.schema.shapes import Bound
 
 _INLINE_DEPTH = 12
+_MOST_WITH_POINTS = 64
 _LARGEST_BOUND = 9e18
 _LARGEST_DIVISOR = 4096
 """An engine keeps a state for each remainder."""
@@ -67,7 +69,7 @@ class _Writer:
     def _spellings(self, form: Form, depth: int) -> list[Keywords]:
         match form:
             case Literals():
-                return [{"enum": form.values}]
+                return [{"enum": form.values}, *_with_points(form.values)]
             case Number():
                 return [_number(form)]
             case String():
@@ -75,7 +77,7 @@ class _Writer:
             case Array():
                 return [self._array(form, depth)]
             case Object():
-                return [self._object(form, order, depth) for order in form.orders()]
+                return [self._object(form, order, depth) for order in form.orders]
 
     def _array(self, form: Array, depth: int) -> Keywords:
         items = [*form.prefix, form.rest]
@@ -109,7 +111,16 @@ class _Writer:
 def _mentions(node: Node) -> Iterator[Node]:
     for form in node.forms:
         if isinstance(form, Array | Object):
-            yield from form.children() * (len(form.orders()) if isinstance(form, Object) else 1)
+            yield from form.children() * (len(form.orders) if isinstance(form, Object) else 1)
+
+
+def _with_points(values: list[Any]) -> list[Keywords]:
+    """Engines write a listed 1.0 as `1`, so a model that means `1.0` would be led on to 1.5."""
+    numbers = [value for value in values if type(value) in (int, float)]
+    if len(numbers) > _MOST_WITH_POINTS or not any(type(number) is float for number in numbers):
+        return []
+    whole = (number for number in numbers if number % 1 == 0 and abs(number) < EXACT_INTEGERS)
+    return [{"type": "number", "minimum": number, "maximum": number} for number in whole]
 
 
 def _number(form: Number) -> Keywords:

@@ -13,6 +13,7 @@ NUMBERS = frozenset({"integer", "fraction"})
 KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
 """JSON Schema's types, except that they do not overlap."""
 
+_SMALL_RANGE = 128
 _KIND_OF_CLASS = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
@@ -84,6 +85,19 @@ class Shape(msgspec.Struct, frozen=True):
             last = (math.ceil(last) - 1 if high.exclusive else math.floor(last)) // step * step
         return first, last, step
 
+    def listed(self, integers: bool) -> tuple[list[Any], frozenset[str]]:
+        """The values that are few enough to list, with a small range of `integers`, and the kinds left."""
+        if self.values is not None:
+            is_whole = any("fraction" not in kinds_named(types) for types in self.each("type"))
+            return [int(v) if is_whole and type(v) is float else v for v in self.values], frozenset()
+        values: list[Any] = [None] * ("null" in self.kinds) + [True, False] * ("boolean" in self.kinds)
+        kinds = self.kinds - {"null", "boolean"}
+        if integers and kinds & NUMBERS == {"integer"}:
+            first, last, step = self.integers()
+            if first > -math.inf and last < first + step * _SMALL_RANGE:
+                return [*values, *range(int(first), int(last) + 1, step)], kinds - NUMBERS
+        return values, kinds
+
     def required(self) -> list[str]:
         return list(dict.fromkeys(name for names in self.each("required") for name in names))
 
@@ -94,6 +108,11 @@ class Shape(msgspec.Struct, frozen=True):
         names += [name for atom in stated for name in atom.get("required", ())]
         names += [name for properties in self.each("properties") for name in properties]
         return list(dict.fromkeys(names + self.required()))
+
+    def declarations(self) -> list[Keywords]:
+        """The `properties` of each subschema that declares some."""
+        stated = (atom for atom in self.atoms if not isinstance(atom, Implied))
+        return [atom["properties"] for atom in stated if atom.get("properties")]
 
     def member(self, name: str, work: Work) -> list[Schema]:
         """The schemas that a property's value must meet."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from fractions import Fraction
 from typing import Any
 
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError
@@ -44,6 +45,14 @@ class Validator:
 def _pattern(validator: Any, pattern: str, value: Any, schema: Keywords) -> _Errors:
     if isinstance(value, str) and not _work.get().search(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Keywords) -> _Errors:
+    """jsonschema divides floats, by which 19.99 is no multiple of 0.01, so that price would become 19.98."""
+    if type(value) in (int, float):
+        remainder = value % step if type(step) is int else Fraction(str(value)) % Fraction(str(step))
+        if remainder:
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def _pattern_properties(validator: Any, patterns: Keywords, value: Any, schema: Keywords) -> _Errors:
@@ -122,6 +131,7 @@ def _as_uri(formats: FormatChecker, name: str) -> Callable[[Any], bool]:
 FORMATS = _formats()
 _KEYWORDS: dict[str, Any] = {
     **Draft202012Validator.VALIDATORS,
+    "multipleOf": _multiple_of,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,

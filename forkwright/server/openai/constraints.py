@@ -51,14 +51,19 @@ def _of_format(value: object) -> Constraint | None:
         return None
     if schema is None and form.type == "json_schema":
         raise bad_parameter("response_format.json_schema", "is required")
-    return ANY_OBJECT if schema is None else JsonSchema(schema)
+    return ANY_OBJECT if schema is None else _of_schema(schema)
+
+
+def _of_schema(schema: dict[str, Any] | bool) -> Constraint:
+    """pydantic leaves objects open, where a small model invents properties until its tokens run out."""
+    return JsonSchema(schema, declared_only=True)
 
 
 def _of_kind(kind: str, value: object, name: str) -> Constraint:
     match kind:
         case "json":
             schema = _decoded(value, name) if isinstance(value, str) else value
-            return JsonSchema(schema if isinstance(schema, bool) else parse(schema, Body, name))
+            return _of_schema(schema if isinstance(schema, bool) else parse(schema, Body, name))
         case "json_object" if value is True:
             return ANY_OBJECT
         case "regex":

@@ -14,7 +14,7 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 class Part(msgspec.Struct):
-    type: Literal["text", "refusal"]
+    type: Literal["text", "input_text", "output_text", "refusal"]
     text: str = ""
     refusal: str = ""
 
@@ -26,12 +26,12 @@ class Invocation(msgspec.Struct):
 
 class PastCall(msgspec.Struct):
     function: Invocation
-    id: str = ""
+    id: str | None = None
 
     def call(self) -> ToolCall:
         arguments = self.function.arguments
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments or {}).decode()
-        return ToolCall(self.id, self.function.name, text)
+        return ToolCall(self.id or "", self.function.name, text)
 
 
 class Message(msgspec.Struct):
