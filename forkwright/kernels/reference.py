@@ -156,15 +156,15 @@ class ReferenceKernels:
         return [index for index, row in enumerate(self._row_numbers(count)) if adapters[row] == adapter]
 
     def _split_heads(self, projected: Tensor, attention: Attention) -> Sequence[Tensor]:
-        heads = projected.unflatten(-1, (-1, self._cache.head_size))
-        return heads.split_with_sizes([attention.heads, *[self._cache.kv_heads] * 2], dim=1)
+        heads = torch.unflatten(projected, -1, (-1, self._cache.head_size))
+        return torch.split(heads, [attention.heads, *[self._cache.kv_heads] * 2], dim=1)
 
     def _attend_sequence(
         self, queries: Tensor, positions: list[int], pages: list[int], attention: Attention
     ) -> Tensor:
         length = positions[-1] + 1
         keys, values = self._pool[pages, attention.layer].flatten(0, 1)[:length].float().unbind(1)
-        grouped = queries.unflatten(-1, (self._cache.kv_heads, -1, self._cache.head_size))
+        grouped = torch.unflatten(queries, -1, (self._cache.kv_heads, -1, self._cache.head_size))
         scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * attention.scale
         if attention.soft_cap:
             scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap

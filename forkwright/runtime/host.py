@@ -87,8 +87,8 @@ class Host:
 
 def _runner_options(options: Options) -> RunnerOptions:
     shared = {field.name: getattr(options, field.name) for field in fields(RunnerOptions)}
-    step_tokens = options.step_tokens or default_step_tokens(options.device, options.kernels)
-    return RunnerOptions(**shared | {"step_tokens": step_tokens})
+    shared["step_tokens"] = options.step_tokens or default_step_tokens(options.device, options.kernels)
+    return RunnerOptions(**shared)
 
 
 def _speculator(checkpoint: Checkpoint, vocabulary: Vocabulary, options: Options) -> Speculator:

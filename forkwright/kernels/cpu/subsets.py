@@ -41,7 +41,9 @@ class Choices(NamedTuple):
 def new_choices(experts: int, most_rows: int) -> tuple[Choices, list[Subset]]:
     rows, shares = np.zeros((experts, most_rows), np.int64), np.zeros((experts, most_rows), np.float32)
     counts = np.zeros((experts, 1), np.int64)
-    subsets = [Subset(*map(Pointer, own)) for own in zip(rows, counts, shares, strict=True)]
+    subsets = [
+        Subset(Pointer(rows[each]), Pointer(counts[each]), Pointer(shares[each])) for each in range(experts)
+    ]
     whole = Choices(
         Grid(Pointer(rows), most_rows), Grid(Pointer(shares), most_rows), Pointer(counts), experts
     )

@@ -45,7 +45,7 @@ class Adapters:
 
     def check(self, chunks: list[Chunk]) -> None:
         if named := [chunk.adapter for chunk in chunks if chunk.adapter]:
-            within(np.array(named), self._count + 1, "adapter")
+            within(np.array(named), self._count + 1, "chunk's adapter")
 
     def update(self, rows: Tensor, matrix: object, residual: Tensor | None) -> Tensor | None:
         """`residual`, and what each row's adapter adds to its product with `matrix`."""

@@ -167,4 +167,5 @@ def _side_by_side(updates: Mapping[str, Update], parts: Modules) -> Update:
         updates.get(name) or Update(torch.empty(0, parts.inputs), torch.empty(outputs, 0))
         for name, outputs in parts.outputs.items()
     ]
-    return Update(torch.cat([own.down for own in each]), torch.block_diag(*(own.up for own in each)))
+    up = torch.block_diag(*(own.up for own in each))  # type: ignore[no-untyped-call]
+    return Update(torch.cat([own.down for own in each]), up)

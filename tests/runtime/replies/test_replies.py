@@ -90,6 +90,12 @@ def test_text_may_lead_to_a_call_unless_the_step_is_the_last(family, name):
     assert not only.calls
 
 
+def test_granite_may_open_a_call_with_plain_text(family):
+    family("granite").say(f"<tool_call>[{ONE}]", "Done.")
+    first, *_ = family("granite").run(ask(max_steps=2)).details("answer").steps
+    assert (first.text, [call.name for call in first.calls]) == ("", ["double"])
+
+
 def test_an_answer_that_holds_json_is_no_call(family):
     answer = 'It is {"name": "Ada"}.'
     family("llama").say(answer)

@@ -1,0 +1,130 @@
+"""Buffers for activations, and the recorded kernels of which the back end makes its operations."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forkwright.kernels.cpu import matmul, rowwise, subsets
+from forkwright.kernels.cpu.compiler import Kernel
+from forkwright.kernels.cpu.emit import LANES
+from forkwright.kernels.cpu.layouts import BLOCK, PANEL
+from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
+from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
+from forkwright.kernels.cpu.program import Recording, Work
+from forkwright.kernels.cpu.runner import StepList
+from forkwright.kernels.cpu.subsets import Subset
+from forkwright.kernels.interface import Routing
+
+_ROW_GRAIN = 8
+"""The small kernels take less time over fewer rows than a hand-off does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Activations. When the decoder lets go of one, its memory serves a later operation."""
+
+    grid: Grid
+    width: int
+    places: StepList | Subset
+    """All the step's rows, its logit rows, or some of either."""
+
+
+class Recorder:
+    def __init__(self, step_tokens: int) -> None:
+        self.recording = Recording()
+        self._step_tokens = step_tokens
+        self._activations = Arena()
+        self._spare: defaultdict[int, list[Grid]] = defaultdict(list)
+        self._zeros: dict[int, Pointer] = {}
+        self._rounded: dict[tuple[int, int], Grid] = {}
+        self._once = Work(Pointer(np.ones(1, np.int64)))
+
+    def add(self, kernel: Kernel, job: tuple[Any, ...], work: Work, scratch_floats: int = 0) -> None:
+        self.recording.add(kernel, job, work, scratch_floats)
+
+    def buffer(self, width: int, places: StepList | Subset) -> Buffer:
+        # An odd number of cache lines from row to row keeps a tile's rows out of one cache set.
+        stride = round_up(width, BLOCK) + LANES
+        spare = self._spare[stride]
+        if not spare:
+            spare.append(Grid(Pointer(self._activations.zeros(self._step_tokens * stride)), stride))
+        buffer = Buffer(spare.pop(), width, places)
+        weakref.finalize(buffer, spare.append, buffer.grid)
+        return buffer
+
+    def gather(self, rows: Buffer, chosen: Pointer, places: StepList | Subset) -> Buffer:
+        out = self.buffer(rows.width, places)
+        self.add(rowwise.gather, rowwise.Gather(rows.grid, chosen, out.grid), each_row(out))
+        return out
+
+    def scale(self, rows: Grid, factor: float, residual: Buffer | None, out: Buffer) -> Buffer:
+        addend = residual.grid if residual else self._zero_rows(out.width)
+        job = rowwise.Scale(rows, float(factor), addend, round_up(out.width, BLOCK), out.grid)
+        self.add(rowwise.scale, job, each_row(out))
+        return out
+
+    def new_sums(self, width: int, places: StepList | Subset, start: Buffer | None) -> Buffer:
+        return self.scale(self._zero_rows(width), 0.0, start, self.buffer(width, places))
+
+    def route(self, scores: Buffer, routing: Routing) -> list[Subset]:
+        choices, chosen = subsets.new_choices(scores.width, self._step_tokens)
+        job = subsets.Route(
+            scores.grid, scores.places.count, routing.chosen, int(routing.normalizes), choices
+        )
+        self.add(subsets.route, job, self._once, scores.width)
+        return chosen
+
+    def scatter(self, part: Buffer, subset: Subset, sums: Buffer) -> None:
+        job = subsets.Scatter(part.grid, subset.items, subset.shares, part.width, sums.grid)
+        self.add(subsets.scatter, job, each_row(part))
+
+    def product(self, rows: Buffer, matrix: PackedMatrix, out: Buffer) -> matmul.Product:
+        """The plainest product: all rows, no activation and no residual."""
+        grid, row_floats, block_floats = rows.grid, rows.grid.stride, BLOCK
+        if matrix.layout.has_scales:
+            grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix)
+            row_floats, block_floats = matrix.layout.row_floats, grid.stride
+        zeros = self._zero_rows(matrix.outputs)
+        return matmul.Product(
+            rows=grid,
+            row_floats=row_floats,
+            block_floats=block_floats,
+            row_counts=Grid(rows.places.count, 0),
+            panels=matrix.panels,
+            bias=matrix.bias or zeros.start,
+            activation=NO_ACTIVATION,
+            residual=zeros,
+            out=out.grid,
+        )
+
+    def multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
+        work = Work(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
+        self.add(matmul.multiply, product, work, matmul.SCRATCH_FLOATS)
+
+    def _zero_rows(self, width: int) -> Grid:
+        if width not in self._zeros:
+            self._zeros[width] = Pointer(np.zeros(round_up(width, PANEL), np.float32))
+        return Grid(self._zeros[width], 0)
+
+    def _reorder(self, rows: Buffer, order: Pointer) -> Buffer:
+        out = self.buffer(rows.width, rows.places)
+        job = rowwise.Reorder(rows.grid, order, rows.width, out.grid)
+        self.add(rowwise.reorder, job, each_row(out))
+        return out
+
+    def _round(self, rows: Buffer, matrix: PackedMatrix) -> Grid:
+        layout, blocks = matrix.layout, matrix.panels.blocks
+        stride = round_up(self._step_tokens * layout.row_floats, BLOCK) + LANES
+        if (blocks, stride) not in self._rounded:
+            self._rounded[blocks, stride] = Grid(Pointer(self._activations.zeros(blocks * stride)), stride)
+        width, out = round_up(rows.width, BLOCK), self._rounded[blocks, stride]
+        job = rowwise.Round(rows.grid, width, layout.block_inputs, int(layout.has_offsets), out)
+        self.add(rowwise.round_rows, job, each_row(rows))
+        return out
+
+
+def each_row(rows: Buffer) -> Work:
+    return Work(rows.places.count, grain=_ROW_GRAIN)
