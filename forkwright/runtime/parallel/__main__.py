@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
 
 from forkwright.protocol.errors import Error
 from forkwright.runtime.parallel.seat import Seat
@@ -22,8 +21,10 @@ def main() -> None:
     # The imports take seconds, in which the parent may die too.
     from forkwright.runtime.parallel.follower import follow
 
-    with suppress(Error):  # Rank 0 has been told, and it is for rank 0 to tell the user.
+    try:
         follow(Seat.local(rank, size, port))
+    except Error:
+        sys.exit(1)  # Rank 0 has been told, and it is for rank 0 to tell the user.
 
 
 main()

@@ -1,6 +1,7 @@
 """The life of every rank but the first: compute the plans that arrive, until dismissed."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import torch
@@ -15,13 +16,13 @@ from forkwright.runtime.parallel.seat import Seat
 logger = logging.getLogger("forkwright")
 
 
-def follow(seat: Seat) -> None:
+def follow(seat: Seat, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when rank 0 closes, and raises if any rank fails."""
     torch.set_num_threads(1)
     with ExitStack() as stack:
         roster = stack.enter_context(closing(Roster(seat)))
         try:
-            _work(roster, stack)
+            _work(roster, stack, on_ready)
         except Exception as error:
             if not isinstance(error, Error):
                 logger.exception("Rank %d failed", seat.rank)
@@ -35,10 +36,11 @@ def follow(seat: Seat) -> None:
         raise reason
 
 
-def _work(roster: Roster, stack: ExitStack) -> None:
+def _work(roster: Roster, stack: ExitStack, on_ready: Callable[[], None]) -> None:
     rank = stack.enter_context(closing(Rank(roster, roster.read("setup", Setup))))
     runner = stack.enter_context(closing(rank.load()))
     roster.gather("ready", True)
+    on_ready()
     while (order := rank.receive()) is not None:
         if isinstance(order, StepPlan):
             runner.forward(order)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed.distributed_c10d import AllgatherOptions  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import AllgatherOptions, PrefixStore, Store  # type: ignore[attr-defined]
 
 from forkwright.runtime.parallel.roster import BEAT_SECONDS, FOREVER, Roster
 from forkwright.runtime.parallel.seat import LOOPBACK
@@ -24,7 +24,9 @@ class GlooGroup:
     def __init__(self, roster: Roster, name: str, members: Sequence[int]) -> None:
         self._roster = roster
         self._size = len(members)
-        store = distributed.PrefixStore(name, roster.store)
+        # Connecting blocks the store, and with it the pulse, until every member has come.
+        roster.gather(f"arrived/{name}", True, members)
+        store = PrefixStore(name, roster.store)
         try:
             self._backends = [self._connect(store, members.index(roster.seat.rank))]
         except RuntimeError as error:
@@ -49,7 +51,7 @@ class GlooGroup:
         disposal.start()
         disposal.join(4 * BEAT_SECONDS)
 
-    def _connect(self, store: distributed.Store, member: int) -> Any:
+    def _connect(self, store: Store, member: int) -> Any:
         gloo: Any = distributed.ProcessGroupGloo
         seat = self._roster.seat
         if seat.local_size < seat.size:
@@ -81,7 +83,7 @@ class NcclGroup(GlooGroup):
         self._perform(lambda backend: backend.allreduce([buffer]))
         rows.copy_(buffer)
 
-    def _connect(self, store: distributed.Store, member: int) -> Any:
+    def _connect(self, store: Store, member: int) -> Any:
         # By default NCCL's watchdog answers a lost rank by killing this process too.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         if self._roster.seat.local_size == self._roster.seat.size:
@@ -89,6 +91,8 @@ class NcclGroup(GlooGroup):
         nccl: Any = distributed.ProcessGroupNCCL
         backend = nccl(store, member, self._size, nccl.Options())
         self._roster.ending.add_done_callback(lambda _: backend.abort())
+        # NCCL connects at its first operation, which must not be left to the middle of a step.
+        backend.allreduce([torch.zeros(1, device=torch.device("cuda", self._roster.seat.local_rank))]).wait()
         return backend
 
     def _wait(self, work: Any) -> None:

@@ -15,7 +15,7 @@ from forkwright.runtime.parallel.layout import Layout
 from forkwright.runtime.parallel.messages import Setup
 from forkwright.runtime.parallel.processes import Processes
 from forkwright.runtime.parallel.rank import Rank
-from forkwright.runtime.parallel.roster import Roster, host_store
+from forkwright.runtime.parallel.roster import Roster, hosted_store
 from forkwright.runtime.parallel.seat import Seat
 
 
@@ -30,6 +30,7 @@ class Leader:
         layout.check(checkpoint.architecture)
         setup = Setup.of(checkpoint, replace(options, device=_device_type(options)), layout)
         self._resources = ExitStack()
+        self._processes = Processes()
         self._roster = self._assemble(layout.size)
         self.ending = self._roster.ending
         """Done, with the reason, once no more steps can be taken."""
@@ -71,12 +72,9 @@ class Leader:
         self._resources.close()
 
     def _assemble(self, size: int) -> Roster:
-        self._processes = Processes()
         seat = Seat.launched(size)
         if seat is None:
-            self._store = host_store()
-            seat = Seat.local(0, size, self._store.port)
-            self._resources.callback(delattr, self, "_store")
+            seat = Seat.local(0, size, self._resources.enter_context(hosted_store()))
         return self._resources.enter_context(closing(Roster(seat, self._processes.check)))
 
     def _load(self, setup: Setup) -> None:

@@ -44,7 +44,7 @@ class Rank:
         )
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]:
-        own_weights = ShardedWeights(weights, self._cuts)
+        own_weights = ShardedWeights(weights, self._cuts, self._roster.check)
         own_kernels = ShardedKernels(kernels, self._share)
         self._decoder = Decoder(
             self._architecture, cast(Weights, own_weights), cast("Kernels[Any, Any, Any]", own_kernels)

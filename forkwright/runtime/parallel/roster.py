@@ -4,14 +4,14 @@ import os
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import NoReturn, TypeVar
 
 import msgspec
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from forkwright.protocol.errors import EngineError, Error, Failure
 from forkwright.runtime.parallel.messages import decode, encode
@@ -33,13 +33,15 @@ FOREVER = timedelta(days=3650)
 _ENDING = "ending"
 
 
-def host_store() -> TCPStore:
-    """Left to open its own socket, the store would listen on every interface."""
+@contextmanager
+def hosted_store() -> Iterator[int]:
+    """Yields its port. Left to open its own socket, the store would listen on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return TCPStore(
+    store = TCPStore(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    yield store.port
 
 
 class Roster:
@@ -49,6 +51,8 @@ class Roster:
         """`inspect` is called at each beat, and raises if it knows of a death."""
         self.seat = seat
         self.ending: Future[Error] = Future()
+        # Ctrl-Z pauses rank 0 but not its children, so they only watch that their parent exists.
+        self._watched = range(1, seat.size) if seat.rank == 0 else range(1 if seat.is_launched else 0)
         self.store = self._connect()
         self._inspect = inspect
         self._pulse = threading.Thread(target=self._live, name="forkwright-pulse", daemon=True)
@@ -63,10 +67,10 @@ class Roster:
             self.check(patience=0.02)
         return decode(self.store.get(name), kind)
 
-    def gather(self, name: str, value: Value) -> list[Value]:
-        """Every rank's value, once every rank has come this far."""
+    def gather(self, name: str, value: Value, ranks: Sequence[int] = ()) -> list[Value]:
+        """The value of each of `ranks`, by default all, once each has come this far."""
         self.publish(f"{name}/{self.seat.rank}", value)
-        return [self.read(f"{name}/{rank}", type(value)) for rank in range(self.seat.size)]
+        return [self.read(f"{name}/{rank}", type(value)) for rank in ranks or range(self.seat.size)]
 
     def check(self, patience: float = 0) -> None:
         if patience:
@@ -103,7 +107,7 @@ class Roster:
             raise EngineError(
                 f"Cannot meet the ranks at {seat.store_host}:{seat.store_port}: {error}"
             ) from None
-        store.set_timeout(_STORE_TIMEOUT if seat.is_launched else FOREVER)
+        store.set_timeout(_STORE_TIMEOUT if self._watched else FOREVER)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return PrefixStore(f"forkwright/{attempt}", store)
 
@@ -121,15 +125,13 @@ class Roster:
             )
 
     def _beat(self) -> None:
-        seat, silences = self.seat, Counter[tuple[int, int]]()
-        # Ctrl-Z pauses rank 0 but not its children, so they only watch that their parent exists.
-        watched = range(1, seat.size) if seat.rank == 0 else range(seat.is_launched)
+        silences = Counter[tuple[int, int]]()
         while not self.ending.done():
-            self.store.add(f"beats/{seat.rank}", 1)
+            self.store.add(f"beats/{self.seat.rank}", 1)
             if self.store.check([_ENDING]):
                 raise msgspec.json.decode(self.store.get(_ENDING), type=Failure).error()
             self._inspect()
-            beats = [(rank, self.store.add(f"beats/{rank}", 0)) for rank in watched]
+            beats = [(rank, self.store.add(f"beats/{rank}", 0)) for rank in self._watched]
             silences = Counter({beat: silences[beat] + 1 for beat in beats})
             for (rank, count), silence in silences.items():
                 if silence > (SILENT_BEATS if count else JOINING_BEATS):

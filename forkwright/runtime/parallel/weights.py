@@ -1,5 +1,7 @@
 """A checkpoint's tensors, cut to one rank's share. Files are mapped, so what is cut away is never copied."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from forkwright.kernels.projection import Projection
@@ -17,7 +19,9 @@ class Summand(Projection):
 class ShardedWeights:
     """Answers to the names and shapes of `Share.of`'s model. Experts come whole, for the kernels to cut."""
 
-    def __init__(self, weights: Weights, cuts: Cuts) -> None:
+    def __init__(self, weights: Weights, cuts: Cuts, check: Callable[[], None]) -> None:
+        """`check` is called for each tensor, and raises if another rank has given up."""
+        self._check = check
         self._weights = weights
         self._cuts = cuts
         root, _ = find_text_model(cuts.whole, weights)
@@ -48,4 +52,5 @@ class ShardedWeights:
         return self._weights.projection(stored, outputs, inputs, bias)
 
     def _stored(self, name: str) -> str:
+        self._check()
         return LAYER_NUMBER.sub(lambda number: str(self._cuts.layers[int(number[0])]), name)

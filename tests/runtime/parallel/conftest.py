@@ -1,6 +1,15 @@
 import pytest
+import torch
 
 from tests.runtime.models.support import save_tiny
+
+
+@pytest.fixture(autouse=True)
+def _restore_torch_threads():
+    """Followers that run as threads set it for the whole process."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

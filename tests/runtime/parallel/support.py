@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import psutil
 import pytest
-import torch
 from pydantic import BaseModel
 
 import forkwright as fw
@@ -55,7 +54,7 @@ def followers(parent=None):
 @contextmanager
 def in_threads(model, tensor=1, pipeline=1, **options):
     """A leader whose other ranks are threads. The sockets are real, and nothing is imported again."""
-    threads, torch_threads = [], torch.get_num_threads()
+    threads = []
 
     def work(seat):
         with suppress(fw.Error):
@@ -75,4 +74,3 @@ def in_threads(model, tensor=1, pipeline=1, **options):
     finally:
         for thread in threads:
             thread.join()
-        torch.set_num_threads(torch_threads)

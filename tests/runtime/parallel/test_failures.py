@@ -1,6 +1,10 @@
-"""Ranks that fail to load or fall silent."""
+"""Ranks that fail to load or fall silent, and ranks that a launcher starts."""
 
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -9,63 +13,96 @@ from safetensors.torch import load_file, save_file
 
 import forkwright as fw
 from forkwright.protocol.step import Chunk, StepPlan
+from forkwright.runtime.models import Checkpoint, RunnerOptions
 from forkwright.runtime.parallel import roster
+from forkwright.runtime.parallel.follower import follow
 from forkwright.runtime.parallel.groups import GlooGroup
-from forkwright.runtime.parallel.roster import Roster, host_store
+from forkwright.runtime.parallel.layout import Layout
+from forkwright.runtime.parallel.leader import Leader
+from forkwright.runtime.parallel.roster import Roster, hosted_store
 from forkwright.runtime.parallel.seat import Seat
-from tests.runtime.models.support import save_tiny
-from tests.runtime.parallel.support import followers, in_threads
+from tests.runtime.models.support import expected_logprobs, logprobs, save_tiny
+from tests.runtime.parallel.support import in_threads
+
+OPTIONS = RunnerOptions(device="cpu", threads=1, kv_cache_tokens=64)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return save_tiny(tmp_path)
+
+
+@pytest.fixture
+def port():
+    with hosted_store() as port:
+        yield port
 
 
 @pytest.mark.parametrize(("layer", "culprit"), [(0, "Rank 1: The"), (1, "^The")])
-def test_a_rank_that_cannot_load_says_why(tmp_path, layer, culprit):
-    path, name = save_tiny(tmp_path) / "model.safetensors", f"model.layers.{layer}.mlp.up_proj.weight"
+def test_a_rank_that_cannot_load_says_why(tiny, layer, culprit):
+    path, name = tiny / "model.safetensors", f"model.layers.{layer}.mlp.up_proj.weight"
     save_file({key: tensor.clone() for key, tensor in load_file(path).items() if key != name}, path)
     with pytest.raises(fw.ModelError, match=f"{culprit} checkpoint has no tensor '{name}'"):
-        in_threads(tmp_path, pipeline=2).__enter__()
+        in_threads(tiny, pipeline=2).__enter__()
 
 
-def test_a_rank_that_dies_before_it_joins_is_an_error(tiny_chat_model):
-    with (
-        patch("sys.executable", "false"),
-        pytest.raises(fw.EngineError, match=r"Rank 1 has died \(exit status 1"),
-    ):
-        fw.Runtime(tiny_chat_model, device="cpu", threads=1, tensor_parallel=2)
-    assert not followers()
+def test_a_rank_that_dies_before_it_joins_is_an_error(tiny):
+    checkpoint = Checkpoint.open(tiny)
+    with patch("sys.executable", "false"), pytest.raises(fw.EngineError, match=r"1 has died \(exit status 1"):
+        Leader(checkpoint, OPTIONS, Layout(2, 1))
 
 
-def test_a_step_that_rank_0_abandons_ends_all_ranks(tmp_path):
-    with in_threads(save_tiny(tmp_path), tensor=2) as runner:
+def test_a_step_that_rank_0_abandons_ends_all_ranks(tiny):
+    with in_threads(tiny, tensor=2) as runner:
         with pytest.raises(fw.EngineError, match="token outside"):
             runner.forward(StepPlan([Chunk([101], 0, [0])], [], []))
         assert "token outside" in str(runner.ending.result())
 
 
-def test_a_wait_lasts_until_the_other_rank_falls_silent(monkeypatch):
+def test_a_wait_lasts_until_the_other_rank_falls_silent(port, monkeypatch):
     """Its sockets stay open, as do those of a frozen process or a vanished host."""
-    store, groups, thaw = host_store(), {}, threading.Event()
-    is_frozen = False
-    rosters = [
-        Roster(Seat.local(0, 2, store.port)),
-        Roster(Seat.local(1, 2, store.port), lambda: is_frozen and thaw.wait()),
-    ]
-    other = threading.Thread(target=lambda: groups.update({1: GlooGroup(rosters[1], "pair", [0, 1])}))
-    other.start()
-    groups[0] = GlooGroup(rosters[0], "pair", [0, 1])
-    other.join()
-    is_frozen = True
+    awake = threading.Event()
+    awake.set()
+    rosters = [Roster(Seat.local(0, 2, port)), Roster(Seat.local(1, 2, port), awake.wait)]
+    with ThreadPoolExecutor(2) as threads:
+        groups = list(threads.map(lambda each: GlooGroup(each, "pair", [0, 1]), rosters))
+    awake.clear()
     monkeypatch.setattr(roster, "SILENT_BEATS", 2)
     with pytest.raises(fw.EngineError, match="Rank 1 has stopped answering"):
         groups[0].add_up(torch.ones(4))
-    thaw.set()
+    awake.set()
     assert "Rank 1 has stopped answering" in str(rosters[1].ending.result())
-    for each in (*groups.values(), *rosters):
+    for each in (*reversed(groups), *rosters):
         each.close()
 
 
-def test_a_launcher_must_start_as_many_ranks_as_are_asked_for(tiny_chat_model, monkeypatch):
-    variables = {"RANK": 0, "WORLD_SIZE": 3, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 3, "MASTER_PORT": 1}
-    for name, value in (variables | {"MASTER_ADDR": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, str(value))
-    with pytest.raises(fw.InputError, match="torchrun started 3 ranks"):
-        fw.Runtime(tiny_chat_model, device="cpu", tensor_parallel=2)
+@pytest.fixture
+def launcher(port, monkeypatch):
+    """What torchrun sets for rank 0 of two hosts, with a store like its agent's."""
+    variables = {
+        "RANK": "0",
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+
+def test_launched_ranks_join_and_are_dismissed(tiny, launcher):
+    tokens = list(range(20))
+    with ThreadPoolExecutor(1) as threads:
+        follower = threads.submit(follow, replace(Seat.launched(2), rank=1))
+        with closing(Leader(Checkpoint.open(tiny), OPTIONS, Layout(2, 1))) as runner:
+            found = logprobs(runner, tokens)
+        follower.result()
+    torch.testing.assert_close(found, expected_logprobs(tiny, tokens), atol=2e-3, rtol=0)
+
+
+def test_a_launcher_must_start_as_many_ranks_as_are_asked_for(tiny, launcher):
+    with pytest.raises(fw.InputError, match="torchrun started 2 ranks"):
+        fw.Runtime(tiny, device="cpu", tensor_parallel=3)

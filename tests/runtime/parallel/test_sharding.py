@@ -100,14 +100,18 @@ def test_quantized_shares_round_as_the_whole_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("layout", "message"),
     [
-        ({"tensor_parallel": 10}, "tensor_parallel=10 is more than the model's 9 query heads"),
-        ({"pipeline_parallel": 4}, "pipeline_parallel=4 is more than the model's 3 layers"),
-        ({"tensor_parallel": 0}, "tensor_parallel must be a whole number"),
-        ({"pipeline_parallel": None}, "pipeline_parallel must be a whole number"),
+        ((7, 1), "tensor_parallel=7 is more than the model's 6 query heads"),
+        ((1, 4), "pipeline_parallel=4 is more than the model's 3 layers"),
     ],
 )
-def test_impossible_layouts_are_refused(tiny_chat_model, options, message):
+def test_impossible_layouts_are_refused(biased, layout, message):
     with pytest.raises(fw.InputError, match=message):
-        fw.Runtime(tiny_chat_model, device="cpu", **options)
+        in_threads(biased, *layout).__enter__()
+
+
+@pytest.mark.parametrize("options", [{"tensor_parallel": 0}, {"pipeline_parallel": None}])
+def test_counts_of_ranks_are_whole_numbers(biased, options):
+    with pytest.raises(fw.InputError, match="_parallel must be a whole number"):
+        fw.Runtime(biased, device="cpu", **options)
