@@ -20,6 +20,7 @@ _FIELDS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.rope_pattern": "no_rope_layers",
     "attention.scale": "attention_multiplier",
     "attention.sliding_window": "sliding_window",
     "attn_logit_softcapping": "attn_logit_softcapping",
@@ -55,6 +56,16 @@ _OTHER_KEYS = {
     "vocab_size",
 }
 
+_COUNTS = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.key_length",
+    "block_count",
+    "embedding_length",
+    "expert_count",
+    "rope.dimension_count",
+)
+
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 
@@ -68,7 +79,8 @@ def _gemma(fields: Fields, largest_layers: int) -> Fields:
 def _gemma_3(fields: Fields, keys: Fields) -> Fields:
     local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10_000.0)}
     ropes = {"full_attention": fields["rope_parameters"], "sliding_attention": local}
-    return _gemma(fields, 62) | {"rope_parameters": ropes}
+    kinds = None if "sliding_window" in fields else ["full_attention"] * fields["num_hidden_layers"]
+    return _gemma(fields, 62) | {"rope_parameters": ropes, "layer_types": kinds}
 
 
 class Dialect(NamedTuple):
@@ -114,26 +126,38 @@ def read_config(header: Header) -> Fields:
         return fields | DIALECTS[name].more_fields(fields, keys)
     except KeyError as error:
         raise ModelError(f"its metadata or tensors give no {error.args[0]}") from error
-    except (ArithmeticError, RuntimeError, TypeError) as error:
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
         raise ModelError(f"its metadata is not valid: {error}") from error
 
 
 def _fields(header: Header, keys: Fields) -> Fields:
+    _check_counts(header, keys)
     fields = _renamed(keys, _FIELDS)
     head_size = fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
     fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
+    if "no_rope_layers" in fields:
+        fields["no_rope_layers"] = [int(turns) for turns in fields["no_rope_layers"]]
+    rope = _rope(header, keys, head_size)
     return fields | {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
-        "original_max_position_embeddings": keys.get(
-            "rope.scaling.original_context_length", fields["max_position_embeddings"]
+        "rope_parameters": rope,
+        "original_max_position_embeddings": rope.get(
+            "original_max_position_embeddings", fields["max_position_embeddings"]
         ),
-        "rope_parameters": _rope(header, keys, head_size),
         # Some families' defaults lie outside a smaller vocabulary. The tokenizer has the real ones.
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
+
+
+def _check_counts(header: Header, keys: Fields) -> None:
+    """Lists and pages are made to these sizes before any tensor's shape is compared with them."""
+    most = max([len(header.tensors), *(max(entry.shape) for entry in header.tensors.values())])
+    for key in _COUNTS:
+        if not 0 <= keys.get(key, 0) <= most:
+            raise ModelError(f"it is damaged: {key} is {keys[key]}, which its tensors cannot fit")
 
 
 def _renamed(keys: Fields, names: Mapping[str, str]) -> Fields:
@@ -150,7 +174,8 @@ def _rope(header: Header, keys: Fields, head_size: int) -> Fields:
         for name in ROPE_TENSORS
     )
     if long or short:
-        return rope | {"rope_type": "longrope", "long_factor": long, "short_factor": short}
+        factor = keys["context_length"] / rope["original_max_position_embeddings"]
+        return rope | {"rope_type": "longrope", "factor": factor, "long_factor": long, "short_factor": short}
     return _llama_3_rope(rope, torch.tensor(divisors), size) if divisors else rope
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -37,6 +39,15 @@ def test_a_feed_forward_block(dtype, activation):
         return lambda rows: kernels.linear(kernels.gated(rows, inner, activation), down, residual=rows)
 
     assert_near(*on_both(dtype, random(3, 20), operation), dtype)
+
+
+def test_weights_that_come_quantized_may_have_their_inputs_in_another_order(dtype):
+    def operation(kernels):
+        weight = replace(quantize_int4(random(40, 64) / 8), order=random(64).argsort())
+        matrix = kernels.matrix(Projection(weight))
+        return lambda rows: kernels.linear(rows, matrix)
+
+    assert_near(*on_both(dtype, random(3, 64), operation), dtype)
 
 
 def widened(groups):
