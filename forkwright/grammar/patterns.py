@@ -18,7 +18,15 @@ MAX_REPEATED_ITEMS = 100_000
 ANY_CHARACTER = r"[\s\S]"
 
 _PLAIN_CHARACTERS = "a0A" + string.printable + "éя中"
-_DIALECT = re.compile(r"\\[pP]\{[\w=]+\}|\\.|\(\?<(?=\w)|\[:[a-z]+:\](?=[^\[\]]*(?:\]|\[:))", re.DOTALL)
+_DIALECT = re.compile(
+    r"""(?P<property> \\[pP]\{[\w=]+\} )
+      | (?P<hyphen> \\[dswDSW]- | -(?=\\[dswDSW]) )
+      | (?P<posix> \[:[a-z]+:\] ) (?=[^\[\]]*(?:\]|\[:))
+      | (?P<name> \(\?<(?=\w) )
+      | (?P<end> \\z )
+      | \\.""",
+    re.DOTALL | re.VERBOSE,
+)
 _ENDLESS_DIGITS = re.compile(r"\(\?:\[?[\d-]+\]?\)\{\d+,\}")
 _POSIX = {
     "alnum": "0-9A-Za-z",
@@ -80,19 +88,24 @@ class _Respeller:
     def respell(self, padded: bool) -> Pattern:
         return self._group(self._tree, self._tree.state.flags, 0, padded, padded)
 
-    def _into_python(self, match: re.Match[str]) -> str:
-        """Python lacks `(?<name>`, `[:alpha:]` and `\\p{...}`, for which a private character stands."""
-        if match[0].startswith("[:"):
-            if (name := match[0][2:-2]) not in _POSIX:
-                raise re.error(f"the class {match[0]} is not supported")
-            return _POSIX[name]
-        if match[0] == "(?<":
-            return "(?P<"
-        if len(match[0]) == 2:
-            return r"\Z" if match[0] == r"\z" else match[0]
-        placeholder = _FIRST_PLACEHOLDER + len(self._properties)
-        self._properties[placeholder] = match[0]
-        return chr(placeholder)
+    def _into_python(self, found: re.Match[str]) -> str:
+        """Other dialects' spellings, as Python's parser reads them."""
+        match found.lastgroup:
+            case "property":  # A private character stands for it.
+                placeholder = _FIRST_PLACEHOLDER + len(self._properties)
+                self._properties[placeholder] = found[0]
+                return chr(placeholder)
+            case "hyphen":  # Beside a class, as in [\w-.], it makes no range.
+                return found[0].replace("-", r"\-")
+            case "posix":
+                if (members := _POSIX.get(found[0][2:-2])) is None:
+                    raise re.error(f"the class {found[0]} is not supported")
+                return members
+            case "name":
+                return "(?P<"
+            case "end":
+                return r"\Z"
+        return found[0]
 
     def _group(
         self, items: Any, flags: int, outer_flags: int, left: bool | None, right: bool | None

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from forkwright.grammar import Compiler
+from forkwright.grammar.engines.trial import Trials
 from forkwright.grammar.masks import allows, tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
 
@@ -18,9 +19,17 @@ def vocabulary(tokenizer):
 
 @pytest.fixture(scope="session")
 def compilers(vocabulary):
-    """One compiler for each engine, since starting an engine is what takes time."""
+    """One compiler for each engine, and one helper process for those that may have to import torch in it."""
+    trials = Trials(vocabulary)
+
+    def make(engine):
+        compiler = stack.enter_context(closing(Compiler(vocabulary, engine)))
+        if engine != "outlines":
+            compiler._trials = trials
+        return compiler
+
     with ExitStack() as stack:
-        yield cache(lambda engine: stack.enter_context(closing(Compiler(vocabulary, engine))))
+        yield cache(make)
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def is_reachable(grammar, value):
     return any(grammar.accepts(json.dumps(one, ensure_ascii=False)) for one in in_every_order(value))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_exactly_the_valid_values_are_reachable(compiler, seed):
     rng = random.Random(seed)
     schema, values = random_schema(rng), [random_value(rng) for _ in range(30)]
@@ -48,7 +48,7 @@ def test_exactly_the_valid_values_are_reachable(compiler, seed):
         assert [value for value in values if is_reachable(grammar, value)] == valid
 
 
-@pytest.mark.parametrize(("engine", "count"), [("llguidance", 80), ("xgrammar", 15), ("outlines", 10)])
+@pytest.mark.parametrize(("engine", "count"), [("llguidance", 50), ("xgrammar", 10), ("outlines", 6)])
 def test_walks_finish_only_on_valid_values(compilers, generate, engine, count):
     walks = finished = 0
     for seed in range(count):

@@ -100,6 +100,9 @@ def test_an_array_is_empty_only_if_the_model_means_it(after, offered, vocabulary
         (array(STRING, maxItems=0), ["\n"]),
         (record(open={"type": "boolean"}), [" ", "\n", "\t"]),
         (STRING | {"format": "time"}, [".", "0"]),
+        (STRING | {"pattern": r"^\d+7$"}, ["9"]),
+        (record(x={"type": "number"}, y={"type": "number"}, z={"type": "number"}), ["9", "."]),
+        (record(note=STRING), [" ", '"']),
         (STRING | {"not": {"const": ""}, "maxLength": 2}, ['"']),
     ],
 )

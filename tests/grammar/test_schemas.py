@@ -35,6 +35,23 @@ MASKED = {
         [{"a": 1}],
         [{"b": 1}],
     ),
+    "listed fractions": ({"enum": [0, 0.5, 1, -2.0]}, [0, 0.0, 0.5, 1, 1.0, -2, -2.0], [1.5, -1.5, 0.4, 2.0]),
+    "listed integers": (INTEGER | {"enum": [1.0, 2]}, [1, 2], [1.0]),
+    "starts of bounds": ({"minimum": -9.99, "maximum": 2.05}, [-9.9, 2.0, 2.05], [-10.0, 2.1]),
+    "parts in any order": (
+        {"allOf": [{"properties": {"a": INTEGER}}, {"properties": {"b": INTEGER}}], "required": ["a", "b"]},
+        [{"a": 1, "b": 2}, {"b": 2, "a": 1}],
+        [{"b": 2}],
+    ),
+    "hyphen beside a class": (
+        STRING | {"pattern": r"^[\w-.]+@[+-\d]$"},
+        ["a-b.c@-", "a@1"],
+        ["a,b@1", "a@,"],
+    ),
+    "posix class": (STRING | {"pattern": "^[[:upper:][:digit:]]+$"}, ["A1"], ["a", ":]"]),
+    "uuid4": (STRING | {"format": "uuid4"}, ["9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"], ["1"]),
+    "email": (STRING | {"format": "email"}, ["a" * 64 + "@b.org"], ["a" * 65 + "@b.org"]),
+    "long digits": (STRING | {"pattern": r"^\d+-\d{30}$"}, ["1-" + "9" * 30], ["9" * 40 + "-" + "9" * 30]),
     "unknown format": (STRING | {"format": "shoe-size"}, ["x"], [1]),
     "many optional": ({"properties": {f"p{i}": INTEGER for i in range(600)}}, [{"p599": 1}], [{"p0": ""}]),
 }
@@ -46,6 +63,7 @@ CHECKED = {
     ),
     "uniqueItems": ({"uniqueItems": True}, [[1, True], [[1], [2]]], [[1, 1.0], [{"a": 1}, {"a": 1}]]),
     "multipleOf": (INTEGER | {"multipleOf": 10007}, [20014, -10007, 0], [20015]),
+    "prices": ({"multipleOf": 0.01}, [19.99, 0.07, 5], [19.995]),
     "counts": (
         {"minProperties": 1, "maxProperties": 1, "properties": {"a": {}}},
         [{"b": 1}],
@@ -71,6 +89,23 @@ def test_properties_come_in_the_schemas_order_or_required_first(compiler):
     assert [order for order in orders if grammar.accepts(json.dumps(dict.fromkeys(order)))] == orders[:3]
 
 
+@pytest.mark.parametrize(
+    ("inner", "is_open"),
+    [
+        ({"properties": {"a": {}}}, False),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, False),
+        ({"type": "object"}, True),
+        ({"type": "object", "properties": {}}, True),
+        ({"properties": {"a": {}}, "additionalProperties": INTEGER}, True),
+        ({"properties": {"a": {}}, "minProperties": 2}, True),
+    ],
+)
+def test_undeclared_properties_can_be_left_out(compiler, inner, is_open):
+    schema, text = {"items": inner}, '[{"a": 1, "x": 2}]'
+    assert compiler.json_schema(schema).accepts(text)
+    assert compiler.json_schema(schema, declared_only=True).accepts(text) == is_open
+
+
 def test_many_optional_properties_come_in_any_order_but_once(compiler, generate):
     members = {name: {"const": index} for index, name in enumerate(["a", "ab", 'q"é', *"cdefgh"])}
     grammar = compiler.json_schema({"type": "object", "properties": members, "additionalProperties": False})
@@ -93,6 +128,8 @@ def test_any_json_is_sound_and_has_one_layout(compiler, text):
     [
         ({"type": "whole"}, "type"),
         (INTEGER | {"minimum": 8, "maximum": 2}, "maximum"),
+        (STRING | {"pattern": "^a{5}$", "maxLength": 2}, "maxLength"),
+        ({"type": "array", "items": {"type": "boolean"}, "minItems": 3, "uniqueItems": True}, "uniqueItems"),
         ({"maxLength": -1}, "maxLength"),
         ({"pattern": "("}, "pattern"),
         ({"$ref": "#/nowhere"}, "$ref"),
@@ -122,6 +159,7 @@ def nested(depth):
         (nested(200), "too deep"),
         ({"enum": list(range(200_000))}, "too large"),
         ({"description": "x" * 2_000_000}, "too large"),
+        (STRING | {"format": "date", "maxLength": 4}, "admits no text"),
         (TREE | {"required": ["next"]}, "no valid value"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

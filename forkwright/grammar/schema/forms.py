@@ -67,6 +67,12 @@ class Number:
     def cost(self) -> float:
         return len(str(int(max(self.low.value, -self.high.value, 0)))) + (not self.whole) / 2
 
+    def holds(self, number: Fraction) -> bool:
+        low, high, value = self.low, self.high, float(number)
+        is_above = low.value < value or low == (value, False)
+        is_below = value < high.value or high == (value, False)
+        return is_above and is_below and not (self.multiple and number % self.multiple)
+
     def is_wide(self) -> bool:
         return any(EXACT_INTEGERS <= abs(bound.value) < math.inf for bound in (self.low, self.high))
 

@@ -62,7 +62,7 @@ def why_empty(nodes: Nodes) -> GrammarError:
     starts = ({key: schema[key] for key in keywords[: count + 1]} for count in range(len(keywords)))
     if culprit := next((list(start)[-1] for start in starts if not nodes.logic.shapes(start)), None):
         return nodes.document.error(schema, culprit, "leaves no valid value")
-    complaint = f"leaves no valid value of under {MAX_SHORTEST_VALUE} characters"
+    complaint = f"leaves no valid value, or none of under {MAX_SHORTEST_VALUE} characters"
     return nodes.document.error(schema, keywords[-1], complaint)
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from forkwright.grammar.patterns import Pattern, literal
@@ -71,7 +72,7 @@ class _Writer:
             case Literals():
                 return [{"enum": form.values}, *_with_points(form.values)]
             case Number():
-                return [_number(form)]
+                return [_number(form), *_cut_bounds(form)]
             case String():
                 return [_string(form)]
             case Array():
@@ -119,8 +120,27 @@ def _with_points(values: list[Any]) -> list[Keywords]:
     numbers = [value for value in values if type(value) in (int, float)]
     if len(numbers) > _MOST_WITH_POINTS or not any(type(number) is float for number in numbers):
         return []
-    whole = (number for number in numbers if number % 1 == 0 and abs(number) < EXACT_INTEGERS)
-    return [{"type": "number", "minimum": number, "maximum": number} for number in whole]
+    return [_with_point(int(n)) for n in numbers if n % 1 == 0 and abs(n) < EXACT_INTEGERS // 2]
+
+
+def _with_point(whole: int) -> Keywords:
+    """Just `1` and `1.0`. A range from 1 to 1 would have only the first."""
+    return {
+        "type": "number",
+        "exclusiveMinimum": whole - 0.5,
+        "exclusiveMaximum": whole + 0.5,
+        "multipleOf": 0.5,
+    }
+
+
+def _cut_bounds(form: Number) -> Iterator[Keywords]:
+    """llguidance's ranges lack the numbers that start a bound: 9.9 under 9.99, and 2.0 under 2.05."""
+    for bound in (form.low.value, form.high.value):
+        text = format(Decimal(str(bound)), "f")
+        for end in range(text.index(".") + 2, len(text)) if "." in text else ():
+            number = Fraction(text[:end])
+            if form.holds(number) and text[:end] == repr(float(number)):
+                yield _with_point(int(number)) if number % 1 == 0 else {"enum": [float(number)]}
 
 
 def _number(form: Number) -> Keywords:
