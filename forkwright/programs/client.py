@@ -1,16 +1,14 @@
 """The ways to run a program, on any back end."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack
 
 from forkwright.programs import streaming
-from forkwright.programs.execution import Execution, Visit
+from forkwright.programs.execution import Execution, Stay
 from forkwright.programs.mapping import Mapping
 from forkwright.programs.program import Call
 from forkwright.programs.results import Event, Result
 from forkwright.programs.settings import RunArguments, Settings
-from forkwright.programs.state import State
 from forkwright.programs.threads import in_thread
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import InputError
@@ -57,26 +55,19 @@ class Client:
         """Run many programs, reading `calls` lazily and yielding in order. A failed item has an `error`."""
         return self._mapping(concurrency, arguments).results(calls, 0)
 
-    async def amap(
-        self, calls: Iterable[Call[T]], *, concurrency: int = 64, **arguments: Unpack[RunArguments]
+    def amap(
+        self,
+        calls: Iterable[Call[T]] | AsyncIterable[Call[T]],
+        *,
+        concurrency: int = 64,
+        **arguments: Unpack[RunArguments],
     ) -> AsyncGenerator[Result[T], None]:
-        mapping = self._mapping(concurrency, arguments)
-        results = mapping.results(calls, 0)
-        try:
-            while result := await in_thread(lambda: next(results, None)):
-                yield result
-        finally:
-            mapping.cancel()
+        """As `map`, with async bodies on the caller's event loop."""
+        return self._mapping(concurrency, arguments).aresults(calls)
 
-    @contextmanager
-    def state(self, **arguments: Unpack[RunArguments]) -> Iterator[State]:
-        """A state outside any program, for chats and notebooks."""
-        visit = Visit(self._backend, Settings.of(arguments))
-        try:
-            yield visit.state
-            visit.trunk.ledger.raise_unread()
-        finally:
-            visit.end()
+    def state(self, **arguments: Unpack[RunArguments]) -> Stay:
+        """A state outside any program, for chats and notebooks: enter it by `with` or `async with`."""
+        return Stay(self._backend, Settings.of(arguments, trace=False))
 
     def stats(self) -> Stats:
         return self._backend.stats()

@@ -44,10 +44,45 @@ class Visit:
         self._close()
         await settled(self.link.ended)
 
+    async def settle(self) -> None:
+        """Wait for the calls that nobody has read, and raise the first failure among them."""
+        for future in self.trunk.ledger.outstanding():
+            await settled(future)
+        self.trunk.ledger.raise_unread()
+
     def _close(self) -> None:
         if self._timer:
             self._timer.cancel()
         self.link.close()
+
+
+class Stay:
+    """A state for the length of a `with` or an `async with` block."""
+
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._backend = backend
+        self._settings = settings
+
+    def __enter__(self) -> State:
+        self._visit = Visit(self._backend, self._settings)
+        return self._visit.state
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                self._visit.trunk.ledger.raise_unread()
+        finally:
+            self._visit.end()
+
+    async def __aenter__(self) -> State:
+        return self.__enter__()
+
+    async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                await self._visit.settle()
+        finally:
+            await self._visit.aend()
 
 
 class Execution(Visit, Generic[T]):
@@ -84,6 +119,12 @@ class Execution(Visit, Generic[T]):
         except Exception as error:
             return self._result(cast(T, None), error)
 
+    async def aattempt(self) -> Result[T]:
+        try:
+            return await self.arun()
+        except Exception as error:
+            return self._result(cast(T, None), error)
+
     def _run_body(self) -> T:
         value = self._call._run(self.state)
         self.trunk.ledger.raise_unread()
@@ -91,9 +132,7 @@ class Execution(Visit, Generic[T]):
 
     async def _arun_body(self) -> T:
         value = await self._call._arun(self.state)
-        for future in self.trunk.ledger.outstanding():
-            await settled(future)
-        self.trunk.ledger.raise_unread()
+        await self.settle()
         return value
 
     def _run_detached(self) -> T:

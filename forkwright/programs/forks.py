@@ -66,6 +66,8 @@ class Forks(Sequence["State"]):
     ) -> list[T]:
         """Run `program(item)` on every branch at once, and wait for the values."""
         running = [spawn(partial(branch.call, call)) for branch, call in self._paired(program, items)]
+        if running:
+            self[0]._line.link.note_wait()
         return _gathered([future.result for future in running], return_errors)
 
     async def amap(

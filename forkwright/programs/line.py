@@ -4,45 +4,31 @@ import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from itertools import count
 from typing import Any
 
+from forkwright.programs.ledger import Ledger
 from forkwright.programs.link import Link, Reply
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import CancelledError, Error, InputError
 
 
-class Ledger:
-    """The values that nobody has read yet, so that no failure goes unnoticed."""
-
-    def __init__(self) -> None:
-        self.unread: dict[Reply, Line] = {}
-        self.raised: set[int] = set()
-        """The causes of the failures that the program has been shown."""
-
-    def outstanding(self) -> list[Future[Any]]:
-        return [reply.future for reply, line in list(self.unread.items()) if not line.is_closed]
-
-    def raise_unread(self) -> None:
-        """Wait for what is still running, and raise the first failure that would otherwise be lost."""
-        for reply, line in list(self.unread.items()):
-            line.link.note_wait()
-            if not line.is_closed and not (reply.future.exception() and reply.cause in self.raised):
-                reply.value()
-
-
 class Line:
     """Mirrors one engine state. Several `State`s, a program's and its sub-programs', may write to it."""
 
-    def __init__(self, link: Link, parent: "Line | None" = None) -> None:
+    def __init__(self, link: Link, parent: "Line | None" = None, path: tuple[int, ...] = ()) -> None:
         self.link = link
         self.number: int = next(link.numbers) if parent else 0
-        self.path: tuple[int, ...] = (*parent.path, len(parent.children)) if parent else ()
-        self.ledger: Ledger = parent.ledger if parent else Ledger()
-        self.children: list[Line] = []
+        self.path = path
+        self.ledger: Ledger = parent.ledger if parent else Ledger(link)
         self.is_closed = False
         self.in_own_turn = False
         """Whether a `with` block or a role holds a turn open. An inherited turn gives way to the next."""
         self._offers: list[Future[Any]] = []
+        self._children: set[Line] = set()
+        """Those that are open."""
+        self._siblings: set[Line] = parent._children if parent else set()
+        self._places = count()
         self._is_detour = False
 
     def send(self, operation: ops.Operation) -> None:
@@ -54,7 +40,7 @@ class Line:
         return self.link.ask(request, reply)
 
     def new_reply(self, name: str | None = None, **fields: Any) -> Reply:
-        return Reply(next(self.link.numbers), name, self.path, **fields)
+        return Reply(next(self.link.numbers), self.number, name, self.path, **fields)
 
     @contextmanager
     def turn(self, role: ops.Role) -> Iterator[None]:
@@ -81,24 +67,20 @@ class Line:
                 self.link.send(ops.Resume(self.number, reply.cause))
             raise
         finally:
-            self.ledger.unread.pop(reply, None)
+            self.ledger.strike(reply)
 
-    def fork(self, count: int) -> list["Line"]:
-        first = len(self.children)
-        for _ in range(count):
-            self.children.append(Line(self.link, self))
-        self.send(ops.Fork(self.number, tuple(line.number for line in self.children[first:])))
-        return self.children[first:]
+    def fork(self, width: int) -> list["Line"]:
+        return self._branch_out([(*self.path, next(self._places)) for _ in range(width)])
 
     def adopt(self, other: "Line") -> None:
         offer = other.new_reply()
         other.ask(ops.Offer(other.number, offer.id), offer)
-        other._offers.append(offer.future)
+        other._offers = [future for future in (*other._offers, offer.future) if not future.done()]
         self.send(ops.Adopt(self.number, offer.id))
 
     def detour(self) -> tuple["Line", Callable[[], None]]:
         """A branch that this line waits for, and the function that has it go on from there."""
-        (branch,) = self.fork(1)
+        (branch,) = self._branch_out([self.path])  # It takes no place among the branches that users see.
         branch._is_detour = True
         offer = branch.new_reply()
         self.send(ops.Adopt(self.number, offer.id))
@@ -113,9 +95,17 @@ class Line:
         """Prune this line and all that was forked from it, once whoever adopted from them is served."""
         lines = [self]
         for line in lines:
-            lines += [child for child in line.children if not (child.is_closed or child._is_detour)]
+            lines += [child for child in list(line._children) if not child._is_detour]
             line.is_closed = True
+            line._siblings.discard(line)
+            self.ledger.strike_state(line.number)
         self._close_after([offer for line in lines for offer in line._offers], lines)
+
+    def _branch_out(self, paths: list[tuple[int, ...]]) -> list["Line"]:
+        lines = [Line(self.link, self, path) for path in paths]
+        self.send(ops.Fork(self.number, tuple(line.number for line in lines)))
+        self._children.update(lines)
+        return lines
 
     def _close_after(self, offers: list[Future[Any]], lines: list["Line"]) -> None:
         if waiting := [offer for offer in offers if not offer.done()]:
@@ -124,7 +114,7 @@ class Line:
         for line in lines:
             self.link.send(ops.Close(line.number))
             # A detour is part of its line's own work, which an adopter was waiting for until now.
-            for detour in [child for child in line.children if not child.is_closed]:
+            for detour in list(line._children):
                 detour.close()
 
     def _check_open(self) -> None:

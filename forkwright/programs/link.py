@@ -23,6 +23,7 @@ class Reply:
     """The answer to one request, once it comes. A named one is a variable."""
 
     id: int
+    state: int
     name: str | None = None
     path: tuple[int, ...] = ()
     shape: Shape | None = None
@@ -105,7 +106,8 @@ class Link:
             hook()
 
     def record(self, reply: Reply, news: Traced | ToolRun | Failure, seconds_ago: float = 0.0) -> None:
-        self.journal.append(Entry(time.perf_counter() - self._began - seconds_ago, reply, news))
+        if self.options.trace:
+            self.journal.append(Entry(time.perf_counter() - self._began - seconds_ago, reply, news))
 
     def tell(self, reply: Reply, progress: Progress) -> None:
         if self._watcher:

@@ -10,7 +10,6 @@ from inspect import Parameter
 from types import SimpleNamespace
 from typing import Annotated, Any
 
-import msgspec
 import pydantic
 from pydantic.fields import FieldInfo
 
@@ -66,7 +65,7 @@ class Parameters:
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place, problem = ".".join(map(str, (name, *first["loc"]))), first["msg"]
-        except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        except Exception as error:  # A user's validator may raise anything.
             place, problem = name, str(error)
         raise InputError(f"Bad argument {place!r:.80} for {self._name}: {problem}")
 

@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from enum import Enum
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 import pydantic
 import pydantic_core
+
+from forkwright.programs.typing_support import field_types
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
@@ -34,7 +36,8 @@ def _build(data: Any, annotation: Any) -> Any:
         return _build(data, arguments[0])
     if origin in (Union, UnionType):
         choices = [choice for choice in arguments if choice is not NoneType]
-        return _build(data, choices[0]) if len(choices) == 1 else data
+        fitting = choices if len(choices) == 1 else [one for one in choices if _may_become(data, one)]
+        return _build(data, fitting[0]) if fitting else data
     if origin is Literal:
         return data if data in arguments else None
     if isinstance(data, list) and len(arguments) == 1:
@@ -51,25 +54,45 @@ def _build_class(data: Any, kind: type[Any]) -> Any:
         return kind.model_construct(_build(data, kind.model_fields["root"].annotation))
     if not isinstance(data, dict):
         return data
-    if issubclass(kind, pydantic.BaseModel):
-        described = [
-            (name, field.alias or name, field.annotation) for name, field in kind.model_fields.items()
-        ]
-        return kind.model_construct(**_fields(data, described))
-    if issubclass(kind, msgspec.Struct):
-        described = [(field.name, field.encode_name, field.type) for field in msgspec.structs.fields(kind)]
-        return _struct(kind, _fields(data, described)) or data
-    if dataclasses.is_dataclass(kind):
-        hints = get_type_hints(kind)
-        return _bare(kind, _fields(data, [(f.name, f.name, hints[f.name]) for f in dataclasses.fields(kind)]))
-    return data
-
-
-def _fields(data: dict[str, Any], described: list[tuple[str, str, Any]]) -> dict[str, Any]:
-    return {
-        name: _build(data.get(key), annotation) if key in data else None
-        for name, key, annotation in described
+    fields = {
+        name: _build(data[key], annotation) if key in data else None
+        for name, key, annotation in _fields(kind)
     }
+    if issubclass(kind, pydantic.BaseModel):
+        return kind.model_construct(**fields)
+    if issubclass(kind, msgspec.Struct):
+        return _struct(kind, fields) or data
+    return _bare(kind, fields) if dataclasses.is_dataclass(kind) else data
+
+
+def _fields(kind: type[Any]) -> list[tuple[str, str, Any]]:
+    """The name, JSON key and annotation of each."""
+    if issubclass(kind, pydantic.BaseModel):
+        return [
+            (
+                name,
+                field.validation_alias if isinstance(field.validation_alias, str) else name,
+                field.annotation,
+            )
+            for name, field in kind.model_fields.items()
+        ]
+    if issubclass(kind, msgspec.Struct):
+        return [(field.name, field.encode_name, field.type) for field in msgspec.structs.fields(kind)]
+    if dataclasses.is_dataclass(kind):
+        hints = field_types(kind)
+        return [(field.name, field.name, hints.get(field.name, Any)) for field in dataclasses.fields(kind)]
+    return []
+
+
+def _may_become(data: Any, kind: Any) -> bool:
+    """Whether an object so far has only this class's keys, and tags that may grow into its own."""
+    types = {key: annotation for _, key, annotation in _fields(kind)} if isinstance(kind, type) else {}
+    if not (types and isinstance(data, dict) and data.keys() <= types.keys()):
+        return False
+    tags = {key: get_args(types[key]) for key in data if get_origin(types[key]) is Literal}
+    return all(
+        any(tag == data[key] or str(tag).startswith(str(data[key])) for tag in tags[key]) for key in tags
+    )
 
 
 def _struct(kind: type[msgspec.Struct], fields: dict[str, Any]) -> Any:

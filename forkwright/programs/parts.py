@@ -111,8 +111,9 @@ def select(name: str | None, options: Iterable[str], *, terminator: str | None =
     role, and a newline outside one.
     """
     _check_name(name)
-    listed = tuple(options)
-    if isinstance(options, str) or not all(isinstance(option, str) for option in listed):
+    is_list = isinstance(options, Iterable) and not isinstance(options, str)
+    listed = tuple(options) if is_list else ()
+    if not (is_list and all(isinstance(option, str) for option in listed)):
         raise InputError(f"select's options must be a list of strings, not {options!r:.60}")
     if not isinstance(terminator, str | None):
         raise InputError(f"select's terminator must be a string, not {terminator!r:.60}")

@@ -25,12 +25,16 @@ class Call(Generic[T_co]):
     _args: tuple[Any, ...]
     _kwargs: dict[str, Any]
 
+    @property
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self._body)
+
     def _run(self, state: "State") -> T_co:
         outcome = self._body(state, *self._args, **self._kwargs)
         return cast(T_co, run_coroutine(outcome) if inspect.iscoroutine(outcome) else outcome)
 
     async def _arun(self, state: "State") -> T_co:
-        if inspect.iscoroutinefunction(self._body):
+        if self._is_async:
             return cast(T_co, await self._body(state, *self._args, **self._kwargs))
         return await in_thread(lambda: self._run(state))
 
@@ -46,6 +50,8 @@ class Program(Generic[P, T]):
         update_wrapper(self, body)
         if not self._signature.parameters:
             raise InputError(f"The program {self.__name__} needs a first parameter, for its state")
+        if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+            raise InputError(f"The program {self.__name__} must return, not yield: `stream` gives its events")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         try:

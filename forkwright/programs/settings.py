@@ -30,7 +30,7 @@ class Settings:
     timeout: float | None
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], stream: bool = False) -> "Settings":
+    def of(cls, arguments: Mapping[str, Any], stream: bool = False, trace: bool = True) -> "Settings":
         sampling = {"logprobs": True, **arguments}
         timeout = sampling.pop("timeout", None)
         check_seconds("timeout", timeout)
@@ -42,7 +42,7 @@ class Settings:
         except msgspec.ValidationError as error:
             raise InputError(f"Bad argument: {error}") from None
         return cls(
-            msgspec.structs.replace(session, defaults=Sampling.of(sampling), stream=stream, trace=True),
+            msgspec.structs.replace(session, defaults=Sampling.of(sampling), stream=stream, trace=trace),
             timeout,
         )
 

@@ -4,11 +4,18 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import msgspec
 import pydantic
 
+from forkwright.programs.typing_support import (
+    TightSchemas,
+    is_pydantic_rule,
+    is_struct,
+    parts_of,
+    with_backported_typed_dicts,
+)
 from forkwright.protocol.errors import ConstraintError, GrammarError
 
 
@@ -21,7 +28,7 @@ class Shape:
     def parse(self, text: str) -> Any:
         try:
             return self.validate(text)
-        except (ValueError, msgspec.ValidationError) as error:
+        except Exception as error:  # A user's validator may raise anything.
             raise ConstraintError(
                 f"The value fits the schema, but its type refuses it: {error}", text
             ) from error
@@ -33,6 +40,8 @@ def shape_of(schema: Any) -> Shape:
     if isinstance(schema, str):
         raise GrammarError("schema must be a dict or a type, not a string: parse it with json.loads")
     try:
+        if isinstance(schema, pydantic.TypeAdapter):
+            return _shape_by_pydantic(schema)
         return _shape_of_class(schema) if isinstance(schema, type) else _shape_of_type(schema)
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
         raise GrammarError(f"Cannot make a JSON Schema of {schema!r:.80}: {error}") from error
@@ -54,30 +63,30 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 
 def _shape_of_type(annotation: Any) -> Shape:
-    if _holds_struct(annotation):
+    if any(is_struct(part) or isinstance(part, msgspec.Meta) for part in parts_of(annotation)):
         return _shape_by_msgspec(annotation)
-    try:
-        adapter = pydantic.TypeAdapter(annotation)
-    except pydantic.PydanticUserError as error:
-        if error.code != "typed-dict-version":
-            raise
-        # Before Python 3.12 pydantic refuses typing's own TypedDict, which msgspec reads.
-        return _shape_by_msgspec(annotation)
-    return Shape(closed(adapter.json_schema()), annotation, adapter.validate_json)
+    for spelling in (annotation, with_backported_typed_dicts(annotation, {})):
+        try:
+            return _shape_by_pydantic(pydantic.TypeAdapter(spelling), annotation)
+        except pydantic.PydanticUserError as error:
+            if error.code != "typed-dict-version":
+                raise
+    return _shape_by_msgspec(annotation)
+
+
+def _shape_by_pydantic(adapter: pydantic.TypeAdapter[Any], annotation: Any = Any) -> Shape:
+    schema = adapter.json_schema(schema_generator=TightSchemas)
+    return Shape(closed(schema), annotation, adapter.validate_json)
 
 
 def _shape_by_msgspec(annotation: Any) -> Shape:
+    if ignored := list(filter(is_pydantic_rule, parts_of(annotation))):
+        raise TypeError(f"msgspec reads this type, and would ignore {ignored[0]!r:.80}: use msgspec.Meta")
     return Shape(closed(msgspec.json.schema(annotation)), annotation, msgspec.json.Decoder(annotation).decode)
 
 
 # Only classes: `Literal["a", "b"]` equals `Literal["b", "a"]`, and a cache would confuse their kin.
 _shape_of_class = lru_cache(256)(_shape_of_type)
-
-
-def _holds_struct(annotation: Any) -> bool:
-    origin = get_origin(annotation) or annotation
-    is_struct = isinstance(origin, type) and issubclass(origin, msgspec.Struct)
-    return is_struct or any(map(_holds_struct, get_args(annotation)))
 
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`State`, a program's handle on its context."""
 
 from contextlib import AbstractContextManager
+from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from forkwright.programs import parts
@@ -81,14 +82,16 @@ class State:
 
     def call(self, call: Call[T]) -> T:
         """Run a sub-program on this context, with variables of its own."""
-        return checked(call)._run(State(self._line))
+        if checked(call)._is_async:
+            self._line.link.note_wait()
+        return call._run(State(self._line))
 
     async def acall(self, call: Call[T]) -> T:
         return await checked(call)._arun(State(self._line))
 
     def fork(self, count: int) -> Forks:
         """Branches that start with this context and these variables, and share its KV pages."""
-        if not isinstance(count, int) or not 0 <= count <= ops.MAX_FORK_WIDTH:
+        if not isinstance(count, int | Integral) or not 0 <= count <= ops.MAX_FORK_WIDTH:
             raise InputError(f"A fork may have up to {ops.MAX_FORK_WIDTH} branches, not {count!r}")
         return Forks([State(line, dict(self._variables)) for line in self._line.fork(count)])
 
@@ -124,7 +127,7 @@ class State:
                 self._keep(Loop(part, line).reply)
 
     def _keep(self, reply: Reply) -> None:
-        self._line.ledger.unread[reply] = self._line
+        self._line.ledger.add(reply)
         if reply.name is not None:
             self._variables[reply.name] = reply
 

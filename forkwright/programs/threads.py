@@ -41,7 +41,9 @@ def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
     """Works in a notebook too, where this thread's loop is already running."""
     if running_loop():
         return spawn(lambda: asyncio.run(coroutine)).result()
-    return asyncio.run(coroutine)
+    # Not `asyncio.run`, which puts off Ctrl-C until the next `await`, however long a plain read blocks.
+    with asyncio.Runner() as runner:
+        return runner.get_loop().run_until_complete(coroutine)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

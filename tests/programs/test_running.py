@@ -1,10 +1,12 @@
 """Streams, maps, deadlines and interruptions."""
 
 import asyncio
+import gc
 import itertools
 import os
 import signal
 import threading
+import weakref
 from contextlib import aclosing, closing
 
 import pytest
@@ -79,6 +81,93 @@ def test_amap_matches_map(client):
         return [result.value async for result in client.amap([stories(1, 2)] * 2, seed=1)]
 
     assert asyncio.run(collect()) == [result.value for result in client.map([stories(1, 2)] * 2, seed=1)]
+
+
+def test_amap_runs_async_bodies_on_the_callers_loop_and_takes_async_input(runtime):
+    @fw.program
+    async def home(s):
+        return asyncio.get_running_loop()
+
+    async def calls():
+        yield home()
+        yield stories(1, 5000)
+
+    async def check():
+        async with aclosing(runtime.amap(calls())) as results:
+            assert (await anext(results)).value is asyncio.get_running_loop()
+        assert runtime.stats().pages_in_use == 0
+
+    asyncio.run(check())
+
+
+def test_input_that_fails_loses_no_result_before_it(runtime):
+    def calls():
+        yield stories(1, 2)
+        raise OSError("unreadable")
+
+    async def check():
+        results = runtime.amap(calls())
+        assert (await anext(results)).value
+        with pytest.raises(OSError, match="unreadable"):
+            await anext(results)
+
+    asyncio.run(check())
+    results = runtime.map(calls())
+    assert next(results).value
+    with pytest.raises(OSError, match="unreadable"):
+        next(results)
+
+
+def test_a_state_can_be_entered_asynchronously(client):
+    async def chat():
+        async with client.state() as s:
+            s += fw.gen("unread")
+
+    with pytest.raises(fw.InputError, match="empty"):
+        asyncio.run(chat())
+
+
+def test_a_long_lived_state_lets_go_of_what_it_is_done_with(runtime):
+    with runtime.state(max_tokens=1) as s:
+        s += "Go" + fw.gen("x")
+        (branch,) = s.fork(1)
+        branch += fw.gen("y", schema=bool)
+        gone = [weakref.ref(one) for one in (s._variable("x"), branch._variable("y"), branch._line)]
+        branch.close()
+        del branch
+        s += fw.gen("x")
+        s["x"]
+        gc.collect()
+        assert [reference() for reference in gone] == [None] * 3
+
+
+def test_a_caught_failure_hides_no_later_one(runtime):
+    @fw.program
+    def twice(s):
+        s += "\ud800" + fw.gen("first")
+        with pytest.raises(fw.InputError):
+            s["first"]
+        s += "\ud801" + fw.gen("unread")
+
+    with pytest.raises(fw.InputError, match="ud801"):
+        runtime.run(twice())
+
+
+def test_a_body_that_yields_is_refused():
+    with pytest.raises(fw.InputError, match="not yield"):
+        fw.program(lambda s: (yield))
+
+
+def test_ctrl_c_reaches_an_async_body_that_blocks(runtime):
+    @fw.program
+    async def blocked(s):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("The interruption was put off")
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        runtime.run(blocked())
+    signal.signal(signal.SIGINT, previous)
 
 
 def test_a_timeout_stops_the_model_and_abandons_a_stuck_body(client):

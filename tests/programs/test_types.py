@@ -1,7 +1,8 @@
 import dataclasses
 import enum
 import re
-from typing import Annotated, Literal, TypedDict
+from decimal import Decimal
+from typing import Annotated, Literal, Required, TypedDict
 
 import msgspec
 import pydantic
@@ -9,6 +10,7 @@ import pytest
 
 import forkwright as fw
 from forkwright.programs.partial import partial_value
+from forkwright.programs.shapes import shape_of
 
 
 class Colour(enum.Enum):
@@ -106,3 +108,49 @@ def test_streams_carry_typed_partial_values(client):
 def test_a_partial_value_shows_only_what_is_known(text, expected):
     order = partial_value(text, Order)
     assert (order.name, order.count, order.paints) == expected
+
+
+class Parcel(TypedDict, total=False):
+    grams: Required[Annotated[int, pydantic.Field(ge=700, le=705)]]
+    model: Model
+    inner: "list[Parcel] | None"
+
+
+@dataclasses.dataclass
+class Light:
+    grams: Annotated[int, msgspec.Meta(le=5)]
+
+
+class Mixed(msgspec.Struct):
+    grams: Annotated[int, pydantic.Field(le=5)]
+
+
+def test_no_bound_is_lost_between_libraries():
+    schema = shape_of(list[Parcel]).schema["$defs"]["Parcel"]
+    assert (schema["properties"]["grams"]["minimum"], schema["required"]) == (700, ["grams"])
+    assert shape_of(Light).schema["$defs"]["Light"]["properties"]["grams"]["maximum"] == 5
+    with pytest.raises(fw.GrammarError, match="would ignore"):
+        shape_of(Mixed)
+
+
+def test_types_whose_schemas_pydantic_leaves_loose_get_values(runtime):
+    kinds = {Decimal: Decimal, dict[int, bool]: dict, pydantic.HttpUrl: pydantic.HttpUrl}
+    kinds[pydantic.TypeAdapter(bool)] = bool
+
+    @fw.program
+    def example(s, kind):
+        s += fw.user("Give an example.") + fw.gen("x", schema=kind, max_tokens=12, on_budget="close")
+        return type(s["x"])
+
+    assert [result.value for result in runtime.map(map(example, kinds), seed=1)] == list(kinds.values())
+
+
+def test_whatever_a_validator_raises_is_a_constraint_error():
+    shape = shape_of(Annotated[int, pydantic.AfterValidator({}.__getitem__)])
+    with pytest.raises(fw.ConstraintError) as caught:
+        shape.parse("7")
+    assert caught.value.text == "7"
+
+
+def test_a_partial_union_takes_the_class_that_fits():
+    assert partial_value('{"name": "A', Model | Order | None).name == "A"

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import docstring_parser
@@ -25,9 +26,19 @@ class Tool(Generic[P, T]):
         self._function = function
         self._spec = spec
         self._bind = bind
+        self._is_method = False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., T]":
+        """A method's `self` is its object's to give, not the model's."""
+        if instance is None or not self._is_method:
+            return self
+        return tool(MethodType(self._function, instance), name=self.name, description=self.description)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method |= getattr(self._function, "__qualname__", "") == f"{owner.__qualname__}.{name}"
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"

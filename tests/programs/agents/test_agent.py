@@ -258,3 +258,26 @@ def test_a_tool_runs_once_though_its_context_is_evicted(tokenizer, tmp_path):
 def test_bad_arguments_are_named(options, complaint):
     with pytest.raises(fw.InputError, match=complaint):
         fw.agent("answer", **options)
+
+
+def test_a_method_is_a_tool_of_its_object(puppet):
+    class Counter:
+        total = 10
+
+        @fw.tool
+        def add(self, a: int, b: int) -> int:
+            return self.total + a + b
+
+    puppet.say(ADD, "Done.")
+    assert [run.result for run in runs_of(puppet.run(ask([Counter().add])))] == ["15"]
+
+
+def test_an_agent_takes_no_place_among_the_branches(puppet):
+    @fw.program
+    def then_fork(s):
+        s.call(ask([add]))
+        for branch in s.fork(2):
+            branch += fw.user("Again?") + fw.gen("again")
+
+    puppet.say("It is 5.")
+    assert {event.branch for event in puppet.stream(then_fork()) if event.name == "again"} == {(0,), (1,)}

@@ -1,0 +1,84 @@
+"""What pydantic needs help with: types that it cannot read, and types whose schemas it leaves loose."""
+
+import dataclasses
+import operator
+import re
+import typing
+from functools import reduce
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgspec
+import typing_extensions
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+_KEY_PATTERNS = {"int": r"^(0|-?[1-9][0-9]{0,17})$", "float": r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?$"}
+_AFTER_SCHEME = r"://([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)*[A-Za-z]+(:[1-9][0-9]{0,3})?([/?#].*)?$"
+
+
+class TightSchemas(GenerateJsonSchema):
+    """Where pydantic says "any string" and then refuses nearly all of them, say which it takes."""
+
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
+        described = super().decimal_schema(schema)
+        return next((one for one in described.get("anyOf", ()) if one["type"] == "number"), described)
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        pattern = _KEY_PATTERNS.get(schema.get("keys_schema", {}).get("type", ""))
+        return super().dict_schema(schema) | ({"propertyNames": {"pattern": pattern}} if pattern else {})
+
+    def url_schema(self, schema: core_schema.UrlSchema) -> JsonSchemaValue:
+        described = super().url_schema(schema)
+        if "http" in (schemes := schema.get("allowed_schemes") or []):
+            described["pattern"] = f"^({'|'.join(map(re.escape, schemes))}){_AFTER_SCHEME}"
+        return described
+
+
+def parts_of(annotation: Any) -> list[Any]:
+    """Every type and piece of metadata in an annotation, through all classes but pydantic's own."""
+    parts = [annotation]
+    for part in parts:
+        inner = [get_origin(part), *get_args(part), *field_types(part).values()]
+        parts += [one for one in inner if not any(one is known for known in parts)]
+    return parts
+
+
+def with_backported_typed_dicts(annotation: Any, twins: dict[type, Any]) -> Any:
+    """Before Python 3.12 pydantic refuses typing's own `TypedDict`, so each is declared again."""
+    if typing.is_typeddict(annotation):
+        if annotation not in twins:
+            fields = field_types(annotation)
+            twin = twins[annotation] = typing_extensions.TypedDict(annotation.__name__, fields)  # type: ignore[operator]
+            twin.__doc__, twin.__required_keys__ = annotation.__doc__, annotation.__required_keys__
+            for name, field in fields.items():
+                twin.__annotations__[name] = with_backported_typed_dicts(field, twins)
+        return twins[annotation]
+    arguments = tuple(with_backported_typed_dicts(one, twins) for one in get_args(annotation))
+    if all(map(operator.is_, arguments, get_args(annotation))):
+        return annotation
+    origin: Any = get_origin(annotation)
+    if origin is UnionType:
+        return reduce(operator.or_, arguments)
+    return origin[arguments if len(arguments) > 1 else arguments[0]]
+
+
+def is_struct(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+
+
+def is_pydantic_rule(part: object) -> bool:
+    if isinstance(part, FieldInfo):
+        return bool(part.metadata)
+    return not isinstance(part, type) and type(part).__module__.startswith(("pydantic", "annotated_types"))
+
+
+def field_types(kind: Any) -> dict[str, Any]:
+    is_dataclass = isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    if not (is_dataclass or is_struct(kind) or typing_extensions.is_typeddict(kind)):
+        return {}
+    try:
+        return get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+    except NameError:  # Whichever library reads the class will find the name, or say that it cannot.
+        return dict(kind.__annotations__)
