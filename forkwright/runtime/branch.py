@@ -96,7 +96,9 @@ class Branch:
                 self._fault = None
             case operation if not isinstance(operation, ops.Request):
                 self._transcript = self._bounded(self._edited(operation))
-            case _ if self._fault:
+            case request if self._fault:
+                if self._fault.cause == NO_REQUEST:  # Told apart from others by the first that it stops.
+                    self._fault = self._fault._replace(cause=request.id)
                 step.refuse(self._scope, self._fault)
             case request:
                 outcome = await self._answer(request)

@@ -75,10 +75,10 @@ class Caller:
         _check_options(request.options)
         prompt = await self._encode(transcript)
         texts = await self._in_worker(lambda: self._encode_options(request, transcript))
-        selection = Selection(prompt, texts, self._sequence)
+        selection = Selection(prompt, texts, self._host.language.vocabulary, self._sequence)
         self._announce(request, len(prompt))
         await self._complete(list(selection.jobs), selection.usage)
-        details = selection.details(request.options, self._host.language.vocabulary)
+        details = selection.details(request.options)
         self._trace(request, prompt[: selection.start], (("selected", token) for token in details.token_ids))
         return details, transcript.append(Text(details.text, heals=False))
 

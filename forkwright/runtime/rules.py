@@ -46,7 +46,10 @@ def make_rules(
     # Beams are compared token for token, so none may start earlier or run ahead.
     searches = sampling.beam_width is not None
     may_heal = sampling.prompt_logprobs is None and not searches and not request.reply
-    heals = may_heal and transcript.heals and len(prompt) > 1 and vocabulary.can_extend(prompt[-1])
+    # Nor may healing take the first place from a token that a bias asks for.
+    is_led = not request.constraint and any(bias > 0 for bias in (sampling.logit_bias or {}).values())
+    is_partial = transcript.heals and len(prompt) > 1 and vocabulary.can_extend(prompt[-1])
+    heals = may_heal and is_partial and not is_led
     # A value is written after the turn's space, as if that were healed. Free text may start as it likes.
     is_spaced = may_heal if request.constraint else not searches
     space = host.language.encoder.awaited_space(transcript) if is_spaced else None
@@ -86,8 +89,8 @@ def _length_range(sampling: Sampling, default: int) -> tuple[int, int]:
 
 def _compile(compiler: Compiler, constraint: Constraint) -> Grammar:
     match constraint:
-        case operations.JsonSchema(schema):
-            return compiler.json_schema(schema)
+        case operations.JsonSchema(schema, declared_only):
+            return compiler.json_schema(schema, declared_only=declared_only)
         case operations.Regex(pattern):
             return compiler.regex(pattern)
         case operations.Ebnf(text):

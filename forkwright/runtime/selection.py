@@ -39,12 +39,18 @@ class Selection:
     """`texts` are the ids of the prompt with each option and the terminator, tokenized as a whole."""
 
     def __init__(
-        self, prompt: list[int], texts: list[list[int]], new_sequence: Callable[[list[int], int], Sequence]
+        self,
+        prompt: list[int],
+        texts: list[list[int]],
+        vocabulary: Vocabulary,
+        new_sequence: Callable[[list[int], int], Sequence],
     ) -> None:
+        texts = [ids if ids[0] == prompt[0] else _unmerged(prompt, ids, vocabulary) for ids in texts]
         # An option may merge with the prompt's last token; all are then scored from before that token.
         self.start = max(min(common_length(prompt, ids[:-1]) for ids in texts), 1)
         self._tails = [tuple(ids[self.start :]) for ids in texts]
         self._prompt = prompt
+        self._vocabulary = vocabulary
         self.jobs: list[Scoring] = []
         self._owners: dict[tuple[int, ...], Scoring] = {}
         followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
@@ -64,7 +70,8 @@ class Selection:
             computed_tokens=sum(job.sequence.computed_tokens for job in self.jobs),
         )
 
-    def details(self, options: tuple[str, ...], vocabulary: Vocabulary) -> Details:
+    def details(self, options: tuple[str, ...]) -> Details:
+        vocabulary = self._vocabulary
         totals = [sum(self._logprobs(tail)) for tail in self._tails]
         best = totals.index(max(totals))
         weights = [math.exp(total - totals[best]) for total in totals]
@@ -90,3 +97,9 @@ class Selection:
 
     def _position(self, node: tuple[int, ...]) -> int:
         return self.start + len(node) - 1
+
+
+def _unmerged(prompt: list[int], ids: list[int], vocabulary: Vocabulary) -> list[int]:
+    """Nothing predicts a first token, so an option that would merge with it is tokenized apart."""
+    rest = vocabulary.join(ids).removeprefix(vocabulary.join(prompt))
+    return prompt + vocabulary.encode(rest.decode(errors="replace"))

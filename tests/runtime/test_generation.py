@@ -149,3 +149,16 @@ def test_dictated_text_takes_no_steps_of_its_own(runtime, generate):
         "Go:\n", regex="The answer to the question is (yes|no), and that is all", max_tokens=40
     )
     assert runtime.stats().steps - before <= 3 < details.usage.forced_tokens
+
+
+def test_a_bias_decides_the_first_token_too(generate):
+    assert generate("The URL is http:", logit_bias={LETTER_A: 100}, max_tokens=2).text == "aa"
+
+
+def test_options_that_merge_with_the_first_token_are_still_scored(runtime, tokenizer, oracle):
+    with runtime.state() as s:
+        s += "Y" + fw.select("rest", ["es", "ou"], terminator="")
+        probabilities = s.details("rest").probabilities
+    first, *options = (tokenizer.encode(text)[0] for text in ("Y", "es", "ou"))
+    expected = oracle([first])[0, options].softmax(-1).tolist()
+    assert list(probabilities.values()) == pytest.approx(expected, abs=0.01)
