@@ -47,9 +47,15 @@ class Batch:
             if output.rows < total:
                 if output.rows:
                     typer.echo(f"Resuming after row {output.rows} of {total}", err=True)
-                with open_client() as client, Meter(output.rows, total) as meter:
-                    self._map(client, output, meter)
-                    summary = f" ({meter.summary})"
+                try:
+                    with open_client() as client, Meter(output.rows, total) as meter:
+                        self._map(client, output, meter)
+                except KeyboardInterrupt:
+                    typer.echo(
+                        f"Stopped after row {output.rows} of {total}. The same command resumes.", err=True
+                    )
+                    raise
+                summary = f" ({meter.summary})"
         typer.echo(
             f"{output.rows} rows in {self.output}, {output.failures} of them errors{summary}", err=True
         )
@@ -60,6 +66,10 @@ class Batch:
         """How many rows there are. If the first are all bad, the fault is the file's and not theirs."""
         if self.output.exists() and self.source.path.exists() and self.output.samefile(self.source.path):
             raise InputError("--output would overwrite --input")
+        if self.output.exists() and not self.output.is_file():
+            raise InputError(
+                f"Cannot write {self.output}: --output must be a file, which a later run can resume"
+            )
         rows = self.source.rows()
         first = list(islice(rows, _TRIED_ROWS))
         if not first:
@@ -82,8 +92,7 @@ class Batch:
         mapping = client._mapping(self.concurrency, {"logprobs": False, **self.settings})  # type: ignore[typeddict-item]
         with closing(mapping.results(self._calls(output.rows, lines), output.rows)) as results:
             for result in results:
-                if isinstance(result.error, UnreachableError | OverloadError):
-                    raise result.error  # No fault of the row's, which the next run will do.
+                _check_back_end(client, result.error)
                 output.write(_record(result, lines.popleft()))
                 meter.count(result.usage)
                 if self.trace and len(traces) < TRACED_ROWS:
@@ -100,6 +109,20 @@ class Batch:
 @fw.program
 def _bad_row(s: fw.State, fault: str) -> None:
     raise InputError(fault)
+
+
+def _check_back_end(client: Client, error: Exception | None) -> None:
+    """Stop for what is no fault of the row's, which the next run will then do."""
+    if isinstance(error, UnreachableError | OverloadError):
+        raise error
+    if isinstance(error, fw.EngineError | fw.CancelledError | fw.AuthenticationError):
+        client.run(_nothing())
+
+
+@fw.program
+def _nothing(s: fw.State) -> None:
+    """Fails only if the back end is past serving anyone."""
+    s.text()
 
 
 def _record(result: fw.Result[Any], line: int) -> dict[str, Any]:

@@ -31,33 +31,50 @@ class ByName:
             raise InputError(f"--args names {unknown[0]!r}, which is no parameter of the program")
         self._schemas = {name: one for name, one in schema["properties"].items() if name not in fixed}
         self._required = [name for name in schema["required"] if name not in fixed]
-        self.wanted = list(self._schemas)
+        self._sole = self._schemas[self._required[0]] if len(self._required) == 1 else None
+        """The schema of the parameter that may take a whole row."""
+        self.wanted = [*self._schemas, *(self._sole or {}).get("properties", ())]
 
     def bind(self, row: Row) -> Call[Any]:
         return self._interface.bind(self._fixed | self._arguments(row))
 
     def _arguments(self, row: Row) -> dict[str, Any]:
-        arguments = {name: row.data[key] for name in self._schemas if (key := field_named(name, row))}
-        missing = [name for name in self._required if name not in arguments]
-        if len(self._required) == 1 and missing and self._takes_whole(missing[0], row):
-            return {missing[0]: row.data}
-        if missing:
-            raise InputError(f"it has no field {missing[0]!r}{listing(row)}")
-        return self._from_cells(arguments) if row.is_text else arguments
-
-    def _takes_whole(self, name: str, row: Row) -> bool:
-        return not isinstance(row.data, dict) or self._schemas[name].get("type") == "object"
-
-    def _from_cells(self, cells: dict[str, str]) -> dict[str, Any]:
-        """An empty cell leaves a parameter its default. Lists and objects are written in cells as JSON."""
-        arguments: dict[str, Any] = {
-            name: cell for name, cell in cells.items() if cell or name in self._required
-        }
-        for name, cell in arguments.items():
-            if not _may_be_text(self._schemas[name]):
-                with suppress(ValueError, RecursionError):
-                    arguments[name] = json.loads(cell or "null")
+        arguments = _matched(row, self._schemas, self._required)
+        if missing := [name for name in self._required if name not in arguments]:
+            return arguments | {missing[0]: self._whole(missing[0], row)}
+        if self._schemas and row.data != {} and not any(field_named(name, row) for name in self._schemas):
+            raise _lacking(next(iter(self._schemas)), row)  # Or every row would run on the same defaults.
         return arguments
+
+    def _whole(self, name: str, row: Row) -> Any:
+        schema = self._sole
+        if schema is None or (isinstance(row.data, dict) and schema.get("type") != "object"):
+            raise _lacking(name, row)
+        if isinstance(row.data, dict) and schema.get("additionalProperties") is False:
+            return _matched(row, schema.get("properties", {}), schema.get("required", ()))
+        return row.data
+
+
+def _matched(row: Row, schemas: dict[str, Any], required: Collection[str]) -> dict[str, Any]:
+    """An empty cell leaves a field its default."""
+    fields = {name: row.data[key] for name in schemas if (key := field_named(name, row))}
+    if not row.is_text:
+        return fields
+    return {
+        name: _from_cell(cell, schemas[name]) for name, cell in fields.items() if cell or name in required
+    }
+
+
+def _from_cell(cell: str, schema: dict[str, Any]) -> Any:
+    """Lists and objects are written in cells as JSON."""
+    if not _may_be_text(schema):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell or "null")
+    return cell
+
+
+def _lacking(name: str, row: Row) -> InputError:
+    return InputError(f"it has no field {name!r}{listing(row)}")
 
 
 def field_named(name: str, row: Row) -> str | None:

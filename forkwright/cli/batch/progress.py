@@ -1,10 +1,11 @@
 """The progress bar."""
 
 import time
+from datetime import timedelta
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 from forkwright.protocol.events import Usage
 
@@ -16,17 +17,17 @@ class Meter:
 
     def __init__(self, done: int, total: int) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "left, {task.description}")
+        columns = (BarColumn(), MofNCompleteColumn(), "{task.description}")
         self._bar = Progress(
             *columns,
             console=self._console,
             transient=True,
-            speed_estimate_period=300,
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=total, completed=done)
         self._usage = Usage()
         self._rows = 0
+        self._done, self._total = done, total
         self._began = self._logged = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -38,16 +39,21 @@ class Meter:
 
     @property
     def summary(self) -> str:
-        rate = self._rows / max(time.monotonic() - self._began, 1e-9)
         hits = self._usage.cached_tokens / max(self._usage.prompt_tokens, 1)
-        return f"{rate:.3g} rows/s, {hits:.0%} of prompt tokens cached"
+        return f"{self._rate:.{0 if self._rate >= 100 else 2}f} rows/s, {hits:.0%} of prompt cached"
 
     def count(self, usage: Usage) -> None:
         self._rows += 1
+        self._done += 1
         self._usage += usage
-        self._bar.update(self._task, advance=1, description=self.summary)
+        # From the whole run's rate: rows end in bursts, which fool an estimate from the latest few.
+        left = timedelta(seconds=round((self._total - self._done) / self._rate))
+        status = f"{left} left, {self.summary}"
+        self._bar.update(self._task, advance=1, description=status)
         if not self._console.is_terminal and time.monotonic() - self._logged > _LOG_SECONDS:
-            self._logged, task = time.monotonic(), self._bar.tasks[0]
-            self._console.print(
-                f"{task.completed}/{task.total}, {task.time_remaining or 0:.0f} s left, {self.summary}"
-            )
+            self._logged = time.monotonic()
+            self._console.print(f"{self._done}/{self._total}, {status}")
+
+    @property
+    def _rate(self) -> float:
+        return self._rows / max(time.monotonic() - self._began, 1e-9)

@@ -62,7 +62,9 @@ def test_a_batch_resumes_with_no_row_lost_or_repeated(forkwright, tmp_path, blow
         time.sleep(0.05)
     assert "Another run" in finish(forkwright(*DIGITS, "out.jsonl"))[1]
     stalled.send_signal(blow)
-    assert finish(stalled)[0] != 0
+    code, said = finish(stalled)
+    assert code != 0
+    assert ("Stopped after row 5 of 10" in said) == (blow == signal.SIGINT)
     output.write_bytes(output.read_bytes() + b'{"row": 6, "val')
     assert "Resuming after row 5" in finish(forkwright(*DIGITS, "out.jsonl"))[1]
     assert finish(forkwright(*DIGITS, "whole.jsonl"))[0] == 0
@@ -97,6 +99,7 @@ def test_a_program_runs_once_without_an_input(forkwright):
         ("run app.py:digit --input app.py --output out.jsonl", "no field 'number'"),
         ("run app.py:digit --input in.csv --output app.py", "no readable app.py.resume"),
         ("run app.py:digit --input in.csv --output in.csv --overwrite", "would overwrite"),
+        ("run app.py:digit --input in.csv --output /dev/null", "must be a file"),
         ('run app.py:digit --args {"number":0}', "ZeroDivisionError"),
         ("extract --schema bad.json --input in.csv --output out.jsonl", "/type"),
     ],

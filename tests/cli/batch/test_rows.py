@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from pydantic import BaseModel
 
 import forkwright as fw
 from forkwright.cli.batch.binding import ByName
@@ -96,3 +97,25 @@ def test_a_schema_file_is_read_alike(tmp_path):
     (tmp_path / "schema.json").write_text('{"const":\n1,}')
     with pytest.raises(fw.InputError, match="line 2, column 3"):
         read_json(tmp_path / "schema.json")
+
+
+def test_a_model_takes_a_whole_row_as_parameters_would(tmp_path):
+    class Note(BaseModel):
+        id: int
+        tags: list[str] = []
+
+    @fw.program
+    def whole(s, note: Note, text: str = ""): ...
+
+    binder = ByName(Interface(whole), {})
+    calls = [binder.bind(row) for row in rows_of(tmp_path, "a.csv", TABLE.replace("id,", "ID,"))]
+    assert [call._kwargs["note"] for call in calls] == [Note(id=1, tags=["a"]), Note(id=2)]
+    assert calls[1]._kwargs["text"] == "two\nlines"
+
+
+def test_a_row_that_fits_no_parameter_does_not_run_on_defaults(tmp_path):
+    @fw.program
+    def lenient(s, body: str = ""): ...
+
+    with pytest.raises(fw.InputError, match="no field 'body', only 'id'"):
+        ByName(Interface(lenient), {}).bind(rows_of(tmp_path, "a.csv", TABLE)[0])
