@@ -19,7 +19,11 @@ from forkwright.server.replicas.dispatcher import Dispatcher
 from forkwright.server.replicas.fleet import Fleet
 from forkwright.server.replicas.routing import Router
 
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # It takes SIGTERM for a crash, and aborts the process three seconds later, in the middle of cleaning up.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
 _PRIVATE = {
     # Despite its name, this holds on Linux too: the node's address is then loopback, with no search for one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
