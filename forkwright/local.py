@@ -11,7 +11,7 @@ from forkwright.runtime.options import Options
 
 
 class Runtime(Client):
-    """Loads a model, from the hub or a folder, and runs programs on it.
+    """Loads a model, from the hub, a folder or a GGUF file, and runs programs on it.
 
     Args:
         adapters: LoRA adapters, from their names to their folders or hub names, for `run(adapter=name)`.

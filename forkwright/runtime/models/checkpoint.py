@@ -29,10 +29,10 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | Path) -> "Checkpoint":
         name = str(Path(model).expanduser()) if str(model).startswith("~") else str(model)
+        if isinstance(model, Path) and not Path(name).exists():
+            raise ModelError(f"Cannot find the model {name!r}: there is no such folder or file")
         if is_gguf(name):
             return cls._open_gguf(name)
-        if isinstance(model, Path) and not Path(name).is_dir():
-            raise ModelError(f"Cannot find the model {name!r}: there is no such folder")
         config = find_file(name, "config.json")
         if config is None:
             raise ModelError(

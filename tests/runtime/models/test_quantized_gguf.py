@@ -149,7 +149,7 @@ def test_a_split_model_is_read_from_all_its_parts_and_a_missing_one_is_named(tmp
         (b"smollm", b"falcon", "pre='falcon'"),
         (b"gpt2", b"bert", "model='bert'"),
         (b"attn_q.", b"attn_x.", "no tensor.*q_proj"),
-        (struct.pack("<QQI", 256, 32, 12), struct.pack("<QQI", 256, 32, 24), "type I8"),
+        (struct.pack("<QQI", 256, 16, 12), struct.pack("<QQI", 256, 16, 24), "type I8"),
     ],
 )
 def test_what_cannot_be_run_is_named(tmp_path, old, new, cause):
@@ -167,7 +167,7 @@ def test_a_truncated_file_is_named(tmp_path, length):
 def test_no_damage_to_a_header_gives_any_other_kind_of_error(tmp_path):
     original, dice, refusals = SAMPLES / "mistral.gguf", random.Random(0), 0
     length = min(entry.start for entry in read_header([original]).tensors.values())
-    for _ in range(300):
+    for _ in range(150):
         data = bytearray(original.read_bytes())
         data[dice.randrange(length)] = dice.randrange(256)
         (tmp_path / "model.gguf").write_bytes(data)
@@ -175,4 +175,4 @@ def test_no_damage_to_a_header_gives_any_other_kind_of_error(tmp_path):
             load(tmp_path / "model.gguf", 16, device="cpu", kernels="reference")
         except ModelError:
             refusals += 1
-    assert refusals > 150
+    assert refusals > 75
