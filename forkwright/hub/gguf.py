@@ -88,7 +88,7 @@ class _Parser:
         if version not in _VERSIONS:
             raise ValueError(f"GGUF version {version} is not supported (supported: 2 and 3, little-endian)")
         metadata = {self._string(): self._value(self._number("I")) for _ in range(value_count)}
-        table = [
+        table: list[tuple[Any, ...]] = [
             (self._string(), self._numbers("Q", self._number("I")), *self._numbers("IQ"))
             for _ in range(tensor_count)
         ]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from forkwright.hub.files import is_gguf
+from forkwright.hub.files import find_file, is_gguf, read_object
 from forkwright.protocol.errors import ModelError
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ def _from_folder(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]
     try:
         return tokenizer, GenerationConfig.from_pretrained(model).to_diff_dict()
     except OSError:
-        return tokenizer, {}
+        config = find_file(model, "config.json")
+        return tokenizer, {"eos_token_id": read_object(config).get("eos_token_id")} if config else {}
 
 
 def _from_gguf(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:

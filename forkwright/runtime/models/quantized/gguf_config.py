@@ -133,11 +133,11 @@ def read_config(header: Header) -> Fields:
 def _fields(header: Header, keys: Fields) -> Fields:
     _check_counts(header, keys)
     fields = _renamed(keys, _FIELDS)
-    head_size = fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+    fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
     fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
     if "no_rope_layers" in fields:
         fields["no_rope_layers"] = [int(turns) for turns in fields["no_rope_layers"]]
-    rope = _rope(header, keys, head_size)
+    rope = _rope(header, keys, fields["head_dim"])
     return fields | {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,

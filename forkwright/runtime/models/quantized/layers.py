@@ -72,7 +72,7 @@ class Awq(Scheme):
 
     def convert(self, parts: Mapping[str, Tensor]) -> Groups:
         integers, zeros = (
-            _unpack(parts[name], 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+            torch.unflatten(_unpack(parts[name], 4), 1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
             for name in ("qweight", "qzeros")
         )
         scales = parts["scales"].T
@@ -132,7 +132,7 @@ class Scaled(Scheme):
         zeros = parts.get("weight_zero_point", torch.zeros_like(scales))
         if zeros.dtype == torch.int32:
             return _unpack(zeros.T, bits).T[: len(scales)]
-        return zeros.float().reshape(scales.shape) + 2 ** (bits - 1)
+        return zeros.float().reshape(scales.shape) + (1 << bits - 1)
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
