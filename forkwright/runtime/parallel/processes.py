@@ -15,7 +15,9 @@ class Processes:
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
     def start(self, size: int, port: int) -> None:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        # At its usual level, torch prints a C++ stack when rank 0's store goes away.
+        environment = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
         for rank in range(1, size):
             arguments = map(str, (rank, size, port, os.getpid()))
             # In a session of its own, a rank misses the Ctrl-C that stops a cell or drains a server.

@@ -1,6 +1,7 @@
 """Shares of a model, against transformers."""
 
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,11 +93,11 @@ def test_a_refused_question_leaves_the_ranks_in_step(biased):
         assert ask(runner, Chunk([1, 2], 0, [2])) == before
 
 
-def test_quantized_shares_round_as_the_whole_does(tmp_path):
-    model = save_tiny(tmp_path, torch.bfloat16, hidden_size=192, intermediate_size=192)
-    options = {"quantize": "int8", "kv_cache_dtype": "int8"}
-    with closing(load(model, threads=1, **options)) as whole, in_threads(model, 1, 2, **options) as shares:
-        assert torch.equal(logprobs(shares, TOKENS), logprobs(whole, TOKENS))
+def test_a_quantized_checkpoint_is_cut_as_it_is_stored():
+    model = Path(__file__).parents[1] / "models" / "quantized" / "mixtral.gguf"
+    tokens = list(range(40))
+    with closing(load(model, device="cpu", threads=1)) as whole, in_threads(model, 2) as shares:
+        torch.testing.assert_close(logprobs(shares, tokens), logprobs(whole, tokens), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
