@@ -3,7 +3,7 @@
 usage: python benchmarks/grammar.py {times,walks} SCHEMAS.jsonl.gz [--every N] [--start N]
 
 Each line of the file is {"name", "schema", "tests": [{"data", "valid"}]}, as in MaskBench.
-Times are the calling thread's processor time, which leaves out the wait for a trial in the helper process.
+A compile time includes the wait for any trial in the helper process.
 """
 
 import argparse
@@ -27,12 +27,12 @@ from forkwright.protocol.errors import ConstraintError
 
 def compiled(compiler: Compiler, cases: list[dict], seconds: list[float]) -> Iterator[tuple[dict, Grammar]]:
     for case in cases:
-        start = time.thread_time()
+        start = time.perf_counter()
         try:
             grammar = compiler.json_schema(case["schema"])
         except GrammarError:
             continue
-        seconds.append(time.thread_time() - start)
+        seconds.append(time.perf_counter() - start)
         yield case, grammar
 
 
@@ -41,9 +41,9 @@ def times(compiler: Compiler, vocabulary: Vocabulary, cases: list[dict]) -> None
     seconds: dict[str, list[float]] = {"compile": [], "mask": [], "advance": [], "fork": []}
 
     def timed(name, call, *arguments):
-        start = time.thread_time()
+        start = time.perf_counter()
         result = call(*arguments)
-        seconds[name].append(time.thread_time() - start)
+        seconds[name].append(time.perf_counter() - start)
         return result
 
     compiler.prepare()
@@ -88,9 +88,7 @@ def outcome(case: dict, guide: Guide, vocabulary: Vocabulary, budget: int) -> st
         return "unfinished"
     try:
         return "valid" if is_valid(case["schema"], text) else "INVALID"
-    except (
-        Exception
-    ):  # jsonschema cannot read some real schemas, such as those with patterns that `re` lacks.
+    except Exception:  # jsonschema cannot read some real schemas, as when `re` lacks a pattern's syntax.
         return "unjudged"
 
 

@@ -7,7 +7,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Say hello."}]
 ENDLESS = {"prompt": "Count:", "max_tokens": 900, "ignore_eos": True}
 # SmolLM2's tokens. With `logit_bias` they stand in for a model that misbehaves.
-END, QUOTE, ZERO, NINE, LETTER_A, BLANKS = 2, 18, 32, 41, 81, (197, 198, 216)
+END, QUOTE, COMMA, ZERO, NINE, LETTER_A, BLANKS = 2, 18, 28, 32, 41, 81, (197, 198, 216)
 
 
 def favour(*tokens):

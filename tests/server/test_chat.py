@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from tests.server.support import (
     BLANKS,
+    COMMA,
     END,
     HELLO,
     LETTER_A,
@@ -80,7 +81,7 @@ def test_messages_get_the_templates_ids_in_every_spelling(chat, tokenizer):
         {"role": "assistant", "content": ""},
         *HELLO,
     ]
-    parts = [{"type": "text", "text": text} for text in ("Name a river.", "One word.")]
+    parts = [{"type": "text", "text": "Name a river."}, {"type": "input_text", "text": "One word."}]
     fancy = [
         plain[0] | {"role": "developer"},
         plain[1] | {"content": parts},
@@ -118,6 +119,7 @@ def test_a_final_message_can_be_continued(chat):
         ({"type": "string", "pattern": "^b-[0-9]", "maxLength": 90000}, {"logit_bias": favour(QUOTE)}),
         (record(open={"type": "boolean"}), {"logit_bias": favour(*BLANKS)}),
         ({"type": "integer"}, {"logit_bias": favour(NINE)}),
+        (Roll.model_json_schema(), {"logit_bias": favour(COMMA)}),
         (
             record(a=DIGIT, b=DIGIT),
             {"stop": [","], "logit_bias": favour(END), "extra_body": {"min_tokens": 50}},
