@@ -45,6 +45,8 @@ def tiny(request, tmp_path_factory):
     ends = tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"])
     model = tiny_model("llama", vocab_size=len(tokenizer) + PADDING, eos_token_id=ends)
     model.save_pretrained(folder)
+    if request.param == "gemma":  # Then only config.json names the second end token.
+        (folder / "generation_config.json").unlink()
     with fw.Runtime(folder, device="cpu", threads=1, kv_cache_tokens=2048) as runtime:
         space = "Ġ" if request.param == "qwen" else "▁"
         yield SimpleNamespace(
