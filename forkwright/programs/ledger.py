@@ -20,7 +20,7 @@ class Ledger:
     def add(self, reply: Reply) -> None:
         self._unread.setdefault(reply.state, set()).add(reply)
         if reply.shape is None:  # Otherwise its type may still refuse it.
-            reply.future.add_done_callback(lambda future: future.exception() or self.strike(reply))
+            reply.future.add_done_callback(lambda future: None if future.exception() else self.strike(reply))
 
     def strike(self, reply: Reply) -> None:
         self._unread.get(reply.state, set()).discard(reply)

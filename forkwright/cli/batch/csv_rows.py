@@ -13,6 +13,7 @@ from forkwright.protocol.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_RECORDS = 50
+_HEADING_WORDS = 2
 _LONGEST_CELL = 1 << 26
 
 
@@ -37,8 +38,14 @@ def csv_rows(file: TextIO, wanted: Collection[str]) -> Iterator[Row]:
     layouts = [layout for delimiter in _DELIMITERS if (layout := _layout(file, delimiter, wanted))]
     if not layouts:
         return
-    *_, delimiter, header = max(layouts, key=lambda layout: layout[:3])
+    names_found, *_, delimiter, header = max(layouts, key=lambda layout: layout[:3])
     names = _names(header)
+    if not names_found and len(names) == 1 and len(names[0].split()) > _HEADING_WORDS:
+        # With one column, nothing else tells a header from a title or from the first row.
+        raise InputError(
+            f"line {header.line}: {names[0]!r:.40} does not look like a header: "
+            f"put one above the rows, such as {next(iter(wanted), 'text')!r}"
+        )
     for record in _records(file, delimiter):
         if record.line > header.line and _cells(record) != names:  # Joined exports repeat their header.
             yield _row(record, names)

@@ -8,6 +8,13 @@ from pathlib import Path
 
 import pytest
 
+import forkwright as fw
+from forkwright.cli.batch.batch import Batch
+from forkwright.cli.batch.binding import ByName
+from forkwright.cli.batch.rows import Source
+from forkwright.programs.arguments import Interface
+from tests.puppet import puppet_runtime
+
 APP = """
 import os, time
 import forkwright as fw
@@ -110,3 +117,21 @@ def test_a_mistake_gets_one_line(forkwright, tmp_path, arguments, complaint):
     assert (code, said.count("\n")) == (1, 1)
     assert complaint in said
     assert (tmp_path / "app.py").read_text() == APP
+
+
+def test_rows_are_not_blamed_for_an_engine_that_has_stopped(tokenizer, tmp_path):
+    runtime = puppet_runtime(tokenizer, tmp_path / "model", "")
+
+    @fw.program
+    def fatal(s, number: int):
+        if number == 2:
+            runtime.close()
+        return s.text()
+
+    (tmp_path / "in.csv").write_text("number\n1\n2\n3\n")
+    binder, output = ByName(Interface(fatal), {}), tmp_path / "out.jsonl"
+    source = Source(tmp_path / "in.csv", None, binder.wanted)
+    plain = {"job": {}, "overwrite": False, "concurrency": 1, "settings": {}, "trace": None}
+    with pytest.raises(fw.CancelledError, match="runtime is closed"):
+        Batch(binder=binder, source=source, output=output, **plain).run(lambda: runtime)
+    assert records(output) == [{"row": 1, "value": ""}]

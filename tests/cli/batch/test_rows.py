@@ -67,6 +67,7 @@ def test_a_bad_row_spoils_only_itself(tmp_path, name, content, fault):
     ("name", "content", "complaint"),
     [
         ("a.csv", 'id,text\n1,"open\n2,b\n3,c', "line 2: a quoted cell is not closed"),
+        ("a.txt", "Two lamps to Leeds.\nOne rug to York.", "does not look like a header"),
         ("a.csv", "text,text\n1,2", "two columns"),
         ("a.json", '[{"id": 1},\n{"id": }]', "line 2: not JSON"),
         ("a.json", '[{"id": 1}', "closing bracket"),
