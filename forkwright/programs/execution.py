@@ -103,8 +103,9 @@ class Execution(Visit, Generic[T]):
     async def arun(self) -> Result[T]:
         body = asyncio.create_task(self._arun_body())
         aborted = asyncio.wrap_future(self.link.aborted)
+        either: list[asyncio.Future[Any]] = [body, aborted]
         try:
-            await asyncio.wait([body, aborted], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             value = body.result() if body.done() else self._raise_abort()
         finally:
             body.cancel()
