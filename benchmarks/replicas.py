@@ -158,9 +158,9 @@ def split(arguments):
     with serving(arguments.model, "--prefill-replicas", "1") as (_, url), fw.connect(url) as client:
         results = list(client.map(calls, seed=1))
     same = sum(result.value == tokens for result, tokens in zip(results, expected, strict=True))
-    left = {each.usage.prompt_tokens: each.usage.prompt_tokens - each.usage.cached_tokens for each in results}
-    print(f"{same} of {len(calls)} give one engine's tokens; computed by the decoder, by length: {left}")
-    return same == len(calls) and max(left.values()) <= PAGE_TOKENS
+    left = [each.usage.prompt_tokens - each.usage.cached_tokens for each in results]
+    print(f"{same} of {len(calls)} give one engine's tokens; prompt tokens left to the decoder: {left}")
+    return same == len(calls) and max(left) <= PAGE_TOKENS
 
 
 def main():

@@ -115,7 +115,7 @@ def deployed(model: str, fleet: Fleet) -> Iterator[list[Application]]:
     """Yields the decoding replicas, and then the prefill replicas."""
     prefix = f"forkwright-{secrets.token_hex(4)}"
     applications = [Application(f"{prefix}-{number}") for number in range(fleet.size)]
-    targets = _targets(str(Path(model).resolve()) if Path(model).is_dir() else model, fleet, applications)
+    targets = _targets(str(Path(model).resolve()) if Path(model).exists() else model, fleet, applications)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=None if fleet.ray_address else _LOGGING)
     try:
@@ -148,7 +148,7 @@ def _needs(fleet: Fleet) -> dict[str, Any]:
     gpus = fleet.ranks if options.device == "cuda" or may_use_gpu else 0
     if gpus * fleet.size > free.get("GPU", 0):
         raise InputError(
-            f"The replicas need {gpus * fleet.size} GPUs, but Ray has {free.get('GPU', 0):g} free"
+            f"Ray has {free.get('GPU', 0):g} GPUs free, and the replicas need {gpus * fleet.size}"
         )
     if not free.get("CPU"):
         raise InputError("Ray has no CPU free for the replicas")
