@@ -81,6 +81,14 @@ def test_two_adapters_and_the_base_model_in_one_step_match_peft(tmp_path, family
     assert torch.equal(mixed[1:2], one_batch(load(tmp_path, kernels="cpu"), TOKENS, [0]))
 
 
+def test_an_adapter_applies_to_quantized_weights(models):
+    root, oracles = models
+    runner = load_adapted(root / "base", [root / "one"], kernels="cpu", quantize="int8")
+    oracle = expected_batch([oracles["one"], oracles["base"]], TOKENS)[..., :101]
+    errors = (one_batch(runner, TOKENS, [1]) - oracle).abs().mean((1, 2))
+    assert errors[0] < 0.1 * errors[1]
+
+
 def test_programs_run_together_and_share_pages_only_by_content(models, adapted):
     _, oracles = models
     with ThreadPoolExecutor(3) as pool:
