@@ -130,4 +130,4 @@ def _check_telemetry() -> None:
     try:
         import_module("forkwright.server.tracing")
     except ImportError:
-        raise InputError("--otlp-endpoint needs an extra: pip install 'forkwright[telemetry]'") from None
+        raise InputError("--otlp-endpoint needs Forkwright's `telemetry` extra") from None

@@ -20,7 +20,7 @@ class Fleet:
 
     def __post_init__(self) -> None:
         if not find_spec("ray"):
-            raise InputError("Replicas need an extra: pip install 'forkwright[ray]'")
+            raise InputError("Replicas need Forkwright's `ray` extra")
         if ":" in (self.options.device or ""):
             raise InputError("Ray gives each replica its GPUs: choose them with CUDA_VISIBLE_DEVICES")
         if self.prefill_replicas and not self.options.prefix_cache:

@@ -92,4 +92,4 @@ def test_without_ray_the_command_says_what_to_install():
     script = "import sys; sys.modules['ray'] = None; from forkwright.cli import main; main()"
     command = [sys.executable, "-c", script, "serve", "m", "--replicas", "2"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.stderr == "forkwright: Replicas need an extra: pip install 'forkwright[ray]'\n"
+    assert result.stderr == "forkwright: Replicas need Forkwright's `ray` extra\n"
