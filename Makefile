@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/forkwright demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Other libraries' clients against a real server. Not part of CI.
 integrations: install .venv-integrations/installed

@@ -9,6 +9,8 @@ import forkwright as fw
 pytest_plugins = ["tests.serving"]
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Tests run side by side, and torch's threads would spin while they wait for each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

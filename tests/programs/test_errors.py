@@ -22,7 +22,7 @@ def add(s, *parts):
         ({"logit_bias": {1: 101}}, "logit_bias"),
         ({"temprature": 1}, "temprature"),
         ({"regex": "a", "schema": int}, "only one"),
-        ({"schema": object()}, "JSON Schema"),
+        ({"schema": 3.5}, "JSON Schema"),
         ({"schema": {"const": {1}}}, "not JSON"),
         ({"on_budget": "maybe"}, "on_budget"),
     ],

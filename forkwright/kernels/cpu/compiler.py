@@ -4,8 +4,11 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -89,11 +92,28 @@ def _compile(kernel: Kernel, job_type: Any) -> Any:
     edition = hashlib.sha256(_sources() + str(job_type).encode()).hexdigest()[:16]
     variant.__qualname__ = f"{kernel.__name__}_{edition}"
     signature = types.void(PointerType(job_type), types.int64, types.int64, FLOATS)
-    with event.install_listener("numba:compile", _Notice()):
+    with event.install_listener("numba:compile", _Notice()), _interrupt_deferred():
         try:
             return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
         except (OSError, RuntimeError):  # Neither the package's folder nor the user's cache can be written.
             return numba.cfunc(signature, cache=False, **_OPTIONS)(variant)
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """LLVM calls back into Python, and a `KeyboardInterrupt` raised there would be lost."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or (handler := signal.getsignal(signal.SIGINT)) is None:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
 @functools.cache
