@@ -34,7 +34,7 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# After upgrading packages in .venv: pin what is there now.
+# After upgrading packages in .venv: pin what is there now. Triton is left to torch, whose CUDA build pins it.
 constraints:
 	echo '# The versions that the tests pass with. Written by `make constraints`.' > constraints.txt
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' >> constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude triton | sed 's/+cpu$$//' >> constraints.txt

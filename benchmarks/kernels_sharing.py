@@ -30,7 +30,8 @@ def main() -> None:
     arguments = parser.parse_args()
     runner = open_runner(arguments, max(arguments.shared) + arguments.branches * OWN_PAGES * PAGE_TOKENS)
     assert isinstance(runner, HostTier)
-    assert isinstance(runner := runner.runner, CpuRunner)
+    runner = runner.runner
+    assert isinstance(runner, CpuRunner)
     fill_pages(runner, random.Random(0).sample(range(10_000), 256))
     print("shared tokens  ms apart  ms together  gain")
     for shared in arguments.shared:

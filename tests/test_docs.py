@@ -43,7 +43,7 @@ def small_runtimes(runtime, monkeypatch, tmp_path):
 def test_code_blocks_run(page, small_runtimes):
     script = Path("page.py")
     script.write_text("\n".join(code_of(page)))
-    assert "fw" in runpy.run_path(str(script), run_name="__main__")
+    assert runpy.run_path(str(script), run_name="__main__").keys() & {"fw", "Compiler"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -24,7 +24,7 @@ ESSAY = (
 
 class Verdict(BaseModel):
     score: int = Field(ge=1, le=5)
-    reason: str = Field(max_length=200)
+    reason: str = Field(pattern=r'^[A-Z][^."\\]{9,299}\.$')  # One sentence.
 
 
 @fw.program
@@ -33,7 +33,9 @@ def review(s: fw.State, essay: str) -> Verdict:
     forks = s.fork(len(ASPECTS))
     for branch, aspect in zip(forks, ASPECTS, strict=True):
         branch += fw.user(f"Judge the essay's {aspect} in one sentence.")
-        branch += fw.assistant(f"The essay's {aspect} is", fw.gen("note", max_tokens=60, stop=[".", "\n"]))
+        branch += fw.assistant(
+            f"The essay's {aspect} is", fw.gen("note", max_tokens=60, stop=[".", ",", "\n"])
+        )
     notes = [f"Its {aspect} is{note}." for aspect, note in zip(ASPECTS, forks.join("note"), strict=True)]
     s += fw.user("\n".join(notes) + "\nAs JSON, give the essay a score from 1 to 5 and a short reason.")
     s += fw.assistant(fw.gen("verdict", schema=Verdict))

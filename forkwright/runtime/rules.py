@@ -47,7 +47,11 @@ def make_rules(
     searches = sampling.beam_width is not None
     may_heal = sampling.prompt_logprobs is None and not searches and not request.reply
     # Nor may healing take the first place from a token that a bias asks for.
-    is_led = not request.constraint and any(bias > 0 for bias in (sampling.logit_bias or {}).values())
+    favoured = [
+        vocabulary.token_bytes[token] for token, bias in (sampling.logit_bias or {}).items() if bias > 0
+    ]
+    last = vocabulary.token_bytes[prompt[-1]]
+    is_led = not request.constraint and any(not piece.startswith(last) for piece in favoured)
     is_partial = transcript.heals and len(prompt) > 1 and vocabulary.can_extend(prompt[-1])
     heals = may_heal and is_partial and not is_led
     # A value is written after the turn's space, as if that were healed. Free text may start as it likes.

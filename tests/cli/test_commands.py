@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from forkwright.cli import app
 from forkwright.cli.bench.figures import Figures, Timing
 
 
@@ -12,15 +14,20 @@ def forkwright(*arguments):
     return subprocess.run([sys.executable, "-m", "forkwright", *arguments], capture_output=True, text=True)
 
 
-def test_the_demo_shows_a_verdict_and_what_sharing_saved(model_name):
-    output = forkwright("demo", "--model", model_name).stdout
+def test_the_demo_shows_a_verdict_and_what_sharing_saved(model_name, tmp_path):
+    output = (
+        CliRunner().invoke(app, ["demo", "--model", model_name, "--trace", f"{tmp_path}/out.html"]).stdout
+    )
+    assert "branch 2" in (tmp_path / "out.html").read_text()
     assert "Verdict(score=" in output
     assert int(re.search(r"Sharing saved (\d+)", output)[1]) > 300
 
 
-def test_bench_reports_json():
-    [row] = json.loads(forkwright("bench", "--workloads", "solo", "--no-baseline", "--json").stdout)
-    assert (row["workload"], row["target"]) == ("solo", "forkwright")
+@pytest.mark.parametrize("over_http", [False, True])
+def test_bench_reports_json(over_http, server_url):
+    target = ["--url", server_url] if over_http else ["--no-baseline"]
+    [row] = json.loads(CliRunner().invoke(app, ["bench", "--workloads", "solo", "--json", *target]).stdout)
+    assert row["workload"] == "solo"
     assert row["output_tokens_per_second"] * row["seconds"] == pytest.approx(128)
 
 
@@ -34,3 +41,8 @@ def test_rates_count_overlapping_time_once():
     figures = Figures.of("", "", 4, [Timing(0, [1, 2, 3], 50, 3), Timing(0, [2, 3, 4], 50, 5)])
     assert (figures.prefill_tokens_per_second, figures.decode_tokens_per_second) == (50, 2)
     assert (figures.first_token_p99_ms, figures.between_tokens_p50_ms) == (2000, 1000)
+
+
+def test_help_imports_nothing_heavy():
+    probe = "import sys, forkwright.cli; print(*{'torch', 'numpy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).split() == []

@@ -30,7 +30,7 @@ def test_logprobs_match_transformers(runtime, oracle, tokenizer, prose, length):
     assert details.prompt_token_ids == tokenizer.encode(prose(length))
     ids = details.prompt_token_ids + details.token_ids
     expected = oracle(ids)[range(len(ids) - 1), ids[1:]].tolist()
-    assert details.prompt_logprobs[1:] + details.logprobs == pytest.approx(expected, abs=0.03)
+    assert details.prompt_logprobs[1:] + details.logprobs == pytest.approx(expected, abs=0.015)
 
 
 def test_forced_tokens_have_logprobs_from_before_the_mask(runtime, oracle):

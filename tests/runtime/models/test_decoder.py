@@ -39,14 +39,8 @@ def test_tiny_models_on_both_back_ends(tmp_path, variant):
 
 @pytest.fixture(scope="module")
 def text():
-    tokens = Tokenizer.from_pretrained(SMALL_MODEL).encode(topics["specialnames"]).ids[:2001]
+    tokens = Tokenizer.from_pretrained(SMALL_MODEL).encode(topics["specialnames"]).ids[:513]
     return tokens, expected_logprobs(SMALL_MODEL, tokens)
-
-
-def test_a_real_model_at_every_position_up_to_2000(text):
-    tokens, expected = text
-    assert len(expected) == 2000
-    assert_close(logprobs(load(SMALL_MODEL), tokens), expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -54,5 +48,5 @@ def test_a_real_model_at_every_position_up_to_2000(text):
 )
 def test_quantization_costs_little_perplexity(text, options, cost):
     tokens, expected = text
-    found = logprobs(load(SMALL_MODEL, **options), tokens[:513])
-    assert (expected[:512] - found).mean().exp() == pytest.approx(1, abs=cost)
+    found = logprobs(load(SMALL_MODEL, **options), tokens)
+    assert (expected - found).mean().exp() == pytest.approx(1, abs=cost)

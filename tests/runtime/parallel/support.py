@@ -15,6 +15,7 @@ from forkwright.runtime.parallel.follower import follow
 from forkwright.runtime.parallel.layout import Layout
 from forkwright.runtime.parallel.leader import Leader
 from forkwright.runtime.parallel.processes import Processes
+from forkwright.runtime.parallel.roster import Roster
 from forkwright.runtime.parallel.seat import Seat
 
 
@@ -54,16 +55,27 @@ def followers(parent=None):
 @contextmanager
 def in_threads(model, tensor=1, pipeline=1, **options):
     """A leader whose other ranks are threads. The sockets are real, and nothing is imported again."""
-    threads = []
+    threads, joined = [], threading.Semaphore(0)
+
+    def join(seat):
+        try:
+            return Roster(seat)
+        finally:
+            joined.release()
 
     def work(seat):
         with suppress(fw.Error):
             follow(seat)
 
     def start(_, size, port):
-        for rank in range(1, size):
-            threads.append(threading.Thread(target=work, args=(Seat.local(rank, size, port),), daemon=True))
-            threads[-1].start()
+        # A thread cannot be killed as a process is, so none may still be connecting when the leader fails.
+        with patch("forkwright.runtime.parallel.follower.Roster", join):
+            for rank in range(1, size):
+                threads.append(
+                    threading.Thread(target=work, args=(Seat.local(rank, size, port),), daemon=True)
+                )
+                threads[-1].start()
+                joined.acquire()
 
     options = RunnerOptions(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 256} | options)
     try:
