@@ -11,6 +11,7 @@ from torch.nn import functional
 from forkwright.kernels.cpu import attention as attention_kernel
 from forkwright.kernels.cpu import host, matmul, pages, rowwise, sampling
 from forkwright.kernels.cpu.emit import LANES
+from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
@@ -216,7 +217,9 @@ class CpuKernels:
         for _ in self._adapters:
             self._inputs.add_adapter()
         program, vocabulary_size = self._record(forward)
-        runner = CpuRunner(program, self._inputs, vocabulary_size)
+        runner = CpuRunner(
+            program, self._inputs, vocabulary_size, Headroom(self.pool.memory, self.page_bytes)
+        )
         self._running = runner, forward
         return runner
 

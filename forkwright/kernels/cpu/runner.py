@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from forkwright.kernels.cpu.attention import TABLE_PADDING
+from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.memory import Pointer, Records
 from forkwright.kernels.cpu.pages import Place
 from forkwright.kernels.cpu.program import Program
@@ -62,8 +63,11 @@ class StepInputs:
 class CpuRunner:
     """A step with logit rows runs in `answer`, where the masks are known: it takes the GIL back only once."""
 
-    def __init__(self, program: Program, inputs: StepInputs, vocabulary_size: int) -> None:
+    def __init__(
+        self, program: Program, inputs: StepInputs, vocabulary_size: int, headroom: Headroom
+    ) -> None:
         self.page_count = inputs.page_count
+        self._headroom = headroom
         self.shares_prefixes = True
         """Turn this off to measure what shared-prefix attention contributes. No result changes."""
         self._program: Program | None = program
@@ -76,6 +80,7 @@ class CpuRunner:
         if self._waiting:
             self.answer([Question()] * len(self._waiting))
         self._check(plan)
+        self._headroom.note_step(max((chunk.pages[-1] for chunk in plan.chunks if chunk.pages), default=0))
         # In the order of their page tables, chunks that share a prefix are neighbours, as attention wants.
         firsts = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
         questions = {row: number for number, row in enumerate(plan.logit_rows)}
@@ -109,21 +114,23 @@ class CpuRunner:
             self._run([asks[number] for number in self._waiting])
         return [read_answer(question, ask) for question, ask in zip(questions, asks, strict=True)]
 
-    def replace_program(self, program: Program) -> None:
-        self.close()
-        self._program = program
+    def replace_program(self, program: Program | None) -> None:
+        earlier, self._program = self._program, program
+        if earlier:
+            earlier.close()
 
     def close(self) -> None:
-        program, self._program = self._program, None
-        if program:
-            program.close()
+        self.replace_program(None)
+        self._headroom.close()
 
     def _run(self, asks: list[Ask]) -> None:
         if self._program is None:
             raise EngineError("The runner is closed")
         self._waiting = []
         self._inputs.asks.write(asks)
+        self._headroom.is_in_step = True
         self._program.run()
+        self._headroom.is_in_step = False
 
     def _check(self, plan: StepPlan) -> None:
         """Compiled code checks no bounds, so a wrong plan must not reach it."""
