@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integrations lint install constraints gpu-check
+.PHONY: demo test test-slow integrations lint install constraints gpu-check
 
 demo: install
 	$(BIN)/forkwright demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # Other libraries' clients against a real server. Not part of CI.
 integrations: install .venv-integrations/installed
@@ -31,7 +34,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # After upgrading packages in .venv: pin what is there now. Triton is left to torch, whose CUDA build pins it.

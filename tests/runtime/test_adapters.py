@@ -192,6 +192,7 @@ def test_pickles_and_missing_folders_are_refused(models, tmp_path):
         fw.Runtime(models[0] / "base", adapters=[tmp_path])
 
 
+@pytest.mark.slow
 def test_a_server_offers_its_adapters_as_models_and_opens_no_folder(models, adapted):
     root, _ = models
     flags = ["--adapter", f"one={root / 'one'}", "--adapter", f"two={root / 'two'}", "--threads", "1"]

@@ -38,6 +38,7 @@ def test_lookup_saves_steps_where_the_output_copies_the_input(runtime, unguessed
     assert steps < 0.7 * unguessed[1]
 
 
+@pytest.mark.slow
 def test_a_draft_model_saves_steps(model_name, unguessed, monkeypatch):
     sizes = iter([1, 20])
     monkeypatch.setattr("forkwright.runtime.speculation.draft_model._size", lambda checkpoint: next(sizes))

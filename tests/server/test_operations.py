@@ -131,6 +131,7 @@ def test_a_stream_gets_tokens_all_the_while_a_long_prompt_is_read(http, tokenize
     assert 15 <= order.index(1) < 20  # A token for each of the 16 steps that the long prompt takes.
 
 
+@pytest.mark.slow
 def test_sigterm_lets_work_finish_then_sends_the_spans(model_name, collector):
     endpoint, spans = collector
     flags = ["--kv-cache-tokens", "9000", "--otlp-endpoint", endpoint, "--drain-seconds", "300"]

@@ -27,6 +27,7 @@ def ramble(s):
     s += fw.gen("more", min_tokens=400, max_tokens=400)
 
 
+@pytest.mark.slow
 def test_two_tensor_ranks_match_one_process_until_one_dies(tiny_chat_model, expected):
     with fw.Runtime(tiny_chat_model, tensor_parallel=2, **OPTIONS) as runtime:
         assert_alike(runtime.run(review(), seed=1).value, expected)
@@ -43,6 +44,7 @@ def test_two_tensor_ranks_match_one_process_until_one_dies(tiny_chat_model, expe
         assert Pulse(runtime._backend, stall_seconds=120).status() == "stopped"
 
 
+@pytest.mark.slow
 def test_two_pipeline_ranks_match_one_process_and_end_with_it(tiny_chat_model, expected):
     with fw.Runtime(tiny_chat_model, pipeline_parallel=2, **OPTIONS) as runtime:
         assert_alike(runtime.run(review(), seed=1).value, expected)
@@ -62,6 +64,7 @@ with hosted_store() as port:
 """
 
 
+@pytest.mark.slow
 def test_the_others_exit_when_rank_0_is_killed():
     command = [sys.executable, "-c", UNGUARDED_SCRIPT]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as leader:

@@ -56,6 +56,7 @@ def check_a_killed_replica(http, victim):
     assert http.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_replicas_serve_on_loopback_outlive_a_death_and_leave_nothing_behind(tiny, prose):
     with (
         serving(os.fspath(tiny), "--replicas", "2", "--drain-seconds", "0") as (server, url),
