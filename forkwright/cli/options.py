@@ -1,4 +1,4 @@
-"""`Runtime`'s options as flags, declared once for every command that loads a model."""
+"""Groups of flags that are declared once for several commands, `Runtime`'s options among them."""
 
 import inspect
 from collections.abc import Callable
@@ -30,25 +30,41 @@ _HELP = {
     "pipeline_parallel": "How many stages the layers are dealt into, each of --tensor-parallel processes.",
 }
 
-
-def with_runtime_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Put the flags in place of the command's `runtime` parameter, which gets them as keyword arguments."""
-
-    @wraps(command)
-    def gather(**arguments: Any) -> None:
-        runtime = {name: arguments.pop(name) for name in _HELP}
-        # Before the command takes a port or writes a file, which only rank 0 may do.
-        Options(**runtime).divert_followers()
-        command(**arguments, runtime=runtime)
-
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "runtime"]
-    parameters = [*own, *_flags()]
-    vars(gather)["__signature__"] = inspect.Signature(parameters)
-    gather.__annotations__ = {each.name: each.annotation for each in parameters}
-    return gather
+Command = Callable[..., Any]
 
 
-def _flags() -> list[inspect.Parameter]:
+def with_flags(name: str, group: Command, **defaults: Any) -> Callable[[Command], Command]:
+    """Put the parameters of `group` in place of the command's parameter `name`, which gets its result."""
+    flags = [
+        flag.replace(kind=flag.KEYWORD_ONLY, default=defaults.get(flag.name, flag.default))
+        for flag in inspect.signature(group).parameters.values()
+    ]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def gather(**arguments: Any) -> Any:
+            gathered = group(**{flag.name: arguments.pop(flag.name) for flag in flags})
+            return command(**arguments, **{name: gathered})
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        return _declare(gather, [*own, *flags])
+
+    return decorate
+
+
+def _declare(function: Command, parameters: list[inspect.Parameter]) -> Command:
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    return function
+
+
+def _runtime(**options: Any) -> dict[str, Any]:
+    # Before the command takes a port or writes a file, which only rank 0 may do.
+    Options(**options).divert_followers()
+    return options
+
+
+def _runtime_flags() -> list[inspect.Parameter]:
     declared = {field.name: field for field in fields(Options)}
     return [
         inspect.Parameter(
@@ -59,3 +75,6 @@ def _flags() -> list[inspect.Parameter]:
         )
         for name, text in _HELP.items()
     ]
+
+
+with_runtime_flags = with_flags("runtime", _declare(_runtime, _runtime_flags()))

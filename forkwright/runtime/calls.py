@@ -100,8 +100,7 @@ class Caller:
         search, usage = BeamSearch(writer, request.sampling), Usage()
         self._announce(request, writer.rules.base)
         while jobs := search.expansions(self._sequence):
-            await self._complete(list(jobs), search.round_usage)
-            usage += search.round_usage()
+            usage += await self._complete(list(jobs), search.round_usage)
             search.advance(jobs)
         details = search.details()
         self._scope.usage += details.usage
@@ -129,13 +128,15 @@ class Caller:
         guide = await self._in_worker(compile_guide) if request.constraint or request.reply else None
         return Writer(rules, prompt[: rules.base], guide)
 
-    async def _complete(self, jobs: list[Job], usage: Callable[[], Usage]) -> None:
+    async def _complete(self, jobs: list[Job], usage: Callable[[], Usage]) -> Usage:
         try:
             await self._host.engine.complete(*jobs)
         finally:
-            self._scope.usage += usage()
+            used = usage()
+            self._scope.usage += used
         self.release()
         self._held = [job.sequence for job in jobs]
+        return used
 
     def _sequence(self, tokens: list[int], wanted_from: int) -> Sequence:
         scope = self._scope

@@ -42,14 +42,12 @@ class Host:
             Markers(self.language.vocabulary, self.language.encoder.call_format), self.compiler
         )
         runner_options = _runner_options(options)
-        self._speculator = _speculator(checkpoint, self.language.vocabulary, options)
+        self._speculator = _speculator(options.draft, checkpoint, self.language.vocabulary, runner_options)
         self.breakdown: Future[Error] = Future()
         """Done, with the reason, if the runner can take no more steps."""
-        self._runner = self._load(checkpoint, runner_options)
-        self.engine = Engine(
-            self._runner, runner_options.step_tokens, pages_for(options.host_cache_tokens or 0)
-        )
-        if options.draft != "none":
+        runner = self._load(checkpoint, runner_options)
+        self.engine = Engine(runner, runner_options.step_tokens, pages_for(options.host_cache_tokens or 0))
+        if self._speculator:
             self.engine.speculate = self._speculator.prepare
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
         self.workers.submit(self.compiler.prepare)
@@ -69,9 +67,10 @@ class Host:
     def close(self) -> None:
         self.workers.shutdown(cancel_futures=True)
         self.compiler.close()
-        self._speculator.close()
+        if self._speculator:
+            self._speculator.close()
         self.adapters.close()
-        self._runner.close()
+        self.engine.runner.close()
 
     def _load(self, checkpoint: Checkpoint, options: RunnerOptions) -> Runner:
         ranks = self.options.tensor_parallel, self.options.pipeline_parallel
@@ -91,8 +90,10 @@ def _runner_options(options: Options) -> RunnerOptions:
     return RunnerOptions(**shared)
 
 
-def _speculator(checkpoint: Checkpoint, vocabulary: Vocabulary, options: Options) -> Speculator:
-    overhead = STEP_OVERHEAD_SHARE * default_step_tokens(options.device, options.kernels)
-    if options.draft in ("none", "ngram"):
-        return Speculator(overhead, None)
-    return Speculator(overhead, DraftModel(options.draft, checkpoint, vocabulary, _runner_options(options)))
+def _speculator(
+    draft: str, checkpoint: Checkpoint, vocabulary: Vocabulary, options: RunnerOptions
+) -> Speculator | None:
+    if draft == "none":
+        return None
+    model = None if draft == "ngram" else DraftModel(draft, checkpoint, vocabulary, options)
+    return Speculator(STEP_OVERHEAD_SHARE * default_step_tokens(options.device, options.kernels), model)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -29,22 +29,18 @@ if TYPE_CHECKING:
     from forkwright.server.replicas.fleet import Fleet
 
 
-class Files(NamedTuple):
-    source: Path
-    output: Path
-    encoding: str | None
-    overwrite: bool
-
-
 @dataclass(frozen=True)
 class Launch:
     model: str | None
     url: str | None
     api_key: str | None
     runtime: dict[str, Any]
+    fleet: "Fleet | None"
     settings: dict[str, Any]
     trace: Path | None
-    fleet: "Fleet | None"
+    encoding: str | None
+    overwrite: bool
+    concurrency: int
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.url is None):
@@ -65,33 +61,31 @@ class Launch:
             raise result.error if isinstance(result.error, fw.Error) else _located(result.error)
         typer.echo(json.dumps(to_data(result.value), ensure_ascii=False))
 
-    def run(self, target: str, args: str, files: Files, concurrency: int) -> None:
+    def run(self, target: str, args: str, source: Path, output: Path) -> None:
         program, fixed = load_program(target), _arguments(args)
         # The whole file, since a program's types and helpers are as much a part of it as its body.
         path = Path(target.rpartition(":")[0] or target)
         job = {"program": [program.__name__, _digest(path.read_bytes())], "--args": fixed}
-        self._batch(ByName(Interface(program), fixed), job, files, concurrency).run(self._open)
+        self._batch(ByName(Interface(program), fixed), job, source, output).run(self._open)
 
-    def extract(
-        self, path: Path, instruction: str, field: str | None, files: Files, concurrency: int
-    ) -> None:
-        schema = read_json(path, files.encoding)
+    def extract(self, path: Path, instruction: str, field: str | None, source: Path, output: Path) -> None:
+        schema = read_json(path, self.encoding)
         if not isinstance(schema, dict | bool):
             raise InputError(f"{path} is not a JSON Schema, which is an object")
         extraction = Extraction(instruction, schema, field)
         schema_digest = _digest(json.dumps(schema).encode())
         job = {"program": "extract", "schema": schema_digest, "--instruction": instruction, "--field": field}
-        self._batch(extraction, job, files, concurrency).run(lambda: self._open(extraction.check))
+        self._batch(extraction, job, source, output).run(lambda: self._open(extraction.check))
 
-    def _batch(self, binder: Binder, job: Job, files: Files, concurrency: int) -> Batch:
+    def _batch(self, binder: Binder, job: Job, source: Path, output: Path) -> Batch:
         sampling = {"--seed": self.settings["seed"], "--temperature": self.settings["temperature"]}
         return Batch(
             binder=binder,
-            source=Source(files.source, files.encoding, binder.wanted),
-            output=files.output,
-            job=job | sampling | {"model": self.model or "served", "--encoding": files.encoding},
-            overwrite=files.overwrite,
-            concurrency=concurrency,
+            source=Source(source, self.encoding, binder.wanted),
+            output=output,
+            job=job | sampling | {"model": self.model or "served", "--encoding": self.encoding},
+            overwrite=self.overwrite,
+            concurrency=self.concurrency,
             settings=self.settings,
             trace=self.trace,
         )

@@ -20,8 +20,6 @@ class ReplyGuide:
         self.steered = False
         self._plan = plan
         self._count = 0
-        self._start = 0
-        """Where the present stage began."""
         self._done: tuple[tuple[int, Part], ...] = ()
         """Where each earlier stage ended."""
         self._ways: Ways = plan.first()
@@ -29,7 +27,8 @@ class ReplyGuide:
     @property
     def settled(self) -> int:
         first, *others = self._ways.values() or [None]
-        return self._start + (first.settled if first and not others else 0)
+        start = self._done[-1][0] if self._done else 0
+        return start + (first.settled if first and not others else 0)
 
     @property
     def is_free(self) -> bool:
@@ -83,6 +82,5 @@ class ReplyGuide:
     def _go_on(self, part: Part) -> None:
         was_free = isinstance(self._ways[part], FreeText)
         self._done = (*self._done, (self._count, part))
-        self._start = self._count
         self._ways = self._plan.after([part for _, part in self._done], self._count, was_free)
         self.finished = not self._ways
