@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import statistics
 
 from kernels_steps import add_runner_options, fill_pages, median_seconds, open_runner
 
@@ -10,6 +11,7 @@ from forkwright.kernels.host_tier import HostTier
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, StepPlan
 
 OWN_PAGES = 2
+ROUNDS = 9
 
 
 def forked(branches: int, shared_pages: int) -> StepPlan:
@@ -22,25 +24,31 @@ def forked(branches: int, shared_pages: int) -> StepPlan:
     return StepPlan(chunks, list(range(branches)), [])
 
 
+def step_seconds(runner: CpuRunner, plan: StepPlan, sharing: bool, budget: float) -> float:
+    runner.shares_prefixes = sharing
+    return median_seconds(runner, plan, budget / ROUNDS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_runner_options(parser)
     parser.add_argument("--branches", type=int, default=32)
-    parser.add_argument("--shared", type=int, nargs="+", default=[0, 1000, 4000], help="tokens")
+    parser.add_argument("--shared", type=int, nargs="+", default=[1000, 4000], help="tokens")
     arguments = parser.parse_args()
     runner = open_runner(arguments, max(arguments.shared) + arguments.branches * OWN_PAGES * PAGE_TOKENS)
     assert isinstance(runner, HostTier)
     runner = runner.runner
     assert isinstance(runner, CpuRunner)
     fill_pages(runner, random.Random(0).sample(range(10_000), 256))
-    print("shared tokens  ms apart  ms together  gain")
+    print("shared tokens  ms without them  ms apart  ms together  gain on the step  on the prefix")
     for shared in arguments.shared:
-        plan, seconds = forked(arguments.branches, shared // PAGE_TOKENS), []
-        for sharing in (False, True):
-            runner.shares_prefixes = sharing
-            seconds.append(median_seconds(runner, plan, arguments.seconds))
-        apart, together = seconds
-        print(f"{shared:13}  {apart * 1e3:8.1f}  {together * 1e3:11.1f}  {apart / together:4.1f}")
+        plan = forked(arguments.branches, shared // PAGE_TOKENS)
+        ways = [(forked(arguments.branches, 0), False), (plan, False), (plan, True)]
+        # In turns, so that a machine whose speed drifts treats them alike.
+        rounds = [[step_seconds(runner, *way, arguments.seconds) for way in ways] for _ in range(ROUNDS)]
+        bare, apart, together = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+        gains = f"{apart / together:16.1f}  {(apart - bare) / (together - bare):13.1f}"
+        print(f"{shared:13}  {bare:15.1f}  {apart:8.1f}  {together:11.1f}  {gains}", flush=True)
     runner.close()
 
 

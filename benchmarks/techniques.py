@@ -70,7 +70,7 @@ def techniques(model: str) -> None:
         for label, options, chosen in cases:
             with closing(InProcess(model, options)) as off:
                 if not options:
-                    off._runtime._backend.host._runner.runner.shares_prefixes = False
+                    off._runtime._backend.host.engine.runner.runner.shares_prefixes = False
                 for workload in chosen:
                     compare(label, workload, on, off)
 

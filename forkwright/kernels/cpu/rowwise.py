@@ -195,9 +195,9 @@ class Round(NamedTuple):
 def round_rows(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
     """Round each block to int16, with its own scale, so that an outlier blurs no other block or row."""
     rows, width, block_inputs, has_offsets, out = job[0]
-    for block in range(-(-width // block_inputs)):
-        start = block * block_inputs
-        for row in range(first, last):
+    for row in range(first, last):
+        for block in range(-(-width // block_inputs)):
+            start = block * block_inputs
             target = row_of(out, block) + row * (block_inputs // 2 + 2)
             source, count = row_of(rows, row) + start, min(block_inputs, width - start)
             target[block_inputs // 2] = round_to_int16(source, count, target)
