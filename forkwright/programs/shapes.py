@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import pydantic
 
+from forkwright.programs.tight_schemas import TightSchemas
 from forkwright.programs.typing_support import (
-    TightSchemas,
     is_pydantic_rule,
     is_struct,
     parts_of,

@@ -1,8 +1,7 @@
-"""What pydantic needs help with: types that it cannot read, and types whose schemas it leaves loose."""
+"""Looking inside annotations, and help for those that pydantic cannot read."""
 
 import dataclasses
 import operator
-import re
 import typing
 from functools import reduce
 from types import UnionType
@@ -11,29 +10,6 @@ from typing import Any, get_args, get_origin, get_type_hints
 import msgspec
 import typing_extensions
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-from pydantic_core import core_schema
-
-_KEY_PATTERNS = {"int": r"^(0|-?[1-9][0-9]{0,17})$", "float": r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?$"}
-_AFTER_SCHEME = r"://([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)*[A-Za-z]+(:[1-9][0-9]{0,3})?([/?#].*)?$"
-
-
-class TightSchemas(GenerateJsonSchema):
-    """Where pydantic says "any string" and then refuses nearly all of them, say which it takes."""
-
-    def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
-        described = super().decimal_schema(schema)
-        return next((one for one in described.get("anyOf", ()) if one["type"] == "number"), described)
-
-    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
-        pattern = _KEY_PATTERNS.get(schema.get("keys_schema", {}).get("type", ""))
-        return super().dict_schema(schema) | ({"propertyNames": {"pattern": pattern}} if pattern else {})
-
-    def url_schema(self, schema: core_schema.UrlSchema) -> JsonSchemaValue:
-        described = super().url_schema(schema)
-        if "http" in (schemes := schema.get("allowed_schemes") or []):
-            described["pattern"] = f"^({'|'.join(map(re.escape, schemes))}){_AFTER_SCHEME}"
-        return described
 
 
 def parts_of(annotation: Any) -> list[Any]:
