@@ -12,8 +12,8 @@ _KEY_PATTERNS = {"int": "0|-?[1-9][0-9]{0,17}", "float": f"-?{_UNSIGNED}", "bool
 _AFTER_SCHEME = r"://([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)*[A-Za-z]+(:[1-9][0-9]{0,3})?([/?#].*)?"
 
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_DATE = f"([1-9][0-9]{{3}}-({_DAY})|([1-9][0-9]{_FOURTH}|([2468][048]|[13579][26])00)-02-29)"
+_LEAP_YEAR = "[1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
+_DATE = f"([1-9][0-9]{{3}}-({_DAY})|({_LEAP_YEAR})-02-29)"
 _LOCAL_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
@@ -55,12 +55,12 @@ class TightSchemas(GenerateJsonSchema):
 
 
 def _tightened(described: JsonSchemaValue) -> JsonSchemaValue:
-    if "anyOf" in described:
-        return described | {"anyOf": [_tightened(one) for one in described["anyOf"]]}
-    match described.get("format"):
-        case "ipvanyaddress":
+    match described:
+        case {"anyOf": list(options)}:
+            return described | {"anyOf": [_tightened(option) for option in options]}
+        case {"format": "ipvanyaddress"}:
             return described | {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]}
-        case str(name) if name in _FORMAT_PATTERNS:
+        case {"format": str(name)} if name in _FORMAT_PATTERNS:
             return _matching(_FORMAT_PATTERNS[name]) | described
     return described
 
