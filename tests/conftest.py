@@ -1,4 +1,5 @@
 import os
+import signal
 from pydoc_data.topics import topics
 
 import pytest
@@ -11,6 +12,8 @@ pytest_plugins = ["tests.serving"]
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tests run side by side, and torch's threads would spin while they wait for each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
