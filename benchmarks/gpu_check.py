@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.gpu_model import LLAMA_3_8B, RandomWeights, Setup, loaded
 from benchmarks.gpu_timings import bandwidth, time_attention, time_engine
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, Draw, Question, Runner, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, StepPlan, TokenSamplingParams
 from forkwright.radix import pages_for
 
 _TOLERANCE = 0.1
@@ -72,7 +72,7 @@ def _plans(setup: Setup) -> list[StepPlan]:
 
 def _centred_logits(runner: Runner, plan: StepPlan) -> Tensor:
     runner.forward(plan)
-    answers = runner.answer([Question(targets=range(256))] * len(plan.logit_rows))
+    answers = runner.sample([LogitsRequest(targets=range(256))] * len(plan.logit_rows))
     logprobs = torch.tensor([answer.targets for answer in answers])
     return logprobs - logprobs.mean(1, keepdim=True)
 
@@ -80,12 +80,14 @@ def _centred_logits(runner: Runner, plan: StepPlan) -> Tensor:
 def _synchronisations(runner: Runner) -> int:
     """As torch counts them, in a step that uses every part of the sampler."""
     mask = torch.full((2**14,), -1, dtype=torch.int32).numpy()
-    draw = Draw(0, top_k=40, top_p=0.9, repetition_penalty=1.1, repeated=[1], bias={2: 1.0}, mask=mask)
+    draw = TokenSamplingParams(
+        0, top_k=40, top_p=0.9, repetition_penalty=1.1, repeated=[1], bias={2: 1.0}, mask=mask
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         runner.forward(StepPlan([Chunk([1], 0, [0])], [0], [(1, 2)]))
-        runner.answer([Question(draw, logprob=True, targets=[3], top=2)])
+        runner.sample([LogitsRequest(draw, logprob=True, targets=[3], top=2)])
         torch.cuda.set_sync_debug_mode("default")
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 

@@ -15,10 +15,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu_model import RandomWeights, Setup, loaded
 from forkwright.kernels.triton.graphs import Graphs
-from forkwright.protocol.step import PAGE_TOKENS, Answer, Chunk, Draw, Question, Runner, StepPlan
+from forkwright.protocol.step import (
+    PAGE_TOKENS,
+    Chunk,
+    LogitsRequest,
+    Runner,
+    SamplerOutput,
+    StepPlan,
+    TokenSamplingParams,
+)
 from forkwright.radix import pages_for
-from forkwright.runtime.engine import Engine
-from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.engine.engine import Engine
+from forkwright.runtime.engine.sequence import Sequence
 
 _MOST_LAYERS = 8
 """Attention goes round this many layers' keys, so that it does not find them in the device's cache."""
@@ -113,10 +121,10 @@ class _Greedy:
     def wanted(self, start: int, stop: int) -> list[int]:
         return list(range(max(start, self.sequence.wanted_from), stop))
 
-    def question(self, position: int) -> Question:
-        return Question(Draw(key=0, temperature=0))
+    def logits_request(self, position: int) -> LogitsRequest:
+        return LogitsRequest(TokenSamplingParams(key=0, temperature=0))
 
-    def commit(self, answers: dict[int, Answer]) -> None:
+    def commit(self, answers: dict[int, SamplerOutput]) -> None:
         for answer in answers.values():
             self.sequence.tokens.append(answer.token)
             self.sequence.wanted_from += 1

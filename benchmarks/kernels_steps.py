@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, Draw, Question, Runner, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, StepPlan, TokenSamplingParams
 from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
 
 # Sequences, positions that each has already, and new rows of each.
@@ -14,12 +14,15 @@ STEPS += [(1, 0, 256), (1, 1792, 256)]
 
 
 def median_seconds(runner: Runner, plan: StepPlan, budget: float) -> float:
-    questions = [Question(Draw(row, temperature=0.8, top_k=40, top_p=0.95)) for row in plan.logit_rows]
+    questions = [
+        LogitsRequest(TokenSamplingParams(row, temperature=0.8, top_k=40, top_p=0.95))
+        for row in plan.logit_rows
+    ]
     times: list[float] = []
     while sum(times) < budget or len(times) < 3:
         start = time.perf_counter()
         runner.forward(plan)
-        runner.answer(questions)
+        runner.sample(questions)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -28,9 +31,9 @@ def fill_pages(runner: Runner, tokens: list[int]) -> None:
     """Put real keys and values in every page, by computing some and copying them."""
     count = len(tokens) // PAGE_TOKENS
     runner.forward(StepPlan([Chunk(tokens, 0, list(range(count)))], [], []))
-    runner.answer([])
+    runner.sample([])
     runner.forward(StepPlan([], [], [(page % count, page) for page in range(count, runner.page_count)]))
-    runner.answer([])
+    runner.sample([])
 
 
 def add_runner_options(parser: argparse.ArgumentParser) -> None:

@@ -12,23 +12,23 @@ from contextlib import closing
 
 from forkwright.cli import app
 from forkwright.cli.bench.over_http import OverHttp
-from forkwright.cli.bench.workloads import WORKLOADS, Ask, Script
+from forkwright.cli.bench.workloads import WORKLOADS, BenchRequest, Script
 from forkwright.protocol.errors import InputError
 
 ROUNDS = 3
 
 
 def serve(arguments: list[str], kernel_seconds) -> None:
-    from forkwright.kernels.cpu.program import Program
+    from forkwright.kernels.cpu.graph import KernelGraph
 
-    run = Program.run
+    run = KernelGraph.run
 
-    def timed(program: Program) -> None:
+    def timed(program: KernelGraph) -> None:
         started = time.perf_counter()
         run(program)
         kernel_seconds.value += time.perf_counter() - started
 
-    Program.run = timed
+    KernelGraph.run = timed
     app(["serve", *arguments])
 
 
@@ -47,7 +47,7 @@ def connect(port: int, server: multiprocessing.Process) -> OverHttp:
 
 
 def report(client: OverHttp, kernel_seconds) -> None:
-    client.run([Script([[Ask("Ready?", 16, {"type": "boolean"})]])])
+    client.run([Script([[BenchRequest("Ready?", 16, {"type": "boolean"})]])])
     print("workload  seconds  outside kernels")
     for name, workload in WORKLOADS.items():
         kernel_seconds.value, started = 0.0, time.perf_counter()

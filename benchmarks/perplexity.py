@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 from transformers import AutoTokenizer
 
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, Question, Runner, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
 
 STEP_TOKENS = 256
@@ -27,7 +27,8 @@ def logprobs(runner: Runner, tokens: list[int]) -> list[float]:
         chunk = Chunk(tokens[start : start + len(targets)], start, pages)
         runner.forward(StepPlan([chunk], list(range(len(targets))), []))
         found += [
-            answer.targets[0] for answer in runner.answer([Question(targets=[token]) for token in targets])
+            answer.targets[0]
+            for answer in runner.sample([LogitsRequest(targets=[token]) for token in targets])
         ]
     return found
 

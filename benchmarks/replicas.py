@@ -21,9 +21,9 @@ import psutil
 import forkwright as fw
 from forkwright.programs.client import Client
 from forkwright.protocol.step import PAGE_TOKENS
-from forkwright.runtime.options import Options
+from forkwright.runtime.options import RuntimeOptions
 from forkwright.server.replicas.cluster import start
-from forkwright.server.replicas.fleet import Fleet
+from forkwright.server.replicas.config import ReplicaConfig
 from forkwright.server.replicas.routing import Router
 from tests.server.support import COMPLETIONS, eventually, metric
 from tests.serving import serving
@@ -69,7 +69,10 @@ def routing(arguments):
     pool = PREFIXES_HELD * (longest + PAGE_TOKENS)
     print(f"{len(calls)} requests, prompts of up to {longest} tokens, pools of {pool} tokens")
     print(f"one unlimited pool: hit rate {unlimited:.3f}")
-    fleet, router = Fleet(Options(device="cpu", kv_cache_tokens=pool), 2, 0, None), Switchable()
+    fleet, router = (
+        ReplicaConfig(RuntimeOptions(device="cpu", kv_cache_tokens=pool), 2, 0, None),
+        Switchable(),
+    )
     backend, is_met = start(arguments.model, fleet, router), True
     with Client(backend) as client:
         for policy, concurrency in (("prefix", 1), ("prefix", 8), ("round-robin", 8)):

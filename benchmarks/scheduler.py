@@ -8,8 +8,8 @@ import time
 
 from forkwright.protocol.step import PAGE_TOKENS
 from forkwright.radix import RadixCache
-from forkwright.runtime.scheduler import Scheduler
-from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.engine.scheduler import Scheduler
+from forkwright.runtime.engine.sequence import Sequence
 
 SHARED, OWN, OUTPUT = 200, 60, 32
 CASES = [(100, 100_000), (1000, 100_000), (10_000, 100_000), (100, 10_000), (100, 1_000_000)]

@@ -12,7 +12,7 @@ from contextlib import closing
 
 from forkwright.cli.bench import workloads
 from forkwright.cli.bench.in_process import InProcess
-from forkwright.cli.bench.workloads import Ask, Script
+from forkwright.cli.bench.workloads import BenchRequest, Script
 
 ROUNDS = 3
 
@@ -24,7 +24,7 @@ def quoting(rng: random.Random) -> list[Script]:
         Script(
             [
                 [
-                    Ask(
+                    BenchRequest(
                         f"Repeat this text exactly, as a JSON string:\n{passage}",
                         96,
                         {"type": "string", "maxLength": 240},
@@ -39,7 +39,7 @@ def explaining(rng: random.Random) -> list[Script]:
     """One stream, greedy, whose answer is new text."""
     topic = rng.choice(["tides", "rust on iron", "bread rising", "thunder", "echoes", "rainbows"])
     schema = {"type": "string", "minLength": 240, "maxLength": 240}
-    return [Script([[Ask(f"Explain {topic} in plain words.", 200, schema)]])]
+    return [Script([[BenchRequest(f"Explain {topic} in plain words.", 200, schema)]])]
 
 
 def compare(
@@ -70,7 +70,7 @@ def techniques(model: str) -> None:
         for label, options, chosen in cases:
             with closing(InProcess(model, options)) as off:
                 if not options:
-                    off._runtime._backend.host.engine.runner.runner.shares_prefixes = False
+                    off._runtime._backend.context.engine.runner.runner.shares_prefixes = False
                 for workload in chosen:
                     compare(label, workload, on, off)
 

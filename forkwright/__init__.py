@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from forkwright.local import Runtime
     from forkwright.programs.agents.agent import agent
     from forkwright.programs.agents.mcp import mcp_tools
-    from forkwright.programs.agents.tool import Tool, tool
     from forkwright.programs.forks import Forks
     from forkwright.programs.parts import assistant, gen, select, system, user
     from forkwright.programs.program import Call, Program, program
     from forkwright.programs.remote import connect
     from forkwright.programs.results import Event, Result
     from forkwright.programs.state import State
+    from forkwright.programs.tools import Tool, tool
     from forkwright.programs.trace import Trace
     from forkwright.protocol.errors import (
         AuthenticationError,
@@ -88,7 +88,7 @@ _HOMES = (
     "programs.results",
     "programs.trace.trace",
     "programs.remote",
-    "programs.agents.tool",
+    "programs.tools",
     "programs.agents.agent",
     "programs.agents.mcp",
     "local",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from forkwright.programs.client import Client
 from forkwright.runtime.backend import LocalBackend
-from forkwright.runtime.host import Host
-from forkwright.runtime.options import Options
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.options import RuntimeOptions
 
 
 class Runtime(Client):
@@ -57,7 +57,7 @@ class Runtime(Client):
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
     ) -> None:
-        options = Options(
+        options = RuntimeOptions(
             adapters=adapters or {},
             device=device,
             kv_cache_tokens=kv_cache_tokens,
@@ -77,8 +77,8 @@ class Runtime(Client):
             pipeline_parallel=pipeline_parallel,
         )
         options.divert_followers()
-        backend = LocalBackend(Host(model, options))
-        backend.host.adapters.opens_folders = True
+        backend = LocalBackend(EngineContext(model, options))
+        backend.context.adapters.opens_folders = True
         super().__init__(backend)
         # The engine's thread must not be in the middle of a step when the interpreter goes.
         atexit.register(backend.close)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import forkwright as fw
 from forkwright.grammar.masks import allows, first_token
-from forkwright.protocol.step import PAGE_TOKENS, Answer
+from forkwright.protocol.step import PAGE_TOKENS, SamplerOutput
 
 
 @dataclass
@@ -35,13 +35,13 @@ class Puppet:
                 rows.append((chunk.pages, position))
         self._rows = [rows[row] for row in plan.logit_rows]
 
-    def answer(self, questions):
+    def sample(self, requests):
         return [
-            Answer(
-                self._choose(*row, question.draw.mask) if question.draw else -1,
-                targets=[0.0] * len(question.targets),
+            SamplerOutput(
+                self._choose(*row, request.sampling.mask) if request.sampling else -1,
+                targets=[0.0] * len(request.targets),
             )
-            for row, question in zip(self._rows, questions, strict=True)
+            for row, request in zip(self._rows, requests, strict=True)
         ]
 
     def close(self):
@@ -70,8 +70,8 @@ def puppet_runtime(tokenizer, folder, turn_opening, **options):
     puppet = Puppet(tokenizer, turn_opening, page_count=options.get("kv_cache_tokens", 65536) // PAGE_TOKENS)
     checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
     with (
-        patch("forkwright.runtime.host.Checkpoint.open", return_value=checkpoint),
-        patch("forkwright.runtime.host.load_runner", return_value=puppet),
+        patch("forkwright.runtime.context.Checkpoint.open", return_value=checkpoint),
+        patch("forkwright.runtime.context.load_runner", return_value=puppet),
     ):
         runtime = fw.Runtime(folder, **options)
     runtime.say = lambda *lines: setattr(puppet, "lines", lines)

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from forkwright.runtime.options import Options
+from forkwright.runtime.options import RuntimeOptions
 
-# An option becomes a flag by having its help here. Its type and its default are those of `Options`.
+# An option becomes a flag by having its help here. Its type and its default are those of `RuntimeOptions`.
 _HELP = {
     "device": "A torch device. By default, the best one present.",
     "kv_cache_tokens": "The size of the KV pool. By default it follows from the memory available.",
@@ -60,12 +60,12 @@ def _declare(function: Command, parameters: list[inspect.Parameter]) -> Command:
 
 def _runtime(**options: Any) -> dict[str, Any]:
     # Before the command takes a port or writes a file, which only rank 0 may do.
-    Options(**options).divert_followers()
+    RuntimeOptions(**options).divert_followers()
     return options
 
 
 def _runtime_flags() -> list[inspect.Parameter]:
-    declared = {field.name: field for field in fields(Options)}
+    declared = {field.name: field for field in fields(RuntimeOptions)}
     return [
         inspect.Parameter(
             name,

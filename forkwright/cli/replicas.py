@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from forkwright.runtime.options import Options
+from forkwright.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
-    from forkwright.server.replicas.fleet import Fleet
+    from forkwright.server.replicas.config import ReplicaConfig
 
 _MOST = 1024
 _PANEL = "Replicas"
@@ -26,9 +26,9 @@ RayAddress = Annotated[
 
 def fleet_of(
     runtime: dict[str, Any], replicas: int | None, ray_address: str | None, prefill_replicas: int = 0
-) -> "Fleet | None":
+) -> "ReplicaConfig | None":
     if not (replicas or prefill_replicas or ray_address):
         return None
-    from forkwright.server.replicas.fleet import Fleet
+    from forkwright.server.replicas.config import ReplicaConfig
 
-    return Fleet(Options(**runtime), replicas or 1, prefill_replicas, ray_address or None)
+    return ReplicaConfig(RuntimeOptions(**runtime), replicas or 1, prefill_replicas, ray_address or None)

@@ -11,11 +11,11 @@ import typer
 from forkwright.cli.options import with_runtime_flags
 from forkwright.cli.replicas import PrefillReplicas, RayAddress, Replicas, fleet_of
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.options import Options
+from forkwright.runtime.options import RuntimeOptions
 from forkwright.server.service import Limits, Service
 
 if TYPE_CHECKING:
-    from forkwright.server.replicas.fleet import Fleet
+    from forkwright.server.replicas.config import ReplicaConfig
 
 
 def _limit(text: str, least: int = 1) -> Any:
@@ -63,7 +63,7 @@ def serve(
     if otlp_endpoint:
         _check_telemetry()
     runtime["adapters"] = _adapters(adapter or [], served_model_name or model)
-    options = Options(**runtime)
+    options = RuntimeOptions(**runtime)
     fleet = fleet_of(runtime, replicas, ray_address, prefill_replicas)
     limits = Limits(
         max_body_bytes=max_body_bytes,
@@ -90,20 +90,20 @@ def serve(
             Server(create_app(service)).run([listener])
 
 
-def _in_process(model: str, options: Options) -> Service:
+def _in_process(model: str, options: RuntimeOptions) -> Service:
     from forkwright.runtime.backend import LocalBackend
-    from forkwright.runtime.host import Host
+    from forkwright.runtime.context import EngineContext
 
-    host = Host(model, options)
+    host = EngineContext(model, options)
     return Service(
         backend=LocalBackend(host),
         model=model,
-        vocabulary=host.language.vocabulary,
+        vocabulary=host.text_processor.vocabulary,
         max_context=host.max_context,
     )
 
 
-def _on_replicas(model: str, fleet: "Fleet") -> Service:
+def _on_replicas(model: str, fleet: "ReplicaConfig") -> Service:
     backend = fleet.start(model)
     return Service(
         backend=backend,
@@ -128,6 +128,6 @@ def _adapters(flags: list[str], model: str) -> dict[str, str]:
 
 def _check_telemetry() -> None:
     try:
-        import_module("forkwright.server.tracing")
+        import_module("forkwright.server.telemetry.tracing")
     except ImportError:
         raise InputError("--otlp-endpoint needs Forkwright's `telemetry` extra") from None

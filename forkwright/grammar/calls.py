@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
-from forkwright.grammar.engines.base import Source
+from forkwright.grammar.engines.base import GrammarSource
 from forkwright.grammar.reader import END, Gap, Reader, Violation
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document, Keywords
-from forkwright.grammar.schema.forms import Array, Form, Literals, Node, Object
+from forkwright.grammar.schema.forms import Array, Form, Literals, Object, SchemaNode
 from forkwright.grammar.schema.graph import Graph
 from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.objects import ARGUMENTS
 from forkwright.grammar.schema.plan import READING_STEPS, at_each_precision, bounded, schema_text, source_of
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.validation import Validator
-from forkwright.grammar.work import BackgroundWork, TooMuchWork, Work
+from forkwright.grammar.work import BackgroundWorkBudget, WorkBudget, WorkBudgetExceeded
 from forkwright.protocol.errors import GrammarError
 from forkwright.protocol.tools import ToolSpec
 
@@ -43,14 +43,14 @@ def calls_text(tools: Sequence[ToolSpec], layout: CallLayout) -> str:
     return json.dumps([layout, schemas], ensure_ascii=False)
 
 
-def call_plans(text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
+def call_plans(text: str, trusted: bool) -> Iterator[tuple[GrammarSource, Reader]]:
     fields, schemas = json.loads(text)
     layout = CallLayout(*fields)
     with bounded():
         documents = _read(schemas)
         validator = Validator(*documents.values())
 
-        def analyse(work: Work, precision: Precision) -> Node:
+        def analyse(work: WorkBudget, precision: Precision) -> SchemaNode:
             calls = {}
             for name, document in documents.items():
                 with _blaming(name):
@@ -65,7 +65,7 @@ def call_plans(text: str, trusted: bool) -> Iterator[tuple[Source, Reader]]:
 
 
 def _read(schemas: dict[str, str]) -> dict[str, Document]:
-    work, documents = BackgroundWork(READING_STEPS), {}
+    work, documents = BackgroundWorkBudget(READING_STEPS), {}
     for index, (name, text) in enumerate(schemas.items()):
         with _blaming(name):
             document = documents[name] = Document(json.loads(text), work, namespace=f"{index}.")
@@ -80,13 +80,13 @@ def _blaming(tool: str) -> Iterator[None]:
         yield
     except GrammarError as error:
         raise GrammarError(f"the tool {tool!r}: {error}", error.keyword, error.pointer) from None
-    except TooMuchWork as error:
-        raise TooMuchWork(f"at the tool {tool!r}, {error}") from None
+    except WorkBudgetExceeded as error:
+        raise WorkBudgetExceeded(f"at the tool {tool!r}, {error}") from None
 
 
-def _envelope(arguments: dict[str, Node], layout: CallLayout) -> Node:
+def _envelope(arguments: dict[str, SchemaNode], layout: CallLayout) -> SchemaNode:
     """It needs no check of its own: the name settles which schema the arguments are checked by."""
-    nothing = Node((False,))
+    nothing = SchemaNode((False,))
     forms: list[Form] = []
     schemas: list[Keywords] = []
     for name, node in arguments.items():
@@ -102,9 +102,9 @@ def _envelope(arguments: dict[str, Node], layout: CallLayout) -> Node:
     return _node(array, [Array([], call, 1, layout.most, False, [])])
 
 
-def _node(schema: Keywords, forms: list[Form]) -> Node:
+def _node(schema: Keywords, forms: list[Form]) -> SchemaNode:
     forms = sorted(forms, key=lambda form: form.cost())
-    return Node((schema,), forms, cost=forms[0].cost())
+    return SchemaNode((schema,), forms, cost=forms[0].cost())
 
 
 class _FramedReader(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from forkwright.grammar.engines.base import Matcher
+from forkwright.grammar.history import MatcherHistory
 from forkwright.grammar.masks import allows
 from forkwright.grammar.reader import END, Reader, Violation
-from forkwright.grammar.trail import Trail
 from forkwright.grammar.vocabulary import Vocabulary
 
 _GUESSES = 96
@@ -20,12 +20,12 @@ _BYTE_ORDER = bytes(
 )
 
 
-def first_ending(trail: Trail) -> tuple[int, ...] | None:
+def first_ending(trail: MatcherHistory) -> tuple[int, ...] | None:
     ending = _Search(trail.matcher, trail.vocabulary).ending(trail.last.reader, b"")
     return (trail.healing.token, *ending) if ending is not None and trail.healing else ending
 
 
-def next_ending(trail: Trail, token: int, room: int) -> tuple[int, ...] | None:
+def next_ending(trail: MatcherHistory, token: int, room: int) -> tuple[int, ...] | None:
     """An ending after `token`, which the trail has just taken. Mostly the last one still serves."""
     old, reader = trail.steps[-2].ending, trail.last.reader
     if old and old[0] == token:

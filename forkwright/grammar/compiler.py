@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from forkwright.grammar.calls import CallLayout, call_plans, calls_text
 from forkwright.grammar.engines import ENGINES, load_engine
-from forkwright.grammar.engines.base import NO_TEXT, Engine, FinalRefusal, Matcher, Source
-from forkwright.grammar.engines.trial import Trials
+from forkwright.grammar.engines.base import NO_TEXT, FinalRefusal, GrammarEngine, GrammarSource, Matcher
+from forkwright.grammar.engines.compile_worker import CompileWorkerPool
 from forkwright.grammar.grammar import Grammar
 from forkwright.grammar.masks import is_empty
 from forkwright.grammar.patterns import literal, respell
@@ -42,9 +42,9 @@ class Compiler:
             raise InputError(f"the grammar engine must be auto, {', '.join(ENGINES)}, not {engine!r}")
         self._vocabulary = vocabulary
         self._chosen = engine
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, GrammarEngine] = {}
         self._locks = {name: threading.Lock() for name in ENGINES}
-        self._trials = Trials(vocabulary)
+        self._trials = CompileWorkerPool(vocabulary)
         self._cached = lru_cache(CACHED_GRAMMARS)(self._build)
 
     @classmethod
@@ -104,7 +104,7 @@ class Compiler:
         return _AUTOMATIC[kind] if self._chosen == "auto" else (self._chosen,)
 
     def _build(self, kind: str, text: str, declared_only: bool) -> Grammar:
-        refusals: dict[tuple[str, Source], str] = {}
+        refusals: dict[tuple[str, GrammarSource], str] = {}
         for engine in self._candidates(kind):
             for source, reader in _plans(kind, text, declared_only, trusted=engine == "llguidance"):
                 try:
@@ -116,7 +116,7 @@ class Compiler:
                     refusals[engine, source] = f"{engine} refuses the {kind}: {str(error)[:500]}"
         raise GrammarError(next(iter(refusals.values())))
 
-    def _compile(self, engine: str, source: Source) -> Matcher:
+    def _compile(self, engine: str, source: GrammarSource) -> Matcher:
         if _is_risky(engine, source):
             self._trials.run(engine, source)
         matcher = self._engine(engine).compile(source)
@@ -124,21 +124,23 @@ class Compiler:
             raise FinalRefusal(NO_TEXT)
         return matcher
 
-    def _engine(self, name: str) -> Engine:
+    def _engine(self, name: str) -> GrammarEngine:
         with self._locks[name]:
             if name not in self._engines:
                 self._engines[name] = load_engine(name, self._vocabulary)
             return self._engines[name]
 
 
-def _is_risky(engine: str, source: Source) -> bool:
+def _is_risky(engine: str, source: GrammarSource) -> bool:
     """llguidance bounds its own work, but neither its stack nor its intersections of automata."""
     if engine != "llguidance" or source.kind == "ebnf" or len(source.text) > _SAFE_CHARACTERS:
         return True
     return source.kind == "json_schema" and ('"pattern' in source.text or '"multipleOf"' in source.text)
 
 
-def _plans(kind: str, text: str, declared_only: bool, trusted: bool) -> Iterator[tuple[Source, Reader]]:
+def _plans(
+    kind: str, text: str, declared_only: bool, trusted: bool
+) -> Iterator[tuple[GrammarSource, Reader]]:
     if kind == "schema":
         yield from plans(text, trusted, declared_only)
     elif kind == "tool list":
@@ -146,9 +148,12 @@ def _plans(kind: str, text: str, declared_only: bool, trusted: bool) -> Iterator
     elif kind == "regex":
         pattern = respell(text, whole=True)
         checked = None if pattern.exact and trusted else text
-        yield Source("regex", pattern.text), TextReader([pattern.example.encode()], checked)
+        yield GrammarSource("regex", pattern.text), TextReader([pattern.example.encode()], checked)
     elif kind == "choice":
         options = sorted(dict.fromkeys(json.loads(text)), key=len)
-        yield Source("regex", "|".join(map(literal, options))), TextReader([one.encode() for one in options])
+        yield (
+            GrammarSource("regex", "|".join(map(literal, options))),
+            TextReader([one.encode() for one in options]),
+        )
     else:
-        yield Source("ebnf", text), TextReader()
+        yield GrammarSource("ebnf", text), TextReader()

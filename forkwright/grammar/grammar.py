@@ -5,9 +5,9 @@ from functools import lru_cache
 from forkwright.grammar.engines.base import Matcher
 from forkwright.grammar.guide import Guide
 from forkwright.grammar.healing import heal
+from forkwright.grammar.history import MatcherHistory
 from forkwright.grammar.masks import allows
 from forkwright.grammar.reader import Reader
-from forkwright.grammar.trail import Trail
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError
 
@@ -28,12 +28,14 @@ class Grammar:
         With `close_within`, the value is steered to a valid ending within that many tokens.
         """
         healing = None if healed is None else self._healing(healed)
-        return Guide(Trail(self._matcher.fork(), self._reader, self._vocabulary, healing), close_within)
+        return Guide(
+            MatcherHistory(self._matcher.fork(), self._reader, self._vocabulary, healing), close_within
+        )
 
     def accepts(self, text: str, checks: bool = True) -> bool:
         """Whether generation could write this text: through masks and checks, or through masks alone."""
         reader = self._reader if checks else self._reader.without_checks()
-        guide = Guide(Trail(self._matcher.fork(), reader, self._vocabulary))
+        guide = Guide(MatcherHistory(self._matcher.fork(), reader, self._vocabulary))
         try:
             return _replay(guide, text.encode(), self._vocabulary)
         except (ConstraintError, UnicodeEncodeError):

@@ -4,11 +4,11 @@ import copy
 from typing import Self
 
 from forkwright.grammar import closing
+from forkwright.grammar.history import MatcherHistory
+from forkwright.grammar.mask_builder import MaskBuilder
 from forkwright.grammar.masks import is_empty
-from forkwright.grammar.offer import Offer
 from forkwright.grammar.reader import Violation
-from forkwright.grammar.trail import Trail
-from forkwright.grammar.work import TooMuchWork
+from forkwright.grammar.work import WorkBudgetExceeded
 from forkwright.protocol.errors import ConstraintError
 from forkwright.protocol.step import Mask
 
@@ -19,7 +19,9 @@ _NO_TOKEN = "no token can continue the text"
 class Guide:
     """Steers one generation to a valid value. It is deterministic, and not for several threads at once."""
 
-    def __init__(self, trail: Trail, budget: int | None = None) -> None:
+    is_free = False
+
+    def __init__(self, trail: MatcherHistory, budget: int | None = None) -> None:
         self.finished = False
         """The value is whole and valid, and takes no more tokens."""
         self.settled = 0
@@ -27,7 +29,7 @@ class Guide:
         self.steered = False
         """Whether the budget overruled the model."""
         self._trail = trail
-        self._offer = Offer(trail)
+        self._offer = MaskBuilder(trail)
         self._budget = budget
         if budget is not None:
             self._adopt(closing.first_ending(trail), budget)
@@ -62,7 +64,7 @@ class Guide:
             if dictated:
                 raise self._error(str(violation)) from None
             self._mend(violation)
-        except TooMuchWork as error:
+        except WorkBudgetExceeded as error:
             raise self._error(f"the value cannot be checked: {error}") from None
         self.settled = count if self.finished else max(self.settled, self._safe_count())
         return 0 if self.finished else count - self._trail.count

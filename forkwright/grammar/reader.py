@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, Self
 
-from forkwright.grammar.work import Work
+from forkwright.grammar.work import WorkBudget
 
 END = b"\xff"
 """Stands for the end of the text. UTF-8 has no such byte."""
@@ -65,7 +65,9 @@ class TextReader(NamedTuple):
         return self
 
     def end(self, text: bytes) -> None:
-        if self.checked is not None and not Work(1).matches(self.checked, text.decode(errors="replace")):
+        if self.checked is not None and not WorkBudget(1).matches(
+            self.checked, text.decode(errors="replace")
+        ):
             raise Violation(f"the text does not match {self.checked!r}", text + END, 0)
 
     def verify(self, text: bytes) -> None:

@@ -56,6 +56,15 @@ class Vocabulary:
         except TypeError as error:
             raise InputError("text must be a string without lone surrogates") from error
 
+    @cached_property
+    def display_bytes(self) -> list[bytes]:
+        """Each token as people read it. Unlike `token_bytes`, this has the control tokens' text."""
+        names = {token: name.encode() for name, token in self.control_tokens.items()}
+        return [names.get(token, piece) for token, piece in enumerate(self.token_bytes)]
+
+    def display_text(self, tokens: Sequence[int]) -> str:
+        return b"".join([self.display_bytes[token] for token in tokens]).decode(errors="replace")
+
     def can_extend(self, token: int) -> bool:
         """Whether the token is a proper prefix of another."""
         return bool(self.token_bytes[token]) and self.has_longer(self.token_bytes[token])

@@ -8,11 +8,11 @@ import regex
 _MATCHING_SECONDS = 0.1
 
 
-class TooMuchWork(Exception):
+class WorkBudgetExceeded(Exception):
     """Whoever set the bound turns this into the error that fits."""
 
 
-class Work:
+class WorkBudget:
     """A budget in steps of a few microseconds, so that what fits does not depend on the machine."""
 
     def __init__(self, steps: int) -> None:
@@ -22,7 +22,7 @@ class Work:
     def spend(self, steps: int = 1) -> None:
         self._steps -= steps
         if self._steps < 0:
-            raise TooMuchWork("it takes too many steps")
+            raise WorkBudgetExceeded("it takes too many steps")
 
     def search(self, pattern: str, text: str) -> bool:
         return self._timed(regex.compile(pattern).search, pattern, text)
@@ -37,13 +37,13 @@ class Work:
         try:
             return match(text, timeout=max(self._matching_seconds, 1e-3)) is not None
         except TimeoutError:
-            raise TooMuchWork(f"the pattern {pattern!r} backtracks too much") from None
+            raise WorkBudgetExceeded(f"the pattern {pattern!r} backtracks too much") from None
         finally:
             # Matches that are each quick are already counted as steps.
             self._matching_seconds -= max(time.thread_time() - start - 1e-4, 0)
 
 
-class BackgroundWork(Work):
+class BackgroundWorkBudget(WorkBudget):
     """Work beside the engine thread, which would otherwise wait 5 ms each time it wants the GIL back."""
 
     def spend(self, steps: int = 1) -> None:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forkwright.protocol.step import Answer, Question, Runner, StepPlan
+from forkwright.protocol.step import LogitsRequest, Runner, SamplerOutput, StepPlan
 
 _SLAB_BYTES = 2**28
 """torch rounds pinned allocations up to a power of two, which would nearly double one large pool."""
@@ -32,8 +32,8 @@ class HostTier:
         self.move(plan.page_moves)
         self.runner.forward(plan)
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        return self.runner.answer(questions)
+    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
+        return self.runner.sample(requests)
 
     def close(self) -> None:
         self._memories.clear()

@@ -65,7 +65,7 @@ class Routing:
     """Whether that softmax is over the chosen alone."""
 
 
-class Update(NamedTuple):
+class LoraWeights(NamedTuple):
     """An adapter adds `up @ down` to a matrix. For a gated one, `up` has the gate's outputs first."""
 
     down: Tensor
@@ -93,13 +93,13 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     ) -> Callable[[Rows], Rows]:
         """Keep a copy of a mixture of experts, and return the operation that computes it."""
 
-    def add_adapter(self, updates: Iterable[tuple[Matrix, Update]]) -> None:
+    def add_adapter(self, updates: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         """Adapters are numbered from 1, as chunks name them. One may be added between a runner's steps."""
 
     def embed(self, table: Matrix) -> Rows:
         """Look up the step's tokens."""
 
-    def rotation(self, frequencies: Vector, scale: float) -> Rows:
+    def rope_cos_sin(self, frequencies: Vector, scale: float) -> Rows:
         """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`."""
 
     def norm(self, rows: Rows, weight: Vector, epsilon: float) -> Rows:
@@ -119,10 +119,10 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def gated(self, rows: Rows, matrix: Matrix, activation: Activation) -> Rows:
         """`activation(gate(rows)) * up(rows)`."""
 
-    def rotate_and_store(self, projected: Rows, rotation: Rows, attention: Attention) -> Rows:
+    def rotate_and_store(self, projected: Rows, cos_sin: Rows, attention: Attention) -> Rows:
         """Given queries, keys and values side by side: apply RoPE, write the pages, return the queries.
 
-        Only as many of a head's first dimensions turn as `rotation` is wide.
+        Only as many of a head's first dimensions turn as `cos_sin` is wide.
         """
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:

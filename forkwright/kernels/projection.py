@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import GROUP, Groups, Weight, dense, join_groups, quantize
+from forkwright.kernels.quantization import GROUP, QuantizedWeight, Weight, dense, join_groups, quantize
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Projection:
 
 
 def _join_weights(arrange: Callable[..., Tensor], weights: Sequence[Weight]) -> Weight:
-    quantized = [weight for weight in weights if isinstance(weight, Groups)]
+    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     if len(quantized) < len(weights):
         return arrange(*map(dense, weights))
     if not all(_same_order(quantized[0].order, groups.order) for groups in quantized):
@@ -67,4 +67,4 @@ def _take_inputs(weight: Weight, start: int, stop: int) -> Weight:
         return quantize(dense(weight)[:, start:stop], "int8")
     groups = slice(start // GROUP, stop // GROUP)
     offsets = None if weight.offsets is None else weight.offsets[:, groups]
-    return Groups(weight.integers[:, start:stop], weight.scales[:, groups], offsets, weight.bits)
+    return QuantizedWeight(weight.integers[:, start:stop], weight.scales[:, groups], offsets, weight.bits)

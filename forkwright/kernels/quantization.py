@@ -29,7 +29,7 @@ _WEIGHTS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
-class Groups:
+class QuantizedWeight:
     integers: Tensor
     """Outputs by inputs."""
     scales: Tensor
@@ -44,17 +44,17 @@ class Groups:
     def shape(self) -> torch.Size:
         return self.integers.shape
 
-    def to(self, device: torch.device) -> "Groups":
+    def to(self, device: torch.device) -> "QuantizedWeight":
         """A copy, which holds on to no file and no larger tensor."""
         moved = join_groups(lambda part: part.to(device, copy=True), self)
         return moved if self.order is None else replace(moved, order=self.order.to(device))
 
 
-Weight = Tensor | Groups
+Weight = Tensor | QuantizedWeight
 """Outputs by inputs. Each group has `GROUP` inputs, but the last may have fewer."""
 
 
-def join_groups(arrange: Callable[..., Tensor], *parts: Groups) -> Groups:
+def join_groups(arrange: Callable[..., Tensor], *parts: QuantizedWeight) -> QuantizedWeight:
     """Apply `arrange` to the parts' integers, to their scales and to their offsets. They share one order."""
     offsets = None
     if any(part.offsets is not None for part in parts):
@@ -62,7 +62,7 @@ def join_groups(arrange: Callable[..., Tensor], *parts: Groups) -> Groups:
             *(torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts)
         )
     integers, scales = arrange(*(part.integers for part in parts)), arrange(*(part.scales for part in parts))
-    return Groups(integers, scales, offsets, max(part.bits for part in parts), parts[0].order)
+    return QuantizedWeight(integers, scales, offsets, max(part.bits for part in parts), parts[0].order)
 
 
 def dense(weight: Weight) -> Tensor:
@@ -79,10 +79,10 @@ def dense(weight: Weight) -> Tensor:
     return floats if weight.order is None else floats[:, weight.order.argsort()]
 
 
-def quantize(weight: Weight, kind: str) -> Groups:
+def quantize(weight: Weight, kind: str) -> QuantizedWeight:
     """Round to "int8" or "int4", unless the weights are that small already."""
     bits, quantizer = {"int8": (8, quantize_int8), "int4": (4, quantize_int4)}[kind]
-    if isinstance(weight, Groups) and weight.bits <= bits:
+    if isinstance(weight, QuantizedWeight) and weight.bits <= bits:
         return weight
     inputs = weight.shape[1]
     slices = torch.split(dense(weight), max(_WEIGHTS_AT_ONCE // inputs, 1))
@@ -90,26 +90,26 @@ def quantize(weight: Weight, kind: str) -> Groups:
     return replace(groups, integers=groups.integers[:, :inputs])
 
 
-def quantize_int16(weight: Tensor) -> Groups:
+def quantize_int16(weight: Tensor) -> QuantizedWeight:
     """Scales are powers of two, so a bfloat16 weight stays exact unless it is far smaller than its group."""
     groups = weight.to(torch.float32, copy=True).reshape(len(weight), -1, INT16_GROUP)
     lengths, peaks = groups.norm(dim=-1, keepdim=True), groups.abs().amax(-1, keepdim=True)
     least = torch.maximum(lengths / INT16_WEIGHT_LENGTH, peaks / INT16_ROW_LENGTH)
     scales = least.clamp_(min=2.0**-60).log2_().ceil_().exp2_()
-    return Groups(
+    return QuantizedWeight(
         groups.mul_(1 / scales).round_().flatten(1).to(torch.int16), scales[..., 0].bfloat16(), bits=16
     )
 
 
-def quantize_int8(weight: Tensor) -> Groups:
+def quantize_int8(weight: Tensor) -> QuantizedWeight:
     """Integers from -127 to 127, without offsets."""
     groups = weight.float().reshape(len(weight), -1, GROUP)
     scales = (groups.abs().amax(-1, keepdim=True) / 127).half()
     integers = _nearest(groups, scales.float(), -127, 127)
-    return Groups(integers.flatten(1).to(torch.int8), scales[..., 0])
+    return QuantizedWeight(integers.flatten(1).to(torch.int8), scales[..., 0])
 
 
-def quantize_int4(weight: Tensor) -> Groups:
+def quantize_int4(weight: Tensor) -> QuantizedWeight:
     """Integers from 0 to 15. Starting from each group's range, rounding alternates with least squares."""
     groups = weight.float().reshape(len(weight), -1, GROUP)
     offsets, mean = groups.amin(-1, keepdim=True), groups.mean(-1, keepdim=True)
@@ -124,7 +124,7 @@ def quantize_int4(weight: Tensor) -> Groups:
         offsets = mean - scales * middle
     scales, offsets = scales.half(), offsets.half()
     integers = _nearest(groups - offsets.float(), scales.float(), 0, 15)
-    return Groups(integers.flatten(1).to(torch.int8), scales[..., 0], offsets[..., 0], bits=4)
+    return QuantizedWeight(integers.flatten(1).to(torch.int8), scales[..., 0], offsets[..., 0], bits=4)
 
 
 def _pad(lines: Tensor, group: int) -> Tensor:

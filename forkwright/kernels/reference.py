@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from forkwright.kernels.experts import mix
-from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, Routing, Update
+from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Groups, Weight, dense
+from forkwright.kernels.quantization import QuantizedWeight, Weight, dense
 from forkwright.kernels.reference_sampling import answer_question
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import PAGE_TOKENS, Answer, Question, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput, StepPlan
 
 
 class ReferenceKernels:
@@ -25,7 +25,7 @@ class ReferenceKernels:
         self._dtype = dtype
         self._pool = self._new_pool(1)
         self._plan = StepPlan([], [], [])
-        self._adapters: dict[int, dict[int, Update]] = {0: {}}
+        self._adapters: dict[int, dict[int, LoraWeights]] = {0: {}}
         self.page_bytes = self._pool.nbytes
 
     def vector(self, values: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class ReferenceKernels:
 
     def matrix(self, projection: Projection) -> Projection:
         weight, bias = projection.weight, None if projection.bias is None else self.vector(projection.bias)
-        if isinstance(weight, Groups):
+        if isinstance(weight, QuantizedWeight):
             return Projection(weight.to(self._device), bias)
         return Projection(weight.to(self._device, self._dtype, copy=True), bias)
 
@@ -53,15 +53,15 @@ class ReferenceKernels:
         kept = [partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
         return lambda rows: mix(rows, self.linear(rows, scorer), routing, kept)
 
-    def add_adapter(self, updates: Iterable[tuple[Projection, Update]]) -> None:
-        kept = {id(matrix): Update(*map(self.vector, update)) for matrix, update in updates}
+    def add_adapter(self, updates: Iterable[tuple[Projection, LoraWeights]]) -> None:
+        kept = {id(matrix): LoraWeights(*map(self.vector, update)) for matrix, update in updates}
         self._adapters[len(self._adapters)] = kept
 
     def embed(self, table: Projection) -> Tensor:
         tokens = torch.tensor([token for chunk in self._plan.chunks for token in chunk.tokens])
         return dense(table.take_outputs(tokens).weight).float()
 
-    def rotation(self, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, frequencies: Tensor, scale: float) -> Tensor:
         positions = [position for _, position in self._places()]
         angles = torch.outer(torch.tensor(positions, device=self._device).float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
@@ -95,13 +95,13 @@ class ReferenceKernels:
             return functional.silu(gate) * up
         return functional.gelu(gate, approximate="tanh") * up
 
-    def rotate_and_store(self, projected: Tensor, rotation: Tensor, attention: Attention) -> Tensor:
+    def rotate_and_store(self, projected: Tensor, cos_sin: Tensor, attention: Attention) -> Tensor:
         queries, keys, values = self._split_heads(projected, attention)
         pages = [table[position // PAGE_TOKENS] for table, position in self._places()]
         slots = [position % PAGE_TOKENS for _, position in self._places()]
-        entries = torch.stack([_rotate(keys, rotation), values], dim=1)
+        entries = torch.stack([_rotate(keys, cos_sin), values], dim=1)
         self._pool[:, attention.layer][pages, slots] = entries.to(self._dtype)
-        return _rotate(queries, rotation).flatten(1)
+        return _rotate(queries, cos_sin).flatten(1)
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
         places, rows = self._places(), self._row_numbers(len(queries))
@@ -183,16 +183,16 @@ class ReferenceRunner:
     def forward(self, plan: StepPlan) -> None:
         self._logits = self._step(plan)
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         rows = self._logits.cpu().numpy()
-        return [answer_question(row, question) for row, question in zip(rows, questions, strict=True)]
+        return [answer_question(row, request) for row, request in zip(rows, requests, strict=True)]
 
     def close(self) -> None:
         vars(self).pop("_step", None)
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cosines, sines = rotation[:, None].chunk(2, dim=-1)
-    first, second = heads[..., : rotation.shape[1]].chunk(2, dim=-1)
-    still = heads[..., rotation.shape[1] :]
+def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    cosines, sines = cos_sin[:, None].chunk(2, dim=-1)
+    first, second = heads[..., : cos_sin.shape[1]].chunk(2, dim=-1)
+    still = heads[..., cos_sin.shape[1] :]
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines, still], dim=-1)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from forkwright.protocol.step import Answer, Draw, Question
+from forkwright.protocol.step import LogitsRequest, SamplerOutput, TokenSamplingParams
 
 Scores = NDArray[np.float64]
 
@@ -11,21 +11,21 @@ _LARGEST = 1e30
 """Penalties and biases saturate here, so that an allowed token never ties with a masked one."""
 
 
-def answer_question(logits: NDArray[np.float32], question: Question) -> Answer:
+def answer_question(logits: NDArray[np.float32], request: LogitsRequest) -> SamplerOutput:
     scores = logits.astype(np.float64)
     with np.errstate(all="ignore"):
         logprobs = scores - np.logaddexp.reduce(scores)
-        token = _draw(scores, question.draw) if question.draw else -1
-    best = np.argsort(-scores, kind="stable")[: question.top].tolist() if question.top else []
-    return Answer(
+        token = _draw(scores, request.sampling) if request.sampling else -1
+    best = np.argsort(-scores, kind="stable")[: request.top].tolist() if request.top else []
+    return SamplerOutput(
         token=token,
-        logprob=float(logprobs[token]) if question.logprob and token >= 0 else 0.0,
-        targets=[float(logprobs[target]) for target in question.targets],
+        logprob=float(logprobs[token]) if request.logprob and token >= 0 else 0.0,
+        targets=[float(logprobs[target]) for target in request.targets],
         top=[(candidate, float(logprobs[candidate])) for candidate in best if np.isfinite(scores[candidate])],
     )
 
 
-def _draw(logits: Scores, draw: Draw) -> int:
+def _draw(logits: Scores, draw: TokenSamplingParams) -> int:
     allowed = np.ones(len(logits), dtype=bool)
     if draw.mask is not None:
         allowed = np.unpackbits(draw.mask.view(np.uint8), count=len(logits), bitorder="little").astype(bool)
@@ -41,7 +41,7 @@ def _draw(logits: Scores, draw: Draw) -> int:
     return int((weights / _distances(draw.key, len(logits))).argmax())
 
 
-def _adjust(logits: Scores, draw: Draw) -> Scores:
+def _adjust(logits: Scores, draw: TokenSamplingParams) -> Scores:
     scores = logits.copy()
     repeated, penalty = list(draw.repeated), draw.repetition_penalty
     scores[repeated] = np.where(scores[repeated] > 0, scores[repeated] / penalty, scores[repeated] * penalty)
@@ -50,7 +50,7 @@ def _adjust(logits: Scores, draw: Draw) -> Scores:
     return scores.clip(-_LARGEST, _LARGEST)
 
 
-def _lowest_kept(scores: Scores, weights: Scores, draw: Draw) -> float:
+def _lowest_kept(scores: Scores, weights: Scores, draw: TokenSamplingParams) -> float:
     """The lowest score that top-k and then top-p keep. Tokens that tie stay or go together."""
     if draw.top_k <= 0 and draw.top_p >= 1:
         return -np.inf

@@ -3,13 +3,13 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack
 
-from forkwright.programs import streaming
-from forkwright.programs.execution import Execution, Stay
-from forkwright.programs.mapping import Mapping
 from forkwright.programs.program import Call
 from forkwright.programs.results import Event, Result
-from forkwright.programs.settings import RunArguments, Settings
-from forkwright.programs.threads import in_thread
+from forkwright.programs.running import streaming
+from forkwright.programs.running.execution import Execution, StateContext
+from forkwright.programs.running.mapping import MapRunner
+from forkwright.programs.session.settings import RunArguments, RunSettings
+from forkwright.programs.session.threads import in_thread
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Stats
@@ -37,17 +37,17 @@ class Client:
 
     def run(self, call: Call[T], **arguments: Unpack[RunArguments]) -> Result[T]:
         """Run a program to its end. However it ends, its pages are free on return."""
-        return Execution(self._backend, call, Settings.of(arguments)).run()
+        return Execution(self._backend, call, RunSettings.of(arguments)).run()
 
     async def arun(self, call: Call[T], **arguments: Unpack[RunArguments]) -> Result[T]:
-        return await Execution(self._backend, call, Settings.of(arguments)).arun()
+        return await Execution(self._backend, call, RunSettings.of(arguments)).arun()
 
     def stream(self, call: Call[Any], **arguments: Unpack[RunArguments]) -> Generator[Event, None, None]:
         """Yield events as the program runs, and its `Result` last. Closing the stream cancels the program."""
-        return streaming.stream(self._backend, call, Settings.of(arguments, stream=True))
+        return streaming.stream(self._backend, call, RunSettings.of(arguments, stream=True))
 
     def astream(self, call: Call[Any], **arguments: Unpack[RunArguments]) -> AsyncGenerator[Event, None]:
-        return streaming.astream(self._backend, call, Settings.of(arguments, stream=True))
+        return streaming.astream(self._backend, call, RunSettings.of(arguments, stream=True))
 
     def map(
         self, calls: Iterable[Call[T]], *, concurrency: int = 64, **arguments: Unpack[RunArguments]
@@ -65,9 +65,9 @@ class Client:
         """As `map`, with async bodies on the caller's event loop."""
         return self._mapping(concurrency, arguments).aresults(calls)
 
-    def state(self, **arguments: Unpack[RunArguments]) -> Stay:
+    def state(self, **arguments: Unpack[RunArguments]) -> StateContext:
         """A state outside any program, for chats and notebooks: enter it by `with` or `async with`."""
-        return Stay(self._backend, Settings.of(arguments, trace=False))
+        return StateContext(self._backend, RunSettings.of(arguments, trace=False))
 
     def stats(self) -> Stats:
         return self._backend.stats()
@@ -76,7 +76,7 @@ class Client:
         """Cancel what is running, and let go of the back end."""
         self._backend.close()
 
-    def _mapping(self, concurrency: int, arguments: RunArguments) -> Mapping[Any]:
+    def _mapping(self, concurrency: int, arguments: RunArguments) -> MapRunner[Any]:
         if not isinstance(concurrency, int) or concurrency < 1:
             raise InputError(f"concurrency must be a whole number of at least 1, not {concurrency!r}")
-        return Mapping(self._backend, Settings.of(arguments), concurrency)
+        return MapRunner(self._backend, RunSettings.of(arguments), concurrency)

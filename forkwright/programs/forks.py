@@ -9,9 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from forkwright.programs import parts
-from forkwright.programs.line import settled
 from forkwright.programs.program import Call, checked
-from forkwright.programs.threads import spawn
+from forkwright.programs.session.branch import settled
+from forkwright.programs.session.threads import spawn
 from forkwright.protocol.errors import Error, InputError
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Forks(Sequence["State"]):
         """Run `program(item)` on every branch at once, and wait for the values."""
         running = [spawn(partial(branch.call, call)) for branch, call in self._paired(program, items)]
         if running:
-            self[0]._line.link.note_wait()
+            self[0]._handle.link.note_wait()
         return _gathered([future.result for future in running], return_errors)
 
     async def amap(

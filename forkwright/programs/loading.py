@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from forkwright.programs.arguments import Interface
+from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.program import Program
 from forkwright.protocol.errors import InputError
 
@@ -38,12 +38,12 @@ def load_program(target: str) -> Program[..., Any]:
     return programs[name]
 
 
-def load_interfaces(path: str | Path) -> dict[str, Interface[Any]]:
+def load_interfaces(path: str | Path) -> dict[str, ProgramInterface[Any]]:
     """The programs of a file that JSON can call. The rest are left out, with a warning."""
     interfaces = {}
     for name, program in load_programs(path).items():
         try:
-            interfaces[name] = Interface(program)
+            interfaces[name] = ProgramInterface(program)
         except InputError as error:
             logger.warning("Not serving %s: %s", name, str(error).splitlines()[0])
     return interfaces

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal, Unpack
 
-from forkwright.programs.agents.tool import by_name
-from forkwright.programs.shapes import Shape, shape_of
+from forkwright.programs.schemas.value_types import ValueType, value_type_of
+from forkwright.programs.tools import by_name
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Constraint, Ebnf, JsonSchema, Regex, Role
 from forkwright.protocol.sampling import Sampling, SamplingArguments
-from forkwright.protocol.tools import ReplyForm, ToolSpec
+from forkwright.protocol.tools import ReplyOptions, ToolSpec
 
 
 class Part:
@@ -33,24 +33,24 @@ class Parts(Part):
 
 
 @dataclass(frozen=True)
-class Turn(Part):
+class TurnPart(Part):
     role: Role
     parts: tuple[Part | str, ...]
     tools: tuple[ToolSpec, ...] = ()
 
 
 @dataclass(frozen=True)
-class Gen(Part):
+class GenPart(Part):
     name: str | None
     sampling: Sampling
     constraint: Constraint | None
-    shape: Shape | None
+    shape: ValueType | None
     on_budget: Literal["error", "close"]
-    reply: ReplyForm | None = None
+    reply: ReplyOptions | None = None
 
 
 @dataclass(frozen=True)
-class Select(Part):
+class SelectPart(Part):
     name: str | None
     options: tuple[str, ...]
     terminator: str | None
@@ -61,17 +61,17 @@ def system(*parts: Part | str, tools: Iterable[Callable[..., Any]] = ()) -> Part
 
     Templates put tools there, so declaring an agent's `tools` now spares it reading the context again.
     """
-    return Turn("system", parts, tuple(tool._spec for tool in by_name(tools).values()))
+    return TurnPart("system", parts, tuple(tool._spec for tool in by_name(tools).values()))
 
 
 def user(*parts: Part | str) -> Part:
     """A user turn in the model's chat template."""
-    return Turn("user", parts)
+    return TurnPart("user", parts)
 
 
 def assistant(*parts: Part | str) -> Part:
     """An assistant turn in the model's chat template."""
-    return Turn("assistant", parts)
+    return TurnPart("assistant", parts)
 
 
 def gen(
@@ -98,10 +98,10 @@ def gen(
         raise InputError(f"on_budget must be 'error' or 'close', not {on_budget!r}")
     if reasoning_tokens is not None and (type(reasoning_tokens) is not int or reasoning_tokens < 0):
         raise InputError(f"reasoning_tokens must be a whole number, not {reasoning_tokens!r}")
-    reply = None if reasoning_tokens is None else ReplyForm("none", reasoning_tokens=reasoning_tokens)
-    shape = None if schema is None else shape_of(schema)
+    reply = None if reasoning_tokens is None else ReplyOptions("none", reasoning_tokens=reasoning_tokens)
+    shape = None if schema is None else value_type_of(schema)
     constraint = JsonSchema(shape.schema) if shape else _text_constraint(regex, grammar)
-    return Gen(name, Sampling.of(sampling), constraint, shape, on_budget, reply)
+    return GenPart(name, Sampling.of(sampling), constraint, shape, on_budget, reply)
 
 
 def select(name: str | None, options: Iterable[str], *, terminator: str | None = None) -> Part:
@@ -117,7 +117,7 @@ def select(name: str | None, options: Iterable[str], *, terminator: str | None =
         raise InputError(f"select's options must be a list of strings, not {options!r:.60}")
     if not isinstance(terminator, str | None):
         raise InputError(f"select's terminator must be a string, not {terminator!r:.60}")
-    return Select(name, listed, terminator)
+    return SelectPart(name, listed, terminator)
 
 
 def _check_name(name: object) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import update_wrapper
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, overload
 
-from forkwright.programs.threads import in_thread, run_coroutine
+from forkwright.programs.session.threads import in_thread, run_coroutine
 from forkwright.protocol.errors import InputError
 
 if TYPE_CHECKING:

@@ -58,7 +58,7 @@ class Result(Event, Generic[T_co]):
     @property
     def trace(self) -> Trace:
         """The run as a page: `.save(path)` writes it, and a notebook shows it."""
-        journal = self._state._line.link.journal if self._state else []
+        journal = self._state._handle.link.journal if self._state else []
         return Trace(self._program, journal, self.usage, self.error)
 
     def details(self, name: str) -> Details:

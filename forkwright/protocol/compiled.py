@@ -11,11 +11,16 @@ import msgspec
 VERSION = 1
 
 
+def _tag(class_name: str) -> str:
+    """Tags are stored in users' files: `AppendStep` is "append", and `TextExpression` is "text"."""
+    return class_name.removesuffix("Step").removesuffix("Expression").lower()
+
+
 class _Node(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
-class _Expression(_Node, frozen=True, tag_field="is", tag=str.lower):
+class _Expression(_Node, frozen=True, tag_field="is", tag=_tag):
     pass
 
 
@@ -38,42 +43,42 @@ class Joined(_Expression, frozen=True):
     items: Reference
 
 
-class Text(_Expression, frozen=True):
+class TextExpression(_Expression, frozen=True):
     pieces: tuple[str | Reference | Formatted | Joined, ...]
 
 
-class Array(_Expression, frozen=True):
+class ArrayExpression(_Expression, frozen=True):
     items: tuple["Expression", ...]
 
 
-class Object(_Expression, frozen=True):
+class ObjectExpression(_Expression, frozen=True):
     fields: dict[str, "Expression"]
 
 
-Expression = None | bool | int | float | str | Reference | Text | Array | Object
+Expression = None | bool | int | float | str | Reference | TextExpression | ArrayExpression | ObjectExpression
 
 
-class _Step(_Node, frozen=True, tag_field="op", tag=str.lower):
+class _Step(_Node, frozen=True, tag_field="op", tag=_tag):
     pass
 
 
-class _OnState(_Step, frozen=True):
+class _StateStep(_Step, frozen=True):
     state: int
 
 
-class Append(_OnState, frozen=True):
-    text: str | Text
+class AppendStep(_StateStep, frozen=True):
+    text: str | TextExpression
 
 
-class Begin(_OnState, frozen=True):
+class BeginStep(_StateStep, frozen=True):
     role: Literal["system", "user", "assistant"]
 
 
-class End(_OnState, frozen=True):
+class EndStep(_StateStep, frozen=True):
     pass
 
 
-class Gen(_OnState, frozen=True):
+class GenStep(_StateStep, frozen=True):
     name: str | None = None
     sampling: dict[str, Any] = {}
     schema: dict[str, Any] | bool | None = None
@@ -85,43 +90,54 @@ class Gen(_OnState, frozen=True):
     reasoning_tokens: int | None = None
 
 
-class Select(_OnState, frozen=True):
-    options: tuple[str | Text, ...]
+class SelectStep(_StateStep, frozen=True):
+    options: tuple[str | TextExpression, ...]
     name: str | None = None
     terminator: str | None = None
 
 
-class Read(_OnState, frozen=True):
+class ReadStep(_StateStep, frozen=True):
     name: str
     value: int
 
 
-class Fork(_OnState, frozen=True):
+class ForkStep(_StateStep, frozen=True):
     branches: tuple[int, ...]
 
 
-class Enter(_OnState, frozen=True):
+class EnterStep(_StateStep, frozen=True):
     """Make a sub-program's state: the same context, with variables of its own."""
 
     inner: int
 
 
-class Adopt(_OnState, frozen=True):
+class AdoptStep(_StateStep, frozen=True):
     branch: int
 
 
-class Close(_OnState, frozen=True):
+class CloseStep(_StateStep, frozen=True):
     pass
 
 
-class Together(_Step, frozen=True):
+class TogetherStep(_Step, frozen=True):
     """Lists of steps that run at once. What one makes, the others cannot use."""
 
     lanes: tuple[tuple["Step", ...], ...]
 
 
-StateStep = Append | Begin | End | Gen | Select | Read | Fork | Enter | Adopt | Close
-Step = StateStep | Together
+StateStep = (
+    AppendStep
+    | BeginStep
+    | EndStep
+    | GenStep
+    | SelectStep
+    | ReadStep
+    | ForkStep
+    | EnterStep
+    | AdoptStep
+    | CloseStep
+)
+Step = StateStep | TogetherStep
 
 
 class Compiled(_Node, frozen=True):

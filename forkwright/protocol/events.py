@@ -91,18 +91,18 @@ class Context(msgspec.Struct, frozen=True, tag="context"):
     token_ids: list[int] = []
 
 
-class _Tagged(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
+class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
     pass
 
 
-class Started(_Tagged, frozen=True):
+class Started(_Event, frozen=True):
     """The request is valid, its grammar is compiled and it is in the queue."""
 
     id: int
     prompt_tokens: int
 
 
-class Delta(_Tagged, frozen=True):
+class Delta(_Event, frozen=True):
     """Output that can no longer change. A request's deltas add up to its `Details`."""
 
     id: int
@@ -120,7 +120,7 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     tokens: int
 
 
-class Traced(_Tagged, frozen=True):
+class Traced(_Event, frozen=True):
     """Where a call's tokens came from and where its time went. It comes just before the call's end."""
 
     id: int
@@ -130,21 +130,21 @@ class Traced(_Tagged, frozen=True):
     writing_seconds: float
 
 
-class Done(_Tagged, frozen=True):
+class Done(_Event, frozen=True):
     id: int
     outcome: Details | Context | None = None
     writing_seconds: float = 0.0
     """Of a model call: from its first token to its last, for those who did not stream it."""
 
 
-class Failed(_Tagged, frozen=True):
+class Failed(_Event, frozen=True):
     id: int
     failure: Failure
     cause: int
     """The request that failed first, which is an earlier one if this was refused in its wake."""
 
 
-class Ended(_Tagged, frozen=True):
+class Ended(_Event, frozen=True):
     """The session's last event: its pages are released. Requests still open get no other answer."""
 
     usage: Usage

@@ -18,7 +18,7 @@ BEATS = 4
 """How many times in a lease's term each side speaks, if it has nothing to say."""
 
 
-class Terms(msgspec.Struct, frozen=True):
+class ServerInfo(msgspec.Struct, frozen=True):
     """What a client learns before it takes a lease."""
 
     version: int
@@ -51,5 +51,5 @@ class Release(_Command, frozen=True):
 
 Command = Open | Send | End | Release
 
-News = list[tuple[int, Event]]
+EventBatch = list[tuple[int, Event]]
 """One server-sent event: events, each with its session's number."""

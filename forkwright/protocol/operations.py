@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from forkwright.protocol.sampling import Sampling
-from forkwright.protocol.tools import ReplyForm, ToolCall, ToolSpec
+from forkwright.protocol.tools import ReplyOptions, ToolCall, ToolSpec
 
 MAX_FORK_WIDTH = 4096
 MAX_OPEN_STATES = 16384
@@ -18,32 +18,32 @@ MAX_OPTIONS = 4096
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class _Tagged(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, forbid_unknown_fields=True):
+class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, forbid_unknown_fields=True):
     pass
 
 
-class JsonSchema(_Tagged, frozen=True):
+class JsonSchema(_Message, frozen=True):
     schema: dict[str, Any] | bool
     declared_only: bool = False
     """Whether an object that declares properties, and says nothing of others, gets no others."""
 
 
-class Regex(_Tagged, frozen=True):
+class Regex(_Message, frozen=True):
     pattern: str
 
 
-class Ebnf(_Tagged, frozen=True):
+class Ebnf(_Message, frozen=True):
     text: str
 
 
-class Choice(_Tagged, frozen=True):
+class Choice(_Message, frozen=True):
     options: tuple[str, ...]
 
 
 Constraint = JsonSchema | Regex | Ebnf | Choice
 
 
-class _OnState(_Tagged, frozen=True):
+class _OnState(_Message, frozen=True):
     state: int
 
 
@@ -92,7 +92,7 @@ class Generate(_Numbered, frozen=True):
     constraint: Constraint | None = None
     on_budget: Literal["error", "close", "cut"] = "error"
     """What becomes of a constrained value that outgrows `max_tokens`."""
-    reply: ReplyForm | None = None
+    reply: ReplyOptions | None = None
     """Write a whole assistant turn. The constraint is then that of its answer."""
 
 

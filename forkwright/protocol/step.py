@@ -42,7 +42,7 @@ class StepPlan(msgspec.Struct, array_like=True):
     """
 
 
-class Draw(msgspec.Struct):
+class TokenSamplingParams(msgspec.Struct):
     """Applied in this order: repetition penalty, bias, mask, temperature, top-k, top-p, min-p."""
 
     key: int
@@ -58,10 +58,10 @@ class Draw(msgspec.Struct):
     mask: Mask | None = None
 
 
-class Question(msgspec.Struct):
-    """What is wanted from one row of logits. Log-probabilities are the model's own, before any `Draw`."""
+class LogitsRequest(msgspec.Struct):
+    """What is wanted from one row of logits. Log-probabilities are the raw ones, before sampling."""
 
-    draw: Draw | None = None
+    sampling: TokenSamplingParams | None = None
     logprob: bool = False
     """Whether the drawn token's log-probability is wanted."""
     targets: Sequence[int] = ()
@@ -70,7 +70,7 @@ class Question(msgspec.Struct):
     """How many of the most probable tokens are wanted."""
 
 
-class Answer(msgspec.Struct):
+class SamplerOutput(msgspec.Struct):
     token: int = -1
     """The drawn token; -1 if there was no draw, or if the logits were not numbers."""
     logprob: float = 0.0
@@ -86,7 +86,7 @@ class Runner(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Start the step. A device may still be at work on return, while the caller prepares masks."""
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         """Finish the step, with one question for each of its logit rows."""
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class CallDelta(msgspec.Struct, frozen=True):
     arguments: str
 
 
-class ReplyForm(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class ReplyOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A whole assistant turn: reasoning if the model does that, then calls of declared tools or an answer."""
 
     tool_choice: Literal["auto", "required", "none"] = "auto"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from forkwright.protocol.step import PAGE_TOKENS
-from forkwright.radix.pool import PagePool
-from forkwright.radix.tree import Match, Namespace, Node, RadixTree
+from forkwright.radix.allocator import PageAllocator
+from forkwright.radix.tree import Match, Namespace, RadixNode, RadixTree
 
 
 def pages_for(tokens: int) -> int:
@@ -16,11 +16,11 @@ class PageTable:
     """One sequence's pages, a reference to each. The first `length` positions are computed."""
 
     namespace: Namespace
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[RadixNode] = field(default_factory=list)
     length: int = 0
-    claim: Node | None = None
+    claim: RadixNode | None = None
     """The partial page that the current step appends to in place."""
-    source: Node | None = None
+    source: RadixNode | None = None
     """The partial page that the current step copies; held so that nothing overwrites it meanwhile."""
 
     @property
@@ -37,8 +37,8 @@ class RadixCache:
 
     def __init__(self, page_count: int, host_page_count: int = 0) -> None:
         self.pages_total = page_count
-        self._device = PagePool(range(page_count))
-        self._host = PagePool(range(page_count, page_count + host_page_count))
+        self._device = PageAllocator(range(page_count))
+        self._host = PageAllocator(range(page_count, page_count + host_page_count))
         self._tree = RadixTree()
         self._moves: list[tuple[int, int]] = []
 
@@ -103,7 +103,7 @@ class RadixCache:
         for node in reversed(list(self._tree.descendants(namespace))):
             self._free(node)
 
-    def _partial_page(self, table: PageTable) -> Node | None:
+    def _partial_page(self, table: PageTable) -> RadixNode | None:
         """The page that the next position falls in, if it is begun and not reserved already."""
         if table.length % PAGE_TOKENS == 0 or table.claim or table.source:
             return None
@@ -138,20 +138,20 @@ class RadixCache:
             self._release(table.nodes.pop())
         table.length = length
 
-    def _on_host(self, table: PageTable) -> list[Node]:
+    def _on_host(self, table: PageTable) -> list[RadixNode]:
         first = len(table.nodes)
         while first and table.nodes[first - 1].page in self._host.pages:
             first -= 1
         return table.nodes[first:]
 
-    def _pool_of(self, node: Node) -> PagePool:
+    def _pool_of(self, node: RadixNode) -> PageAllocator:
         return self._device if node.page < self.pages_total else self._host
 
-    def _allocate(self) -> Node:
+    def _allocate(self) -> RadixNode:
         self._make_free(self._device)
-        return Node(self._device.allocate(references=1))
+        return RadixNode(self._device.allocate(references=1))
 
-    def _make_free(self, pool: PagePool) -> None:
+    def _make_free(self, pool: PageAllocator) -> None:
         if pool.free_count:
             return
         oldest = pool.oldest_unused
@@ -161,15 +161,15 @@ class RadixCache:
         else:
             self._free(oldest)
 
-    def _move(self, node: Node, pool: PagePool) -> None:
+    def _move(self, node: RadixNode, pool: PageAllocator) -> None:
         self._make_free(pool)
         source = node.page
         node.page = pool.allocate(references=self._pool_of(node).free(node))
         self._moves.append((source, node.page))
 
-    def _release(self, node: Node) -> None:
+    def _release(self, node: RadixNode) -> None:
         self._pool_of(node).release(node)
 
-    def _free(self, node: Node) -> None:
+    def _free(self, node: RadixNode) -> None:
         self._tree.remove(node)
         self._pool_of(node).free(node)

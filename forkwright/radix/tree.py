@@ -26,12 +26,12 @@ class Namespace(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class RadixNode:
     """A page and the tokens written to it so far. Only a full page has children."""
 
     page: int
     tokens: tuple[int, ...] = ()
-    parent: "Node | Namespace | None" = None
+    parent: "RadixNode | Namespace | None" = None
     """A first page hangs from its namespace. A page that is not in the tree yet has no parent."""
     claimed: bool = False
     """Whether a sequence is appending to the page in the current step."""
@@ -40,7 +40,7 @@ class Node:
 class Match(NamedTuple):
     """The pages that hold a prefix. The last one may hold other tokens after it."""
 
-    nodes: list[Node]
+    nodes: list[RadixNode]
     length: int
 
 
@@ -53,11 +53,11 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 @dataclass
 class RadixTree:
-    _children: dict[Node | Namespace, list[Node]] = field(default_factory=dict)
+    _children: dict[RadixNode | Namespace, list[RadixNode]] = field(default_factory=dict)
 
     def match(self, namespace: Namespace, tokens: list[int], limit: int) -> Match:
         """The longest stored prefix of `tokens[:limit]`."""
-        nodes: list[Node] = []
+        nodes: list[RadixNode] = []
         length = 0
         while length < limit and length % PAGE_TOKENS == 0:
             wanted = tuple(tokens[length : min(length + PAGE_TOKENS, limit)])
@@ -68,7 +68,7 @@ class RadixTree:
             length += shared
         return Match(nodes, length)
 
-    def closest(self, parent: Node | Namespace, tokens: tuple[int, ...]) -> tuple[Node | None, int]:
+    def closest(self, parent: RadixNode | Namespace, tokens: tuple[int, ...]) -> tuple[RadixNode | None, int]:
         """The child that shares the longest start with `tokens`, and that length."""
         siblings = self._children.get(parent, [])
         place = bisect_left(siblings, tokens, key=_tokens_of)
@@ -80,13 +80,13 @@ class RadixTree:
                 best, longest = node, shared
         return best, longest
 
-    def write(self, node: Node, parent: Node | Namespace, tokens: tuple[int, ...]) -> None:
+    def write(self, node: RadixNode, parent: RadixNode | Namespace, tokens: tuple[int, ...]) -> None:
         """Record what the page holds now."""
         self.remove(node)
         node.parent, node.tokens = parent, tokens
         insort(self._children.setdefault(parent, []), node, key=_tokens_of)
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: RadixNode) -> None:
         if node.parent is None:
             return
         assert node not in self._children
@@ -96,14 +96,14 @@ class RadixTree:
             del self._children[node.parent]
         node.parent = None
 
-    def hand_over(self, node: Node, heir: Node) -> None:
+    def hand_over(self, node: RadixNode, heir: RadixNode) -> None:
         """Give a page's children to an equal page, which has none."""
         if node in self._children:
             self._children[heir] = self._children.pop(node)
             for child in self._children[heir]:
                 child.parent = heir
 
-    def descendants(self, namespace: Namespace) -> Iterator[Node]:
+    def descendants(self, namespace: Namespace) -> Iterator[RadixNode]:
         """Every page of the namespace, parents before their children."""
         stack = list(self._children.get(namespace, ()))
         while stack:

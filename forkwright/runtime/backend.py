@@ -12,8 +12,8 @@ from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure
 from forkwright.protocol.events import Ended, Stats, Usage
 from forkwright.protocol.operations import Operation, SessionOptions
-from forkwright.runtime.host import Host
-from forkwright.runtime.session import Session
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.sessions.session import Session
 
 
 @dataclass(eq=False)
@@ -30,8 +30,8 @@ class LocalChannel:
 class LocalBackend:
     """`open`, `post`, `stats` and `close` are for any thread; the rest runs on the engine's."""
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, context: EngineContext) -> None:
+        self.context = context
         self._sessions: dict[LocalChannel, Session] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -39,10 +39,10 @@ class LocalBackend:
         self._door = threading.Lock()
         self._refusal: Error | None = None
         self._loop = asyncio.new_event_loop()
-        self._serving = self._loop.create_task(host.engine.serve())
+        self._serving = self._loop.create_task(context.engine.serve())
         self._thread = threading.Thread(target=self._live, name="forkwright-engine", daemon=True)
         self._thread.start()
-        host.breakdown.add_done_callback(lambda _: self.post(self._serving.cancel))
+        context.breakdown.add_done_callback(lambda _: self.post(self._serving.cancel))
 
     def open(self, options: SessionOptions, listener: Listener) -> LocalChannel:
         channel = LocalChannel(self)
@@ -62,7 +62,7 @@ class LocalBackend:
 
     def stats(self) -> Stats:
         """Read without waiting for the step, so the counts may be a moment apart while programs run."""
-        return self.host.engine.stats()
+        return self.context.engine.stats()
 
     def close(self) -> None:
         self.post(self._serving.cancel)
@@ -84,7 +84,7 @@ class LocalBackend:
 
     def _begin(self, channel: LocalChannel, options: SessionOptions, listener: Listener) -> None:
         try:
-            self._sessions[channel] = Session(self.host, options, listener)
+            self._sessions[channel] = Session(self.context, options, listener)
         except Error as error:
             listener(Ended(Usage(), Failure.of(error)))
 
@@ -92,22 +92,22 @@ class LocalBackend:
         self._is_rung = False
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        self.host.engine.wake()
+        self.context.engine.wake()
 
     def _live(self) -> None:
         try:
             self._loop.run_until_complete(self._serve())
         finally:
             self._loop.close()
-            self.host.close()
+            self.context.close()
 
     async def _serve(self) -> None:
         refusal: Error = CancelledError("The runtime is closed")
         try:
             await self._serving
         except asyncio.CancelledError:
-            if self.host.breakdown.done():
-                refusal = self.host.breakdown.result()
+            if self.context.breakdown.done():
+                refusal = self.context.breakdown.result()
         except Exception as error:
             refusal = EngineError(f"The engine has stopped: {error!r}")
             raise

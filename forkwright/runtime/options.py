@@ -8,7 +8,7 @@ from forkwright.protocol.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class RuntimeOptions:
     """`None` leaves the choice to the runtime, which looks at the model and the machine."""
 
     device: str | None = None

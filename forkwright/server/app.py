@@ -9,23 +9,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.errors import Error
-from forkwright.server import openai, programs, states
-from forkwright.server.admission import Admission
-from forkwright.server.doorway import Doorway
+from forkwright.server import openai, programs
 from forkwright.server.health import Health
-from forkwright.server.metrics import Metrics
-from forkwright.server.recorder import Observer, Recorder
+from forkwright.server.middleware.admission import Admission
+from forkwright.server.middleware.limits import Doorway
 from forkwright.server.service import Service
-from forkwright.server.taps import TappedBackend
+from forkwright.server.states import routes as states
+from forkwright.server.telemetry.metrics import Metrics
+from forkwright.server.telemetry.middleware import RequestObserver, TelemetryMiddleware
+from forkwright.server.telemetry.observers import ObservedBackend
 from forkwright.server.wire import error_response
 
 
 def create_app(service: Service) -> Starlette:
     admission = Admission(service.limits.max_queue)
     metrics = Metrics(service.backend, service.collectors)
-    observers: list[Observer] = [metrics]
+    observers: list[RequestObserver] = [metrics]
     if service.otlp_endpoint:
-        from forkwright.server.tracing import Tracing  # It needs the telemetry extra.
+        from forkwright.server.telemetry.tracing import Tracing  # It needs the telemetry extra.
 
         observers.append(Tracing(service.otlp_endpoint, service.model))
     app = Starlette(
@@ -36,12 +37,12 @@ def create_app(service: Service) -> Starlette:
             *states.routes,
             metrics.route,
         ],
-        middleware=[Middleware(Recorder, observers), Middleware(Doorway, service)],
+        middleware=[Middleware(TelemetryMiddleware, observers), Middleware(Doorway, service)],
         exception_handlers=dict.fromkeys((Error, HTTPException, Exception), _answer_error),
     )
     app.state.admission = admission
     app.state.leases = {}
-    backend = TappedBackend(service.backend, [admission.admit, *(observer.tap for observer in observers)])
+    backend = ObservedBackend(service.backend, [admission.admit, *(observer.tap for observer in observers)])
     app.state.service = replace(service, backend=backend)
     return app
 

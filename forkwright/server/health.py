@@ -9,7 +9,7 @@ from starlette.routing import Route
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import Error
 from forkwright.protocol.operations import SessionOptions
-from forkwright.server.admission import Admission
+from forkwright.server.middleware.admission import Admission
 from forkwright.server.service import Service
 from forkwright.server.wire import json_response
 
@@ -17,7 +17,7 @@ from forkwright.server.wire import json_response
 class Health:
     def __init__(self, service: Service, admission: Admission) -> None:
         self.route = Route("/health", self._answer)
-        self._pulse = Pulse(service.backend, service.limits.stall_seconds)
+        self._pulse = EngineMonitor(service.backend, service.limits.stall_seconds)
         self._admission = admission
 
     async def _answer(self, request: Request) -> Response:
@@ -25,7 +25,7 @@ class Health:
         return json_response({"status": status}, 200 if status == "ok" else 503)
 
 
-class Pulse:
+class EngineMonitor:
     def __init__(self, backend: Backend, stall_seconds: float) -> None:
         self._backend = backend
         self._stall_seconds = stall_seconds

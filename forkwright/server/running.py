@@ -11,7 +11,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from forkwright.protocol.errors import InputError
-from forkwright.server.admission import Admission
+from forkwright.server.middleware.admission import Admission
 from forkwright.server.service import Service
 
 BACKLOG = 2048

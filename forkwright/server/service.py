@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from forkwright.protocol.backend import Backend
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from starlette.requests import Request
 
     from forkwright.grammar.vocabulary import Vocabulary
-    from forkwright.programs.arguments import Interface
+    from forkwright.programs.interface import ProgramInterface
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,21 +39,12 @@ class Service:
     adapters: Sequence[str] = ()
     """Clients of the OpenAI routes name one as they do the model."""
     limits: Limits = Limits()
-    programs: Mapping[str, "Interface[Any]"] = field(default_factory=dict)
+    programs: Mapping[str, "ProgramInterface[Any]"] = field(default_factory=dict)
     api_key: str | None = None
     otlp_endpoint: str | None = None
     collectors: Sequence["Collector"] = ()
     """Of metrics that only this kind of back end has."""
     created: int = field(default_factory=lambda: int(time.time()))
-
-    @cached_property
-    def spellings(self) -> list[bytes]:
-        """Each token's bytes, or for a control token, which has none, its name."""
-        names = {token: name.encode() for name, token in self.vocabulary.control_tokens.items()}
-        return [names.get(token, piece) for token, piece in enumerate(self.vocabulary.token_bytes)]
-
-    def text_of(self, tokens: Sequence[int]) -> str:
-        return b"".join([self.spellings[token] for token in tokens]).decode(errors="replace")
 
 
 def service_of(request: "Request") -> Service:

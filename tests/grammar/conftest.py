@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from forkwright.grammar import Compiler
-from forkwright.grammar.engines.trial import Trials
+from forkwright.grammar.engines.compile_worker import CompileWorkerPool
 from forkwright.grammar.masks import allows, tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
 
@@ -20,7 +20,7 @@ def vocabulary(tokenizer):
 @pytest.fixture(scope="session")
 def compilers(vocabulary):
     """One compiler for each engine, and one helper process for those that may have to import torch in it."""
-    trials = Trials(vocabulary)
+    trials = CompileWorkerPool(vocabulary)
 
     def make(engine):
         compiler = stack.enter_context(closing(Compiler(vocabulary, engine)))

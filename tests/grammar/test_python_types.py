@@ -5,7 +5,7 @@ from ipaddress import IPv4Interface
 import pydantic
 import pytest
 
-from forkwright.programs.shapes import shape_of
+from forkwright.programs.schemas.value_types import value_type_of
 
 USUAL_VALUES = {
     timedelta: ['"P3DT4H30M"', '"PT90S"', '"P2W"'],
@@ -20,7 +20,7 @@ USUAL_VALUES = {
 
 @pytest.mark.parametrize("kind", USUAL_VALUES, ids=lambda kind: kind.__name__)
 def test_a_type_takes_whatever_its_schema_lets_a_model_write(compiler, generate, kind):
-    shape = shape_of(kind)
+    shape = value_type_of(kind)
     grammar = compiler.json_schema(shape.schema)
     assert all(map(grammar.accepts, USUAL_VALUES[kind]))
     for seed in range(8):
@@ -29,4 +29,4 @@ def test_a_type_takes_whatever_its_schema_lets_a_model_write(compiler, generate,
 
 @pytest.mark.parametrize("day", ["2023-02-29", "1900-02-29", "2024-04-31", "2024-13-01"])
 def test_a_naive_datetime_is_on_the_calendar(compiler, day):
-    assert not compiler.json_schema(shape_of(pydantic.NaiveDatetime).schema).accepts(f'"{day}T00:00:00"')
+    assert not compiler.json_schema(value_type_of(pydantic.NaiveDatetime).schema).accepts(f'"{day}T00:00:00"')

@@ -17,7 +17,7 @@ def attender(kernels, attention=PLAIN, cache=CACHE):
     frequencies = kernels.vector(0.5 ** torch.arange(cache.head_size // 2))
 
     def compute(rows):
-        queries = kernels.rotate_and_store(rows, kernels.rotation(frequencies, 1.1), attention)
+        queries = kernels.rotate_and_store(rows, kernels.rope_cos_sin(frequencies, 1.1), attention)
         return kernels.attend(queries, attention)
 
     inputs = random(256, (attention.heads + 2 * cache.kv_heads) * cache.head_size)
@@ -90,7 +90,7 @@ def test_sums_cannot_overflow_when_every_key_and_value_is_the_same():
 
     def compute(rows):
         return kernels.attend(
-            kernels.rotate_and_store(rows, kernels.rotation(still, 1), attention), attention
+            kernels.rotate_and_store(rows, kernels.rope_cos_sin(still, 1), attention), attention
         )
 
     found = Bench(kernels, torch.ones(1, 192), compute)(one_chunk([0] * 200))

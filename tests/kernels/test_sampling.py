@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from forkwright.protocol.step import Chunk, Draw, Question, StepPlan
+from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan, TokenSamplingParams
 from tests.kernels.support import Bench, cpu, random, reference
 
 SIZE = 1003
@@ -22,7 +22,7 @@ def sampler(kernels, logits):
     def ask(*questions):
         rows = list(range(len(questions)))
         runner.forward(StepPlan([Chunk([row % len(logits) for row in rows], 0, list(range(16)))], rows, []))
-        return runner.answer(questions)
+        return runner.sample(questions)
 
     return ask
 
@@ -37,7 +37,7 @@ def any_question(rng):
     def tokens(*counts):
         return rng.sample(range(SIZE), rng.choice(counts))
 
-    draw = Draw(
+    draw = TokenSamplingParams(
         key=rng.getrandbits(64),
         temperature=rng.choice([0, 0.3, 1, 1, 5]),
         top_k=rng.choice([0, 0, 1, 7, 400, 10**30]),
@@ -49,8 +49,10 @@ def any_question(rng):
         mask=rng.choice([None, mask_of(tokens(1, 4, 600))]),
     )
     if rng.random() < 0.6:
-        return Question(draw)
-    return Question(rng.choice([draw, draw, None]), rng.random() < 0.5, tokens(0, 3), rng.choice([0, 1, 20]))
+        return LogitsRequest(draw)
+    return LogitsRequest(
+        rng.choice([draw, draw, None]), rng.random() < 0.5, tokens(0, 3), rng.choice([0, 1, 20])
+    )
 
 
 @pytest.fixture(params=[cpu, reference])
@@ -89,7 +91,9 @@ def test_draws_follow_the_distribution(settings, weights):
     ask = sampler(cpu(), torch.tensor([[8.0, 4, 2, 1, 1]]).log())
     keys = np.arange(4000).reshape(-1, 250).tolist()
     counts = Counter(
-        answer.token for some in keys for answer in ask(*(Question(Draw(key, **settings)) for key in some))
+        answer.token
+        for some in keys
+        for answer in ask(*(LogitsRequest(TokenSamplingParams(key, **settings)) for key in some))
     )
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     for token, weight in enumerate(weights):
@@ -102,7 +106,9 @@ def test_draws_follow_the_distribution(settings, weights):
 )
 def test_extreme_settings_are_greedy(kernels, settings):
     logits = random(8, SIZE)
-    answers = sampler(kernels, logits)(*(Question(Draw(key, **settings)) for key in range(8)))
+    answers = sampler(kernels, logits)(
+        *(LogitsRequest(TokenSamplingParams(key, **settings)) for key in range(8))
+    )
     assert [answer.token for answer in answers] == logits.argmax(1).tolist()
 
 
@@ -119,7 +125,7 @@ def test_extreme_settings_are_greedy(kernels, settings):
 def test_a_masked_token_or_padding_is_never_drawn(kernels, settings):
     mask = mask_of([5, 1002, 1003, 1020])
     answers = sampler(kernels, random(8, SIZE) - 9)(
-        *(Question(Draw(key, mask=mask, **settings)) for key in range(64))
+        *(LogitsRequest(TokenSamplingParams(key, mask=mask, **settings)) for key in range(64))
     )
     assert {answer.token for answer in answers} <= {5, 1002}
 
@@ -127,13 +133,25 @@ def test_a_masked_token_or_padding_is_never_drawn(kernels, settings):
 def test_nothing_is_drawn_from_an_empty_mask_or_from_what_is_not_a_number(kernels):
     logits = random(1, SIZE)
     logits[0, 700] = torch.nan
-    draws = [Draw(1), Draw(1, temperature=0), Draw(1, mask=mask_of([])), Draw(1, mask=mask_of([701]))]
-    assert [answer.token for answer in sampler(kernels, logits)(*map(Question, draws))] == [-1, -1, -1, 701]
+    draws = [
+        TokenSamplingParams(1),
+        TokenSamplingParams(1, temperature=0),
+        TokenSamplingParams(1, mask=mask_of([])),
+        TokenSamplingParams(1, mask=mask_of([701])),
+    ]
+    assert [answer.token for answer in sampler(kernels, logits)(*map(LogitsRequest, draws))] == [
+        -1,
+        -1,
+        -1,
+        701,
+    ]
 
 
 def test_similar_logits_and_one_key_usually_draw_the_same_token():
     logits = random(1, SIZE) * 2
     ask = sampler(cpu(), torch.cat([logits, logits + random(1, SIZE, seed=1) / 10]))
-    tokens = [answer.token for answer in ask(*(Question(Draw(row // 2)) for row in range(256)))]
+    tokens = [
+        answer.token for answer in ask(*(LogitsRequest(TokenSamplingParams(row // 2)) for row in range(256)))
+    ]
     assert len(set(tokens)) > 30
     assert sum(first == second for first, second in zip(tokens[::2], tokens[1::2], strict=True)) > 110

@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 import forkwright as fw
-from forkwright.programs.arguments import Interface
-from forkwright.programs.data import to_data
+from forkwright.programs.interface import ProgramInterface
+from forkwright.programs.schemas.data import to_data
 from forkwright.server.programs.compiled import bind_compiled
 from tests.server.served_programs import review
 
@@ -60,7 +60,10 @@ def compiled_call(data, arguments):
 
 def both(runtime, program, arguments, **fixed):
     """The compiled program's result, having checked it against the Python one's, token for token."""
-    calls = Interface(program).bind(arguments | fixed), compiled_call(program.compile(**fixed), arguments)
+    calls = (
+        ProgramInterface(program).bind(arguments | fixed),
+        compiled_call(program.compile(**fixed), arguments),
+    )
     python, compiled = (runtime.run(call, seed=5, temperature=1) for call in calls)
     assert json.dumps(compiled.value) == json.dumps(to_data(python.value))
     assert compiled.variables == to_data(python.variables)

@@ -10,9 +10,9 @@ import pydantic
 import pytest
 
 import forkwright as fw
-from forkwright.programs.arguments import Interface
-from forkwright.programs.data import to_data
+from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.loading import load_program, load_programs
+from forkwright.programs.schemas.data import to_data
 
 FILE = """
 from __future__ import annotations
@@ -57,7 +57,7 @@ def test_a_file_sees_its_siblings_and_its_postponed_annotations_resolve(write):
     path = write(FILE)
     assert list(load_programs(path)) == ["count"]
     for target in (f"{path}:count", str(path)):
-        interface = Interface(load_program(target))
+        interface = ProgramInterface(load_program(target))
         assert interface.bind({"order": {"item": {"count": 2}}})._run(None) == ("hello", 2)
         assert interface.result_schema["required"] == ["count"]
     with pytest.raises(fw.InputError, match="no program named 'other'; it has count"):
@@ -104,7 +104,7 @@ def takes(s, first: Point, /, schema: Annotated[int, pydantic.Field(ge=1)], mood
 
 
 def test_arguments_are_converted_and_fit_their_schema():
-    interface, given = Interface(takes), {"first": {"x": 1}, "schema": 2, "x": [None]}
+    interface, given = ProgramInterface(takes), {"first": {"x": 1}, "schema": 2, "x": [None]}
     assert interface.bind(given)._run(None) == (Point(1), 2, Mood.GLAD, [None])
     jsonschema.validate(given, interface.arguments_schema)
     assert interface.arguments_schema["properties"]["mood"]["default"] == "glad"
@@ -122,7 +122,7 @@ def test_arguments_are_converted_and_fit_their_schema():
 )
 def test_bad_arguments_are_named(given, message):
     with pytest.raises(fw.InputError, match=message):
-        Interface(takes).bind(given)
+        ProgramInterface(takes).bind(given)
 
 
 def test_classes_of_one_name_keep_their_own_schemas():
@@ -130,7 +130,9 @@ def test_classes_of_one_name_keep_their_own_schemas():
 
     def both(s, a: list[whole], b: list[text]): ...
 
-    jsonschema.validate({"a": [{"x": 1}], "b": [{"x": "1"}]}, Interface(fw.program(both)).arguments_schema)
+    jsonschema.validate(
+        {"a": [{"x": 1}], "b": [{"x": "1"}]}, ProgramInterface(fw.program(both)).arguments_schema
+    )
 
 
 def test_only_a_required_argument_must_be_json():
@@ -138,9 +140,9 @@ def test_only_a_required_argument_must_be_json():
 
     def may_take(s, database: sqlite3.Connection | None = None): ...
 
-    assert Interface(fw.program(may_take)).arguments_schema["properties"] == {}
+    assert ProgramInterface(fw.program(may_take)).arguments_schema["properties"] == {}
     with pytest.raises(fw.InputError, match="cannot take 'database' as JSON"):
-        Interface(fw.program(needs))
+        ProgramInterface(fw.program(needs))
 
 
 def test_results_become_json_data():

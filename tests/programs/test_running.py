@@ -132,7 +132,7 @@ def test_a_long_lived_state_lets_go_of_what_it_is_done_with(runtime):
         s += "Go" + fw.gen("x")
         (branch,) = s.fork(1)
         branch += fw.gen("y", schema=bool)
-        gone = [weakref.ref(one) for one in (s._variable("x"), branch._variable("y"), branch._line)]
+        gone = [weakref.ref(one) for one in (s._variable("x"), branch._variable("y"), branch._handle)]
         branch.close()
         del branch
         s += fw.gen("x")

@@ -9,8 +9,8 @@ import pydantic
 import pytest
 
 import forkwright as fw
-from forkwright.programs.partial import partial_value
-from forkwright.programs.shapes import shape_of
+from forkwright.programs.schemas.partial import partial_value
+from forkwright.programs.schemas.value_types import value_type_of
 
 
 class Colour(enum.Enum):
@@ -126,11 +126,11 @@ class Mixed(msgspec.Struct):
 
 
 def test_no_bound_is_lost_between_libraries():
-    schema = shape_of(list[Parcel]).schema["$defs"]["Parcel"]
+    schema = value_type_of(list[Parcel]).schema["$defs"]["Parcel"]
     assert (schema["properties"]["grams"]["minimum"], schema["required"]) == (700, ["grams"])
-    assert shape_of(Light).schema["$defs"]["Light"]["properties"]["grams"]["maximum"] == 5
+    assert value_type_of(Light).schema["$defs"]["Light"]["properties"]["grams"]["maximum"] == 5
     with pytest.raises(fw.GrammarError, match="would ignore"):
-        shape_of(Mixed)
+        value_type_of(Mixed)
 
 
 def test_types_whose_schemas_pydantic_leaves_loose_get_values(runtime):
@@ -146,7 +146,7 @@ def test_types_whose_schemas_pydantic_leaves_loose_get_values(runtime):
 
 
 def test_whatever_a_validator_raises_is_a_constraint_error():
-    shape = shape_of(Annotated[int, pydantic.AfterValidator({}.__getitem__)])
+    shape = value_type_of(Annotated[int, pydantic.AfterValidator({}.__getitem__)])
     with pytest.raises(fw.ConstraintError) as caught:
         shape.parse("7")
     assert caught.value.text == "7"

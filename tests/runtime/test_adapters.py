@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import forkwright as fw
-from forkwright.runtime.adapters import Adapters
 from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.models.adapters import AdapterRegistry
 from tests.runtime.models.adapters import (
     EVERYTHING,
     SOME,
@@ -163,7 +163,7 @@ def test_the_config_decides_which_of_the_tensors_count(models, tmp_path):
 )
 def test_an_option_that_is_not_honoured_is_refused_by_name(models, tmp_path, fields):
     with pytest.raises(fw.ModelError, match=next(iter(fields))):
-        Adapters(Checkpoint.open(models[0] / "base"), {"bad": edited(models, tmp_path, **fields)})
+        AdapterRegistry(Checkpoint.open(models[0] / "base"), {"bad": edited(models, tmp_path, **fields)})
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_tensors_that_do_not_fit_are_refused(models, tmp_path, name, value, caus
     path = edited(models, tmp_path, target_modules=".*") / "adapter_model.safetensors"
     save_file(load_file(path) | {f"base_model.model.{name}": torch.full((4, 36), value)}, path)
     with pytest.raises(fw.ModelError, match=cause):
-        Adapters(Checkpoint.open(models[0] / "base"), {"bad": tmp_path})
+        AdapterRegistry(Checkpoint.open(models[0] / "base"), {"bad": tmp_path})
 
 
 def test_pickles_and_missing_folders_are_refused(models, tmp_path):

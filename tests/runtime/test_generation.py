@@ -7,7 +7,7 @@ import pytest
 
 import forkwright as fw
 from forkwright.protocol.sampling import Sampling
-from forkwright.runtime.sampler import Sampler
+from forkwright.runtime.decoding.sampler import Sampler
 
 END, LETTER_A, ZERO = 2, 81, 32
 COUNTING = "one, two, three, four,"

@@ -9,8 +9,8 @@ import torch
 import forkwright as fw
 from forkwright.kernels import host_tier
 from forkwright.kernels.host_tier import HostTier
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, Question, StepPlan
-from forkwright.runtime.engine import Engine
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, StepPlan
+from forkwright.runtime.engine.engine import Engine
 from tests.runtime.models.support import load, save_tiny
 from tests.runtime.test_scheduler import Continuation, FakeRunner
 
@@ -86,7 +86,7 @@ def test_a_page_survives_the_round_trip(tiny, kernels):
 
     def step(chunk, *moves):
         runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
-        return runner.answer([Question(top=3)])
+        return runner.sample([LogitsRequest(top=3)])
 
     step(Chunk([1, 2, 3], 0, [0]))
     expected = step(Chunk([4], 3, [0]))

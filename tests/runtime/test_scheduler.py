@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from forkwright.protocol.step import PAGE_TOKENS, Answer, Question
-from forkwright.runtime.engine import Engine
-from forkwright.runtime.sequence import Sequence
-from forkwright.runtime.waiting import PATIENCE
+from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
+from forkwright.runtime.engine.engine import Engine
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.engine.waiting import PATIENCE
 
 
 def next_token(context):
@@ -36,8 +36,8 @@ class FakeRunner:
     def read(self, chunk, position):
         return [token for page in chunk.pages for token in self.store[page]][: position + 1]
 
-    def answer(self, questions):
-        return [Answer(next_token(context)) for context in self.contexts]
+    def sample(self, questions):
+        return [SamplerOutput(next_token(context)) for context in self.contexts]
 
 
 class Continuation:
@@ -52,8 +52,8 @@ class Continuation:
     def wanted(self, start, stop):
         return list(range(max(start, self.sequence.wanted_from), stop))
 
-    def question(self, position):
-        return Question()
+    def logits_request(self, position):
+        return LogitsRequest()
 
     def commit(self, answers):
         tokens = self.sequence.tokens

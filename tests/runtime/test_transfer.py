@@ -7,12 +7,12 @@ import pytest
 from transformers import LlamaForCausalLM
 
 import forkwright as fw
-from forkwright.protocol.step import PAGE_TOKENS, Question
+from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest
 from forkwright.radix import Namespace
-from forkwright.runtime.host import Host
-from forkwright.runtime.options import Options
-from forkwright.runtime.sequence import Sequence
-from forkwright.runtime.transfer import Transfer
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.kv_transfer import KvTransfer
+from forkwright.runtime.options import RuntimeOptions
 from tests.runtime.models.adapters import save_adapter
 from tests.runtime.models.support import save_tiny
 from tests.runtime.text.tiny_tokenizers import byte_level
@@ -34,8 +34,8 @@ class Guess:
     def wanted(self, start, stop):
         return list(range(max(start, self.sequence.wanted_from), stop))
 
-    def question(self, position):
-        return Question(top=20)
+    def logits_request(self, position):
+        return LogitsRequest(top=20)
 
     def commit(self, answers):
         for answer in answers.values():
@@ -44,7 +44,7 @@ class Guess:
 
 class Side:
     def __init__(self, host):
-        self.engine, self.transfer = host.engine, Transfer(host)
+        self.engine, self.transfer = host.engine, KvTransfer(host)
 
     def guess(self, tokens, namespace=PUBLIC):
         """The likeliest next tokens, and how many positions had to be computed for them."""
@@ -74,8 +74,8 @@ def side(model, monkeypatch):
     with ExitStack() as hosts:
 
         def load(folder=model, kv_cache_tokens=1024, **options):
-            options = Options(device="cpu", threads=1, kv_cache_tokens=kv_cache_tokens, **options)
-            return Side(hosts.enter_context(closing(Host(folder, options))))
+            options = RuntimeOptions(device="cpu", threads=1, kv_cache_tokens=kv_cache_tokens, **options)
+            return Side(hosts.enter_context(closing(EngineContext(folder, options))))
 
         yield load
 

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 import forkwright as fw
-from forkwright.programs.data import to_data
+from forkwright.programs.schemas.data import to_data
 from tests.server.served_programs import Verdict, review, story
 
 ESSAY = {"essay": "Cats are quiet."}

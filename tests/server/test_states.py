@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from forkwright.server.leases import MAX_BACKLOG_BYTES
+from forkwright.server.states.leases import MAX_BACKLOG_BYTES
 
 OPEN = {"type": "open", "session": 0, "options": {}}
 ENDLESS = [

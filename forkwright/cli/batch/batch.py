@@ -13,12 +13,12 @@ import typer
 
 import forkwright as fw
 from forkwright.cli.batch.binding import Binder
-from forkwright.cli.batch.output import Job, Output
+from forkwright.cli.batch.output import Job, OutputFile
 from forkwright.cli.batch.progress import Meter
 from forkwright.cli.batch.row import Row
-from forkwright.cli.batch.rows import Source
+from forkwright.cli.batch.rows import InputFile
 from forkwright.programs.client import Client
-from forkwright.programs.data import to_data
+from forkwright.programs.schemas.data import to_data
 from forkwright.programs.trace import write_page
 from forkwright.protocol.errors import InputError, OverloadError, UnreachableError
 
@@ -27,9 +27,9 @@ _TRIED_ROWS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batch:
+class BatchJob:
     binder: Binder
-    source: Source
+    source: InputFile
     output: Path
     job: Job
     overwrite: bool
@@ -41,7 +41,7 @@ class Batch:
         """Everything that can be refused is refused before a model loads."""
         total = self._survey()
         with closing(
-            Output(self.output, self.job | {"input": _digest(self.source.path)}, self.overwrite)
+            OutputFile(self.output, self.job | {"input": _digest(self.source.path)}, self.overwrite)
         ) as output:
             summary = ""
             if output.rows < total:
@@ -85,7 +85,7 @@ class Batch:
         except InputError as error:
             return str(error)
 
-    def _map(self, client: Client, output: Output, meter: Meter) -> None:
+    def _map(self, client: Client, output: OutputFile, meter: Meter) -> None:
         lines: deque[int] = deque()
         traces: dict[str, fw.Trace] = {}
         # Numbered from the file's start, so that a row draws the same numbers whenever it is run.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from forkwright.cli.batch.row import Row, folded
-from forkwright.programs.arguments import Interface
+from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.program import Call
 from forkwright.protocol.errors import InputError
 
@@ -23,7 +23,7 @@ class Binder(Protocol):
 class ByName:
     """Fields go to the parameters of like names, and those that no parameter names are left out."""
 
-    def __init__(self, interface: Interface[Any], fixed: dict[str, Any]) -> None:
+    def __init__(self, interface: ProgramInterface[Any], fixed: dict[str, Any]) -> None:
         self._interface = interface
         self._fixed = fixed
         schema = interface.arguments_schema

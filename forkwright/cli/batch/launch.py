@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 import forkwright as fw
-from forkwright.cli.batch.batch import Batch
+from forkwright.cli.batch.batch import BatchJob
 from forkwright.cli.batch.binding import Binder, ByName
 from forkwright.cli.batch.extraction import Extraction
 from forkwright.cli.batch.output import Job
-from forkwright.cli.batch.rows import Source
+from forkwright.cli.batch.rows import InputFile
 from forkwright.cli.batch.text import read_json
-from forkwright.programs.arguments import Interface
 from forkwright.programs.client import Client
-from forkwright.programs.data import to_data
+from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.loading import load_program
-from forkwright.programs.settings import Settings
+from forkwright.programs.schemas.data import to_data
+from forkwright.programs.session.settings import RunSettings
 from forkwright.protocol.errors import InputError
 
 if TYPE_CHECKING:
-    from forkwright.server.replicas.fleet import Fleet
+    from forkwright.server.replicas.config import ReplicaConfig
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Launch:
     url: str | None
     api_key: str | None
     runtime: dict[str, Any]
-    fleet: "Fleet | None"
+    fleet: "ReplicaConfig | None"
     settings: dict[str, Any]
     trace: Path | None
     encoding: str | None
@@ -49,10 +49,10 @@ class Launch:
             raise InputError("--replicas goes with --model: a server at --url has its own")
         if self.trace and not self.trace.parent.is_dir():
             raise InputError(f"Cannot write {self.trace}: there is no such folder")
-        Settings.of(self.settings)
+        RunSettings.of(self.settings)
 
     def once(self, target: str, args: str) -> None:
-        call = Interface(load_program(target)).bind(_arguments(args))
+        call = ProgramInterface(load_program(target)).bind(_arguments(args))
         with self._open() as client:
             (result,) = client.map([call], **self.settings)
         if self.trace:
@@ -66,7 +66,7 @@ class Launch:
         # The whole file, since a program's types and helpers are as much a part of it as its body.
         path = Path(target.rpartition(":")[0] or target)
         job = {"program": [program.__name__, _digest(path.read_bytes())], "--args": fixed}
-        self._batch(ByName(Interface(program), fixed), job, source, output).run(self._open)
+        self._batch(ByName(ProgramInterface(program), fixed), job, source, output).run(self._open)
 
     def extract(self, path: Path, instruction: str, field: str | None, source: Path, output: Path) -> None:
         schema = read_json(path, self.encoding)
@@ -77,11 +77,11 @@ class Launch:
         job = {"program": "extract", "schema": schema_digest, "--instruction": instruction, "--field": field}
         self._batch(extraction, job, source, output).run(lambda: self._open(extraction.check))
 
-    def _batch(self, binder: Binder, job: Job, source: Path, output: Path) -> Batch:
+    def _batch(self, binder: Binder, job: Job, source: Path, output: Path) -> BatchJob:
         sampling = {"--seed": self.settings["seed"], "--temperature": self.settings["temperature"]}
-        return Batch(
+        return BatchJob(
             binder=binder,
-            source=Source(source, self.encoding, binder.wanted),
+            source=InputFile(source, self.encoding, binder.wanted),
             output=output,
             job=job | sampling | {"model": self.model or "served", "--encoding": self.encoding},
             overwrite=self.overwrite,

@@ -18,7 +18,7 @@ Job = dict[str, Any]
 """All that decides the results, by what a message would call it."""
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: Path, job: Job, overwrite: bool) -> None:
         self.rows = 0
         self.failures = 0

@@ -11,7 +11,7 @@ from forkwright.cli.batch.text import open_text
 from forkwright.protocol.errors import InputError
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     path: Path
     encoding: str | None
     wanted: Collection[str]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Protocol
 import typer
 
 from forkwright.cli.bench.figures import Figures, Timing
-from forkwright.cli.bench.workloads import WORKLOADS, Ask, Script
+from forkwright.cli.bench.workloads import WORKLOADS, BenchRequest, Script
 from forkwright.cli.options import with_runtime_flags
 from forkwright.protocol.errors import InputError
 
@@ -73,8 +73,8 @@ def _local_targets(model: str, runtime: dict[str, Any], baseline: bool) -> Itera
 
 def _measure(targets: list[Target], names: list[str], rng: random.Random) -> Iterator[Figures]:
     for target in targets:
-        target.run([Script([[Ask("Warm up.", 4)]])])
-        target.run([Script([[Ask("Ready?", 16, {"type": "boolean"})]])])
+        target.run([Script([[BenchRequest("Warm up.", 4)]])])
+        target.run([Script([[BenchRequest("Ready?", 16, {"type": "boolean"})]])])
     for name in names:
         scripts = WORKLOADS[name](rng)
         for target in targets:

@@ -5,7 +5,7 @@ from typing import Any
 
 import forkwright as fw
 from forkwright.cli.bench.figures import Timing
-from forkwright.cli.bench.workloads import SAMPLING, Ask, Script
+from forkwright.cli.bench.workloads import SAMPLING, BenchRequest, Script
 
 Timings = dict[str | None, Timing]
 
@@ -49,7 +49,7 @@ def _play(s: fw.State, script: Script, timings: Timings) -> None:
                 s += f"\n{details.text}"
 
 
-def _ask(s: fw.State, name: str, ask: Ask) -> None:
+def _ask(s: fw.State, name: str, ask: BenchRequest) -> None:
     if ask.schema:
         s += fw.user(ask.text)
         s += fw.assistant(fw.gen(name, schema=ask.schema, max_tokens=ask.max_tokens, temperature=0))

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from forkwright.cli.bench.figures import Timing
-from forkwright.cli.bench.workloads import SAMPLING, Ask, Script
+from forkwright.cli.bench.workloads import SAMPLING, BenchRequest, Script
 from forkwright.protocol.errors import InputError
 
 Body = dict[str, Any]
@@ -79,7 +79,7 @@ class OverHttp:
             ) from error
 
 
-def _body(ask: Ask, trunk: str, messages: list[dict[str, str]]) -> Body:
+def _body(ask: BenchRequest, trunk: str, messages: list[dict[str, str]]) -> Body:
     if not ask.schema:
         return {"prompt": trunk + ask.text, "max_tokens": ask.max_tokens, **SAMPLING}
     return {

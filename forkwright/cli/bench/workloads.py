@@ -11,7 +11,7 @@ SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ign
 
 
 @dataclass(frozen=True)
-class Ask:
+class BenchRequest:
     """With a schema, a user's turn and a greedy answer; without, plain text and its continuation."""
 
     text: str
@@ -23,7 +23,7 @@ class Ask:
 class Script:
     """One program. A stage of several asks is a fork, whose answers are joined onto the trunk."""
 
-    stages: list[list[Ask]]
+    stages: list[list[BenchRequest]]
     system: str | None = None
 
 
@@ -32,38 +32,41 @@ Workload = Callable[[random.Random], list[Script]]
 
 def solo(rng: random.Random) -> list[Script]:
     """One stream: 200 words in, 128 tokens out."""
-    return [Script([[Ask(_prose(rng, 200), 128)]])]
+    return [Script([[BenchRequest(_prose(rng, 200), 128)]])]
 
 
 def shared(rng: random.Random) -> list[Script]:
     """32 requests that share about 1,000 tokens, with 32 tokens out."""
     prefix = _prose(rng, 900)
-    return [Script([[Ask(f"{prefix}\n{_prose(rng, 12)}", 32)]]) for _ in range(32)]
+    return [Script([[BenchRequest(f"{prefix}\n{_prose(rng, 12)}", 32)]]) for _ in range(32)]
 
 
 def batch(rng: random.Random) -> list[Script]:
     """32 unrelated requests: 60 words in, 48 tokens out."""
-    return [Script([[Ask(_prose(rng, 60), 48)]]) for _ in range(32)]
+    return [Script([[BenchRequest(_prose(rng, 60), 48)]]) for _ in range(32)]
 
 
 def tree(rng: random.Random) -> list[Script]:
     """3 programs that read 500 words, fork eight ways, join and conclude."""
-    views = [Ask(f"\nView {number}:", 32) for number in range(8)]
+    views = [BenchRequest(f"\nView {number}:", 32) for number in range(8)]
     return [
-        Script([[Ask(f"{_prose(rng, 500)}\nPlan:", 16)], views, [Ask("\nIn sum:", 24)]]) for _ in range(3)
+        Script([[BenchRequest(f"{_prose(rng, 500)}\nPlan:", 16)], views, [BenchRequest("\nIn sum:", 24)]])
+        for _ in range(3)
     ]
 
 
 def extract(rng: random.Random) -> list[Script]:
     """16 passages under one instruction, each to a JSON record."""
     system = f"{_prose(rng, 200)}\nDescribe the passage as JSON."
-    return [Script([[Ask(_prose(rng, 50), 200, _DESCRIPTION)]], system) for _ in range(16)]
+    return [Script([[BenchRequest(_prose(rng, 50), 200, _DESCRIPTION)]], system) for _ in range(16)]
 
 
 def agent(rng: random.Random) -> list[Script]:
     """8 conversations under one long system prompt, of four JSON answers each."""
     system = f"{_prose(rng, 500)}\nLook things up, as JSON."
-    return [Script([[Ask(_prose(rng, 30), 100, _LOOKUP)] for _ in range(4)], system) for _ in range(8)]
+    return [
+        Script([[BenchRequest(_prose(rng, 30), 100, _LOOKUP)] for _ in range(4)], system) for _ in range(8)
+    ]
 
 
 WORKLOADS: dict[str, Workload] = {work.__name__: work for work in (solo, shared, batch, tree, extract, agent)}

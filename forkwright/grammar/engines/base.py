@@ -21,7 +21,7 @@ class FinalRefusal(GrammarError):
     """No other compilation is worth the wait: this one crashed, ran out of time or found no valid text."""
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     """A constraint as an engine reads it."""
 
     kind: Literal["json_schema", "regex", "ebnf"]
@@ -52,10 +52,10 @@ class Matcher(Protocol):
     def fork(self) -> Self: ...
 
 
-class Engine(Protocol):
+class GrammarEngine(Protocol):
     def __init__(self, vocabulary: Vocabulary) -> None: ...
 
-    def compile(self, source: Source) -> Matcher:
+    def compile(self, source: GrammarSource) -> Matcher:
         """A matcher at the start of the grammar, or `GrammarError`."""
 
 

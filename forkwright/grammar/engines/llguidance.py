@@ -8,7 +8,13 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, NO_TEXT, FinalRefusal, Source
+from forkwright.grammar.engines.base import (
+    ITEM_SEPARATOR,
+    KEY_SEPARATOR,
+    NO_TEXT,
+    FinalRefusal,
+    GrammarSource,
+)
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
@@ -26,7 +32,7 @@ class LLGuidanceEngine:
         )
         self._words = len(vocabulary.end_mask)
 
-    def compile(self, source: Source) -> "LLGuidanceMatcher":
+    def compile(self, source: GrammarSource) -> "LLGuidanceMatcher":
         limits = LLParserLimits(
             max_items_in_row=_ROW_ITEMS, step_max_items=4 * _ROW_ITEMS, verbose_errors=False
         )
@@ -91,7 +97,7 @@ class _Tokenizer:
         return list(self._vocabulary.spell(text.encode() if isinstance(text, str) else text) or ())
 
 
-def _json_grammar(source: Source) -> str:
+def _json_grammar(source: GrammarSource) -> str:
     options = {"item_separator": ITEM_SEPARATOR, "key_separator": KEY_SEPARATOR, "whitespace_flexible": False}
     schema = json.dumps(json.loads(source.text) | {"x-guidance": options}, ensure_ascii=False)
     before, after = (
@@ -100,7 +106,7 @@ def _json_grammar(source: Source) -> str:
     return LLMatcher.grammar_from_lark(f"start: {before} value {after}\nvalue: %json {schema}\n")
 
 
-def _grammar(source: Source) -> str:
+def _grammar(source: GrammarSource) -> str:
     if source.kind == "regex":
         return LLMatcher.grammar_from_regex(source.text)
     if source.kind == "json_schema":

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import outlines_core
 
-from forkwright.grammar.engines.base import Source, find_forced_tokens
+from forkwright.grammar.engines.base import GrammarSource, find_forced_tokens
 from forkwright.grammar.masks import mask_of
 from forkwright.grammar.patterns import literal
 from forkwright.grammar.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ class OutlinesEngine:
                 tokens.setdefault(piece, []).append(token)
         self._tokens = outlines_core.Vocabulary(vocabulary.end_tokens[0], tokens)
 
-    def compile(self, source: Source) -> "OutlinesMatcher":
+    def compile(self, source: GrammarSource) -> "OutlinesMatcher":
         try:
             # Without the anchor, the automaton stops at the first alternative that matches. With it,
             # the empty text must not match, so a letter goes first and is taken at once.
@@ -82,7 +82,7 @@ class OutlinesMatcher:
         return states[1:]
 
 
-def _regex(source: Source) -> str:
+def _regex(source: GrammarSource) -> str:
     if source.kind == "ebnf":
         raise GrammarError("outlines-core builds finite automata, which cannot hold an EBNF grammar")
     if source.kind == "regex":

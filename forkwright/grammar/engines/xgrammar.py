@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import xgrammar
 
-from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, Source, find_forced_tokens
+from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR, GrammarSource, find_forced_tokens
 from forkwright.grammar.masks import empty_mask
 from forkwright.grammar.patterns import literal
 from forkwright.grammar.vocabulary import Vocabulary
@@ -28,7 +28,7 @@ class XGrammarEngine:
             tokenizer, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
         )
 
-    def compile(self, source: Source) -> "XGrammarMatcher":
+    def compile(self, source: GrammarSource) -> "XGrammarMatcher":
         try:
             compiled = self._compiler.compile_grammar(_grammar(source))
         except (RuntimeError, ValueError) as error:
@@ -78,7 +78,7 @@ def _literal(text: str) -> list[Any]:
     return [xgrammar.Grammar.from_regex(literal(text))] if text else []
 
 
-def _grammar(source: Source) -> Any:
+def _grammar(source: GrammarSource) -> Any:
     if source.kind == "regex":
         return xgrammar.Grammar.from_regex(source.text)
     if source.kind == "json_schema":

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import Any
 
 from forkwright.grammar.schema.document import Schema
-from forkwright.grammar.schema.forms import Node, Object
+from forkwright.grammar.schema.forms import Object, SchemaNode
 from forkwright.grammar.schema.validation import Validator
-from forkwright.grammar.work import Work
+from forkwright.grammar.work import WorkBudget
 
 _STEPS = 50_000
 _STEPS_PER_BYTE = 20
@@ -22,7 +22,7 @@ class Checks:
     def whole(self, text: bytes) -> str | None:
         return self._any_of(text, [[self._root]])
 
-    def value(self, text: bytes, nodes: Sequence[Node]) -> str | None:
+    def value(self, text: bytes, nodes: Sequence[SchemaNode]) -> str | None:
         return self._any_of(text, [node.terms for node in nodes])
 
     def name(self, name: str, earlier: Set[str], forms: Sequence[Object]) -> str | None:
@@ -44,7 +44,7 @@ class Checks:
             value = _parse(text)
         except (ValueError, RecursionError) as error:
             return f"the text is not sound JSON: {error}"
-        work = Work(_STEPS + _STEPS_PER_BYTE * len(text))
+        work = WorkBudget(_STEPS + _STEPS_PER_BYTE * len(text))
         complaint = None
         for terms in options:
             complaints = (self._validator.complaint(term, value, work) for term in terms)

@@ -12,7 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, lookup_recursive_ref, specification_with
 
 from forkwright.grammar.patterns import Pattern, respell
-from forkwright.grammar.work import Work
+from forkwright.grammar.work import WorkBudget
 from forkwright.protocol.errors import GrammarError
 
 Keywords = dict[str, Any]
@@ -97,7 +97,7 @@ _LATEST = _Draft.read_by(Draft202012Validator, DRAFT202012)
 class Document:
     """Every `$ref` under `root` is a key of `targets`, and every pattern a key of `patterns`."""
 
-    def __init__(self, source: Schema, work: Work, namespace: str = "") -> None:
+    def __init__(self, source: Schema, work: WorkBudget, namespace: str = "") -> None:
         self.targets: dict[str, Schema] = {}
         self.patterns: dict[str, Pattern] = {}
         self._source = source

@@ -9,9 +9,9 @@ from itertools import chain, permutations
 from typing import Any, ClassVar
 
 from forkwright.grammar.patterns import Pattern
+from forkwright.grammar.schema.alternatives import Bound
 from forkwright.grammar.schema.document import Schema
 from forkwright.grammar.schema.formats import ENDLESS_DIGITS
-from forkwright.grammar.schema.shapes import Bound
 
 EXACT_INTEGERS = 2**53
 """Engines hold numbers as floats, which tell integers apart up to here."""
@@ -24,7 +24,7 @@ _KIND_OF_CLASS = {str: "string", int: "number", float: "number"}
 
 
 @dataclass(eq=False)
-class Node:
+class SchemaNode:
     """The values that meet all the `terms`."""
 
     terms: tuple[Schema, ...]
@@ -36,7 +36,7 @@ class Node:
     lists_containers: bool = False
     """Whether an array or an object is among its literals, whose parts then follow no form."""
 
-    def children(self) -> Iterator["Node"]:
+    def children(self) -> Iterator["SchemaNode"]:
         for form in self.forms:
             if isinstance(form, Array | Object):
                 yield from form.children()
@@ -104,18 +104,18 @@ class String:
 @dataclass(eq=False)
 class Array:
     kinds: ClassVar = {"other"}
-    prefix: list[Node]
-    rest: Node
+    prefix: list[SchemaNode]
+    rest: SchemaNode
     least: int
     most: float
     unique: bool
-    wanted: list[Node]
+    wanted: list[SchemaNode]
     """Items that would satisfy `contains`."""
 
-    def children(self) -> list[Node]:
+    def children(self) -> list[SchemaNode]:
         return [*self.prefix, self.rest, *self.wanted]
 
-    def item(self, index: int) -> Node:
+    def item(self, index: int) -> SchemaNode:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
     def cost(self) -> float:
@@ -127,20 +127,20 @@ class Array:
 @dataclass(eq=False)
 class Object:
     kinds: ClassVar = {"other"}
-    members: dict[str, Node]
+    members: dict[str, SchemaNode]
     required: list[str]
-    patterned: list[tuple[Pattern, Node]]
-    rest: Node
+    patterned: list[tuple[Pattern, SchemaNode]]
+    rest: SchemaNode
     least: int
     most: float
     name_terms: list[Schema]
     parts: list[list[str]]
     """Names that come from separate subschemas, which have no order among themselves."""
 
-    def children(self) -> list[Node]:
+    def children(self) -> list[SchemaNode]:
         return [*self.members.values(), *self.unnamed()]
 
-    def member(self, name: str) -> list[Node]:
+    def member(self, name: str) -> list[SchemaNode]:
         return [self.members[name]] if name in self.members else self.unnamed()
 
     @cached_property
@@ -172,7 +172,7 @@ class Object:
             orders += [] if order in orders else [order]
         return orders
 
-    def unnamed(self) -> list[Node]:
+    def unnamed(self) -> list[SchemaNode]:
         """What the value of a property that is not among `members` may be."""
         return [*(node for _, node in self.patterned), self.rest]
 

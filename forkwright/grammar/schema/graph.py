@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from forkwright.grammar.schema import passes
+from forkwright.grammar.schema.alternatives import NUMBERS, Alternative, Bound
 from forkwright.grammar.schema.document import Schema
 from forkwright.grammar.schema.formats import KNOWN_FORMATS
-from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Node, Number, String
+from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Number, SchemaNode, String
 from forkwright.grammar.schema.nodes import Nodes
 from forkwright.grammar.schema.objects import object_form
-from forkwright.grammar.schema.shapes import NUMBERS, Bound, Shape
 
 _SHORT_ARRAY = 16
 
@@ -31,13 +31,13 @@ class Graph:
             raise passes.why_empty(nodes)
         passes.check_ambiguous_parents(nodes)
 
-    def checked_root(self, trusted: bool) -> Node:
+    def checked_root(self, trusted: bool) -> SchemaNode:
         """Unless the engine is `trusted` with every keyword that it is given, every value is checked."""
         for node in self._nodes.made:
             node.checked |= not trusted
         return self.root
 
-    def _fill(self, node: Node) -> None:
+    def _fill(self, node: SchemaNode) -> None:
         values: list[Any] = []
         for shape in self._nodes.logic.shapes(*node.terms):
             self._nodes.work.spend(4)
@@ -54,7 +54,7 @@ class Graph:
         if by_text:
             node.forms.append(Literals(list(by_text.values()), sorted(by_text, key=len)))
 
-    def _listed(self, shape: Shape, node: Node) -> tuple[list[Any], frozenset[str]]:
+    def _listed(self, shape: Alternative, node: SchemaNode) -> tuple[list[Any], frozenset[str]]:
         """The values that are few enough to list, and the kinds that are left."""
         values, kinds = shape.listed(integers="integer" in shape.loose)
         if shape.values is not None:
@@ -64,7 +64,7 @@ class Graph:
             values = [value for value in values if self._nodes.logic.admits(node.terms, value)]
         return values, kinds
 
-    def _forms(self, shape: Shape, kinds: frozenset[str], node: Node) -> Iterator[Form]:
+    def _forms(self, shape: Alternative, kinds: frozenset[str], node: SchemaNode) -> Iterator[Form]:
         if kinds & NUMBERS:
             yield self._number(shape, node)
         if "string" in kinds:
@@ -74,7 +74,7 @@ class Graph:
         if "object" in kinds:
             yield object_form(self._nodes, shape, node)
 
-    def _number(self, shape: Shape, node: Node) -> Number:
+    def _number(self, shape: Alternative, node: SchemaNode) -> Number:
         multiple = shape.multiple()
         if "fraction" in shape.kinds:
             form = Number(False, *shape.bounds(), multiple)
@@ -90,7 +90,7 @@ class Graph:
             form.multiple = None
         return form
 
-    def _string(self, shape: Shape, node: Node) -> String:
+    def _string(self, shape: Alternative, node: SchemaNode) -> String:
         patterns = [
             self._nodes.document.patterns[pattern] for pattern in dict.fromkeys(shape.each("pattern"))
         ]
@@ -102,7 +102,7 @@ class Graph:
         node.checked |= form.most_digits < math.inf  # The cap may leave no way on but a rewind.
         return form
 
-    def _array(self, shape: Shape, node: Node) -> Array:
+    def _array(self, shape: Alternative, node: SchemaNode) -> Array:
         length = max(map(len, shape.each("prefixItems")), default=0)
         *prefix, rest = [self._nodes.of(shape.item(index)) for index in range(length + 1)]
         least, most = shape.counts("Items")
@@ -116,7 +116,7 @@ class Graph:
         return Array(prefix, rest if least <= most else self._nodes.of([False]), least, most, unique, wanted)
 
 
-def _placing_wanted(form: Array, shape: Shape) -> Iterator[Array]:
+def _placing_wanted(form: Array, shape: Alternative) -> Iterator[Array]:
     """A short array gets a form for each place of the item that it must contain, which masks then enforce."""
     if (
         len(form.wanted) != 1

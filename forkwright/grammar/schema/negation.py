@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from forkwright.grammar.schema.alternatives import KINDS, NUMBERS, Alternative, Implied, kind_of, kinds_named
 from forkwright.grammar.schema.document import Keywords, Schema
-from forkwright.grammar.schema.shapes import KINDS, NUMBERS, Implied, Shape, kind_of, kinds_named
 from forkwright.grammar.schema.validation import FORMATS
 
 STRING, ARRAY, OBJECT = frozenset({"string"}), frozenset({"array"}), frozenset({"object"})
@@ -26,21 +26,21 @@ _INEXPRESSIBLE = {
 }
 
 
-def implied(kinds: frozenset[str], **keywords: Any) -> Shape:
-    return Shape(kinds, (Implied(keywords),))
+def implied(kinds: frozenset[str], **keywords: Any) -> Alternative:
+    return Alternative(kinds, (Implied(keywords),))
 
 
-def lacking(name: str) -> Shape:
+def lacking(name: str) -> Alternative:
     return implied(OBJECT, properties={name: False})
 
 
-def breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Shape]:
+def breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Alternative]:
     """Shapes that together hold every value that breaks one of the schema's plain keywords."""
     for keyword, value in schema.items():
         if keyword == "type":
-            yield Shape(KINDS - kinds_named(value))
+            yield Alternative(KINDS - kinds_named(value))
         elif keyword == "enum":
-            yield Shape(loose=frozenset(map(kind_of, value)))
+            yield Alternative(loose=frozenset(map(kind_of, value)))
         elif keyword in _OPPOSITE_BOUND:
             yield implied(NUMBERS, **{_OPPOSITE_BOUND[keyword]: value})
         elif (counted := keyword[3:]) in _COUNTED:
@@ -49,11 +49,11 @@ def breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[S
             )
             yield implied(_COUNTED[counted], **opposite)
         elif keyword in _INEXPRESSIBLE and not _always_holds(keyword, value):
-            yield Shape(_INEXPRESSIBLE[keyword], loose=KINDS)
+            yield Alternative(_INEXPRESSIBLE[keyword], loose=KINDS)
     yield from _member_breaches(schema, negate)
 
 
-def _member_breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Shape]:
+def _member_breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Alternative]:
     yield from map(lacking, schema.get("required", ()))
     for name, child in schema.get("properties", {}).items():
         yield implied(OBJECT, required=[name], properties={name: negate(child)})

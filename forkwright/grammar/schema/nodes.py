@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from forkwright.grammar.schema.document import Document, Schema
-from forkwright.grammar.schema.forms import Node
+from forkwright.grammar.schema.forms import SchemaNode
 from forkwright.grammar.schema.logic import Logic
 from forkwright.grammar.schema.validation import Validator
-from forkwright.grammar.work import Work
+from forkwright.grammar.work import WorkBudget
 
 
 class Precision(NamedTuple):
@@ -21,24 +21,29 @@ class Precision(NamedTuple):
 
 class Nodes:
     def __init__(
-        self, document: Document, validator: Validator, work: Work, precision: Precision, declared_only: bool
+        self,
+        document: Document,
+        validator: Validator,
+        work: WorkBudget,
+        precision: Precision,
+        declared_only: bool,
     ) -> None:
-        self.made: list[Node] = []
+        self.made: list[SchemaNode] = []
         self.document = document
         self.work = work
         self.precision = precision
         self.declared_only = declared_only
         """Whether an object that declares properties, and says nothing of others, gets no others."""
         self.logic = Logic(document, validator, work, precision.logic)
-        self._by_terms: dict[tuple[int, ...], Node] = {}
+        self._by_terms: dict[tuple[int, ...], SchemaNode] = {}
         self._unions: dict[tuple[int, ...], Schema] = {}
 
-    def of(self, terms: Iterable[Schema]) -> Node:
+    def of(self, terms: Iterable[Schema]) -> SchemaNode:
         self.work.spend(2)
         essence = self.logic.essence(terms)
         key = tuple(map(id, essence))
         if key not in self._by_terms:
-            self._by_terms[key] = Node(essence)
+            self._by_terms[key] = SchemaNode(essence)
             self.made.append(self._by_terms[key])
         return self._by_terms[key]
 
@@ -52,7 +57,7 @@ class Nodes:
             choices += values
         return choices
 
-    def union(self, nodes: list[Node]) -> Node:
+    def union(self, nodes: list[SchemaNode]) -> SchemaNode:
         union = {"anyOf": [{"allOf": list(node.terms)} for node in nodes]}
         return self.of([self._unions.setdefault(tuple(map(id, nodes)), union)])
 

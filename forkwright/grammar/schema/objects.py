@@ -3,10 +3,10 @@
 import math
 
 from forkwright.grammar.patterns import ANY_CHARACTER, Pattern
+from forkwright.grammar.schema.alternatives import Alternative, Implied
 from forkwright.grammar.schema.document import Schema
-from forkwright.grammar.schema.forms import Node, Object
+from forkwright.grammar.schema.forms import Object, SchemaNode
 from forkwright.grammar.schema.nodes import Nodes
-from forkwright.grammar.schema.shapes import Implied, Shape
 
 ARGUMENTS = Implied(type="object")
 """A tool's arguments are an object, which has undeclared properties only if its schema speaks of them."""
@@ -15,7 +15,7 @@ _MOST_PARTS = 3
 _MOST_NAMES_IN_PARTS = 12
 
 
-def object_form(nodes: Nodes, shape: Shape, node: Node) -> Object:
+def object_form(nodes: Nodes, shape: Alternative, node: SchemaNode) -> Object:
     name_terms = list(nodes.logic.essence(shape.each("propertyNames")))
     choices = nodes.choices(name_terms) if name_terms else None
     members = {
@@ -37,7 +37,7 @@ def object_form(nodes: Nodes, shape: Shape, node: Node) -> Object:
     return Object(members, required, patterned, rest, least, most, name_terms, _parts(nodes, shape, node))
 
 
-def _parts(nodes: Nodes, shape: Shape, node: Node) -> list[list[str]]:
+def _parts(nodes: Nodes, shape: Alternative, node: SchemaNode) -> list[list[str]]:
     """The names that each subschema adds, if there are few enough for a parser to follow every order."""
     declarations = shape.declarations()
     if not 1 < len(declarations) <= _MOST_PARTS or len(nodes.logic.shapes(*node.terms)) > 1:
@@ -47,7 +47,7 @@ def _parts(nodes: Nodes, shape: Shape, node: Node) -> list[list[str]]:
     return parts if len(owners) <= _MOST_NAMES_IN_PARTS else []
 
 
-def _patterned(nodes: Nodes, shape: Shape, node: Node) -> list[tuple[Pattern, Node]]:
+def _patterned(nodes: Nodes, shape: Alternative, node: SchemaNode) -> list[tuple[Pattern, SchemaNode]]:
     holders = [atom for atom in shape.atoms if atom.get("patternProperties")]
     if not holders:
         return []
@@ -79,7 +79,7 @@ def _name_pattern(nodes: Nodes, terms: list[Schema]) -> Pattern | None:
     return Pattern(f"{ANY_CHARACTER}{{{least},{most if most < 2**31 else ''}}}", "a" * min(least, 256))
 
 
-def _takes_only_declared(nodes: Nodes, shape: Shape) -> bool:
+def _takes_only_declared(nodes: Nodes, shape: Alternative) -> bool:
     if not nodes.declared_only or shape.each("additionalProperties") or shape.each("propertyNames"):
         return False
     # A loose shape may have lost the very subschemas that declare its properties.

@@ -4,7 +4,7 @@ import math
 from graphlib import CycleError, TopologicalSorter
 
 from forkwright.grammar.schema.document import Document, Schema, in_place
-from forkwright.grammar.schema.forms import Array, Node, Object
+from forkwright.grammar.schema.forms import Array, Object, SchemaNode
 from forkwright.grammar.schema.nodes import Nodes
 from forkwright.protocol.errors import GrammarError
 
@@ -30,11 +30,11 @@ def find_costs(nodes: Nodes) -> None:
 
 def check_ambiguous_parents(nodes: Nodes) -> None:
     """A part may pass its check for one form while the text follows another, so the whole is checked."""
-    parents: dict[Node, set[Node]] = {node: set() for node in nodes.made}
+    parents: dict[SchemaNode, set[SchemaNode]] = {node: set() for node in nodes.made}
     for node in nodes.made:
         for child in node.children():
             parents[child].add(node)
-    above: set[Node] = set()
+    above: set[SchemaNode] = set()
     pending = [node for node in nodes.made if node.checked]
     while pending:
         found = parents[pending.pop()] - above

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from forkwright.grammar.engines.base import Source
+from forkwright.grammar.engines.base import GrammarSource
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document
-from forkwright.grammar.schema.forms import Node
+from forkwright.grammar.schema.forms import SchemaNode
 from forkwright.grammar.schema.graph import Graph
 from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.rewrite import plain_schema
 from forkwright.grammar.schema.validation import Validator
-from forkwright.grammar.work import BackgroundWork, TooMuchWork, Work
+from forkwright.grammar.work import BackgroundWorkBudget, WorkBudget, WorkBudgetExceeded
 from forkwright.protocol.errors import GrammarError
 
 MAX_DEPTH = 128
@@ -44,35 +44,35 @@ def schema_text(schema: Any) -> str:
     raise GrammarError(f"the schema is too deep: it nests over {MAX_DEPTH} levels")
 
 
-def plans(text: str, trusted: bool, declared_only: bool) -> Iterator[tuple[Source, JsonReader]]:
+def plans(text: str, trusted: bool, declared_only: bool) -> Iterator[tuple[GrammarSource, JsonReader]]:
     """Ways to enforce the schema, each asking less of the engine than the one before."""
     with bounded():
-        document = Document(json.loads(text), BackgroundWork(READING_STEPS))
+        document = Document(json.loads(text), BackgroundWorkBudget(READING_STEPS))
         validator = Validator(document)
 
-        def analyse(work: Work, precision: Precision) -> Node:
+        def analyse(work: WorkBudget, precision: Precision) -> SchemaNode:
             return Graph(Nodes(document, validator, work, precision, declared_only)).checked_root(trusted)
 
         for root in at_each_precision(analyse):
             yield source_of(root), JsonReader(Checks(validator, document.root), (root,))
 
 
-def at_each_precision(analyse: Callable[[Work, Precision], Node]) -> Iterator[Node]:
+def at_each_precision(analyse: Callable[[WorkBudget, Precision], SchemaNode]) -> Iterator[SchemaNode]:
     try:
-        yield analyse(BackgroundWork(_ANALYSIS_STEPS), Precision())
-        yield analyse(BackgroundWork(_ANALYSIS_STEPS), Precision(separate_key_patterns=False))
-    except (TooMuchWork, RecursionError):
-        yield analyse(BackgroundWork(_COARSE_STEPS), Precision(False, False))
-    yield analyse(BackgroundWork(_COARSE_STEPS), Precision(False, False, False))
+        yield analyse(BackgroundWorkBudget(_ANALYSIS_STEPS), Precision())
+        yield analyse(BackgroundWorkBudget(_ANALYSIS_STEPS), Precision(separate_key_patterns=False))
+    except (WorkBudgetExceeded, RecursionError):
+        yield analyse(BackgroundWorkBudget(_COARSE_STEPS), Precision(False, False))
+    yield analyse(BackgroundWorkBudget(_COARSE_STEPS), Precision(False, False, False))
 
 
-def source_of(root: Node) -> Source:
-    return Source("json_schema", json.dumps(plain_schema(root), ensure_ascii=False))
+def source_of(root: SchemaNode) -> GrammarSource:
+    return GrammarSource("json_schema", json.dumps(plain_schema(root), ensure_ascii=False))
 
 
 @contextmanager
 def bounded() -> Iterator[None]:
     try:
         yield
-    except (TooMuchWork, RecursionError, OverflowError) as error:
+    except (WorkBudgetExceeded, RecursionError, OverflowError) as error:
         raise GrammarError(f"the schema is too complex: {error}") from None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from forkwright.grammar.reader import END, Gap, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
-from forkwright.grammar.schema.forms import MAX_DIGITS, Array, Form, Literals, Node, Object, String
+from forkwright.grammar.schema.forms import MAX_DIGITS, Array, Form, Literals, Object, SchemaNode, String
 from forkwright.grammar.schema.numbers import barred_digits, barred_in_string, is_infinite
 
 _STRING_STOP = re.compile(rb'["\\]')
@@ -24,7 +24,7 @@ class Container(Struct, frozen=True):
 
     parent: "Container | None"
     start: int
-    nodes: tuple[Node, ...]
+    nodes: tuple[SchemaNode, ...]
     arrays: tuple[Array, ...]
     objects: tuple[Object, ...]
     """The forms that it may still turn out to have."""
@@ -40,7 +40,7 @@ class JsonReader(Struct, frozen=True):
     """It trusts the matcher for syntax. `state` is what comes next, or what it is in the middle of."""
 
     checks: Checks | None
-    nodes: tuple[Node, ...]
+    nodes: tuple[SchemaNode, ...]
     """What the current value may be."""
     container: Container | None = None
     state: str = "value"

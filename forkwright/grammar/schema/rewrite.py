@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from forkwright.grammar.patterns import Pattern, literal
+from forkwright.grammar.schema.alternatives import Bound
 from forkwright.grammar.schema.document import Keywords, Schema
 from forkwright.grammar.schema.formats import FORMAT_PATTERNS, MASKED_FORMATS
 from forkwright.grammar.schema.forms import (
@@ -15,12 +16,11 @@ from forkwright.grammar.schema.forms import (
     Array,
     Form,
     Literals,
-    Node,
     Number,
     Object,
+    SchemaNode,
     String,
 )
-from forkwright.grammar.schema.shapes import Bound
 
 _INLINE_DEPTH = 12
 _MOST_WITH_POINTS = 64
@@ -31,16 +31,16 @@ _UNREACHABLE_COUNT = 2**24
 """No context holds this much, so such a maximum says nothing."""
 
 
-def plain_schema(root: Node) -> Keywords:
+def plain_schema(root: SchemaNode) -> Keywords:
     return _Writer(root).schema()
 
 
 class _Writer:
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: SchemaNode) -> None:
         self._root = root
         self._uses = Counter([root])
-        self._names: dict[Node, str] = {}
-        self._named: list[Node] = []
+        self._names: dict[SchemaNode, str] = {}
+        self._named: list[SchemaNode] = []
         reached = [root]
         for node in reached:
             for child in _mentions(node):
@@ -53,7 +53,7 @@ class _Writer:
         definitions = {self._names[node]: self._define(node, 0) for node in self._named}
         return schema | {"$defs": definitions} if definitions else schema
 
-    def _use(self, node: Node, depth: int) -> Schema:
+    def _use(self, node: SchemaNode, depth: int) -> Schema:
         if not node.forms or not node.terms:
             return {} if node.forms else False
         if self._uses[node] == 1 and depth < _INLINE_DEPTH:
@@ -63,7 +63,7 @@ class _Writer:
             self._named.append(node)
         return {"$ref": f"#/$defs/{self._names[node]}"}
 
-    def _define(self, node: Node, depth: int) -> Keywords:
+    def _define(self, node: SchemaNode, depth: int) -> Keywords:
         options = [option for form in node.forms for option in self._spellings(form, depth)]
         return options[0] if len(options) == 1 else {"anyOf": options}
 
@@ -109,7 +109,7 @@ class _Writer:
         return schema
 
 
-def _mentions(node: Node) -> Iterator[Node]:
+def _mentions(node: SchemaNode) -> Iterator[SchemaNode]:
     for form in node.forms:
         if isinstance(form, Array | Object):
             yield from form.children() * (len(form.orders) if isinstance(form, Object) else 1)

@@ -10,12 +10,12 @@ from jsonschema import Draft202012Validator, FormatChecker, ValidationError
 from jsonschema.validators import extend
 
 from forkwright.grammar.schema.document import Document, Keywords, Schema
-from forkwright.grammar.work import TooMuchWork, Work
+from forkwright.grammar.work import WorkBudget, WorkBudgetExceeded
 
 _Errors = Iterator[ValidationError]
 _Keyword = Callable[[Any, Any, Any, Keywords], _Errors | None]
 
-_work: ContextVar[Work] = ContextVar("work")
+_work: ContextVar[WorkBudget] = ContextVar("work")
 """jsonschema hands a keyword nothing of its caller's, so the budget of the current call travels here."""
 
 
@@ -28,13 +28,13 @@ class Validator:
         }
         self._validator = _Bounded({"$defs": definitions}, format_checker=FORMATS)
 
-    def complaint(self, schema: Schema, value: Any, work: Work) -> str | None:
+    def complaint(self, schema: Schema, value: Any, work: WorkBudget) -> str | None:
         """Why the value breaks the schema, if it does."""
         previous = _work.set(work)
         try:
             error = next(self._validator.evolve(schema=schema).iter_errors(value), None)
         except RecursionError:
-            raise TooMuchWork("it nests too deeply") from None
+            raise WorkBudgetExceeded("it nests too deeply") from None
         except OverflowError:
             return "a number is too large"
         finally:

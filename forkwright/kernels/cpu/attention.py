@@ -14,7 +14,7 @@ from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
-from forkwright.kernels.cpu.pages import LayerPages, as_floats
+from forkwright.kernels.cpu.pages import CpuLayerPages, as_floats
 from forkwright.kernels.cpu.rowwise import round_to_int16, row_of
 from forkwright.kernels.cpu.tiles import BLOCK_PAGES, SCORE_ROW, score_tile, weigh_tile
 from forkwright.kernels.cpu.vectors import (
@@ -48,7 +48,7 @@ class Attend(NamedTuple):
     queries: Grid
     places: Pointer
     row_count: Pointer
-    layer: LayerPages
+    layer: CpuLayerPages
     group: int
     """The query heads for each KV head."""
     room: int
@@ -221,7 +221,7 @@ def _fold_block(
 
 
 @compiled
-def _prefetch_the_rest(layer: LayerPages, heads: Grid, pages: Pointer, count: int) -> None:
+def _prefetch_the_rest(layer: CpuLayerPages, heads: Grid, pages: Pointer, count: int) -> None:
     """The tiles prefetch keys and values, but no scales, and only of as many pages as they read."""
     for page in range(BLOCK_PAGES):
         for index in range(0, layer.scales_length if page < count else layer.head_length, 2 * LANES):

@@ -11,17 +11,17 @@ from torch.nn import functional
 from forkwright.kernels.cpu import attention as attention_kernel
 from forkwright.kernels.cpu import host, matmul, pages, rowwise, sampling
 from forkwright.kernels.cpu.emit import LANES
+from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
-from forkwright.kernels.cpu.program import Program, Recording, Work
-from forkwright.kernels.cpu.recorder import Buffer, Recorder, each_row
-from forkwright.kernels.cpu.runner import CpuRunner, StepInputs, StepList
+from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, each_row
+from forkwright.kernels.cpu.runner import CpuRunner, CpuStepInputs, StepList
 from forkwright.kernels.cpu.subsets import Subset
-from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, Routing, Update
+from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Groups, Weight, quantize
+from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
 
 _NO_WINDOW = 2**40
 
@@ -44,13 +44,13 @@ class CpuKernels:
     def __init__(self, cache: CacheShape, options: CpuOptions) -> None:
         self._options = options
         self._weights = Arena()
-        self._recorder = Recorder(options.step_tokens)
-        self._inputs: StepInputs
+        self._recorder = GraphRecorder(options.step_tokens)
+        self._inputs: CpuStepInputs
         self._running: tuple[CpuRunner, Callable[[], Buffer]] | None = None
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
         self._ones = Pointer(np.ones(options.step_tokens, np.float32))
         self._ranks = Pointer(np.zeros(options.step_tokens, np.int64))
-        self.pool = pages.PagePool(cache, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
+        self.pool = pages.CpuPagePool(cache, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
         self.page_bytes = self.pool.page_bytes
 
     def vector(self, values: Tensor) -> PaddedVector:
@@ -85,7 +85,7 @@ class CpuKernels:
 
         return mix
 
-    def add_adapter(self, updates: Iterable[tuple[PackedMatrix, Update]]) -> None:
+    def add_adapter(self, updates: Iterable[tuple[PackedMatrix, LoraWeights]]) -> None:
         self._adapters.append({id(matrix): self._pack_update(matrix, update) for matrix, update in updates})
         if self._running:
             runner, forward = self._running
@@ -96,15 +96,15 @@ class CpuKernels:
         self._inputs.token_count = table.outputs
         out = self._recorder.buffer(table.inputs, self._inputs.rows)
         job = rowwise.Embed(out.places.items, table.panels, out.grid)
-        self._recorder.add(rowwise.embed, job, Work(out.places.count), table.layout.block_inputs * LANES)
+        self._recorder.add(rowwise.embed, job, WorkSize(out.places.count), table.layout.block_inputs * LANES)
         return out
 
-    def rotation(self, frequencies: PaddedVector, scale: float) -> Buffer:
+    def rope_cos_sin(self, frequencies: PaddedVector, scale: float) -> Buffer:
         out = self._recorder.buffer(2 * frequencies.length, self._inputs.rows)
-        job = rowwise.Rotation(
+        job = rowwise.RopeCosSin(
             out.places.items, frequencies.start, frequencies.length, float(scale), out.grid
         )
-        self._recorder.add(rowwise.rotation, job, each_row(out))
+        self._recorder.add(rowwise.rope_cos_sin, job, each_row(out))
         return out
 
     def norm(self, rows: Buffer, weight: PaddedVector, epsilon: float) -> Buffer:
@@ -144,13 +144,13 @@ class CpuKernels:
     def gated(self, rows: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
         return self._project(rows, matrix, int(activation), None)
 
-    def rotate_and_store(self, projected: Buffer, rotation: Buffer, attention: Attention) -> Buffer:
+    def rotate_and_store(self, projected: Buffer, cos_sin: Buffer, attention: Attention) -> Buffer:
         size, layer = self.pool.padded_size, self.pool.layer(attention.layer)
         out = self._recorder.buffer(attention.heads * size, projected.places)
         job = pages.RotateAndStore(
             projected.grid,
-            rotation.grid,
-            rotation.width // 2,
+            cos_sin.grid,
+            cos_sin.width // 2,
             out.places.items,
             attention.heads,
             layer,
@@ -175,7 +175,7 @@ class CpuKernels:
             out=out.grid,
         )
         # Each claim reads a shared prefix once more, so even the last are kept large.
-        work = Work(places.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
+        work = WorkSize(places.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
         scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
         self._recorder.add(attention_kernel.attend, job, work, scratch)
         return out
@@ -187,7 +187,7 @@ class CpuKernels:
         asks, panels = self._inputs.asks, round_up(table.outputs, PANEL) // PANEL
         row_counts = Pointer(np.zeros(panels, np.int64))
         ranking = sampling.Ranking(asks.items, asks.count, panels, self._ranks, row_counts)
-        self._recorder.add(sampling.rank_rows, ranking, Work(asks.count, 0, 1), self._options.step_tokens)
+        self._recorder.add(sampling.rank_rows, ranking, WorkSize(asks.count, 0, 1), self._options.step_tokens)
         ranked = self._recorder.gather(rows, self._ranks, self._inputs.logit_rows)
         out = self._recorder.buffer(table.outputs, rows.places)
         self._recorder.multiply(
@@ -195,7 +195,7 @@ class CpuKernels:
         )
         if soft_cap:
             self._recorder.add(
-                rowwise.cap, rowwise.Cap(out.grid, out.width, float(soft_cap)), Work(asks.count)
+                rowwise.cap, rowwise.Cap(out.grid, out.width, float(soft_cap)), WorkSize(asks.count)
             )
         return out
 
@@ -213,7 +213,7 @@ class CpuKernels:
 
     def runner(self, forward: Callable[[], Buffer], page_count: int) -> CpuRunner:
         self.pool.allocate(page_count)
-        self._inputs = StepInputs(self._options.step_tokens, page_count)
+        self._inputs = CpuStepInputs(self._options.step_tokens, page_count)
         for _ in self._adapters:
             self._inputs.add_adapter()
         program, vocabulary_size = self._record(forward)
@@ -226,25 +226,25 @@ class CpuKernels:
     def page_memory(self) -> Tensor:
         return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
 
-    def _record(self, forward: Callable[[], Buffer]) -> tuple[Program, int]:
+    def _record(self, forward: Callable[[], Buffer]) -> tuple[KernelGraph, int]:
         """A whole step, and the width of its logits."""
         inputs, self._recorder.recording = self._inputs, Recording()
         copies = pages.PageCopies(self.pool.whole_pages(), inputs.page_copies.items)
-        self._recorder.add(pages.copy_pages, copies, Work(inputs.page_copies.count))
+        self._recorder.add(pages.copy_pages, copies, WorkSize(inputs.page_copies.count))
         logits = forward()
         job = sampling.Sample(logits.grid, logits.width, inputs.asks.items, self._ranks)
         self._recorder.add(
-            sampling.sample, job, Work(inputs.asks.count), sampling.scratch_floats(logits.width)
+            sampling.sample, job, WorkSize(inputs.asks.count), sampling.scratch_floats(logits.width)
         )
-        return Program(self._recorder.recording, self._options.threads), logits.width
+        return KernelGraph(self._recorder.recording, self._options.threads), logits.width
 
-    def _pack_update(self, matrix: PackedMatrix, update: Update) -> tuple[PackedMatrix, PackedMatrix]:
+    def _pack_update(self, matrix: PackedMatrix, update: LoraWeights) -> tuple[PackedMatrix, PackedMatrix]:
         up = _interleave(*update.up.chunk(2)) if matrix.is_gated else update.up
         return self._pack(Projection(update.down), None), self._pack(Projection(up), None)
 
     def _pack(self, projection: Projection, kind: str | None) -> PackedMatrix:
         weight, order = projection.weight, None
-        if isinstance(weight, Groups):
+        if isinstance(weight, QuantizedWeight):
             weight = quantize(weight, kind or "int8")
             layout = LAYOUTS[_integer_layout(weight)]
             order = None if weight.order is None else Pointer(weight.order.numpy().astype(np.int32))
@@ -285,7 +285,7 @@ def _layout_name(dtype: torch.dtype) -> str:
     return "int16" if dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS else str(dtype).removeprefix("torch.")
 
 
-def _integer_layout(groups: Groups) -> str:
+def _integer_layout(groups: QuantizedWeight) -> str:
     return "int4" if groups.bits == 4 else "int8" if groups.offsets is None else "int8+offsets"
 
 

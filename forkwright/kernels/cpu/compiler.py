@@ -71,7 +71,7 @@ def primitive(
     return decorate
 
 
-class Task:
+class BoundKernel:
     """A kernel, compiled for one job and bound to it."""
 
     def __init__(self, kernel: Kernel, job: tuple[Any, ...]) -> None:

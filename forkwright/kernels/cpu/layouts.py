@@ -17,7 +17,7 @@ from forkwright.kernels.cpu.memory import CACHE_LINE
 from forkwright.kernels.quantization import (
     GROUP,
     INT16_GROUP,
-    Groups,
+    QuantizedWeight,
     Weight,
     dense,
     quantize,
@@ -32,7 +32,7 @@ PAIR_VECTOR = emit.vector_of(I16, 2 * LANES)
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     name: str
     line_inputs: int
     pack: Callable[[Weight], Tensor]
@@ -87,7 +87,7 @@ def _bytes(blocks: Tensor) -> Tensor:
     return blocks.flatten(2).contiguous().view(torch.uint8)
 
 
-def _with_trailer(lines: Tensor, groups: Groups) -> Tensor:
+def _with_trailer(lines: Tensor, groups: QuantizedWeight) -> Tensor:
     numbers = [part for part in (groups.scales, groups.offsets) if part is not None]
     return torch.cat(
         [_bytes(lines), *(_bytes(torch.unflatten(part, 0, (-1, PANEL)).mT) for part in numbers)], dim=2
@@ -158,12 +158,12 @@ def _read_int4(builder: Builder, line: Value) -> list[Value]:
 LAYOUTS = {
     layout.name: layout
     for layout in (
-        Layout("float32", 1, _pack_floats(1, 1), _read_float32),
-        Layout("float16", 2, _pack_floats(2, 1), _read_float16_line),
-        Layout("bfloat16", 2, _pack_floats(1, 2), _read_bfloat16),
-        Layout("int16", 2, _pack_int16, _read_int16, _read_bfloat16_scales, block_inputs=INT16_GROUP),
-        Layout("int8", 4, _pack_int8, _read_int8, _read_float16),
-        Layout("int8+offsets", 4, _pack_int8, _read_int8, _read_float16, has_offsets=True),
-        Layout("int4", 8, _pack_int4, _read_int4, _read_float16, has_offsets=True),
+        WeightLayout("float32", 1, _pack_floats(1, 1), _read_float32),
+        WeightLayout("float16", 2, _pack_floats(2, 1), _read_float16_line),
+        WeightLayout("bfloat16", 2, _pack_floats(1, 2), _read_bfloat16),
+        WeightLayout("int16", 2, _pack_int16, _read_int16, _read_bfloat16_scales, block_inputs=INT16_GROUP),
+        WeightLayout("int8", 4, _pack_int8, _read_int8, _read_float16),
+        WeightLayout("int8+offsets", 4, _pack_int8, _read_int8, _read_float16, has_offsets=True),
+        WeightLayout("int4", 8, _pack_int4, _read_int4, _read_float16, has_offsets=True),
     )
 }

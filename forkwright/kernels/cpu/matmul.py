@@ -12,7 +12,7 @@ from torch.nn import functional
 from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import ACCUMULATORS, TILE_ROWS
-from forkwright.kernels.cpu.layouts import PANEL, Layout
+from forkwright.kernels.cpu.layouts import PANEL, WeightLayout
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.tiles import multiply_tile
 from forkwright.kernels.cpu.vectors import Vector, load, sigmoid, store
@@ -49,7 +49,7 @@ class Panels(NamedTuple):
 @dataclass(frozen=True)
 class PackedMatrix:
     panels: Panels
-    layout: Layout
+    layout: WeightLayout
     outputs: int
     inputs: int
     bias: Pointer | None = None
@@ -58,7 +58,7 @@ class PackedMatrix:
     is_gated: bool = False
 
 
-def pack(weight: Weight, layout: Layout, arena: Arena) -> Panels:
+def pack(weight: Weight, layout: WeightLayout, arena: Arena) -> Panels:
     """Lay out a matrix, with zeros to fill its last panel and its last blocks."""
     outputs, inputs = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], layout.block_inputs)
     blocks = inputs // layout.block_inputs

@@ -50,7 +50,7 @@ class Place(NamedTuple):
     """Neighbours of one family go through attention together."""
 
 
-class LayerPages(NamedTuple):
+class CpuLayerPages(NamedTuple):
     """One layer's part of every page. Lengths are in the pool's integers."""
 
     pool: Grid
@@ -62,7 +62,7 @@ class LayerPages(NamedTuple):
     largest_integer: float
 
 
-class PagePool:
+class CpuPagePool:
     def __init__(self, shape: CacheShape, dtype: type[np.signedinteger[Any]]) -> None:
         self.shape = shape
         self.padded_size = round_up(shape.head_size, PANEL)
@@ -78,9 +78,9 @@ class PagePool:
     def whole_pages(self) -> Grid:
         return Grid(Pointer(self.memory.view(np.float32)), self.page_bytes // 4)
 
-    def layer(self, index: int) -> LayerPages:
+    def layer(self, index: int) -> CpuLayerPages:
         start = self.memory.view(self._dtype)[index * self.shape.kv_heads * self._head_length :]
-        return LayerPages(
+        return CpuLayerPages(
             pool=Grid(Pointer(start), self.page_bytes // self._dtype.itemsize),
             kv_heads=self.shape.kv_heads,
             head_size=self.shape.head_size,
@@ -115,19 +115,19 @@ class RotateAndStore(NamedTuple):
     """A unit is a row. In `queries`, each head is padded."""
 
     projected: Grid
-    rotation: Grid
+    cos_sin: Grid
     pairs: int
     places: Pointer
     heads: int
-    layer: LayerPages
+    layer: CpuLayerPages
     queries: Grid
 
 
 def rotate_and_store(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    projected, rotation, pairs, places, heads, layer, queries = job[0]
+    projected, cos_sin, pairs, places, heads, layer, queries = job[0]
     size, padded = layer.head_size, layer.padded_size
     for row in range(first, last):
-        source, angles, place = row_of(projected, row), row_of(rotation, row), places[row]
+        source, angles, place = row_of(projected, row), row_of(cos_sin, row), places[row]
         for head in range(heads):
             _rotate(source + head * size, angles, pairs, layer, row_of(queries, row) + head * padded)
         page, slot = (
@@ -143,7 +143,7 @@ def rotate_and_store(job: Pointer, first: int, last: int, scratch: Pointer) -> N
 
 
 @compiled
-def _rotate(source: Pointer, angles: Pointer, half: int, layer: LayerPages, target: Pointer) -> None:
+def _rotate(source: Pointer, angles: Pointer, half: int, layer: CpuLayerPages, target: Pointer) -> None:
     whole = half - half % LANES
     for index in range(0, whole, LANES):
         first, second = load(source + index), load(source + (half + index))
@@ -158,7 +158,7 @@ def _rotate(source: Pointer, angles: Pointer, half: int, layer: LayerPages, targ
 
 
 @compiled
-def _store_head(key: Pointer, value: Pointer, layer: LayerPages, head: Pointer, slot: int) -> None:
+def _store_head(key: Pointer, value: Pointer, layer: CpuLayerPages, head: Pointer, slot: int) -> None:
     size = layer.padded_size
     as_floats(head)[slot] = _round_in_place(key, size, layer.largest_integer, INT16_WEIGHT_LENGTH)
     limit = min(layer.largest_integer, _LARGEST_VALUE)

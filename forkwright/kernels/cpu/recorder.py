@@ -10,10 +10,10 @@ import numpy as np
 from forkwright.kernels.cpu import matmul, rowwise, subsets
 from forkwright.kernels.cpu.compiler import Kernel
 from forkwright.kernels.cpu.emit import LANES
+from forkwright.kernels.cpu.graph import Recording, WorkSize
 from forkwright.kernels.cpu.layouts import BLOCK, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
-from forkwright.kernels.cpu.program import Recording, Work
 from forkwright.kernels.cpu.runner import StepList
 from forkwright.kernels.cpu.subsets import Subset
 from forkwright.kernels.interface import Routing
@@ -32,7 +32,7 @@ class Buffer:
     """All the step's rows, its logit rows, or some of either."""
 
 
-class Recorder:
+class GraphRecorder:
     def __init__(self, step_tokens: int) -> None:
         self.recording = Recording()
         self._step_tokens = step_tokens
@@ -40,9 +40,9 @@ class Recorder:
         self._spare: defaultdict[int, list[Grid]] = defaultdict(list)
         self._zeros: dict[int, Pointer] = {}
         self._rounded: dict[tuple[int, int], Grid] = {}
-        self._once = Work(Pointer(np.ones(1, np.int64)))
+        self._once = WorkSize(Pointer(np.ones(1, np.int64)))
 
-    def add(self, kernel: Kernel, job: tuple[Any, ...], work: Work, scratch_floats: int = 0) -> None:
+    def add(self, kernel: Kernel, job: tuple[Any, ...], work: WorkSize, scratch_floats: int = 0) -> None:
         self.recording.add(kernel, job, work, scratch_floats)
 
     def buffer(self, width: int, places: StepList | Subset) -> Buffer:
@@ -101,7 +101,7 @@ class Recorder:
         )
 
     def multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
-        work = Work(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
+        work = WorkSize(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
         self.add(matmul.multiply, product, work, matmul.SCRATCH_FLOATS)
 
     def _zero_rows(self, width: int) -> Grid:
@@ -126,5 +126,5 @@ class Recorder:
         return out
 
 
-def each_row(rows: Buffer) -> Work:
-    return Work(rows.places.count, grain=_ROW_GRAIN)
+def each_row(rows: Buffer) -> WorkSize:
+    return WorkSize(rows.places.count, grain=_ROW_GRAIN)

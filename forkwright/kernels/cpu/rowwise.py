@@ -50,7 +50,7 @@ def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
                 row_of(out, row)[block * block_inputs + index] = scratch[index * LANES + column % LANES]
 
 
-class Rotation(NamedTuple):
+class RopeCosSin(NamedTuple):
     places: Pointer
     frequencies: Pointer
     pairs: int
@@ -58,7 +58,7 @@ class Rotation(NamedTuple):
     out: Grid
 
 
-def rotation(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+def rope_cos_sin(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
     places, frequencies, pairs, scale, out = job[0]
     for row in range(first, last):
         target = row_of(out, row)

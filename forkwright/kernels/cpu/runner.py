@@ -6,13 +6,13 @@ from itertools import accumulate
 from typing import Any
 
 from forkwright.kernels.cpu.attention import TABLE_PADDING
+from forkwright.kernels.cpu.graph import KernelGraph
 from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.memory import Pointer, Records
 from forkwright.kernels.cpu.pages import Place
-from forkwright.kernels.cpu.program import Program
-from forkwright.kernels.cpu.questions import Ask, Asker, read_answer
+from forkwright.kernels.cpu.requests import RequestEncoder, RequestRecord, read_answer
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import PAGE_TOKENS, Answer, Chunk, Question, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, SamplerOutput, StepPlan
 
 
 class StepList:
@@ -33,7 +33,7 @@ class StepList:
         self._count[0] = len(records)
 
 
-class StepInputs:
+class CpuStepInputs:
     def __init__(self, step_tokens: int, page_count: int) -> None:
         place = Place(0, 0, Pointer(array("I")), 0)
         self.step_tokens = step_tokens
@@ -43,7 +43,7 @@ class StepInputs:
         self.logit_rows = StepList(place, step_tokens)
         self.logit_row_numbers = StepList(0, step_tokens)
         self.page_copies = StepList((0, 0), page_count)
-        self.asks = StepList(Asker(1).ask(Question()), step_tokens)
+        self.asks = StepList(RequestEncoder(1).ask(LogitsRequest()), step_tokens)
         self.adapter_rows: list[dict[StepList, StepList]] = []
         """For each adapter, the numbers of its own among `rows`, and among `logit_rows`."""
 
@@ -64,26 +64,26 @@ class CpuRunner:
     """A step with logit rows runs in `answer`, where the masks are known: it takes the GIL back only once."""
 
     def __init__(
-        self, program: Program, inputs: StepInputs, vocabulary_size: int, headroom: Headroom
+        self, program: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int, headroom: Headroom
     ) -> None:
         self.page_count = inputs.page_count
         self._headroom = headroom
         self.shares_prefixes = True
         """Turn this off to measure what shared-prefix attention contributes. No result changes."""
-        self._program: Program | None = program
+        self._program: KernelGraph | None = program
         self._inputs = inputs
-        self._asker = Asker(vocabulary_size)
+        self._asker = RequestEncoder(vocabulary_size)
         self._waiting: list[int] = []
         """For each logit row of a step that has yet to run, the number of its question."""
 
     def forward(self, plan: StepPlan) -> None:
         if self._waiting:
-            self.answer([Question()] * len(self._waiting))
+            self.sample([LogitsRequest()] * len(self._waiting))
         self._check(plan)
         self._headroom.note_step(max((chunk.pages[-1] for chunk in plan.chunks if chunk.pages), default=0))
         # In the order of their page tables, chunks that share a prefix are neighbours, as attention wants.
         firsts = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
-        questions = {row: number for number, row in enumerate(plan.logit_rows)}
+        requests = {row: number for number, row in enumerate(plan.logit_rows)}
         places: list[Place] = []
         kept: dict[int, int] = {}
         ordered = sorted(zip(plan.chunks, firsts, strict=False), key=lambda pair: pair[0].pages)
@@ -91,8 +91,8 @@ class CpuRunner:
             pages = Pointer(array("I", chunk.pages + [0] * TABLE_PADDING))
             family = chunk.pages[0] if self.shares_prefixes and chunk.pages else first
             for index, token in enumerate(chunk.tokens):
-                if first + index in questions:
-                    kept[len(places)] = questions[first + index]
+                if first + index in requests:
+                    kept[len(places)] = requests[first + index]
                 places.append(Place(token, chunk.start + index, pages, family))
         self._inputs.rows.write(places)
         self._inputs.logit_rows.write([places[row] for row in kept])
@@ -106,15 +106,15 @@ class CpuRunner:
         if not self._waiting:
             self._run([])
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        if len(questions) != len(self._waiting):
-            raise EngineError(f"The step has {len(self._waiting)} logit rows, but {len(questions)} questions")
-        asks = [self._asker.ask(question) for question in questions]
+    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
+        if len(requests) != len(self._waiting):
+            raise EngineError(f"The step has {len(self._waiting)} logit rows, but {len(requests)} questions")
+        asks = [self._asker.ask(request) for request in requests]
         if asks:
             self._run([asks[number] for number in self._waiting])
-        return [read_answer(question, ask) for question, ask in zip(questions, asks, strict=True)]
+        return [read_answer(request, ask) for request, ask in zip(requests, asks, strict=True)]
 
-    def replace_program(self, program: Program | None) -> None:
+    def replace_program(self, program: KernelGraph | None) -> None:
         earlier, self._program = self._program, program
         if earlier:
             earlier.close()
@@ -123,7 +123,7 @@ class CpuRunner:
         self.replace_program(None)
         self._headroom.close()
 
-    def _run(self, asks: list[Ask]) -> None:
+    def _run(self, asks: list[RequestRecord]) -> None:
         if self._program is None:
             raise EngineError("The runner is closed")
         self._waiting = []

@@ -12,7 +12,7 @@ from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer
-from forkwright.kernels.cpu.questions import Ask, Numbers
+from forkwright.kernels.cpu.requests import Numbers, RequestRecord
 from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.vectors import (
     LOG2_E,
@@ -99,7 +99,7 @@ def sample(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
 
 
 @compiled
-def _report_logprobs(ask: Ask, logits: Pointer, size: int, token: int) -> None:
+def _report_logprobs(ask: RequestRecord, logits: Pointer, size: int, token: int) -> None:
     peak, weights = _highest(logits, size), splat(0.0)
     for start in range(0, size, LANES):
         weights += exp2((load(logits + start) - peak) * LOG2_E)
@@ -140,7 +140,7 @@ def _find_best(logits: Pointer, size: int, tokens: Numbers, scores: Pointer) -> 
 
 
 @inlined
-def _draw(ask: Ask, logits: Pointer, size: int, scratch: Pointer) -> int:
+def _draw(ask: RequestRecord, logits: Pointer, size: int, scratch: Pointer) -> int:
     scores, tokens = scratch, scratch + (size + 2 * PANEL)
     if not _copy_allowed(logits, size, ask.mask, scores):
         return -1
@@ -178,7 +178,7 @@ def _copy_allowed(logits: Pointer, size: int, mask: Pointer, scores: Pointer) ->
 
 
 @compiled
-def _adjust(ask: Ask, scores: Pointer) -> None:
+def _adjust(ask: RequestRecord, scores: Pointer) -> None:
     for index in range(ask.repeated.length):
         token = int(ask.repeated.start[index])
         score, penalty = scores[token], ask.repetition_penalty

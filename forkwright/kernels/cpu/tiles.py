@@ -12,7 +12,7 @@ from numba import types
 from forkwright.kernels.cpu import emit, host
 from forkwright.kernels.cpu.compiler import FLOATS, primitive
 from forkwright.kernels.cpu.emit import F32, FLOAT_VECTOR, I32, I64, INTEGER_VECTOR, LANES, Builder, Value
-from forkwright.kernels.cpu.layouts import LAYOUTS, PAIR_VECTOR, Layout
+from forkwright.kernels.cpu.layouts import LAYOUTS, PAIR_VECTOR, WeightLayout
 from forkwright.protocol.step import PAGE_TOKENS
 
 BLOCK_PAGES = 4
@@ -145,7 +145,7 @@ def multiply_tile(
 
 
 def _multiply_integers(
-    tile: _Tile, layout: Layout, rows: Value, block: Value, prefetcher: _Prefetcher
+    tile: _Tile, layout: WeightLayout, rows: Value, block: Value, prefetcher: _Prefetcher
 ) -> None:
     builder = tile.builder
     tile.clear(_NO_SUMS)
@@ -158,7 +158,7 @@ def _multiply_integers(
             tile.accumulate(pairs, vectors, _add_pair_products)
 
 
-def _add_scaled(tile: _Tile, layout: Layout, rows: Value, block: Value, sums: Value) -> None:
+def _add_scaled(tile: _Tile, layout: WeightLayout, rows: Value, block: Value, sums: Value) -> None:
     builder = tile.builder
     row_scales = tile.column(rows, F32, layout.row_floats - 2)
     row_totals = tile.column(rows, F32, layout.row_floats - 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.interface import Update
+from forkwright.kernels.interface import LoraWeights
 from forkwright.kernels.triton.transfers import staged, within
 from forkwright.protocol.step import Chunk
 
@@ -23,7 +23,7 @@ class _Stack(NamedTuple):
     """The adapter that each line of `down` belongs to."""
 
 
-class Adapters:
+class LoraStacks:
     def __init__(self, step_tokens: int, device: torch.device, dtype: torch.dtype) -> None:
         self.in_play = 0
         """How many adapters the step computes: all, or none. Graphs are kept apart by it."""
@@ -32,7 +32,7 @@ class Adapters:
         self._stacks: dict[int, _Stack] = {}
         self._of_rows = torch.zeros(step_tokens, dtype=torch.int32, device=device)
 
-    def add(self, updates: Iterable[tuple[object, Update]]) -> None:
+    def add(self, updates: Iterable[tuple[object, LoraWeights]]) -> None:
         stacks = {id(matrix): self._extended(matrix, update) for matrix, update in updates}
         self._stacks |= stacks
         self._count += 1
@@ -55,7 +55,7 @@ class Adapters:
         inner = functional.linear(rows, stack.down).where(self._of_rows[: len(rows), None] == stack.owners, 0)
         return functional.linear(inner, stack.up) if residual is None else residual.addmm(inner, stack.up.T)
 
-    def _extended(self, matrix: object, update: Update) -> _Stack:
+    def _extended(self, matrix: object, update: LoraWeights) -> _Stack:
         down, up = (part.to(self._of_rows.device, self._dtype) for part in (update.down, update.up))
         owners = self._of_rows.new_full([len(down)], self._count + 1)
         if old := self._stacks.get(id(matrix)):

@@ -11,7 +11,7 @@ from torch import Tensor
 from forkwright.kernels.interface import Attention
 from forkwright.kernels.triton.inputs import TASK_FIELDS, Bucket, Sections
 from forkwright.kernels.triton.launch import launch
-from forkwright.kernels.triton.pages import SLOTS, LayerPages, load_entries
+from forkwright.kernels.triton.pages import SLOTS, TritonLayerPages, load_entries
 
 _FIELDS = tl.constexpr(TASK_FIELDS)
 _NO_SCORE = tl.constexpr(-1e30)
@@ -23,7 +23,7 @@ _BLOCK_BYTES = 2**14
 _MERGED_AT_ONCE = 16
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     heads: tl.constexpr
     scale: tl.constexpr
     window: tl.constexpr
@@ -39,7 +39,7 @@ class Results(NamedTuple):
 
 
 def attend(
-    queries: Tensor, attention: Attention, pages: LayerPages, bucket: Bucket, step: Sections
+    queries: Tensor, attention: Attention, pages: TritonLayerPages, bucket: Bucket, step: Sections
 ) -> Tensor:
     heads, size, padded_size = attention.heads, pages.head_size.value, pages.padded_size.value
     count, wanted_tasks = bucket.division.most_results(bucket.rows), bucket.division.wanted_tasks
@@ -62,7 +62,7 @@ def attend(
         pages,
         step,
         results,
-        Scoring(*map(tl.constexpr, settings)),
+        AttentionParams(*map(tl.constexpr, settings)),
         bucket.lanes,
         block,
         # Wide heads need 256 threads for their sums to stay in registers, and AMD's warps have 64.
@@ -89,10 +89,10 @@ def attend(
 @triton.jit
 def _attend(
     queries: tl.tensor,
-    pages: LayerPages,
+    pages: TritonLayerPages,
     step: Sections,
     results: Results,
-    scoring: Scoring,
+    scoring: AttentionParams,
     lanes: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -128,8 +128,8 @@ def _sweep(
     positions: tl.tensor,
     task: tl.tensor,
     tables: tl.tensor,
-    pages: LayerPages,
-    scoring: Scoring,
+    pages: TritonLayerPages,
+    scoring: AttentionParams,
     block: tl.constexpr,
 ) -> tl.tensor:
     """The softmax-weighted mean of the task's values for each lane, and the logarithm of the weights' sum."""

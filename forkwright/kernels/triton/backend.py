@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.experts import mix
-from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, Routing, Update
+from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Groups, Weight, quantize
+from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise
-from forkwright.kernels.triton.adapters import Adapters
+from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.inputs import Bucket, Sections, buckets
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
@@ -49,8 +49,8 @@ class TritonKernels:
         self._buckets = buckets(options.step_tokens, heads, cache, options.dtype, processors)
         self._query_size = heads * cache.head_size
         self._widest = 0
-        self._pool = pages.PagePool(cache, options.dtype, options.kv_cache_dtype)
-        self._adapters = Adapters(options.step_tokens, device, options.dtype)
+        self._pool = pages.TritonPagePool(cache, options.dtype, options.kv_cache_dtype)
+        self._adapters = LoraStacks(options.step_tokens, device, options.dtype)
         self._uses_graphs = options.graphs
         self._soft_cap: float | None = None
         self._head: Matrix
@@ -95,13 +95,13 @@ class TritonKernels:
         kept = [partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
         return lambda rows: mix(rows, scorer.multiply(rows), routing, kept)
 
-    def add_adapter(self, updates: Iterable[tuple[Matrix, Update]]) -> None:
+    def add_adapter(self, updates: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.add(updates)
 
     def embed(self, table: Matrix) -> Tensor:
         return table.lines(self._step.tokens[: self._bucket.rows], self._options.dtype)
 
-    def rotation(self, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = torch.outer(self._step.positions[: self._bucket.rows].float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
@@ -123,10 +123,8 @@ class TritonKernels:
     def gated(self, rows: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
         return rowwise.gate(self.linear(rows, matrix), activation)
 
-    def rotate_and_store(self, projected: Tensor, rotation: Tensor, attention: Attention) -> Tensor:
-        return pages.rotate_and_store(
-            projected, rotation, self._step.slots, self._pool.layer(attention.layer)
-        )
+    def rotate_and_store(self, projected: Tensor, cos_sin: Tensor, attention: Attention) -> Tensor:
+        return pages.rotate_and_store(projected, cos_sin, self._step.slots, self._pool.layer(attention.layer))
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
         return attend(queries, attention, self._pool.layer(attention.layer), self._bucket, self._step)
@@ -159,6 +157,6 @@ class TritonKernels:
     def _keep(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype
         bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
-        if kind or isinstance(projection.weight, Groups):
+        if kind or isinstance(projection.weight, QuantizedWeight):
             return QuantizedMatrix.pack(quantize(projection.weight.to(device), kind or "int8"), bias)
         return DenseMatrix(projection.weight.to(device, dtype, copy=True), bias)

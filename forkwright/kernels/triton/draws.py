@@ -13,7 +13,7 @@ from torch import Tensor
 from forkwright.kernels.triton.launch import launch
 from forkwright.kernels.triton.transfers import upload, within
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Draw
+from forkwright.protocol.step import TokenSamplingParams
 
 _LARGEST = 1e30
 """Penalties and biases saturate here, so that an allowed token never ties with a masked one."""
@@ -21,7 +21,7 @@ _LARGEST = 1e30
 _BLOCK = 1024
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def draw_tokens(logits: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
     """A token for each row, or -1 where the mask is empty or allows a logit that is not a number."""
     count, size = logits.shape
     scores = _masked(logits, draws)
@@ -54,7 +54,7 @@ def flat_places(tokens: Sequence[Collection[int]], size: int) -> NDArray[np.int6
     return np.concatenate(rows)
 
 
-def _masked(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _masked(logits: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
     count, size = logits.shape
     words = triton.cdiv(size, 32)
     # First comes where each row's mask starts. Then come the masks, of which the first allows everything.
@@ -86,7 +86,7 @@ def _apply_masks(
     tl.store(scores + row * size + tokens, tl.where(allowed, numbers, float("-inf")), inside)
 
 
-def _penalize(scores: Tensor, draws: Sequence[Draw]) -> None:
+def _penalize(scores: Tensor, draws: Sequence[TokenSamplingParams]) -> None:
     if any(draw.repeated for draw in draws):
         places = upload(flat_places([draw.repeated for draw in draws], scores.shape[1]), scores.device)
         each = np.clip([draw.repetition_penalty for draw in draws], 1 / _LARGEST, _LARGEST).astype(np.float32)
@@ -95,7 +95,7 @@ def _penalize(scores: Tensor, draws: Sequence[Draw]) -> None:
         _replace(scores, places, old, torch.where(old > 0, old / penalties, old * penalties))
 
 
-def _bias(scores: Tensor, draws: Sequence[Draw]) -> None:
+def _bias(scores: Tensor, draws: Sequence[TokenSamplingParams]) -> None:
     if any(draw.bias for draw in draws):
         places = upload(flat_places([draw.bias for draw in draws], scores.shape[1]), scores.device)
         biases = np.clip([bias for draw in draws for bias in draw.bias.values()], -2 * _LARGEST, 2 * _LARGEST)
@@ -107,7 +107,7 @@ def _replace(scores: Tensor, places: Tensor, old: Tensor, new: Tensor) -> None:
     scores.view(-1).index_copy_(0, places, new.clamp(-_LARGEST, _LARGEST).where(old > -math.inf, old))
 
 
-def _lowest_kept(scores: Tensor, settings: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _lowest_kept(scores: Tensor, settings: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
     """The lowest score that top-k and then top-p keep. Tokens that tie stay or go together."""
     size, rates, top_p = scores.shape[1], settings[:, :1], settings[:, 3:]
     last_ranks = [[draw.top_k - 1 if 0 < draw.top_k < size else size - 1] for draw in draws]

@@ -9,7 +9,7 @@ import triton
 from numpy.typing import NDArray
 
 from forkwright.kernels.interface import CacheShape
-from forkwright.kernels.triton.tasks import Division, Task
+from forkwright.kernels.triton.tasks import AttentionTask, Division
 from forkwright.kernels.triton.transfers import staged, within
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import PAGE_TOKENS, Chunk
@@ -90,7 +90,7 @@ def buckets(
     return [bucket(rows) for rows in sizes]
 
 
-class StepInputs:
+class TritonStepInputs:
     def __init__(self, largest: Bucket, page_count: int, token_count: int, device: torch.device) -> None:
         self._page_count = page_count
         self._token_count = token_count
@@ -129,7 +129,7 @@ class StepInputs:
         sections.slots[count:] = -1
 
 
-def _write_tasks(sections: Sections, tasks: list[Task]) -> None:
+def _write_tasks(sections: Sections, tasks: list[AttentionTask]) -> None:
     rows = np.array([row for task in tasks for row in task.rows], np.int32)
     fields: list[int] = []
     first = 0

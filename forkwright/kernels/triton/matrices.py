@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.quantization import GROUP, Groups
+from forkwright.kernels.quantization import GROUP, QuantizedWeight
 from forkwright.kernels.triton.launch import launch
 
 _LEAST_GROUP = tl.constexpr(GROUP)
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """`Groups` of any multiple of `GROUP` inputs."""
+    """`QuantizedWeight` of any multiple of `GROUP` inputs."""
 
     integers: Tensor
     """One to an int8, or two to a uint8 with the earlier in the low bits."""
@@ -53,7 +53,7 @@ class QuantizedMatrix:
     order: Tensor | None
 
     @classmethod
-    def pack(cls, groups: Groups, bias: Tensor | None) -> "QuantizedMatrix":
+    def pack(cls, groups: QuantizedWeight, bias: Tensor | None) -> "QuantizedMatrix":
         inputs = groups.shape[1]
         integers = functional.pad(groups.integers, (0, -inputs % GROUP))
         if groups.bits == 4:
@@ -77,7 +77,7 @@ class QuantizedMatrix:
         height, width, depth = (16, 32, 128) if len(rows) <= 16 else (64, 64, 64)
         groups = self.scales.shape[1]
         group = self.integers.shape[1] * (2 if self.integers.dtype == torch.uint8 else 1) // groups
-        weights = Weights(
+        weights = QuantizedArguments(
             self.integers, self.scales, self.offsets, *map(tl.constexpr, (self.outputs, groups, group))
         )
         tile = Tile(*map(tl.constexpr, (height, width, depth)))
@@ -96,7 +96,7 @@ class QuantizedMatrix:
         return lines.flatten(1)[:, : self.inputs].to(dtype).contiguous()
 
 
-class Weights(NamedTuple):
+class QuantizedArguments(NamedTuple):
     integers: tl.tensor
     scales: tl.tensor
     offsets: tl.tensor
@@ -109,7 +109,7 @@ class Weights(NamedTuple):
 def _multiply(
     rows: tl.tensor,
     row_count: tl.tensor,
-    weights: Weights,
+    weights: QuantizedArguments,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -134,7 +134,7 @@ def _multiply(
 
 
 @triton.jit
-def _widen(weights: Weights, output: tl.tensor, first: tl.tensor, tile: Tile) -> tl.tensor:
+def _widen(weights: QuantizedArguments, output: tl.tensor, first: tl.tensor, tile: Tile) -> tl.tensor:
     """A tile of weights, outputs by inputs, from input `first` on."""
     is_packed: tl.constexpr = weights.integers.dtype.element_ty == tl.uint8
     to_a_byte: tl.constexpr = 2 if is_packed else 1

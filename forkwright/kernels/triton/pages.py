@@ -25,7 +25,7 @@ _HEAD_BLOCK = 8
 _COPY_BLOCK = 4096
 
 
-class LayerPages(NamedTuple):
+class TritonLayerPages(NamedTuple):
     """One layer's part of every page. A stride is from page to page."""
 
     entries: tl.tensor
@@ -37,7 +37,7 @@ class LayerPages(NamedTuple):
     padded_size: tl.constexpr
 
 
-class PagePool:
+class TritonPagePool:
     def __init__(self, shape: CacheShape, dtype: torch.dtype, kv_cache_dtype: str | None) -> None:
         self._shape = shape
         self._storage = _STORAGE[kv_cache_dtype] if kv_cache_dtype else dtype
@@ -49,7 +49,7 @@ class PagePool:
     def allocate(self, page_count: int, device: torch.device) -> None:
         self.memory = torch.empty(page_count, self.page_bytes, dtype=torch.uint8, device=device)
 
-    def layer(self, index: int) -> LayerPages:
+    def layer(self, index: int) -> TritonLayerPages:
         size, first_slot = self._shape.head_size, index * self._layer_slots
         entries = self.memory.view(self._storage)[:, first_slot * size :]
         scales = self.memory.view(torch.float32)
@@ -58,7 +58,7 @@ class PagePool:
         # A product needs at least 16 columns.
         padded_size = max(triton.next_power_of_2(size), 16)
         sizes = (entries.stride(0), scales.stride(0), self._shape.kv_heads, size, padded_size)
-        return LayerPages(entries, scales, *map(tl.constexpr, sizes))
+        return TritonLayerPages(entries, scales, *map(tl.constexpr, sizes))
 
     def copy(self, pairs: Tensor) -> None:
         words = self.memory.view(torch.int32)
@@ -79,23 +79,23 @@ def _copy_pages(words: tl.tensor, pairs: tl.tensor, page_words: tl.constexpr, bl
     )
 
 
-def rotate_and_store(projected: Tensor, rotation: Tensor, slots: Tensor, pages: LayerPages) -> Tensor:
+def rotate_and_store(projected: Tensor, cos_sin: Tensor, slots: Tensor, pages: TritonLayerPages) -> Tensor:
     """A slot is its page's number times `PAGE_TOKENS` plus its own, or negative for a row of padding."""
     all_heads = projected.shape[1] // pages.head_size.value
     heads = all_heads - 2 * pages.kv_heads.value
     queries = projected.new_empty(len(projected), heads * pages.head_size.value)
     grid = (len(projected), triton.cdiv(all_heads, _HEAD_BLOCK))
-    half = rotation.shape[1] // 2
-    launch(_rotate_and_store, grid, projected, rotation, slots, pages, queries, heads, half, _HEAD_BLOCK)
+    half = cos_sin.shape[1] // 2
+    launch(_rotate_and_store, grid, projected, cos_sin, slots, pages, queries, heads, half, _HEAD_BLOCK)
     return queries
 
 
 @triton.jit
 def _rotate_and_store(
     projected: tl.tensor,
-    rotation: tl.tensor,
+    cos_sin: tl.tensor,
     slots: tl.tensor,
-    pages: LayerPages,
+    pages: TritonLayerPages,
     queries: tl.tensor,
     heads: tl.constexpr,
     half: tl.constexpr,
@@ -112,8 +112,8 @@ def _rotate_and_store(
     source = projected + (row * all_heads + head) * size
     own = tl.load(source + dimension, inside, 0.0).to(tl.float32)
     partner = tl.load(source + (dimension + half) % turning, inside, 0.0).to(tl.float32)
-    cosine = tl.load(rotation + row * turning + dimension % half)
-    sine = tl.load(rotation + row * turning + half + dimension % half)
+    cosine = tl.load(cos_sin + row * turning + dimension % half)
+    sine = tl.load(cos_sin + row * turning + half + dimension % half)
     rotated = own * cosine + tl.where(dimension < half, -partner, partner) * sine
     if turning < size:
         rotated = tl.where(dimension < turning, rotated, own)
@@ -127,7 +127,7 @@ def _rotate_and_store(
 
 @triton.jit
 def _store_entries(
-    pages: LayerPages, page: tl.tensor, line: tl.tensor, entries: tl.tensor, wanted: tl.tensor
+    pages: TritonLayerPages, page: tl.tensor, line: tl.tensor, entries: tl.tensor, wanted: tl.tensor
 ) -> None:
     """A line is a head's number times `SLOTS`, plus a slot. It and `wanted` are columns."""
     storage: tl.constexpr = pages.entries.dtype.element_ty
@@ -145,7 +145,7 @@ def _store_entries(
 
 @triton.jit
 def load_entries(
-    pages: LayerPages, page: tl.tensor, line: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr
+    pages: TritonLayerPages, page: tl.tensor, line: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
     """Lines by dimensions. The rest are zeros and are not read, since a stale slot may hold anything."""
     storage: tl.constexpr = pages.entries.dtype.element_ty

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forkwright.kernels.triton.adapters import Adapters
-from forkwright.kernels.triton.answers import Findings, fetch
+from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.graphs import Graphs
-from forkwright.kernels.triton.inputs import Bucket, Sections, StepInputs
-from forkwright.kernels.triton.pages import PagePool
+from forkwright.kernels.triton.inputs import Bucket, Sections, TritonStepInputs
+from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
+from forkwright.kernels.triton.pages import TritonPagePool
 from forkwright.kernels.triton.transfers import upload, within
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Answer, Chunk, Draw, Question, StepPlan
+from forkwright.protocol.step import Chunk, LogitsRequest, SamplerOutput, StepPlan, TokenSamplingParams
 
 LOGITS_AT_ONCE = 2**24
 """Bounds the memory for sampling, however many rows want logits."""
@@ -27,13 +27,13 @@ _MOST_GRAPH_ROWS = 512
 
 @dataclass(frozen=True)
 class Model:
-    pool: PagePool
+    pool: TritonPagePool
     body: Callable[[Bucket, Sections], Tensor]
     """Gives every row's last activations."""
     head: Callable[[Tensor], Tensor]
     """Gives logits. It stays out of the graphs, which then need not know how many rows want them."""
     vocabulary_size: int
-    adapters: Adapters
+    adapters: LoraStacks
 
 
 class TritonRunner:
@@ -42,7 +42,7 @@ class TritonRunner:
         self._model = model
         self._buckets = buckets
         self._device = model.pool.memory.device
-        self._inputs = StepInputs(buckets[-1], self.page_count, model.vocabulary_size, self._device)
+        self._inputs = TritonStepInputs(buckets[-1], self.page_count, model.vocabulary_size, self._device)
         self._activations = torch.empty(0)
         self._logit_rows = np.empty(0, np.int64)
         self._is_busy = False
@@ -72,18 +72,18 @@ class TritonRunner:
             if rows:
                 self._run(bucket)
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        if len(questions) != len(self._logit_rows):
+    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
+        if len(requests) != len(self._logit_rows):
             raise EngineError(
-                f"The step has {len(self._logit_rows)} logit rows, but {len(questions)} questions"
+                f"The step has {len(self._logit_rows)} logit rows, but {len(requests)} questions"
             )
-        if not questions:
+        if not requests:
             return []
         with self._on_device():
             rows = upload(self._logit_rows, self._device)
             most = max(LOGITS_AT_ONCE // self._model.vocabulary_size, 1)
-            parts = [slice(first, first + most) for first in range(0, len(questions), most)]
-            answers = fetch([Findings(self._logits(rows[part]), questions[part]) for part in parts])
+            parts = [slice(first, first + most) for first in range(0, len(requests), most)]
+            answers = fetch([DeviceOutputs(self._logits(rows[part]), requests[part]) for part in parts])
         self._is_busy = False
         return answers
 
@@ -126,4 +126,4 @@ class TritonRunner:
                 self._inputs.send(self._inputs.lay_out([], bucket))
                 self._run(bucket)
         self.forward(StepPlan([Chunk([0], 0, [0])], [0], [(0, 0)]))
-        self.answer([Question(Draw(key=0, top_p=0.5), logprob=True)])
+        self.sample([LogitsRequest(TokenSamplingParams(key=0, top_p=0.5), logprob=True)])

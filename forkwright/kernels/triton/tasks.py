@@ -21,7 +21,7 @@ _MOST_SHARED_STRETCHES = 3
 """For one row. Deeper forks read the rest each for itself, which bounds the memory for results."""
 
 
-class Task(NamedTuple):
+class AttentionTask(NamedTuple):
     rows: Sequence[int]
     table: int
     """Position `p` is in page `tables[table + p // PAGE_TOKENS]`."""
@@ -49,9 +49,9 @@ class Division:
     def most_results(self, rows: int) -> int:
         return (_MOST_SHARED_STRETCHES + 1) * rows + self.wanted_tasks * min(rows, self.tile_rows)
 
-    def divide(self, chunks: list[Chunk]) -> tuple[list[Task], list[int]]:
+    def divide(self, chunks: list[Chunk]) -> tuple[list[AttentionTask], list[int]]:
         """The tasks, longest first, and the page tables that they read, end to end."""
-        tasks: list[Task] = []
+        tasks: list[AttentionTask] = []
         tables: list[int] = []
         for readers, start, stop in self._stretches(chunks):
             table = len(tables) - start // PAGE_TOKENS
@@ -60,7 +60,7 @@ class Division:
             for first in range(0, len(rows), self.tile_rows):
                 # A chunk's earlier rows see nothing of its later ones.
                 later = max(len(rows) - first - self.tile_rows, 0) if len(readers) == 1 else 0
-                tasks.append(Task(rows[first : first + self.tile_rows], table, start, stop - later))
+                tasks.append(AttentionTask(rows[first : first + self.tile_rows], table, start, stop - later))
         longest = max(-(-sum(task.stop - task.start for task in tasks) // self.wanted_tasks), _LEAST_PIECE)
         pieces = [piece for task in tasks for piece in _cut(task, longest)]
         return sorted(pieces, key=lambda task: task.start - task.stop), tables
@@ -98,10 +98,12 @@ def _common_length(first: list[int], second: list[int]) -> int:
     return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
-def _cut(task: Task, longest: int) -> list[Task]:
+def _cut(task: AttentionTask, longest: int) -> list[AttentionTask]:
     length = task.stop - task.start
     if length <= longest:
         return [task]
     pages = -(-length // (-(-length // longest) * PAGE_TOKENS))
     starts = range(task.start, task.stop, pages * PAGE_TOKENS)
-    return [Task(task.rows, task.table, start, min(start + starts.step, task.stop)) for start in starts]
+    return [
+        AttentionTask(task.rows, task.table, start, min(start + starts.step, task.stop)) for start in starts
+    ]

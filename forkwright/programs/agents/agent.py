@@ -7,16 +7,16 @@ from typing import Any, Literal, Unpack
 from msgspec.structs import replace
 
 from forkwright.programs import parts
-from forkwright.programs.agents.tool import Tool, by_name
 from forkwright.programs.agents.toolbox import Approver, Toolbox
-from forkwright.programs.line import Line
-from forkwright.programs.settings import check_seconds
-from forkwright.programs.threads import spawn
+from forkwright.programs.session.branch import BranchHandle
+from forkwright.programs.session.settings import check_seconds
+from forkwright.programs.session.threads import spawn
+from forkwright.programs.tools import Tool, by_name
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import CancelledError, InputError
 from forkwright.protocol.events import AgentStep, Details, ToolRun, Usage
 from forkwright.protocol.sampling import SamplingArguments
-from forkwright.protocol.tools import ReplyForm
+from forkwright.protocol.tools import ReplyOptions
 
 STEP_TOKENS = 2048
 """The budget of a step when nobody has set one, lest a model that loops fill the whole context."""
@@ -24,14 +24,14 @@ STEP_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Agent(parts.Part):
-    step: parts.Gen
+    step: parts.GenPart
     tools: dict[str, Tool[..., Any]]
-    first_form: ReplyForm
+    first_form: ReplyOptions
     max_steps: int
     approve: Approver | None
     tool_timeout: float | None
 
-    def form(self, number: int) -> ReplyForm:
+    def form(self, number: int) -> ReplyOptions:
         if number == self.max_steps:
             return replace(self.first_form, tool_choice="none")
         return self.first_form if number == 1 else replace(self.first_form, tool_choice="auto")
@@ -66,18 +66,18 @@ def agent(
     if approve is not None and not callable(approve):
         raise InputError(f"approve must be a function, not {approve!r:.60}")
     step = parts.gen(name, schema=schema, reasoning_tokens=reasoning_tokens, **sampling)
-    assert isinstance(step, parts.Gen)
-    form = ReplyForm(tool_choice, None, bool(parallel_tool_calls), reasoning_tokens)
+    assert isinstance(step, parts.GenPart)
+    form = ReplyOptions(tool_choice, None, bool(parallel_tool_calls), reasoning_tokens)
     return Agent(step, by_name(tools), form, max_steps, approve, tool_timeout)
 
 
-class Loop:
+class AgentLoop:
     """Runs on a branch that the program never sees, and which its state then adopts.
 
     So `s += agent` need not wait: whatever the program adds next queues behind the adoption.
     """
 
-    def __init__(self, agent: Agent, line: Line) -> None:
+    def __init__(self, agent: Agent, line: BranchHandle) -> None:
         self.reply = line.new_reply(agent.step.name, shape=agent.step.shape)
         self._agent = agent
         self._link = line.link
@@ -106,7 +106,7 @@ class Loop:
             if not details.tool_calls:
                 return replace(details, steps=steps, usage=usage)
 
-    def _ask(self, form: ReplyForm) -> Details:
+    def _ask(self, form: ReplyOptions) -> Details:
         step, branch = self._agent.step, self._branch
         sampling = step.sampling
         if sampling.over(self._link.options.defaults).max_tokens is None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from forkwright.programs.threads import promise, running_loop, spawn
+from forkwright.programs.session.threads import promise, running_loop, spawn
 
 
 class Callbacks:

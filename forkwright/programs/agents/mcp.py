@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from forkwright.programs.agents.tool import Tool
-from forkwright.programs.threads import in_thread, promise, spawn
+from forkwright.programs.session.threads import in_thread, promise, spawn
+from forkwright.programs.tools import Tool
 from forkwright.protocol.errors import Error, InputError, ToolError
 from forkwright.protocol.tools import ToolSpec
 

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from forkwright.programs.agents.callbacks import Callbacks
-from forkwright.programs.agents.tool import Tool
-from forkwright.programs.data import to_data
+from forkwright.programs.schemas.data import to_data
+from forkwright.programs.tools import Tool
 from forkwright.protocol.events import ToolRun
 from forkwright.protocol.tools import ToolCall
 

@@ -11,7 +11,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import is_typeddict
 
-from forkwright.programs.shapes import Shape, closed
+from forkwright.programs.schemas.value_types import ValueType, closed
 
 _SCALARS = (str, int, float, bool, types.NoneType)
 _CODE_IN_PYDANTIC = (
@@ -116,7 +116,7 @@ def runs_code(annotation: Any) -> bool:
     return adapter is not None and _holds_code(adapter.core_schema)
 
 
-def schema_with_defaults(shape: Shape) -> dict[str, Any] | bool:
+def schema_with_defaults(shape: ValueType) -> dict[str, Any] | bool:
     """The shape's schema, which pydantic makes without the defaults that come from factories."""
     adapter = _adapter(shape.annotation)
     return closed(adapter.json_schema(schema_generator=_WithFactories)) if adapter else shape.schema

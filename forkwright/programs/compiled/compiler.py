@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from forkwright.programs.compiled import annotations
-from forkwright.programs.compiled.markers import ADVICE, SIGIL, Markers
+from forkwright.programs.compiled.placeholders import ADVICE, SIGIL, Placeholders
 from forkwright.programs.compiled.symbols import Facts, Symbol
-from forkwright.programs.compiled.tracing import Trace, TracedState
-from forkwright.programs.data import hoisted, to_data
-from forkwright.programs.parameters import Parameters
+from forkwright.programs.compiled.tracing import ProgramRecorder, TracedState
 from forkwright.programs.program import Call, Program
+from forkwright.programs.schemas.data import hoisted, to_data
+from forkwright.programs.schemas.parameters import Parameters
 from forkwright.protocol import compiled
 from forkwright.protocol.errors import CompileError, InputError
 
@@ -30,10 +30,10 @@ def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dic
         )
     except InputError as error:
         raise CompileError(f"{error}. Fix that argument in compile(), or run it with fw.connect.") from None
-    plain, trace = _traced(program, fixed, free, Markers(touchy=False))
+    plain, trace = _traced(program, fixed, free, Placeholders(touchy=False))
     _check_blind_tests(trace)
     words = [word for code in _codes(trace) for word in code.co_consts if isinstance(word, str)]
-    touchy, _ = _traced(program, fixed, free, Markers(touchy=True, words=sorted(words)))
+    touchy, _ = _traced(program, fixed, free, Placeholders(touchy=True, words=sorted(words)))
     if plain != touchy:
         raise CompileError(
             f"{program.__name__} took another course when it was traced again: it inspects an argument "
@@ -44,9 +44,9 @@ def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dic
 
 
 def _traced(
-    program: Program[..., Any], fixed: Mapping[str, Any], free: Parameters, markers: Markers
-) -> tuple[str, Trace]:
-    trace = Trace(markers)
+    program: Program[..., Any], fixed: Mapping[str, Any], free: Parameters, markers: Placeholders
+) -> tuple[str, ProgramRecorder]:
+    trace = ProgramRecorder(markers)
     trace.bodies.add(program._body)
     try:
         call = _call(program, {**fixed, **_symbols(trace, free)})
@@ -70,7 +70,7 @@ def _traced(
     return text, trace
 
 
-def _symbols(trace: Trace, free: Parameters) -> dict[str, Any]:
+def _symbols(trace: ProgramRecorder, free: Parameters) -> dict[str, Any]:
     symbols = {}
     for name, shape in free.shapes.items():
         trace.check_type(f"the argument {name}", shape.annotation)
@@ -101,23 +101,23 @@ def _misplaced(value: object) -> Any:
     )
 
 
-def _expression(value: object, markers: Markers) -> compiled.Expression:
+def _expression(value: object, markers: Placeholders) -> compiled.Expression:
     if isinstance(value, Symbol) and value._facts_.is_whole:
         return value._facts_.reference
     if isinstance(value, str):
         return markers.read(value)
     if isinstance(value, list | tuple):
-        return compiled.Array(tuple(_expression(item, markers) for item in value))
+        return compiled.ArrayExpression(tuple(_expression(item, markers) for item in value))
     if isinstance(value, dict):
         keys = to_data(dict.fromkeys(value))
-        return compiled.Object(
+        return compiled.ObjectExpression(
             {k: _expression(v, markers) for k, v in zip(keys, value.values(), strict=True)}
         )
     data = to_data(value)
     return _expression(data, markers) if isinstance(data, str | list | dict) else data
 
 
-def _check_blind_tests(trace: Trace) -> None:
+def _check_blind_tests(trace: ProgramRecorder) -> None:
     """`is` and `isinstance` ask nothing of a symbol, so they are looked for in the code itself."""
     instructions = [instruction for code in _codes(trace) for instruction in dis.get_instructions(code)]
     tests_identity = any(one.opname == "IS_OP" or one.opname.endswith("_NONE") for one in instructions)
@@ -141,7 +141,7 @@ def _may_be_singleton(facts: Facts) -> bool:
     )
 
 
-def _codes(trace: Trace) -> list[CodeType]:
+def _codes(trace: ProgramRecorder) -> list[CodeType]:
     """The code of the program, of its sub-programs, and of the functions in their modules that they name."""
     functions: list[Callable[..., Any]] = [inspect.unwrap(body) for body in trace.bodies]
     codes: list[CodeType] = []

@@ -51,12 +51,12 @@ class _Checker:
         self._operations += len(steps)
         _limit(self._operations, MAX_OPERATIONS, "operations")
         for step in steps:
-            if isinstance(step, compiled.Together):
+            if isinstance(step, compiled.TogetherStep):
                 self._check_lanes(step, made)
             else:
                 self._check_step(step, made)
 
-    def _check_lanes(self, step: compiled.Together, made: _Made) -> None:
+    def _check_lanes(self, step: compiled.TogetherStep, made: _Made) -> None:
         _limit(len(step.lanes), self._max_fan_out, "sub-programs in one map")
         self._operations += len(step.lanes)
         views = [made.new_child() for _ in step.lanes]
@@ -69,20 +69,20 @@ class _Checker:
         depth = _use(made, "state", step.state)
         _use_values(step, made)
         match step:
-            case compiled.Fork(branches=branches):
+            case compiled.ForkStep(branches=branches):
                 self._branches += len(branches)
                 _limit(len(branches), self._max_fan_out, "branches in one fork")
                 _limit(self._branches, MAX_BRANCHES, "branches")
                 _limit(depth + 1, MAX_DEPTH, "levels of forks")
                 for branch in branches:
                     self._make(made, "state", branch, depth + 1)
-            case compiled.Enter(inner=inner):
+            case compiled.EnterStep(inner=inner):
                 self._make(made, "state", inner, depth)
-            case compiled.Read(value=value):
+            case compiled.ReadStep(value=value):
                 self._make(made, "value", value)
-            case compiled.Adopt(branch=branch):
+            case compiled.AdoptStep(branch=branch):
                 _use(made, "state", branch)
-            case compiled.Gen():
+            case compiled.GenStep():
                 part_of(step, Completer())
 
     def _make(self, made: _Made, kind: str, number: int, depth: int = 0) -> None:
@@ -111,7 +111,7 @@ def _use_values(node: object, made: _Made) -> None:
 def _references(node: object) -> Iterator[compiled.Reference]:
     if isinstance(node, compiled.Reference):
         yield node
-    elif isinstance(node, compiled.Object):
+    elif isinstance(node, compiled.ObjectExpression):
         yield from _references(tuple(node.fields.values()))
     elif isinstance(node, msgspec.Struct):
         yield from _references(msgspec.structs.astuple(node))

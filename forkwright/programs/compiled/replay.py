@@ -9,7 +9,7 @@ from typing import Any
 from forkwright.programs import parts
 from forkwright.programs.compiled.values import Completer, Values
 from forkwright.programs.program import program
-from forkwright.programs.shapes import Shape
+from forkwright.programs.schemas.value_types import ValueType
 from forkwright.programs.state import State
 from forkwright.protocol import compiled
 from forkwright.protocol.errors import InputError
@@ -26,7 +26,7 @@ async def replay(s: State, source: compiled.Compiled, arguments: dict[str, Any])
     return values.of(source.result)
 
 
-def part_of(step: compiled.Gen, completer: Completer) -> parts.Part:
+def part_of(step: compiled.GenStep, completer: Completer) -> parts.Part:
     gen = parts.gen(
         step.name,
         schema=step.schema,
@@ -35,11 +35,13 @@ def part_of(step: compiled.Gen, completer: Completer) -> parts.Part:
         on_budget=step.on_budget,
         reasoning_tokens=step.reasoning_tokens,
     )
-    assert isinstance(gen, parts.Gen)
+    assert isinstance(gen, parts.GenPart)
     gen = replace(gen, sampling=Sampling.of(step.sampling))
     if not (step.typed and gen.shape):
         return gen
-    shape = Shape(gen.shape.schema, validate=lambda text: completer.complete(json.loads(text), step.schema))
+    shape = ValueType(
+        gen.shape.schema, validate=lambda text: completer.complete(json.loads(text), step.schema)
+    )
     return replace(gen, shape=shape)
 
 
@@ -52,41 +54,41 @@ class _Replay:
 
     async def perform(self, steps: tuple[compiled.Step, ...]) -> None:
         for index, step in enumerate(steps, 1):
-            if isinstance(step, compiled.Together):
+            if isinstance(step, compiled.TogetherStep):
                 await self._together(step)
-            elif isinstance(step, compiled.Read):
+            elif isinstance(step, compiled.ReadStep):
                 self._values.known[step.value] = await self._states[step.state].get(step.name)
             else:
                 self._apply(step, self._states[step.state])
             if index % _STEPS_BETWEEN_PAUSES == 0:  # Other requests share this loop.
                 await asyncio.sleep(0)
 
-    async def _together(self, step: compiled.Together) -> None:
+    async def _together(self, step: compiled.TogetherStep) -> None:
         for failure in await asyncio.gather(*map(self.perform, step.lanes), return_exceptions=True):
             if failure:
                 raise failure
 
     def _apply(self, step: compiled.StateStep, state: State) -> None:
         match step:
-            case compiled.Append(text=text):
+            case compiled.AppendStep(text=text):
                 state += self._values.text(text)
-            case compiled.Gen():
+            case compiled.GenStep():
                 state += part_of(step, self._completer)
-            case compiled.Select(options=options):
+            case compiled.SelectStep(options=options):
                 state += parts.select(step.name, map(self._values.text, options), terminator=step.terminator)
-            case compiled.Begin() | compiled.End():
+            case compiled.BeginStep() | compiled.EndStep():
                 self._turn(step, state)
-            case compiled.Fork(branches=branches):
+            case compiled.ForkStep(branches=branches):
                 self._states.update(zip(branches, state.fork(len(branches)), strict=True))
-            case compiled.Enter(inner=inner):
-                self._states[inner] = State(state._line)
-            case compiled.Adopt(branch=branch):
+            case compiled.EnterStep(inner=inner):
+                self._states[inner] = State(state._handle)
+            case compiled.AdoptStep(branch=branch):
                 state.adopt(self._states[branch])
-            case compiled.Close():
+            case compiled.CloseStep():
                 state.close()
 
-    def _turn(self, step: compiled.Begin | compiled.End, state: State) -> None:
-        if isinstance(step, compiled.Begin):
+    def _turn(self, step: compiled.BeginStep | compiled.EndStep, state: State) -> None:
+        if isinstance(step, compiled.BeginStep):
             turn = {"system": state.system, "user": state.user, "assistant": state.assistant}[step.role]()
             turn.__enter__()
             self._turns[step.state] = turn

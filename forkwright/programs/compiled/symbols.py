@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 from msgspec.structs import replace
 
 from forkwright.programs.compiled import annotations
-from forkwright.programs.compiled.markers import ADVICE, SIGIL, Markers, Member
+from forkwright.programs.compiled.placeholders import ADVICE, SIGIL, Member, Placeholders
 from forkwright.protocol.compiled import Formatted, Reference
 from forkwright.protocol.errors import CompileError
 
@@ -27,7 +27,7 @@ _REFUSED = {
 class Symbols:
     """The symbols of one trace."""
 
-    markers: Markers
+    markers: Placeholders
     made: list["Facts"] = field(default_factory=list)
     refusal: CompileError | None = None
     """Kept, because the program might catch it."""

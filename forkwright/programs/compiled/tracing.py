@@ -9,11 +9,11 @@ import msgspec
 
 from forkwright.programs import parts
 from forkwright.programs.compiled import annotations
-from forkwright.programs.compiled.markers import Markers
+from forkwright.programs.compiled.placeholders import Placeholders
 from forkwright.programs.compiled.symbols import Symbol, Symbols
 from forkwright.programs.forks import Forks
 from forkwright.programs.program import Call, checked
-from forkwright.programs.shapes import Shape
+from forkwright.programs.schemas.value_types import ValueType
 from forkwright.programs.state import State
 from forkwright.protocol import compiled
 from forkwright.protocol import operations as ops
@@ -23,8 +23,8 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 
-class Trace:
-    def __init__(self, markers: Markers) -> None:
+class ProgramRecorder:
+    def __init__(self, markers: Placeholders) -> None:
         self.symbols = Symbols(markers)
         self.steps: list[compiled.Step] = []
         self.bodies: set[Callable[..., Any]] = set()
@@ -47,7 +47,7 @@ class Trace:
 
 
 class TracedState(State):
-    def __init__(self, trace: Trace, number: int, context: int, types: dict[str, Any]) -> None:
+    def __init__(self, trace: ProgramRecorder, number: int, context: int, types: dict[str, Any]) -> None:
         self._trace = trace
         self._number = number
         self._context_number = context
@@ -56,18 +56,18 @@ class TracedState(State):
     def __iadd__(self, part: parts.Part | str) -> Self:
         match part:
             case str():
-                self._record(compiled.Append, self._trace.symbols.markers.read(part))
+                self._record(compiled.AppendStep, self._trace.symbols.markers.read(part))
             case parts.Parts():
                 for inner in part.parts:
                     self.__iadd__(inner)
-            case parts.Turn() if part.role != "tool" and not part.tools:
+            case parts.TurnPart() if part.role != "tool" and not part.tools:
                 with self._turn(part.role):
                     self.__iadd__(parts.Parts(part.parts))
-            case parts.Gen():
+            case parts.GenPart():
                 self._generate(part)
-            case parts.Select():
+            case parts.SelectPart():
                 options = tuple(map(self._trace.symbols.markers.read, part.options))
-                self._record(compiled.Select, options, part.name, part.terminator)
+                self._record(compiled.SelectStep, options, part.name, part.terminator)
                 self._declare(part.name, str)
             case parts.Part():
                 self._trace.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
@@ -78,7 +78,7 @@ class TracedState(State):
     def __getitem__(self, name: str) -> Any:
         if name not in self._types:
             raise UnknownVariableError(f"No variable is named {name!r}")
-        self._record(compiled.Read, name, number := next(self._trace.values))
+        self._record(compiled.ReadStep, name, number := next(self._trace.values))
         return self._trace.symbols.make(f"s[{name!r}]", compiled.Reference(number), self._types[name])
 
     def __contains__(self, name: str) -> bool:
@@ -103,7 +103,7 @@ class TracedState(State):
 
     def call(self, call: Call[T]) -> T:
         self._trace.bodies.add(checked(call)._body)
-        self._record(compiled.Enter, inner := next(self._trace.states))
+        self._record(compiled.EnterStep, inner := next(self._trace.states))
         return call._run(TracedState(self._trace, inner, self._context_number, {}))
 
     async def acall(self, call: Call[T]) -> T:
@@ -114,18 +114,18 @@ class TracedState(State):
             count._facts_.refuse("fork by")
         if not isinstance(count, int) or not 0 <= count <= ops.MAX_FORK_WIDTH:
             raise InputError(f"A fork may have up to {ops.MAX_FORK_WIDTH} branches, not {count!r}")
-        self._record(compiled.Fork, numbers := tuple(next(self._trace.states) for _ in range(count)))
+        self._record(compiled.ForkStep, numbers := tuple(next(self._trace.states) for _ in range(count)))
         branches: list[State] = [TracedState(self._trace, n, n, dict(self._types)) for n in numbers]
         return TracedForks(self._trace, branches)
 
     def adopt(self, branch: State) -> None:
         if not isinstance(branch, TracedState):
             raise InputError(f"A state can adopt only a branch of its own program, not {branch!r:.60}")
-        self._record(compiled.Adopt, branch._number)
+        self._record(compiled.AdoptStep, branch._number)
         self._types |= branch._types
 
     def close(self) -> None:
-        self._record(compiled.Close)
+        self._record(compiled.CloseStep)
 
     def _record(self, step: Callable[..., compiled.Step], *fields: object, **named: object) -> None:
         self._trace.steps.append(step(self._number, *fields, **named))
@@ -139,14 +139,14 @@ class TracedState(State):
         if self._context_number in self._trace.in_turn:
             raise InputError(f"A {role} turn cannot begin inside another turn")
         self._trace.in_turn.add(self._context_number)
-        self._record(compiled.Begin, role)
+        self._record(compiled.BeginStep, role)
         try:
             yield
         finally:
             self._trace.in_turn.remove(self._context_number)
-            self._record(compiled.End)
+            self._record(compiled.EndStep)
 
-    def _generate(self, gen: parts.Gen) -> None:
+    def _generate(self, gen: parts.GenPart) -> None:
         fields: dict[str, Any] = {"on_budget": gen.on_budget}
         if gen.reply:
             fields["reasoning_tokens"] = gen.reply.reasoning_tokens
@@ -161,18 +161,18 @@ class TracedState(State):
         elif gen.shape:
             self._trace.check_type(f"s[{gen.name!r}]", annotation)
             fields |= {"schema": annotations.schema_with_defaults(gen.shape), "typed": True}
-        self._record(compiled.Gen, gen.name, msgspec.to_builtins(gen.sampling), **fields)
+        self._record(compiled.GenStep, gen.name, msgspec.to_builtins(gen.sampling), **fields)
         self._declare(gen.name, annotation)
 
 
-def _annotation(shape: Shape | None) -> Any:
+def _annotation(shape: ValueType | None) -> Any:
     if shape is None:
         return str
     return annotations.Json if shape.annotation is Any else shape.annotation
 
 
 class TracedForks(Forks):
-    def __init__(self, trace: Trace, branches: list[State]) -> None:
+    def __init__(self, trace: ProgramRecorder, branches: list[State]) -> None:
         super().__init__(branches)
         self._trace = trace
 
@@ -196,7 +196,7 @@ class TracedForks(Forks):
             with self._trace.lane() as steps:
                 values.append(branch.call(call))
             lanes.append(tuple(steps))
-        self._trace.steps.append(compiled.Together(tuple(lanes)))
+        self._trace.steps.append(compiled.TogetherStep(tuple(lanes)))
         return values
 
     async def amap(

@@ -21,18 +21,18 @@ class Values:
 
     def of(self, expression: compiled.Expression) -> Any:
         match expression:
-            case compiled.Text():
+            case compiled.TextExpression():
                 return self.text(expression)
-            case compiled.Array(items=items):
+            case compiled.ArrayExpression(items=items):
                 return [self.of(item) for item in items]
-            case compiled.Object(fields=fields):
+            case compiled.ObjectExpression(fields=fields):
                 return {key: self.of(value) for key, value in fields.items()}
             case compiled.Reference():
                 self._spend(len(json.dumps(value := self._find(expression), ensure_ascii=False)))
                 return value
         return expression
 
-    def text(self, text: str | compiled.Text) -> str:
+    def text(self, text: str | compiled.TextExpression) -> str:
         if isinstance(text, str):
             return text
         strings = []

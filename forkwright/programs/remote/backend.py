@@ -3,7 +3,7 @@
 import threading
 
 from forkwright.programs.remote.endpoint import Endpoint
-from forkwright.programs.remote.lease import Lease
+from forkwright.programs.remote.lease import ClientLease
 from forkwright.protocol.backend import Channel, Listener
 from forkwright.protocol.errors import CancelledError, Failure
 from forkwright.protocol.events import Stats
@@ -15,7 +15,7 @@ _CLOSED = Failure.of(CancelledError("The client is closed"))
 class RemoteBackend:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._leases: list[Lease] = []
+        self._leases: list[ClientLease] = []
         """Only the last takes new sessions. The others are waiting for their last events."""
         self._lock = threading.Lock()
         self._is_closed = False
@@ -30,7 +30,7 @@ class RemoteBackend:
             self._check_open()
             if self._leases and (channel := self._leases[-1].open(options, listener)):
                 return channel
-            lease = Lease(self._endpoint, self._max_body_bytes)
+            lease = ClientLease(self._endpoint, self._max_body_bytes)
             channel = lease.open(options, listener)
             self._leases = [*(old for old in self._leases if not old.is_over), lease]
         assert channel

@@ -31,7 +31,7 @@ class Endpoint:
             limits=httpx.Limits(max_connections=None),
         )
 
-    def terms(self) -> leases.Terms:
+    def terms(self) -> leases.ServerInfo:
         with self._speaking():
             content = self._checked(self._http.get(leases.ROUTE)).content
             if (version := msgspec.json.decode(content, type=dict).get("version")) != leases.VERSION:
@@ -39,9 +39,9 @@ class Endpoint:
                     f"{self._name} speaks version {version!r:.20} of the protocol, and this client "
                     f"version {leases.VERSION}: install the same Forkwright on both"
                 )
-            return msgspec.json.decode(content, type=leases.Terms)
+            return msgspec.json.decode(content, type=leases.ServerInfo)
 
-    def take_lease(self, commands: bytes) -> tuple[str, Iterator[leases.News]]:
+    def take_lease(self, commands: bytes) -> tuple[str, Iterator[leases.EventBatch]]:
         """The lease's route, and its news."""
         request = self._http.build_request(
             "POST", leases.ROUTE, params={"seconds": self.seconds}, content=commands
@@ -57,8 +57,8 @@ class Endpoint:
     def close(self) -> None:
         self._http.close()
 
-    def _news(self, response: httpx.Response) -> Iterator[leases.News]:
-        decoder, rest = msgspec.json.Decoder(leases.News | _Refusal), b""
+    def _news(self, response: httpx.Response) -> Iterator[leases.EventBatch]:
+        decoder, rest = msgspec.json.Decoder(leases.EventBatch | _Refusal), b""
         with self._speaking(), closing(response):
             # Not `iter_lines`, which also breaks at separators that JSON leaves in its strings.
             for chunk in response.iter_bytes():

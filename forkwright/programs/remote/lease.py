@@ -9,7 +9,7 @@ import msgspec
 
 from forkwright.programs.remote.endpoint import Endpoint
 from forkwright.programs.remote.outbox import Outbox
-from forkwright.programs.threads import spawn
+from forkwright.programs.session.threads import spawn
 from forkwright.protocol import leases
 from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import (
@@ -25,7 +25,7 @@ from forkwright.protocol.operations import Append, Operation, SessionOptions
 
 @dataclass(eq=False)
 class RemoteChannel:
-    lease: "Lease"
+    lease: "ClientLease"
     number: int
     listener: Listener
     is_closed: bool = False
@@ -44,7 +44,7 @@ class RemoteChannel:
         self.lease.end(self)
 
 
-class Lease:
+class ClientLease:
     """It lasts while it has a session, so an idle client holds nothing, and outlives a server's restart."""
 
     def __init__(self, endpoint: Endpoint, max_body_bytes: int) -> None:
@@ -119,7 +119,7 @@ class Lease:
         except Exception as error:
             self._break(error)
 
-    def _listen(self, news: Iterator[leases.News]) -> None:
+    def _listen(self, news: Iterator[leases.EventBatch]) -> None:
         try:
             for events in news:
                 if self._is_broken:

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forkwright.programs.link import Entry
+from forkwright.programs.session.client_session import TraceEntry
 from forkwright.programs.trace.tree import activities, fork_tree
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Usage
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 class Trace:
     """What a program did: its fork tree, the origin of each token, and a timeline. A notebook shows it."""
 
-    def __init__(self, name: str, journal: Sequence[Entry], usage: Usage, error: Exception | None) -> None:
+    def __init__(
+        self, name: str, journal: Sequence[TraceEntry], usage: Usage, error: Exception | None
+    ) -> None:
         self._name = name
         self._activities = activities(journal)
         self._usage = usage

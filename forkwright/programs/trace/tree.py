@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter, itemgetter
 
-from forkwright.programs.link import Entry, Reply
+from forkwright.programs.session.client_session import PendingResult, TraceEntry
 from forkwright.protocol.errors import Failure
 from forkwright.protocol.events import Details, Span, ToolRun, Traced
 
@@ -35,13 +35,13 @@ class Activity:
 
 
 @dataclass
-class Node:
+class TraceNode:
     path: tuple[int, ...]
-    parts: list[tuple[bool, list["Node | Activity"]]]
+    parts: list[tuple[bool, list["TraceNode | Activity"]]]
     """Runs of branches and runs of its own activities, after whether they are branches."""
 
 
-def activities(journal: Sequence[Entry]) -> list[Activity]:
+def activities(journal: Sequence[TraceEntry]) -> list[Activity]:
     found: dict[object, Activity] = {}
     for entry in journal:
         at, reply, news = entry
@@ -58,22 +58,25 @@ def activities(journal: Sequence[Entry]) -> list[Activity]:
     return list(found.values())
 
 
-def fork_tree(found: Sequence[Activity], path: tuple[int, ...] = ()) -> Node:
+def fork_tree(found: Sequence[Activity], path: tuple[int, ...] = ()) -> TraceNode:
     """Each branch stands where the program first gave it work."""
     depth = len(path)
-    placed: list[tuple[int, Node | Activity]] = [(one.order, one) for one in found if one.path == path]
+    placed: list[tuple[int, TraceNode | Activity]] = [(one.order, one) for one in found if one.path == path]
     below = sorted((one for one in found if one.path != path), key=attrgetter("path"))
     for index, group in groupby(below, lambda one: one.path[depth]):
         own = list(group)
         placed.append((min(one.order for one in own), fork_tree(own, (*path, index))))
     in_order = [part for _, part in sorted(placed, key=itemgetter(0))]
-    return Node(
+    return TraceNode(
         path,
-        [(is_fork, list(run)) for is_fork, run in groupby(in_order, lambda part: isinstance(part, Node))],
+        [
+            (is_fork, list(run))
+            for is_fork, run in groupby(in_order, lambda part: isinstance(part, TraceNode))
+        ],
     )
 
 
-def _describe_call(activity: Activity, traced: Traced, reply: Reply) -> None:
+def _describe_call(activity: Activity, traced: Traced, reply: PendingResult) -> None:
     activity.spans = traced.spans
     activity.phases = {
         "queued": traced.queued_seconds,

@@ -6,7 +6,7 @@ from typing import Generic
 
 import torch
 
-from forkwright.kernels.interface import Attention, Kernels, Matrix, Rows, Update, Vector
+from forkwright.kernels.interface import Attention, Kernels, LoraWeights, Matrix, Rows, Vector
 from forkwright.kernels.projection import Projection
 from forkwright.runtime.models import modules
 from forkwright.runtime.models.architecture import Architecture
@@ -58,7 +58,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         """Write the step's keys and values, and return the logits of its logit rows."""
         kernels, architecture = self._kernels, self._architecture
         ropes = zip(self._frequencies, architecture.ropes, strict=True)
-        rotations = [kernels.rotation(frequencies, rope.scale) for frequencies, rope in ropes]
+        rotations = [kernels.rope_cos_sin(frequencies, rope.scale) for frequencies, rope in ropes]
         hidden = kernels.embed(self._embeddings)
         if architecture.embedding_scale != 1:
             hidden = kernels.scale(hidden, architecture.embedding_scale)
@@ -72,7 +72,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
             hidden = self._feed_forward(hidden, layer)
         return kernels.logits(self._norm(hidden, self._final_norm), self._head, architecture.logit_cap)
 
-    def add_adapter(self, updates: Mapping[str, Update]) -> None:
+    def add_adapter(self, updates: Mapping[str, LoraWeights]) -> None:
         """`updates` are by module, as `modules` names them."""
         self._kernels.add_adapter(
             (matrix, _side_by_side(updates, parts))
@@ -80,12 +80,12 @@ class Decoder(Generic[Rows, Matrix, Vector]):
             if any(name in updates for name in parts.outputs)
         )
 
-    def _queries(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector], rotation: Rows) -> Rows:
+    def _queries(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector], cos_sin: Rows) -> Rows:
         kernels, epsilon = self._kernels, self._architecture.norm_epsilon
         projected = kernels.linear(self._norm(hidden, layer.attention_norms.before), layer.query_key_value)
         if layer.head_norms:
             projected = kernels.norm_heads(projected, layer.head_norms, epsilon, layer.attention)
-        return kernels.rotate_and_store(projected, rotation, layer.attention)
+        return kernels.rotate_and_store(projected, cos_sin, layer.attention)
 
     def _feed_forward(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector]) -> Rows:
         network, norms = layer.feed_forward, layer.feed_forward_norms
@@ -161,11 +161,11 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         return self._kernels.vocabulary_matrix(weights.projection(name, *shape, bias=False).weight)
 
 
-def _side_by_side(updates: Mapping[str, Update], parts: Modules) -> Update:
+def _side_by_side(updates: Mapping[str, LoraWeights], parts: Modules) -> LoraWeights:
     """A module that the adapter leaves alone has an update of rank zero."""
     each = [
-        updates.get(name) or Update(torch.empty(0, parts.inputs), torch.empty(outputs, 0))
+        updates.get(name) or LoraWeights(torch.empty(0, parts.inputs), torch.empty(outputs, 0))
         for name, outputs in parts.outputs.items()
     ]
     up = torch.block_diag(*(own.up for own in each))  # type: ignore[no-untyped-call]
-    return Update(torch.cat([own.down for own in each]), up)
+    return LoraWeights(torch.cat([own.down for own in each]), up)

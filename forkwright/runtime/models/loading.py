@@ -74,7 +74,7 @@ class RunnerOptions:
                 )
 
 
-class Part(Protocol):
+class ModelShard(Protocol):
     """One process's part in a model that is spread over several."""
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]: ...
@@ -91,7 +91,7 @@ def default_step_tokens(device: str | None, kernels: str | None) -> int:
 def load_runner(
     checkpoint: Checkpoint,
     options: RunnerOptions,
-    part: Part | None = None,
+    part: ModelShard | None = None,
     adapt: Callable[[Decoder[Any, Any, Any]], None] = lambda decoder: None,
 ) -> Runner:
     """`adapt` gets the decoder before the pool takes the memory that is left."""

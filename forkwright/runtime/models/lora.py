@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from forkwright.kernels.interface import Update
+from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.modules import VISION_PARTS, adaptable_modules
@@ -72,7 +72,7 @@ class _Config(msgspec.Struct):
         return _names(wanted, module) and int(layer[1]) in (layers if isinstance(layers, list) else [layers])
 
 
-def read_lora(folder: Path, architecture: Architecture) -> dict[str, Update]:
+def read_lora(folder: Path, architecture: Architecture) -> dict[str, LoraWeights]:
     """Its updates by module, scaled and in float32."""
     for file in (CONFIG, WEIGHTS):
         if not (folder / file).is_file():
@@ -99,7 +99,7 @@ def _read_config(fields: dict[str, Any]) -> _Config:
 
 def _updates(
     config: _Config, tensors: dict[str, Tensor], architecture: Architecture
-) -> Iterator[tuple[str, Update]]:
+) -> Iterator[tuple[str, LoraWeights]]:
     sizes = {
         name: (outputs, modules.inputs)
         for modules in adaptable_modules(architecture)
@@ -115,7 +115,7 @@ def _updates(
             )
         (outputs, inputs), rank = sizes[layer[0]], config.rank(module)
         down, up = _take(tensors, module, "A", rank, inputs), _take(tensors, module, "B", outputs, rank)
-        update = Update(down, up * config.scale(module))
+        update = LoraWeights(down, up * config.scale(module))
         if not all(part.isfinite().all() for part in update):
             raise ModelError(f"its weights for {module} are not all finite")
         yield layer[0], update

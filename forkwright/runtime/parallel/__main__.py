@@ -6,7 +6,7 @@ import threading
 import time
 
 from forkwright.protocol.errors import Error
-from forkwright.runtime.parallel.seat import Seat
+from forkwright.runtime.parallel.rank_info import RankInfo
 
 
 def _die_with(parent: int) -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     from forkwright.runtime.parallel.follower import follow
 
     try:
-        follow(Seat.local(rank, size, port))
+        follow(RankInfo.local(rank, size, port))
     except Error:
         sys.exit(1)  # Rank 0 has been told, and it is for rank 0 to tell the user.
 

@@ -8,19 +8,19 @@ import torch
 
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure
 from forkwright.protocol.step import StepPlan
+from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor
 from forkwright.runtime.parallel.messages import Setup
 from forkwright.runtime.parallel.rank import Rank
-from forkwright.runtime.parallel.roster import Roster
-from forkwright.runtime.parallel.seat import Seat
+from forkwright.runtime.parallel.rank_info import RankInfo
 
 logger = logging.getLogger("forkwright")
 
 
-def follow(seat: Seat, on_ready: Callable[[], None] = lambda: None) -> None:
+def follow(seat: RankInfo, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when rank 0 closes, and raises if any rank fails."""
     torch.set_num_threads(1)
     with ExitStack() as stack:
-        roster = stack.enter_context(closing(Roster(seat)))
+        roster = stack.enter_context(closing(HeartbeatMonitor(seat)))
         try:
             _work(roster, stack, on_ready)
         except Exception as error:
@@ -36,7 +36,7 @@ def follow(seat: Seat, on_ready: Callable[[], None] = lambda: None) -> None:
         raise reason
 
 
-def _work(roster: Roster, stack: ExitStack, on_ready: Callable[[], None]) -> None:
+def _work(roster: HeartbeatMonitor, stack: ExitStack, on_ready: Callable[[], None]) -> None:
     rank = stack.enter_context(closing(Rank(roster, roster.read("setup", Setup))))
     runner = stack.enter_context(closing(rank.load()))
     roster.gather("ready", True)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed.distributed_c10d import AllgatherOptions, PrefixStore, Store  # type: ignore[attr-defined]
 
-from forkwright.runtime.parallel.roster import BEAT_SECONDS, FOREVER, Roster
-from forkwright.runtime.parallel.seat import LOOPBACK
+from forkwright.runtime.parallel.heartbeat import BEAT_SECONDS, FOREVER, HeartbeatMonitor
+from forkwright.runtime.parallel.rank_info import LOOPBACK
 
 _CONNECTING = timedelta(seconds=20)
 _GLANCE = timedelta(seconds=BEAT_SECONDS)
@@ -21,7 +21,7 @@ _GLANCE = timedelta(seconds=BEAT_SECONDS)
 class GlooGroup:
     """The first member is the source of broadcasts. Nothing times out: the roster says when to give up."""
 
-    def __init__(self, roster: Roster, name: str, members: Sequence[int]) -> None:
+    def __init__(self, roster: HeartbeatMonitor, name: str, members: Sequence[int]) -> None:
         self._roster = roster
         self._size = len(members)
         # Connecting blocks the store, and with it the pulse, until every member has come.
@@ -99,5 +99,7 @@ class NcclGroup(GlooGroup):
         work.wait()
 
 
-def join_group(roster: Roster, name: str, members: Sequence[int], device: torch.device) -> GlooGroup:
+def join_group(
+    roster: HeartbeatMonitor, name: str, members: Sequence[int], device: torch.device
+) -> GlooGroup:
     return (NcclGroup if device.type == "cuda" else GlooGroup)(roster, name, members)

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from forkwright.kernels.cpu.backend import CpuKernels
-from forkwright.kernels.interface import Activation, FeedForward, Kernels, Routing, Update
+from forkwright.kernels.interface import Activation, FeedForward, Kernels, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.runtime.parallel.layout import Share
-from forkwright.runtime.parallel.weights import Summand
+from forkwright.runtime.parallel.layout import Shard
+from forkwright.runtime.parallel.weights import RowParallelProjection
 
 Exchange = Callable[[Tensor], None]
 """A collective, which changes the step's rows in place."""
@@ -24,7 +24,7 @@ class _SummandMatrix:
 class ShardedKernels:
     """Operations that are not named here act on a share as they do on the whole."""
 
-    def __init__(self, kernels: Kernels[Any, Any, Any], share: Share) -> None:
+    def __init__(self, kernels: Kernels[Any, Any, Any], share: Shard) -> None:
         self.before_layers: list[Exchange] = []
         self.add_up: list[Exchange] = []
         self.after_layers: list[Exchange] = []
@@ -38,7 +38,7 @@ class ShardedKernels:
 
     def matrix(self, projection: Projection) -> Any:
         matrix = self._kernels.matrix(projection)
-        return _SummandMatrix(matrix) if isinstance(projection, Summand) else matrix
+        return _SummandMatrix(matrix) if isinstance(projection, RowParallelProjection) else matrix
 
     def mixture(
         self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
@@ -52,7 +52,7 @@ class ShardedKernels:
         mix = self._kernels.mixture(router, slices, routing, activation)
         return lambda rows: self._exchange(mix(rows), self.add_up)
 
-    def add_adapter(self, updates: Iterable[tuple[Any, Update]]) -> None:
+    def add_adapter(self, updates: Iterable[tuple[Any, LoraWeights]]) -> None:
         self._kernels.add_adapter(
             (matrix.matrix if isinstance(matrix, _SummandMatrix) else matrix, update)
             for matrix, update in updates

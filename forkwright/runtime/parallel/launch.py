@@ -4,14 +4,14 @@ import signal
 import sys
 import threading
 
-from forkwright.runtime.parallel.seat import Seat
+from forkwright.runtime.parallel.rank_info import RankInfo
 
 _GRACE_SECONDS = 20
 
 
 def divert_followers(size: int) -> None:
     """Returns on rank 0 alone. Any other rank works for it from here on, and exits when it closes."""
-    seat = Seat.launched(size)
+    seat = RankInfo.launched(size)
     if seat and seat.rank:
         from forkwright.runtime.parallel.follower import follow
 

@@ -12,7 +12,7 @@ _BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     layers: range
     heads: range
     kv_heads: range
@@ -40,7 +40,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """The ranks stand in a ring of teams, each of which divides the same layers among its `tensor` members.
 
     Rank 0 embeds the tokens for the second team, and its own team has the last layers. So the vocabulary, the
@@ -73,14 +73,14 @@ class Layout:
             if ranks > most:
                 raise InputError(f"{option}={ranks} is more than the model's {most} {things}")
 
-    def share(self, model: Architecture, rank: int) -> Share:
+    def share(self, model: Architecture, rank: int) -> Shard:
         team, member = divmod(rank, self.tensor)
         # Counted from the end, so that the last stage is the short one.
         back = _part(model.cache.layers, self.pipeline, -team % self.pipeline)
         layers = range(model.cache.layers - back.stop, model.cache.layers - back.start)
         units = self._units(model.feed_forward_size, member)
         expert_units = self._units(model.mixture.expert_size, member) if model.mixture else range(0)
-        return Share(layers, *self._heads(model, member), units, expert_units, rank == 0)
+        return Shard(layers, *self._heads(model, member), units, expert_units, rank == 0)
 
     def _heads(self, model: Architecture, member: int) -> tuple[range, range]:
         kv_count = model.cache.kv_heads

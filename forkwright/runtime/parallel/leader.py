@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from forkwright.kernels.interface import Update
+from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure, InputError
-from forkwright.protocol.step import Answer, Question, StepPlan
+from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions
 from forkwright.runtime.models.loading import choose_device
-from forkwright.runtime.parallel.layout import Layout
+from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor, hosted_store
+from forkwright.runtime.parallel.layout import ParallelLayout
 from forkwright.runtime.parallel.messages import Setup
 from forkwright.runtime.parallel.processes import Processes
 from forkwright.runtime.parallel.rank import Rank
-from forkwright.runtime.parallel.roster import Roster, hosted_store
-from forkwright.runtime.parallel.seat import Seat
+from forkwright.runtime.parallel.rank_info import RankInfo
 
 
 class Leader:
@@ -24,7 +24,7 @@ class Leader:
         self,
         checkpoint: Checkpoint,
         options: RunnerOptions,
-        layout: Layout,
+        layout: ParallelLayout,
         adapt: Callable[["Leader"], None] = lambda leader: None,
     ) -> None:
         layout.check(checkpoint.architecture)
@@ -48,19 +48,19 @@ class Leader:
             self._rank.send(_without_vocabulary(plan))
             self._runner.forward(plan)
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         try:
-            answers = self._runner.answer(questions)
+            answers = self._runner.sample(requests)
         except Exception:
             self._roster.check()
             # A question was refused, perhaps before the step ran. The others are waiting to take it.
             with self._in_step():
-                self._runner.answer([Question()] * len(questions))
+                self._runner.sample([LogitsRequest()] * len(requests))
             raise
         self._roster.check()  # What a GPU computes after an abort is noise.
         return answers
 
-    def add_adapter(self, updates: dict[str, Update]) -> None:
+    def add_adapter(self, updates: dict[str, LoraWeights]) -> None:
         with self._in_step():
             self._rank.send(updates)
             self._rank.add_adapter(updates)
@@ -71,11 +71,11 @@ class Leader:
         self._roster.end(CancelledError("The runtime is closed"))
         self._resources.close()
 
-    def _assemble(self, size: int) -> Roster:
-        seat = Seat.launched(size)
+    def _assemble(self, size: int) -> HeartbeatMonitor:
+        seat = RankInfo.launched(size)
         if seat is None:
-            seat = Seat.local(0, size, self._resources.enter_context(hosted_store()))
-        return self._resources.enter_context(closing(Roster(seat, self._processes.check)))
+            seat = RankInfo.local(0, size, self._resources.enter_context(hosted_store()))
+        return self._resources.enter_context(closing(HeartbeatMonitor(seat, self._processes.check)))
 
     def _load(self, setup: Setup) -> None:
         seat = self._roster.seat

@@ -7,16 +7,16 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from forkwright.kernels.interface import Update
+from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.step import StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.weights import index_safetensors
-from forkwright.runtime.parallel.layout import Layout
+from forkwright.runtime.parallel.layout import ParallelLayout
 
 Value = TypeVar("Value")
 
-Order = StepPlan | dict[str, Update] | None
+RankCommand = StepPlan | dict[str, LoraWeights] | None
 """A step to take, an adapter to add, or dismissal."""
 
 
@@ -27,10 +27,10 @@ class Setup:
     is_plain: bool
     """Whether the weights are unquantized safetensors."""
     options: RunnerOptions
-    layout: Layout
+    layout: ParallelLayout
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, options: RunnerOptions, layout: Layout) -> "Setup":
+    def of(cls, checkpoint: Checkpoint, options: RunnerOptions, layout: ParallelLayout) -> "Setup":
         is_plain = checkpoint.index is index_safetensors
         return cls(checkpoint.name, checkpoint.architecture, is_plain, options, layout)
 

@@ -6,29 +6,29 @@ from typing import Any, cast
 
 import torch
 
-from forkwright.kernels.interface import Kernels, Update
+from forkwright.kernels.interface import Kernels, LoraWeights
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import Runner
 from forkwright.runtime.models import load_runner
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.resources import available_cores
 from forkwright.runtime.models.weights import Weights
-from forkwright.runtime.parallel.cuts import Cuts
 from forkwright.runtime.parallel.groups import GlooGroup, join_group
+from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor
 from forkwright.runtime.parallel.kernels import ShardedKernels
-from forkwright.runtime.parallel.messages import Order, Setup, decode, encode
-from forkwright.runtime.parallel.roster import Roster
+from forkwright.runtime.parallel.messages import RankCommand, Setup, decode, encode
+from forkwright.runtime.parallel.slicer import ShardSlicer
 from forkwright.runtime.parallel.weights import ShardedWeights
 
 
 class Rank:
-    def __init__(self, roster: Roster, setup: Setup) -> None:
+    def __init__(self, roster: HeartbeatMonitor, setup: Setup) -> None:
         self._roster = roster
         self._setup = setup
         self._seat = roster.seat
         self._share = setup.layout.share(setup.architecture, self._seat.rank)
         self._architecture = self._share.of(setup.architecture)
-        self._cuts = Cuts(setup.architecture, self._share)
+        self._cuts = ShardSlicer(setup.architecture, self._share)
         self._device = self._own_device()
         self._groups: list[GlooGroup] = []
         self._everyone: GlooGroup
@@ -62,20 +62,20 @@ class Rank:
             affordable = max(affordable // self._seat.local_size, 1)
         return min(self._roster.gather("pages", affordable))
 
-    def add_adapter(self, updates: dict[str, Update]) -> None:
+    def add_adapter(self, updates: dict[str, LoraWeights]) -> None:
         self._decoder.add_adapter(dict(self._cuts.updates(updates)))
 
-    def send(self, order: Order) -> None:
+    def send(self, order: RankCommand) -> None:
         message = torch.frombuffer(bytearray(encode(order)), dtype=torch.uint8)
         self._everyone.broadcast(torch.tensor([len(message)]))
         self._everyone.broadcast(message)
 
-    def receive(self) -> Order:
+    def receive(self) -> RankCommand:
         length = torch.tensor([0])
         self._everyone.broadcast(length)
         message = torch.empty(int(length), dtype=torch.uint8)
         self._everyone.broadcast(message)
-        return decode(message.numpy().tobytes(), cast(type[Order], Order))
+        return decode(message.numpy().tobytes(), cast(type[RankCommand], RankCommand))
 
     def close(self) -> None:
         for group in self._groups:

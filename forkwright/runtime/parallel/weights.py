@@ -7,19 +7,19 @@ from torch import Tensor
 from forkwright.kernels.projection import Projection
 from forkwright.runtime.models.modules import find_text_model
 from forkwright.runtime.models.weights import Weights
-from forkwright.runtime.parallel.cuts import LAYER_NUMBER, Cuts
+from forkwright.runtime.parallel.slicer import LAYER_NUMBER, ShardSlicer
 
 _TABLES = ("embed_tokens", "lm_head")
 
 
-class Summand(Projection):
+class RowParallelProjection(Projection):
     """Some inputs of a projection. The whole's result is the sum of the team's."""
 
 
 class ShardedWeights:
     """Answers to the names and shapes of `Share.of`'s model. Experts come whole, for the kernels to cut."""
 
-    def __init__(self, weights: Weights, cuts: Cuts, check: Callable[[], None]) -> None:
+    def __init__(self, weights: Weights, cuts: ShardSlicer, check: Callable[[], None]) -> None:
         """`check` is called for each tensor, and raises if another rank has given up."""
         self._check = check
         self._weights = weights
@@ -48,7 +48,7 @@ class ShardedWeights:
             first = int(own.nonzero()[0])
             whole = self._weights.projection(stored, outputs, len(own), bias)
             part = whole.take_inputs(slice(first, first + inputs))
-            return Summand(part.weight, part.bias)
+            return RowParallelProjection(part.weight, part.bias)
         return self._weights.projection(stored, outputs, inputs, bias)
 
     def _stored(self, name: str) -> str:

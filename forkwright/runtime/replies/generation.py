@@ -6,23 +6,27 @@ from msgspec.structs import replace
 
 from forkwright.protocol.events import Delta, Details
 from forkwright.protocol.operations import Generate
-from forkwright.runtime.generation import Generation
-from forkwright.runtime.replies.guide import ReplyGuide
+from forkwright.runtime.decoding.generation import Generation
+from forkwright.runtime.decoding.state import DecodeState
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.replies.constraint import ReplyConstraint
 from forkwright.runtime.replies.parser import ReplyParser
-from forkwright.runtime.replies.plan import Part
-from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.replies.plan import ReplyPart
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
-from forkwright.runtime.writer import Writer
 
 
 class ReplyGeneration(Generation):
     def __init__(
-        self, request: Generate, writer: Writer, sequence: Sequence, report: Callable[[Delta], None] | None
+        self,
+        request: Generate,
+        state: DecodeState,
+        sequence: Sequence,
+        report: Callable[[Delta], None] | None,
     ) -> None:
-        assert isinstance(writer.guide, ReplyGuide)
-        self._guide = writer.guide
-        self._parser = ReplyParser(writer.rules.sampler.key(writer.rules.base))
-        super().__init__(request, writer, sequence, report)
+        assert isinstance(state.constraint, ReplyConstraint)
+        self._guide = state.constraint
+        self._parser = ReplyParser(state.config.sampler.key(state.config.base))
+        super().__init__(request, state, sequence, report)
 
     def details(self) -> Details:
         details, calls = super().details(), self._parser.calls
@@ -40,17 +44,17 @@ class ReplyGeneration(Generation):
 
     def _as_text(self, written: Tokens) -> Tokens:
         """With the text of every part, not only the answer's."""
-        text = self.writer.rules.vocabulary.join(written.ids).decode(errors="ignore")
+        text = self.state.config.vocabulary.join(written.ids).decode(errors="ignore")
         return replace(written, text=text if written.replaces is None else text.removeprefix(" "))
 
     def _text_of(self, position: int) -> bytes:
-        piece, rules = super()._text_of(position), self.writer.rules
-        match self._guide.part_of(position - rules.base):
-            case Part.ANSWER:
+        piece, config = super()._text_of(position), self.state.config
+        match self._guide.part_of(position - config.base):
+            case ReplyPart.ANSWER:
                 return piece
-            case Part.THOUGHT if not self._guide.closes_stage(position - rules.base):
+            case ReplyPart.THOUGHT if not self._guide.closes_stage(position - config.base):
                 self._parser.add_thought(piece)
-            case Part.CALLS:
+            case ReplyPart.CALLS:
                 self._parser.add_calls(piece)
         return b""
 

@@ -10,7 +10,7 @@ _PROMPT_TAIL = 6
 """Tokens. A template opens or closes a thought at the very end of its prompt, with only line breaks after."""
 
 
-class Markers:
+class ReplyMarkers:
     def __init__(self, vocabulary: Vocabulary, calls: CallFormat) -> None:
         self.vocabulary = vocabulary
         self.calls = calls

@@ -1,25 +1,25 @@
-"""From a request's `ReplyForm` to its plan."""
+"""From a request's `ReplyOptions` to its plan."""
 
 from forkwright.grammar import Compiler, Grammar
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Generate
-from forkwright.protocol.tools import MAX_CALLS, ReplyForm, ToolSpec
-from forkwright.runtime.replies.markers import Markers
-from forkwright.runtime.replies.plan import Plan
+from forkwright.protocol.tools import MAX_CALLS, ReplyOptions, ToolSpec
+from forkwright.runtime.replies.markers import ReplyMarkers
+from forkwright.runtime.replies.plan import ReplyPlan
 
 
-class Planner:
-    def __init__(self, markers: Markers, compiler: Compiler) -> None:
+class ReplyPlanner:
+    def __init__(self, markers: ReplyMarkers, compiler: Compiler) -> None:
         self._markers = markers
         self._compiler = compiler
 
-    def is_needed(self, form: ReplyForm, tools: tuple[ToolSpec, ...]) -> bool:
+    def is_needed(self, form: ReplyOptions, tools: tuple[ToolSpec, ...]) -> bool:
         """Most replies are only an answer, and cost less as one."""
         return bool(tools or self._markers.thought or form.tool_name or form.tool_choice == "required")
 
     def plan(
         self, request: Generate, tools: tuple[ToolSpec, ...], prompt: list[int], answer: Grammar | None
-    ) -> Plan:
+    ) -> ReplyPlan:
         """Compiles, so it belongs on a worker thread."""
         assert request.reply
         form, markers, budget = request.reply, self._markers, request.sampling.max_tokens or 0
@@ -28,7 +28,7 @@ class Planner:
         mark = markers.last_thought_mark(prompt)
         may_think = bool(markers.thought) and mark != markers.thought[1]
         thought_tokens = budget // 2 if form.reasoning_tokens is None else form.reasoning_tokens
-        return Plan(
+        return ReplyPlan(
             markers=markers,
             starts_in_thought=may_think and mark is not None,
             thought_tokens=thought_tokens if may_think else 0,
@@ -43,7 +43,7 @@ class Planner:
         )
 
 
-def _callable(form: ReplyForm, tools: tuple[ToolSpec, ...]) -> list[ToolSpec]:
+def _callable(form: ReplyOptions, tools: tuple[ToolSpec, ...]) -> list[ToolSpec]:
     chosen = [tool for tool in tools if form.tool_name in (None, tool.name)]
     if form.tool_name is not None and not chosen:
         raise InputError(f"tool_choice names {form.tool_name!r:.80}, which is not among the tools")

@@ -3,39 +3,19 @@
 import copy
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Protocol, Self
+from typing import Self
 
 from forkwright.grammar.masks import mask_of
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.step import Mask
-from forkwright.runtime.replies.markers import Markers
-
-
-class Stage(Protocol):
-    """What steers a run of tokens. `grammar.guide.Guide` says what each member means."""
-
-    finished: bool
-    steered: bool
-
-    @property
-    def settled(self) -> int: ...
-
-    @property
-    def can_end(self) -> bool: ...
-
-    def mask(self) -> Mask: ...
-
-    def forced_tokens(self) -> list[int]: ...
-
-    def advance(self, token: int) -> int: ...
-
-    def fork(self) -> Self: ...
+from forkwright.runtime.replies.markers import ReplyMarkers
 
 
 class _Simple:
     finished = False
     steered = False
     can_end = False
+    is_free = False
     settled = 0
 
     def forced_tokens(self) -> list[int]:
@@ -67,7 +47,7 @@ class OneToken(_Simple):
 class Thought(_Simple):
     """Anything but the end of the turn, until the closing token. Past the bound, only that."""
 
-    def __init__(self, markers: Markers, bound: int) -> None:
+    def __init__(self, markers: ReplyMarkers, bound: int) -> None:
         self._closing = OneToken(markers.thought[1:], markers.vocabulary)
         self._allowed = markers.in_thought
         self._bound = bound
@@ -90,7 +70,9 @@ class FreeText(_Simple):
     Where no call may follow, the token that began one is banned from that place instead.
     """
 
-    def __init__(self, markers: Markers, has_tools: bool, may_call: bool) -> None:
+    is_free = True
+
+    def __init__(self, markers: ReplyMarkers, has_tools: bool, may_call: bool) -> None:
         self._markers = markers
         self._trigger = markers.trigger if has_tools else b""
         self._may_call = may_call

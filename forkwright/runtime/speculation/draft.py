@@ -1,8 +1,8 @@
 """One generation's guesses, and whether the next is worth making."""
 
-from forkwright.runtime.generation import Generation
-from forkwright.runtime.speculation.lookup import Lookup
-from forkwright.runtime.speculation.odds import Guess, HitRate, Market, settle
+from forkwright.runtime.decoding.generation import Generation
+from forkwright.runtime.speculation.cost_model import AcceptanceRate, CostModel, DraftToken, record_acceptance
+from forkwright.runtime.speculation.ngram import NgramProposer
 
 MOST_GUESSES = 8
 _MODEL_PRIOR = 0.7
@@ -11,10 +11,10 @@ _MODEL_PRIOR = 0.7
 class Draft:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.model_rate = HitRate(_MODEL_PRIOR)
-        self._lookup = Lookup()
-        self._guesses: list[Guess] = []
-        self._market = Market(0, 1)
+        self.model_rate = AcceptanceRate(_MODEL_PRIOR)
+        self._lookup = NgramProposer()
+        self._guesses: list[DraftToken] = []
+        self._market = CostModel(0, 1)
         self._chance = 1.0
         """That every guess so far is right."""
 
@@ -22,14 +22,14 @@ class Draft:
     def is_open(self) -> bool:
         return self._chance > 0 and len(self._guesses) < MOST_GUESSES and self.generation.lookahead.is_open
 
-    def begin(self, market: Market) -> None:
-        writer = self.generation.writer
-        settle(self._guesses, writer.tokens)
-        self._lookup.note(writer.tokens, writer.settled)
+    def begin(self, market: CostModel) -> None:
+        state = self.generation.state
+        record_acceptance(self._guesses, state.tokens)
+        self._lookup.note(state.tokens, state.settled)
         self.model_rate.fade()
         self._market, self._chance = market, 1.0
 
-    def is_worth(self, rate: HitRate, price: float = 0.0) -> bool:
+    def is_worth(self, rate: AcceptanceRate, price: float = 0.0) -> bool:
         """`price` is what making the guess costs, as a share of a step."""
         return self.is_open and self._chance * rate.chance > self._market.break_even() + price
 
@@ -44,7 +44,7 @@ class Draft:
                 return
             self.add(guess)
 
-    def add(self, guess: Guess) -> None:
+    def add(self, guess: DraftToken) -> None:
         lookahead, sequence = self.generation.lookahead, self.generation.sequence
         self._guesses.append(guess)
         self._chance *= guess.rate.chance

@@ -4,19 +4,19 @@ from dataclasses import replace
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.step import Answer, Question
-from forkwright.runtime.engine import Engine
+from forkwright.protocol.step import LogitsRequest, SamplerOutput
+from forkwright.runtime.engine.engine import Engine
+from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
-from forkwright.runtime.sequence import Sequence
+from forkwright.runtime.speculation.cost_model import DraftToken
 from forkwright.runtime.speculation.draft import MOST_GUESSES, Draft
-from forkwright.runtime.speculation.odds import Guess
-from forkwright.runtime.text.language import Language
+from forkwright.runtime.text.processor import TextProcessor
 
 _POOL_TOKENS = 32_768
 """Guessing pays only while few sequences run, so the pool need not hold many."""
 
 
-class Guessing:
+class DraftJob:
     """A job for the small model. It draws with the large one's random numbers, so that they agree."""
 
     def __init__(self, draft: Draft, price: float) -> None:
@@ -30,13 +30,13 @@ class Guessing:
     def wanted(self, start: int, stop: int) -> list[int]:
         return [stop - 1] if stop == len(self.sequence.tokens) else []
 
-    def question(self, position: int) -> Question:
-        return Question(self._lookahead.next_draw)
+    def logits_request(self, position: int) -> LogitsRequest:
+        return LogitsRequest(self._lookahead.next_draw)
 
-    def commit(self, answers: dict[int, Answer]) -> None:
+    def commit(self, answers: dict[int, SamplerOutput]) -> None:
         for position, answer in answers.items():
             if answer.token >= 0:
-                self._draft.add(Guess(position + 1, answer.token, self._draft.model_rate))
+                self._draft.add(DraftToken(position + 1, answer.token, self._draft.model_rate))
             self.finished = answer.token < 0 or not self._draft.is_worth(self._draft.model_rate, self._price)
             if not self.finished:
                 self.sequence.tokens = self._lookahead.tokens.copy()
@@ -46,7 +46,7 @@ class Guessing:
 class DraftModel:
     def __init__(self, name: str, target: Checkpoint, vocabulary: Vocabulary, options: RunnerOptions) -> None:
         checkpoint = Checkpoint.open(name)
-        own = Language.load(checkpoint.name, checkpoint.vocabulary_size).vocabulary
+        own = TextProcessor.load(checkpoint.name, checkpoint.vocabulary_size).vocabulary
         if own.token_bytes != vocabulary.token_bytes:
             raise InputError(
                 f"The draft model {checkpoint.name!r} has another vocabulary than {target.name!r}"
@@ -59,15 +59,15 @@ class DraftModel:
 
     def extend(self, drafts: list[Draft]) -> None:
         """A long prompt takes it several calls to read, in which it guesses nothing and stalls nobody."""
-        jobs = [Guessing(draft, self._price) for draft in drafts if self._may_guess(draft)]
+        jobs = [DraftJob(draft, self._price) for draft in drafts if self._may_guess(draft)]
         self._engine.run_briefly(jobs, MOST_GUESSES)
 
     def close(self) -> None:
         self._runner.close()
 
     def _may_guess(self, draft: Draft) -> bool:
-        rules = draft.generation.writer.rules
-        fits = len(draft.generation.lookahead.tokens) + min(rules.max_tokens, 256) < self._longest
+        config = draft.generation.state.config
+        fits = len(draft.generation.lookahead.tokens) + min(config.max_tokens, 256) < self._longest
         return fits and draft.is_worth(draft.model_rate, self._price)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from forkwright.runtime.engine import Job
-from forkwright.runtime.generation import Generation
+from forkwright.runtime.decoding.generation import Generation
+from forkwright.runtime.engine.engine import Job
+from forkwright.runtime.speculation.cost_model import CostModel
 from forkwright.runtime.speculation.draft import Draft
 from forkwright.runtime.speculation.draft_model import DraftModel
-from forkwright.runtime.speculation.odds import Market
 
 _HOPELESS = 0.85
 """Where a guess would have to be this sure, the step is bound by arithmetic and none is looked for."""
@@ -19,7 +19,7 @@ class Speculator:
         self._drafts: dict[Job, Draft] = {}
 
     def prepare(self, jobs: Collection[Job]) -> None:
-        market = Market(self._step_overhead, len(jobs))
+        market = CostModel(self._step_overhead, len(jobs))
         if market.break_even() > _HOPELESS:
             self._drafts.clear()
             return

@@ -34,13 +34,13 @@ _PROBE_CALL = ToolCall("probe0001", "probe", '{"x": "probe_argument"}')
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolDialect:
     calls: CallFormat = BUILT_IN
     writes_calls: bool = False
     """Whether the template renders a message's `tool_calls`. Several list tools but do not."""
 
     @classmethod
-    def probe(cls, render: Callable[..., str]) -> "Dialect":
+    def probe(cls, render: Callable[..., str]) -> "ToolDialect":
         """Found by trying the template, so that fine-tunes and renamed models are recognised."""
         call = Turn("assistant", tool_calls=(_PROBE_CALL,))
         messages = [{"role": "user", "content": "Hello"}, _native_calls(call, str) | {"content": ""}]

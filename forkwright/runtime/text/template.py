@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateError
 
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.text.dialect import Dialect, Message
+from forkwright.runtime.text.dialect import Message, ToolDialect
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.transcript import CUT, Text, Transcript, Turn
 
@@ -21,7 +21,7 @@ class ChatTemplate:
         self._keeps_system, self._gap = True, ""
         with suppress(InputError):
             self._probe()
-        self.dialect = Dialect.probe(self._apply)
+        self.dialect = ToolDialect.probe(self._apply)
 
     def render(self, transcript: Transcript, markup: Markup) -> str:
         options = self.dialect.options(transcript.tools, markup)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Role
-from forkwright.protocol.tools import MAX_TOOLS, ReplyForm, ToolCall, ToolSpec
+from forkwright.protocol.tools import MAX_TOOLS, ReplyOptions, ToolCall, ToolSpec
 
 CUT = "\ud804"
 """Stands for a turn's content, to find where a template puts it. No valid text has a lone surrogate."""
@@ -97,7 +97,7 @@ class Transcript(Struct, frozen=True):
             raise InputError(f"Each tool needs a name of its own, but one is named {faulty[0]!r:.60}")
         return replace(self, tools=tools, characters=self.characters + _size(tools) - _size(self.tools))
 
-    def for_reply(self, form: ReplyForm) -> Self:
+    def for_reply(self, form: ReplyOptions) -> Self:
         """With an assistant turn open and empty."""
         is_ready = self.open_role == "assistant" and not self.turns[-1].pieces
         reasons = self.reasons if form.reasoning_tokens is None else form.reasoning_tokens > 0

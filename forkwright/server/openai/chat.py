@@ -13,7 +13,7 @@ from forkwright.protocol.operations import Generate
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import CallDelta, ToolCall
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.choices import Json, Order, answer, check_fan_out
+from forkwright.server.openai.choices import GenerationRequest, Json, answer, check_fan_out
 from forkwright.server.openai.constraints import constraint_of
 from forkwright.server.openai.conversation import Conversation
 from forkwright.server.openai.logprobs import chat_logprobs
@@ -50,8 +50,8 @@ async def chat_completions(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
     conversation, shared = parse(body, Conversation), parse(body, Shared)
     check_fan_out(service, 1, shared.n)
-    order = Order([conversation.edits()], _generate(body, conversation), shared)
-    return await answer(service, order, _Format(service, order.generate.sampling))
+    order = GenerationRequest([conversation.edits()], _generate(body, conversation), shared)
+    return await answer(service, order, _ChatFormat(service, order.generate.sampling))
 
 
 def _generate(body: Body, conversation: Conversation) -> Generate:
@@ -66,7 +66,7 @@ def _generate(body: Body, conversation: Conversation) -> Generate:
     return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_form(thought))
 
 
-class _Format:
+class _ChatFormat:
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -119,7 +119,7 @@ class _Format:
         return {"index": call.index, **_call(call)}
 
     def _logprobs(self, output: Details | Delta) -> Json | None:
-        return chat_logprobs(self._service.spellings, output) if self._is_scored else None
+        return chat_logprobs(self._service.vocabulary.display_bytes, output) if self._is_scored else None
 
 
 def _piece(index: int, news: Json) -> Json:

@@ -13,8 +13,8 @@ from starlette.responses import Response
 
 from forkwright.protocol.events import Delta, Details, Done, Started
 from forkwright.protocol.operations import Edit, Fork, Generate, Operation
+from forkwright.server.core.session import AsyncSession, Progress
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.exchange import Exchange, Progress
 from forkwright.server.openai.parameters import Shared
 from forkwright.server.service import Service
 from forkwright.server.wire import EventStream, event, json_response
@@ -37,7 +37,7 @@ class Format(Protocol):
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationRequest:
     """Each prompt gets `n` choices. A choice's index is also the number of its state and of its request."""
 
     prompts: Sequence[Sequence[Edit]]
@@ -65,8 +65,8 @@ def check_fan_out(service: Service, prompts: int, n: int) -> None:
         raise bad_parameter(name, f"asks for {prompts * n} choices in all, but the limit is {limit}")
 
 
-async def answer(service: Service, order: Order, form: Format) -> Response:
-    exchange = Exchange(service.backend, order.shared.session_options(service), list(order.operations()))
+async def answer(service: Service, order: GenerationRequest, form: Format) -> Response:
+    exchange = AsyncSession(service.backend, order.shared.session_options(service), list(order.operations()))
     choices = _Choices(order.shared.model or service.model, order, form, exchange)
     with ExitStack() as stack:
         stack.enter_context(closing(exchange))
@@ -77,7 +77,7 @@ async def answer(service: Service, order: Order, form: Format) -> Response:
 
 
 class _Choices:
-    def __init__(self, model: str, order: Order, form: Format, exchange: Exchange) -> None:
+    def __init__(self, model: str, order: GenerationRequest, form: Format, exchange: AsyncSession) -> None:
         self._order = order
         self._form = form
         self._exchange = exchange

@@ -13,9 +13,9 @@ from starlette.responses import Response
 from forkwright.protocol.events import Delta, Details
 from forkwright.protocol.operations import Append, AppendTokens, Edit, Generate
 from forkwright.protocol.sampling import Sampling
-from forkwright.server.openai.choices import Json, Order, answer, check_fan_out
+from forkwright.server.core.session import token_ids_of
+from forkwright.server.openai.choices import GenerationRequest, Json, answer, check_fan_out
 from forkwright.server.openai.constraints import constraint_of
-from forkwright.server.openai.exchange import token_ids_of
 from forkwright.server.openai.logprobs import Columns
 from forkwright.server.openai.parameters import UNSUPPORTED, Body, Shared, parse, read_body, sampling_of
 from forkwright.server.service import Service, service_of
@@ -50,9 +50,9 @@ async def completions(request: Request) -> Response:
     if sampling.logprobs and not completion.echo:
         # Scores must be of what follows the prompt as it was given. Ids are not healed, nor is an echo.
         edits = _edits(await token_ids_of(service.backend, edits))
-    order = Order(edits, Generate(0, 0, sampling, constraint, on_budget="cut"), shared)
+    order = GenerationRequest(edits, Generate(0, 0, sampling, constraint, on_budget="cut"), shared)
     echoes = [prompt if completion.echo else "" for prompt in prompts for _ in range(shared.n)]
-    return await answer(service, order, _Format(service, sampling, echoes))
+    return await answer(service, order, _CompletionFormat(service, sampling, echoes))
 
 
 def _sampling(body: Body, echo: bool, is_free: bool) -> Sampling:
@@ -71,7 +71,7 @@ def _edits(prompts: Sequence[str | Sequence[int]]) -> list[list[Edit]]:
     ]
 
 
-class _Format:
+class _CompletionFormat:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -95,6 +95,6 @@ class _Format:
 
     def _choice(self, index: int, output: Details | Delta) -> Json:
         prompt = self._echoes.pop(index, "")
-        echo = prompt if isinstance(prompt, str) else self._service.text_of(prompt)
+        echo = prompt if isinstance(prompt, str) else self._service.vocabulary.display_text(prompt)
         logprobs = None if self._columns is None else self._columns[index].of(output, echo)
         return {"index": index, "text": echo + output.text, "logprobs": logprobs, "finish_reason": None}

@@ -6,14 +6,14 @@ import msgspec
 from msgspec import Meta
 
 from forkwright.protocol.operations import AddMessage, Append, BeginTurn, DeclareTools, Edit
-from forkwright.protocol.tools import ReplyForm, ToolCall, ToolSpec
+from forkwright.protocol.tools import ReplyOptions, ToolCall, ToolSpec
 from forkwright.server.errors import bad_parameter
 
 MAX_MESSAGES = 4096
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str = ""
     refusal: str = ""
@@ -36,7 +36,7 @@ class PastCall(msgspec.Struct):
 
 class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     refusal: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
@@ -63,7 +63,7 @@ class Function(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
-class Tool(msgspec.Struct):
+class FunctionTool(msgspec.Struct):
     function: Function
     type: Literal["function"] = "function"
 
@@ -74,7 +74,7 @@ class NamedChoice(msgspec.Struct, tag="function"):
 
 class Allowance(msgspec.Struct):
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    tools: list[FunctionTool]
 
 
 class AllowedChoice(msgspec.Struct, tag="allowed_tools"):
@@ -83,7 +83,7 @@ class AllowedChoice(msgspec.Struct, tag="allowed_tools"):
 
 class Conversation(msgspec.Struct):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: list[Tool] = []
+    tools: list[FunctionTool] = []
     tool_choice: Literal["auto", "required", "none"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
@@ -100,12 +100,12 @@ class Conversation(msgspec.Struct):
             edits[-1:] = BeginTurn(0, "assistant"), Append(0, last.text)
         return edits
 
-    def reply_form(self, reasoning_tokens: int | None) -> ReplyForm:
+    def reply_form(self, reasoning_tokens: int | None) -> ReplyOptions:
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, NamedChoice):
-            return ReplyForm("required", choice.function.name, False, reasoning_tokens)
+            return ReplyOptions("required", choice.function.name, False, reasoning_tokens)
         mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
-        return ReplyForm(mode, None, parallel, reasoning_tokens)
+        return ReplyOptions(mode, None, parallel, reasoning_tokens)
 
     def _declared_tools(self) -> tuple[ToolSpec, ...]:
         functions = [tool.function for tool in self.tools]

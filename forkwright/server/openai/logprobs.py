@@ -44,9 +44,9 @@ class Columns:
         if isinstance(output, Details):
             prompt += _scored(output.prompt_token_ids, output.prompt_logprobs, output.prompt_top_logprobs)
             # What the tokenizer put before the prompt is not in the echo, and has offset 0.
-            self._offset = len(echo) - len(self._service.text_of(output.prompt_token_ids))
+            self._offset = len(echo) - len(self._service.vocabulary.display_text(output.prompt_token_ids))
         # A control token has its name in a prompt, but adds nothing to generated text.
-        pieces = [self._service.spellings[score.token] for score in prompt]
+        pieces = [self._service.vocabulary.display_bytes[score.token] for score in prompt]
         pieces += [self._service.vocabulary.token_bytes[score.token] for score in generated]
         scores = prompt + generated
         return {
@@ -63,7 +63,7 @@ class Columns:
         return {self._name(token): _finite(logprob) for token, logprob in pairs}
 
     def _name(self, token: int) -> str:
-        spelling = self._service.spellings[token]
+        spelling = self._service.vocabulary.display_bytes[token]
         try:
             return spelling.decode()
         except UnicodeDecodeError:

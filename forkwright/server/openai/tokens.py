@@ -5,30 +5,34 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.operations import Append, BeginTurn
+from forkwright.server.core.session import token_ids_of
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.conversation import Conversation
-from forkwright.server.openai.exchange import token_ids_of
 from forkwright.server.openai.parameters import Body, parse, read_body
 from forkwright.server.service import Service, service_of
 from forkwright.server.wire import json_response
 
 
-class Prompt(msgspec.Struct):
+class TokenizeRequest(msgspec.Struct):
     prompt: str
     add_special_tokens: bool = True
 
 
-class Tokens(msgspec.Struct):
+class DetokenizeRequest(msgspec.Struct):
     tokens: list[int]
 
 
 async def tokenize(request: Request) -> Response:
     service = service_of(request)
     body = await read_body(request, {"chat_template": (), "chat_template_kwargs": ({},)})
-    ids = await (_of_chat(service, body) if "messages" in body else _of_prompt(service, parse(body, Prompt)))
+    ids = await (
+        _of_chat(service, body) if "messages" in body else _of_prompt(service, parse(body, TokenizeRequest))
+    )
     wants_names = body.get("return_token_strs")
     names = (
-        [service.spellings[token].decode(errors="backslashreplace") for token in ids] if wants_names else None
+        [service.vocabulary.display_bytes[token].decode(errors="backslashreplace") for token in ids]
+        if wants_names
+        else None
     )
     return json_response(
         {"count": len(ids), "max_model_len": service.max_context, "tokens": ids, "token_strs": names}
@@ -36,12 +40,12 @@ async def tokenize(request: Request) -> Response:
 
 
 async def detokenize(request: Request) -> Response:
-    service, ids = service_of(request), parse(await read_body(request, {}), Tokens).tokens
+    service, ids = service_of(request), parse(await read_body(request, {}), DetokenizeRequest).tokens
     if len(ids) > service.max_context:
         raise bad_parameter("tokens", f"has {len(ids)} ids, but the context holds {service.max_context}")
     if ids and not 0 <= min(ids) <= max(ids) < service.vocabulary.size:
         raise bad_parameter("tokens", f"must lie between 0 and {service.vocabulary.size - 1}")
-    return json_response({"prompt": service.text_of(ids)})
+    return json_response({"prompt": service.vocabulary.display_text(ids)})
 
 
 async def _of_chat(service: Service, body: Body) -> list[int]:
@@ -53,11 +57,11 @@ async def _of_chat(service: Service, body: Body) -> list[int]:
     return ids
 
 
-async def _of_prompt(service: Service, given: Prompt) -> list[int]:
+async def _of_prompt(service: Service, given: TokenizeRequest) -> list[int]:
     [ids] = await token_ids_of(service.backend, [[Append(0, given.prompt, raw=True)]])
     is_added = (
         ids
         and not service.vocabulary.token_bytes[ids[0]]
-        and not given.prompt.startswith(service.text_of(ids[:1]))
+        and not given.prompt.startswith(service.vocabulary.display_text(ids[:1]))
     )
     return ids[1:] if is_added and not given.add_special_tokens else ids

@@ -8,13 +8,13 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forkwright.programs.data import to_data
-from forkwright.programs.execution import Execution
 from forkwright.programs.program import Call, program
 from forkwright.programs.results import Event, Result
-from forkwright.programs.settings import Settings
+from forkwright.programs.running.execution import Execution
+from forkwright.programs.running.streaming import astream
+from forkwright.programs.schemas.data import to_data
+from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.state import State
-from forkwright.programs.streaming import astream
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import EngineError, Error, InputError
 from forkwright.server.wire import EventStream, event, json_response
@@ -26,7 +26,7 @@ async def answer(backend: Backend, call: Call[Any], options: dict[str, Any]) -> 
     stream = options.pop("stream", False)
     if not isinstance(stream, bool):
         raise InputError(f"stream must be true or false, not {stream!r:.60}")
-    settings = Settings.of(options, stream=stream)
+    settings = RunSettings.of(options, stream=stream)
     if stream:
         return _Stream(astream(backend, _served(call), settings))
     return json_response(_whole(await Execution(backend, _served(call), settings).arun()))

@@ -4,12 +4,12 @@ from typing import Any
 
 from forkwright.grammar.schema.document import Document
 from forkwright.grammar.schema.validation import Validator
-from forkwright.grammar.work import BackgroundWork, TooMuchWork
+from forkwright.grammar.work import BackgroundWorkBudget, WorkBudgetExceeded
 from forkwright.programs.compiled.reading import read_compiled
 from forkwright.programs.compiled.replay import replay
 from forkwright.programs.compiled.values import Completer
-from forkwright.programs.data import check_names
 from forkwright.programs.program import Call
+from forkwright.programs.schemas.data import check_names
 from forkwright.protocol.compiled import Compiled
 from forkwright.protocol.errors import InputError
 
@@ -21,14 +21,14 @@ def bind_compiled(data: object, arguments: Any, max_fan_out: int) -> Call[Any]:
     check_names(program.name[:80], arguments, program.arguments)
     try:
         _validate(program, arguments)
-    except (TooMuchWork, RecursionError) as error:
+    except (WorkBudgetExceeded, RecursionError) as error:
         raise InputError(f"The arguments cannot be checked against their schema: {error}") from None
     return replay(program, Completer().complete(arguments, program.arguments))
 
 
 def _validate(program: Compiled, arguments: dict[str, Any]) -> None:
     """The schema is input too, so it goes to the grammars' validator, which is bounded and never fetches."""
-    work = BackgroundWork(_CHECKING_STEPS)
+    work = BackgroundWorkBudget(_CHECKING_STEPS)
     document = Document(program.arguments, work)
     validator = Validator(document)
     schemas = document.root.get("properties", {}) if isinstance(document.root, dict) else {}

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from forkwright.programs.data import hoisted
+from forkwright.programs.schemas.data import hoisted
 from forkwright.protocol.events import Usage
 from forkwright.protocol.sampling import Sampling
 from forkwright.server.service import Service

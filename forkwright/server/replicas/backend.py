@@ -14,8 +14,8 @@ from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import CancelledError, UnreachableError
 from forkwright.protocol.events import Stats
 from forkwright.protocol.operations import Operation, SessionOptions
-from forkwright.server.replicas.dispatcher import NONE_UP, Dispatcher, Session
-from forkwright.server.replicas.link import total
+from forkwright.server.replicas.connection import total
+from forkwright.server.replicas.dispatcher import NONE_UP, Dispatcher, RoutedSession
 
 _CLOSED = "The runtime is closed"
 
@@ -46,7 +46,7 @@ class ReplicaBackend:
         self.max_context = min(greeting.max_context for greeting in greetings)
 
     def open(self, options: SessionOptions, listener: Listener) -> "_Channel":
-        session = Session(next(self._numbers), options, listener)
+        session = RoutedSession(next(self._numbers), options, listener)
         with self._door:
             if self._is_closed:
                 raise CancelledError(_CLOSED)
@@ -104,7 +104,7 @@ class ReplicaBackend:
 @dataclass(eq=False)
 class _Channel:
     _backend: ReplicaBackend
-    _session: Session
+    _session: RoutedSession
 
     def send(self, operation: Operation) -> None:
         self._backend.post(self._backend.dispatcher.perform, self._session, operation)

@@ -15,8 +15,8 @@ import psutil
 
 from forkwright.protocol.errors import UnreachableError
 from forkwright.server.replicas.backend import ReplicaBackend
+from forkwright.server.replicas.config import ReplicaConfig
 from forkwright.server.replicas.dispatcher import Dispatcher
-from forkwright.server.replicas.fleet import Fleet
 from forkwright.server.replicas.routing import Router
 
 _QUIET = {
@@ -34,7 +34,7 @@ _PRIVATE = {
 }
 
 
-def start(model: str, fleet: Fleet, router: Router | None = None) -> ReplicaBackend:
+def start(model: str, fleet: ReplicaConfig, router: Router | None = None) -> ReplicaBackend:
     """On the main thread: Ray's processes die with the thread that starts them."""
     with ExitStack() as undo:
         undo.enter_context(_environment(_QUIET))

@@ -17,8 +17,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from forkwright.protocol.errors import EngineError, Error, Failure, InputError, UnreachableError
-from forkwright.runtime.options import Options
-from forkwright.server.replicas.fleet import Fleet
+from forkwright.runtime.options import RuntimeOptions
+from forkwright.server.replicas.config import ReplicaConfig
 
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
 _SERVE_SETTINGS: dict[str, Any] = {
@@ -70,18 +70,18 @@ class Replica:
     """What Serve runs, checks and restarts."""
 
     def __init__(
-        self, model: str, options: Options, cpus: float, prefillers: dict[int, Application] | None
+        self, model: str, options: RuntimeOptions, cpus: float, prefillers: dict[int, Application] | None
     ) -> None:
-        from forkwright.runtime.host import Host
+        from forkwright.runtime.context import EngineContext
         from forkwright.server.replicas.share import within_share
-        from forkwright.server.replicas.station import Station
+        from forkwright.server.replicas.worker import ReplicaWorker
 
         _bind_as_the_node_does()
-        self._station: Station | Failure
+        self._station: ReplicaWorker | Failure
         self._has_told = False
         try:
             options = within_share(model, options, cpus / _cpus_of_this_node())
-            self._station = Station(Host(model, options), prefillers)
+            self._station = ReplicaWorker(EngineContext(model, options), prefillers)
         except Error as error:
             # Raised from here, it would reach the user as a traceback, after several more attempts.
             self._station = Failure.of(error)
@@ -111,7 +111,7 @@ class Replica:
 
 
 @contextmanager
-def deployed(model: str, fleet: Fleet) -> Iterator[list[Application]]:
+def deployed(model: str, fleet: ReplicaConfig) -> Iterator[list[Application]]:
     """Yields the decoding replicas, and then the prefill replicas."""
     prefix = f"forkwright-{secrets.token_hex(4)}"
     applications = [Application(f"{prefix}-{number}") for number in range(fleet.size)]
@@ -129,7 +129,7 @@ def deployed(model: str, fleet: Fleet) -> Iterator[list[Application]]:
             serve.delete(application.name)
 
 
-def _targets(model: str, fleet: Fleet, applications: list[Application]) -> list[serve.RunTarget]:
+def _targets(model: str, fleet: ReplicaConfig, applications: list[Application]) -> list[serve.RunTarget]:
     needs = _needs(fleet)
     deployment = serve.deployment(Replica, ray_actor_options=needs, **_SERVE_SETTINGS)
     prefillers = dict(list(enumerate(applications))[fleet.replicas :])
@@ -141,7 +141,7 @@ def _targets(model: str, fleet: Fleet, applications: list[Application]) -> list[
     return targets
 
 
-def _needs(fleet: Fleet) -> dict[str, Any]:
+def _needs(fleet: ReplicaConfig) -> dict[str, Any]:
     """What each replica asks of Ray: an equal part of the free CPUs, and a GPU for each rank."""
     options, free = fleet.options, ray.available_resources()
     may_use_gpu = options.device is None and options.kernels != "cpu" and "GPU" in ray.cluster_resources()

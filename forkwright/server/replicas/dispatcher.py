@@ -11,10 +11,10 @@ from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import Error, Failure, InputError, UnreachableError
 from forkwright.protocol.events import Done, Ended, Event, Failed, Started, Usage
 from forkwright.protocol.operations import Edit, Operation, Request, SessionOptions
-from forkwright.server.replicas.link import Link
+from forkwright.server.replicas.connection import ReplicaConnection
 from forkwright.server.replicas.messages import Peers, Remote
 from forkwright.server.replicas.routing import Router, trail_of_edits
-from forkwright.server.taps import ModelCall
+from forkwright.server.telemetry.observers import ModelCall
 
 NONE_UP = "No replica is up just now: try again shortly"
 _MOST_PLACEMENTS = 2
@@ -25,11 +25,11 @@ _COMMAND_BYTES = 256
 
 
 @dataclass(eq=False)
-class Session:
+class RoutedSession:
     number: int
     options: SessionOptions
     listener: Listener
-    link: Link | None = None
+    link: ReplicaConnection | None = None
     placements: int = 0
     script: list[leases.Command] | None = field(default_factory=list)
     """Every command so far, for as long as nothing has been answered, so that it could start again."""
@@ -45,19 +45,21 @@ class Session:
 
 class Dispatcher:
     def __init__(self, decoders: Sequence[Remote], prefillers: Sequence[Remote], router: Router) -> None:
-        self.links = [Link(number, remote, self) for number, remote in enumerate([*decoders, *prefillers])]
+        self.links = [
+            ReplicaConnection(number, remote, self) for number, remote in enumerate([*decoders, *prefillers])
+        ]
         self.decoders, self._prefillers = self.links[: len(decoders)], self.links[len(decoders) :]
         self.placed = dict.fromkeys(range(len(decoders)), 0)
         """How many sessions have called the model on each replica."""
         self._router = router
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[int, RoutedSession] = {}
         self._loads = Counter[int]()
 
-    def begin(self, session: Session) -> None:
+    def begin(self, session: RoutedSession) -> None:
         self._sessions[session.number] = session
         self._command(session, leases.Open, session.options)
 
-    def perform(self, session: Session, operation: Operation) -> None:
+    def perform(self, session: RoutedSession, operation: Operation) -> None:
         """A session is placed at its first request, when the start of its prompt is known."""
         if session.is_closed or not self._command(session, leases.Send, operation):
             return
@@ -72,7 +74,7 @@ class Dispatcher:
         if is_too_long:
             session.script = None
 
-    def close(self, session: Session, error: Error | None = None) -> None:
+    def close(self, session: RoutedSession, error: Error | None = None) -> None:
         if session.is_closed:
             return
         session.is_closed, session.failure = True, Failure.of(error) if error else None
@@ -89,7 +91,7 @@ class Dispatcher:
         up = (link for link in self._prefillers if link.is_up)
         return {link.number: (link.greeting.lease, link.greeting.cache_pages) for link in up}
 
-    def joined(self, link: Link) -> None:
+    def joined(self, link: ReplicaConnection) -> None:
         if link in self.decoders:
             self._router.join(link.number, link.greeting.cache_pages)
         else:
@@ -111,7 +113,7 @@ class Dispatcher:
             session.started.discard(event.id)
         session.listener(event)
 
-    def lost(self, link: Link) -> None:
+    def lost(self, link: ReplicaConnection) -> None:
         if link in self._prefillers:
             self._tell_of_peers()
         failure = Failure.of(UnreachableError("The replica that ran this request was lost: try it again"))
@@ -122,7 +124,9 @@ class Dispatcher:
             else:
                 self._end(session, Ended(Usage(), None if session.is_closed else failure))
 
-    def _command(self, session: Session, kind: type[leases.Open | leases.Send], content: object) -> bool:
+    def _command(
+        self, session: RoutedSession, kind: type[leases.Open | leases.Send], content: object
+    ) -> bool:
         try:
             raw = msgspec.Raw(msgspec.json.encode(content, enc_hook=str.__str__))
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -136,7 +140,7 @@ class Dispatcher:
             session.link.send(command)
         return True
 
-    def _settle(self, session: Session, prompt: list[Edit], is_final: bool) -> None:
+    def _settle(self, session: RoutedSession, prompt: list[Edit], is_final: bool) -> None:
         session.trail = trail_of_edits(session.options, prompt)
         session.prompt = None if is_final else prompt
         if session.link:
@@ -144,7 +148,7 @@ class Dispatcher:
         else:
             self._place(session)
 
-    def _place(self, session: Session) -> None:
+    def _place(self, session: RoutedSession) -> None:
         loads = {link.number: self._loads[link.number] for link in self.decoders if link.is_up}
         if not loads:
             self.close(session, UnreachableError(NONE_UP))
@@ -155,18 +159,18 @@ class Dispatcher:
         self._record(session, link)
         link.send(*session.script or ())
 
-    def _record(self, session: Session, link: Link) -> None:
+    def _record(self, session: RoutedSession, link: ReplicaConnection) -> None:
         """A session that has only asked for its text or its tokens has put nothing in the cache."""
         if session.prompt is None:
             self._router.record(link.number, session.trail)
             self.placed[link.number] += 1
 
-    def _leave(self, session: Session) -> None:
+    def _leave(self, session: RoutedSession) -> None:
         if session.link:
             self._loads[session.link.number] -= 1
             session.link = None
 
-    def _end(self, session: Session, ended: Ended) -> None:
+    def _end(self, session: RoutedSession, ended: Ended) -> None:
         session.is_closed = True
         self._leave(session)
         del self._sessions[session.number]

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from forkwright.protocol.errors import Error
 from forkwright.protocol.step import PAGE_TOKENS
-from forkwright.runtime.sequence import Sequence
-from forkwright.runtime.transfer import Prefix, Transfer
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.kv_transfer import KvTransfer, Prefix
 from forkwright.server.replicas.messages import Peers, Remote
 from forkwright.server.replicas.routing import Router, trail_of_tokens
 
@@ -22,7 +22,7 @@ _GLANCE_SECONDS = 0.02
 class Prefetcher:
     """It lives on the engine's thread. Whatever it fails to fetch, the engine computes as it always would."""
 
-    def __init__(self, transfer: Transfer, remotes: Mapping[int, Remote]) -> None:
+    def __init__(self, transfer: KvTransfer, remotes: Mapping[int, Remote]) -> None:
         self._transfer = transfer
         self._remotes = remotes
         self._router = Router()

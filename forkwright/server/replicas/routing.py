@@ -24,19 +24,19 @@ _FAIR_SHARES = 1.2
 _SLACK = 6
 """No replica gets more than 1.2 times its share, and 6 more, of the open sessions or of the latest 256."""
 
-Trail = list[int]
+BlockHashes = list[int]
 """A hash of each of a prompt's prefixes, block by block."""
 
 
-def trail_of_tokens(namespace: Hashable, tokens: Iterable[int]) -> Trail:
+def trail_of_tokens(namespace: Hashable, tokens: Iterable[int]) -> BlockHashes:
     return _trail(namespace, _packed(tokens))
 
 
-def trail_of_edits(options: ops.SessionOptions, edits: Iterable[ops.Edit]) -> Trail:
+def trail_of_edits(options: ops.SessionOptions, edits: Iterable[ops.Edit]) -> BlockHashes:
     return _trail((options.adapter, options.cache_salt), b"".join(map(_content, edits)))
 
 
-def _trail(namespace: Hashable, content: bytes) -> Trail:
+def _trail(namespace: Hashable, content: bytes) -> BlockHashes:
     latest = hash(namespace)
     starts = range(0, len(content), BLOCK_BYTES)[:_MOST_BLOCKS]
     return [latest := hash((latest, content[start : start + BLOCK_BYTES])) for start in starts]
@@ -69,7 +69,7 @@ class _Memory:
         self._capacity = capacity
         self._blocks: OrderedDict[int, int] = OrderedDict()
 
-    def missing(self, trail: Trail) -> int:
+    def missing(self, trail: BlockHashes) -> int:
         return len(trail) - len(list(takewhile(self._blocks.__contains__, trail)))
 
     def dearness(self, blocks: int) -> tuple[int, int]:
@@ -77,7 +77,7 @@ class _Memory:
         room = self._capacity - len(self._blocks)
         return (0, -room) if blocks <= room else (next(iter(self._blocks.values()), 0), 0)
 
-    def add(self, trail: Trail, time: int) -> None:
+    def add(self, trail: BlockHashes, time: int) -> None:
         for block in reversed(trail):  # As in the pool, a prefix is evicted from its far end.
             self._blocks[block] = time
             self._blocks.move_to_end(block)
@@ -96,7 +96,7 @@ class Router:
         self._memories[replica] = _Memory(pages)
         self._latest.clear()
 
-    def choose(self, trail: Trail, loads: Mapping[int, int]) -> int:
+    def choose(self, trail: BlockHashes, loads: Mapping[int, int]) -> int:
         """Among the replicas in `loads`, which says how many sessions each has."""
         shares = Counter(self._latest)
         able = _within_bound(loads)
@@ -109,7 +109,7 @@ class Router:
             return min(near, key=lambda replica: (self._memories[replica].dearness(least), loads[replica]))
         return min(near, key=lambda replica: (loads[replica], shares[replica]))
 
-    def record(self, replica: int, trail: Trail) -> None:
+    def record(self, replica: int, trail: BlockHashes) -> None:
         self._memories[replica].add(trail, next(self._clock))
         self._latest.append(replica)
 

@@ -6,14 +6,14 @@ import torch
 
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.resources import available_cores, available_memory
-from forkwright.runtime.options import Options
+from forkwright.runtime.options import RuntimeOptions
 
 _POOL_SHARE = 0.5
 _MOST_TOKENS = 2**21
 _BYTES_A_NUMBER = 2
 
 
-def within_share(model: str, options: Options, share: float) -> Options:
+def within_share(model: str, options: RuntimeOptions, share: float) -> RuntimeOptions:
     """Fill in the choices that the user has left open, for a replica with this share of its machine."""
     ranks = options.tensor_parallel * options.pipeline_parallel
     threads = options.threads or max(int(available_cores() * share / ranks), 1)

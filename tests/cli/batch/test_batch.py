@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import forkwright as fw
-from forkwright.cli.batch.batch import Batch
+from forkwright.cli.batch.batch import BatchJob
 from forkwright.cli.batch.binding import ByName
-from forkwright.cli.batch.rows import Source
-from forkwright.programs.arguments import Interface
+from forkwright.cli.batch.rows import InputFile
+from forkwright.programs.interface import ProgramInterface
 from tests.puppet import puppet_runtime
 
 APP = """
@@ -129,9 +129,9 @@ def test_rows_are_not_blamed_for_an_engine_that_has_stopped(tokenizer, tmp_path)
         return s.text()
 
     (tmp_path / "in.csv").write_text("number\n1\n2\n3\n")
-    binder, output = ByName(Interface(fatal), {}), tmp_path / "out.jsonl"
-    source = Source(tmp_path / "in.csv", None, binder.wanted)
+    binder, output = ByName(ProgramInterface(fatal), {}), tmp_path / "out.jsonl"
+    source = InputFile(tmp_path / "in.csv", None, binder.wanted)
     plain = {"job": {}, "overwrite": False, "concurrency": 1, "settings": {}, "trace": None}
     with pytest.raises(fw.CancelledError, match="runtime is closed"):
-        Batch(binder=binder, source=source, output=output, **plain).run(lambda: runtime)
+        BatchJob(binder=binder, source=source, output=output, **plain).run(lambda: runtime)
     assert records(output) == [{"row": 1, "value": ""}]

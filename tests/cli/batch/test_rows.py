@@ -5,9 +5,9 @@ from pydantic import BaseModel
 
 import forkwright as fw
 from forkwright.cli.batch.binding import ByName
-from forkwright.cli.batch.rows import Source
+from forkwright.cli.batch.rows import InputFile
 from forkwright.cli.batch.text import read_json
-from forkwright.programs.arguments import Interface
+from forkwright.programs.interface import ProgramInterface
 
 TABLE = 'id,text,tags\n1,"Zoë said ""hi"", then; left","[""a""]"\n2,"two\nlines",\n'
 RECORDS = [{"id": 1, "text": 'Zoë said "hi", then; left', "tags": ["a"]}, {"id": 2, "text": "two\nlines"}]
@@ -21,7 +21,7 @@ def note(s, id: int, text: str, tags: tuple[str, ...] = ()): ...
 
 def rows_of(folder, name, content, encoding=None):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(Source(folder / name, encoding, ["id", "text", "tags"]).rows())
+    return list(InputFile(folder / name, encoding, ["id", "text", "tags"]).rows())
 
 
 FORMS = {
@@ -44,7 +44,7 @@ FORMS = {
 )
 def test_files_as_people_save_them_give_the_same_calls(tmp_path, name, encoding, newline):
     rows = rows_of(tmp_path, name, FORMS[name].replace("\n", newline).encode(encoding))
-    calls = [ByName(Interface(note), {}).bind(row)._kwargs for row in rows]
+    calls = [ByName(ProgramInterface(note), {}).bind(row)._kwargs for row in rows]
     assert calls == [RECORDS[0] | {"tags": ("a",)}, RECORDS[1] | {"tags": ()}]
 
 
@@ -108,7 +108,7 @@ def test_a_model_takes_a_whole_row_as_parameters_would(tmp_path):
     @fw.program
     def whole(s, note: Note, text: str = ""): ...
 
-    binder = ByName(Interface(whole), {})
+    binder = ByName(ProgramInterface(whole), {})
     calls = [binder.bind(row) for row in rows_of(tmp_path, "a.csv", TABLE.replace("id,", "ID,"))]
     assert [call._kwargs["note"] for call in calls] == [Note(id=1, tags=["a"]), Note(id=2)]
     assert calls[1]._kwargs["text"] == "two\nlines"
@@ -119,4 +119,4 @@ def test_a_row_that_fits_no_parameter_does_not_run_on_defaults(tmp_path):
     def lenient(s, body: str = ""): ...
 
     with pytest.raises(fw.InputError, match="no field 'body', only 'id'"):
-        ByName(Interface(lenient), {}).bind(rows_of(tmp_path, "a.csv", TABLE)[0])
+        ByName(ProgramInterface(lenient), {}).bind(rows_of(tmp_path, "a.csv", TABLE)[0])

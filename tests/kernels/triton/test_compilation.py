@@ -19,7 +19,7 @@ from forkwright.kernels.interface import Activation, Attention, CacheShape
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.draws import draw_tokens
-from forkwright.protocol.step import Chunk, Draw, StepPlan
+from forkwright.protocol.step import Chunk, StepPlan, TokenSamplingParams
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -81,14 +81,14 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
         )
         for attention in (Attention(layer, 8, 0.1, **extras) for layer in range(2)):
             projected = kernels.norm_heads(projected, (head_weight, head_weight), 1e-5, attention)
-            queries = kernels.rotate_and_store(projected, kernels.rotation(frequencies, 1), attention)
+            queries = kernels.rotate_and_store(projected, kernels.rope_cos_sin(frequencies, 1), attention)
             attended = kernels.attend(queries, attention)
         return attended
 
     runner = kernels.runner(forward, 32)
     for count, rows in enumerate(sizes, 1):
         runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
-        draw_tokens(torch.ones(count, 3008, dtype=dtype), [Draw(0, top_k=count - 1)] * count)
+        draw_tokens(torch.ones(count, 3008, dtype=dtype), [TokenSamplingParams(0, top_k=count - 1)] * count)
 
 
 def spilled_bytes(binary, tmp_path):

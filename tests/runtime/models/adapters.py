@@ -6,8 +6,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from forkwright.protocol.step import Chunk
-from forkwright.runtime.adapters import Adapters
 from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models.adapters import AdapterRegistry
 from tests.runtime.models.families import step
 
 EVERYTHING = {
@@ -38,7 +38,7 @@ def save_adapter(base, folder, seed=1, **options):
 
 def load_adapted(folder, sources, **options):
     checkpoint = Checkpoint.open(folder)
-    adapters = Adapters(checkpoint, {str(source): source for source in sources})
+    adapters = AdapterRegistry(checkpoint, {str(source): source for source in sources})
     return load_runner(checkpoint, RunnerOptions(kv_cache_tokens=512, **options), adapt=adapters.attach)
 
 

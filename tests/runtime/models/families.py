@@ -5,7 +5,7 @@ import random
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from forkwright.protocol.step import Chunk, Question, StepPlan
+from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan
 from tests.runtime.models.support import TINY
 
 NO_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
@@ -90,7 +90,7 @@ def step(runner, *chunks, copies=()):
     rows = list(range(sum(len(chunk.tokens) for chunk in chunks)))
     runner.forward(StepPlan(list(chunks), rows, list(copies)))
     return torch.tensor(
-        [answer.targets for answer in runner.answer([Question(targets=range(101))] * len(rows))]
+        [answer.targets for answer in runner.sample([LogitsRequest(targets=range(101))] * len(rows))]
     )
 
 

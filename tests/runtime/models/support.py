@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, Question, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,7 +47,8 @@ def logprobs(runner, tokens, chunk_size=256):
         chunk = Chunk(tokens[start : start + len(targets)], start, pages)
         runner.forward(StepPlan([chunk], list(range(len(targets))), []))
         found += [
-            answer.targets[0] for answer in runner.answer([Question(targets=[token]) for token in targets])
+            answer.targets[0]
+            for answer in runner.sample([LogitsRequest(targets=[token]) for token in targets])
         ]
     return torch.tensor(found)
 

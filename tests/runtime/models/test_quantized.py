@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from forkwright.kernels.quantization import Groups
+from forkwright.kernels.quantization import QuantizedWeight
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.weights import read_weights
@@ -56,7 +56,7 @@ def test_weights_stay_quantized(name):
     with read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
         weight = weights.projection(QUERIES, 64, 64, bias=False).weight
         weights.skip("")
-    assert isinstance(weight, Groups)
+    assert isinstance(weight, QuantizedWeight)
     assert (weight.bits, weight.order is not None) == (FORMATS[name][0], "act-order" in name)
 
 

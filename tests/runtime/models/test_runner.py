@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Chunk, Draw, Question, StepPlan
+from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan, TokenSamplingParams
 from tests.runtime.models.support import SMALL_MODEL, load, logprobs, save_tiny
 
 
@@ -21,12 +21,14 @@ def tiny(tmp_path_factory):
 
 
 def question(key):
-    return Question(Draw(key, temperature=0.9, top_p=0.95), logprob=True, targets=[7], top=3)
+    return LogitsRequest(
+        TokenSamplingParams(key, temperature=0.9, top_p=0.95), logprob=True, targets=[7], top=3
+    )
 
 
 def answer_alone(runner, tokens, key):
     runner.forward(StepPlan([Chunk(tokens, 0, list(range(16)))], [len(tokens) - 1], []))
-    return runner.answer([question(key)])[0]
+    return runner.sample([question(key)])[0]
 
 
 def answer_in_a_crowd(runner, prefix, endings, rng):
@@ -34,7 +36,7 @@ def answer_in_a_crowd(runner, prefix, endings, rng):
     free = rng.sample(range(runner.page_count), runner.page_count)
     shared = [free.pop() for _ in range(len(prefix) // 16 + 1)]
     runner.forward(StepPlan([Chunk(prefix, 0, shared)], [], []))
-    runner.answer([])
+    runner.sample([])
     tables = [shared[:-1] + [free.pop() for _ in range(4)] for _ in endings]
     copies = [(shared[-1], table[len(shared) - 1]) for table in tables]
     done, answers = dict.fromkeys(range(len(endings)), 0), {}
@@ -49,7 +51,7 @@ def answer_in_a_crowd(runner, prefix, endings, rng):
                 rows.append(sum(len(chunk.tokens) for chunk in chunks) - 1)
                 finished.append(branch)
         runner.forward(StepPlan(chunks, rows, copies))
-        answers |= zip(finished, runner.answer([question(branch) for branch in finished]), strict=True)
+        answers |= zip(finished, runner.sample([question(branch) for branch in finished]), strict=True)
         copies = []
     return [answers[branch] for branch in range(len(endings))]
 
@@ -113,7 +115,7 @@ def test_a_step_that_is_never_answered_still_writes_its_pages(tiny, kernels):
     runner.forward(StepPlan([Chunk([1, 2, 3], 0, [20])], [2], []))
     runner.forward(StepPlan([], [], [(20, 21)]))
     runner.forward(StepPlan([Chunk([4], 3, [21])], [0], []))
-    (answer,) = runner.answer([question(0)])
+    (answer,) = runner.sample([question(0)])
     assert answer.logprob == pytest.approx(answer_alone(runner, [1, 2, 3, 4], 0).logprob, abs=1e-5)
 
 
@@ -141,16 +143,16 @@ def test_a_wrong_plan_is_refused_and_the_runner_carries_on(tiny, plan, cause):
     "questions",
     [
         [],
-        [Question(targets=[101])],
-        [Question(Draw(0, bias={-1: 1.0}))],
-        [Question(Draw(0, mask=torch.zeros(3, dtype=torch.int32).numpy()))],
+        [LogitsRequest(targets=[101])],
+        [LogitsRequest(TokenSamplingParams(0, bias={-1: 1.0}))],
+        [LogitsRequest(TokenSamplingParams(0, mask=torch.zeros(3, dtype=torch.int32).numpy()))],
     ],
 )
 def test_wrong_questions_are_refused_and_the_runner_carries_on(tiny, questions):
     runner = load(tiny)
     runner.forward(StepPlan([Chunk([1], 0, [0])], [0], []))
     with pytest.raises(EngineError):
-        runner.answer(questions)
+        runner.sample(questions)
     assert answer_alone(runner, [1], 0).token >= 0
 
 

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 import forkwright as fw
 from forkwright.runtime.models import Checkpoint, RunnerOptions
 from forkwright.runtime.parallel.follower import follow
-from forkwright.runtime.parallel.layout import Layout
+from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor
+from forkwright.runtime.parallel.layout import ParallelLayout
 from forkwright.runtime.parallel.leader import Leader
 from forkwright.runtime.parallel.processes import Processes
-from forkwright.runtime.parallel.roster import Roster
-from forkwright.runtime.parallel.seat import Seat
+from forkwright.runtime.parallel.rank_info import RankInfo
 
 
 class Verdict(BaseModel):
@@ -59,7 +59,7 @@ def in_threads(model, tensor=1, pipeline=1, **options):
 
     def join(seat):
         try:
-            return Roster(seat)
+            return HeartbeatMonitor(seat)
         finally:
             joined.release()
 
@@ -69,10 +69,10 @@ def in_threads(model, tensor=1, pipeline=1, **options):
 
     def start(_, size, port):
         # A thread cannot be killed as a process is, so none may still be connecting when the leader fails.
-        with patch("forkwright.runtime.parallel.follower.Roster", join):
+        with patch("forkwright.runtime.parallel.follower.HeartbeatMonitor", join):
             for rank in range(1, size):
                 threads.append(
-                    threading.Thread(target=work, args=(Seat.local(rank, size, port),), daemon=True)
+                    threading.Thread(target=work, args=(RankInfo.local(rank, size, port),), daemon=True)
                 )
                 threads[-1].start()
                 joined.acquire()
@@ -80,7 +80,7 @@ def in_threads(model, tensor=1, pipeline=1, **options):
     options = RunnerOptions(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 256} | options)
     try:
         with patch.object(Processes, "start", start):
-            leader = Leader(Checkpoint.open(model), options, Layout(tensor, pipeline))
+            leader = Leader(Checkpoint.open(model), options, ParallelLayout(tensor, pipeline))
         with closing(leader):
             yield leader
     finally:

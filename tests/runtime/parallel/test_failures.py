@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 import forkwright as fw
 from forkwright.protocol.step import Chunk, StepPlan
 from forkwright.runtime.models import Checkpoint, RunnerOptions
-from forkwright.runtime.parallel import roster
+from forkwright.runtime.parallel import heartbeat
 from forkwright.runtime.parallel.follower import follow
 from forkwright.runtime.parallel.groups import GlooGroup
-from forkwright.runtime.parallel.layout import Layout
+from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor, hosted_store
+from forkwright.runtime.parallel.layout import ParallelLayout
 from forkwright.runtime.parallel.leader import Leader
-from forkwright.runtime.parallel.roster import Roster, hosted_store
-from forkwright.runtime.parallel.seat import Seat
+from forkwright.runtime.parallel.rank_info import RankInfo
 from tests.runtime.models.support import expected_logprobs, logprobs, save_tiny
 from tests.runtime.parallel.support import in_threads
 
@@ -49,7 +49,7 @@ def test_a_rank_that_cannot_load_says_why(tiny, layer, culprit):
 def test_a_rank_that_dies_before_it_joins_is_an_error(tiny):
     checkpoint = Checkpoint.open(tiny)
     with patch("sys.executable", "false"), pytest.raises(fw.EngineError, match=r"1 has died \(exit status 1"):
-        Leader(checkpoint, OPTIONS, Layout(2, 1))
+        Leader(checkpoint, OPTIONS, ParallelLayout(2, 1))
 
 
 def test_a_step_that_rank_0_abandons_ends_all_ranks(tiny):
@@ -63,11 +63,14 @@ def test_a_wait_lasts_until_the_other_rank_falls_silent(port, monkeypatch):
     """Its sockets stay open, as do those of a frozen process or a vanished host."""
     awake = threading.Event()
     awake.set()
-    rosters = [Roster(Seat.local(0, 2, port)), Roster(Seat.local(1, 2, port), awake.wait)]
+    rosters = [
+        HeartbeatMonitor(RankInfo.local(0, 2, port)),
+        HeartbeatMonitor(RankInfo.local(1, 2, port), awake.wait),
+    ]
     with ThreadPoolExecutor(2) as threads:
         groups = list(threads.map(lambda each: GlooGroup(each, "pair", [0, 1]), rosters))
     awake.clear()
-    monkeypatch.setattr(roster, "SILENT_BEATS", 2)
+    monkeypatch.setattr(heartbeat, "SILENT_BEATS", 2)
     with pytest.raises(fw.EngineError, match="Rank 1 has stopped answering"):
         groups[0].add_up(torch.ones(4))
     awake.set()
@@ -96,8 +99,8 @@ def launcher(port, monkeypatch):
 def test_launched_ranks_join_and_are_dismissed(tiny, launcher):
     tokens = list(range(20))
     with ThreadPoolExecutor(1) as threads:
-        follower = threads.submit(follow, replace(Seat.launched(2), rank=1))
-        with closing(Leader(Checkpoint.open(tiny), OPTIONS, Layout(2, 1))) as runner:
+        follower = threads.submit(follow, replace(RankInfo.launched(2), rank=1))
+        with closing(Leader(Checkpoint.open(tiny), OPTIONS, ParallelLayout(2, 1))) as runner:
             found = logprobs(runner, tokens)
         follower.result()
     torch.testing.assert_close(found, expected_logprobs(tiny, tokens), atol=2e-3, rtol=0)

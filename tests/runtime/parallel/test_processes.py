@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import forkwright as fw
-from forkwright.server.health import Pulse
+from forkwright.server.health import EngineMonitor
 from tests.runtime.parallel.support import assert_alike, followers, review
 
 OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 1024}
@@ -41,7 +41,7 @@ def test_two_tensor_ranks_match_one_process_until_one_dies(tiny_chat_model, expe
             list(events)
         with pytest.raises(fw.EngineError, match="Rank 1 has died"):
             runtime.run(review(), timeout=30)
-        assert Pulse(runtime._backend, stall_seconds=120).status() == "stopped"
+        assert EngineMonitor(runtime._backend, stall_seconds=120).status() == "stopped"
 
 
 @pytest.mark.slow
@@ -55,7 +55,7 @@ def test_two_pipeline_ranks_match_one_process_and_end_with_it(tiny_chat_model, e
 UNGUARDED_SCRIPT = """
 import sys
 from forkwright.runtime.parallel.processes import Processes
-from forkwright.runtime.parallel.roster import hosted_store
+from forkwright.runtime.parallel.heartbeat import hosted_store
 
 with hosted_store() as port:
     Processes().start(2, port)

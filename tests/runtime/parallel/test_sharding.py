@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import forkwright as fw
-from forkwright.protocol.step import Chunk, Question, StepPlan
-from forkwright.runtime.adapters import Adapters
+from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan
 from forkwright.runtime.models import Checkpoint
-from forkwright.runtime.parallel.layout import Layout
+from forkwright.runtime.models.adapters import AdapterRegistry
+from forkwright.runtime.parallel.layout import ParallelLayout
 from tests.runtime.models.adapters import EVERYTHING, SOME, expected_batch, one_batch, save_adapter
 from tests.runtime.models.families import expected, found, journey, tiny_model
 from tests.runtime.models.support import expected_logprobs, load, logprobs, save_tiny
@@ -40,7 +40,7 @@ def test_shares_compute_the_whole(biased, tensor, pipeline, kernels):
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 3), (2, 2), (3, 1), (4, 1), (7, 1), (9, 1)])
 def test_every_head_and_unit_is_held_once(tiny_chat_model, tensor, pipeline):
-    model, layout = Checkpoint.open(tiny_chat_model).architecture, Layout(tensor, pipeline)
+    model, layout = Checkpoint.open(tiny_chat_model).architecture, ParallelLayout(tensor, pipeline)
     shares = [layout.share(model, rank) for rank in range(layout.size)]
     for name, count in (("heads", 9), ("units", 150)):
         held = [(layer, each) for share in shares for layer in share.layers for each in getattr(share, name)]
@@ -66,7 +66,9 @@ def test_adapters_are_shared_out_like_the_weights(tmp_path):
         save_adapter(base, tmp_path / "two", **EVERYTHING),
     ]
     with in_threads(tmp_path, 2, 2, kv_cache_tokens=512) as runner:
-        Adapters(Checkpoint.open(tmp_path), {name: tmp_path / name for name in ("one", "two")}).attach(runner)
+        AdapterRegistry(Checkpoint.open(tmp_path), {name: tmp_path / name for name in ("one", "two")}).attach(
+            runner
+        )
         torch.testing.assert_close(
             one_batch(runner, tokens, [0, 1, 2]), expected_batch([base, *adapted], tokens), atol=5e-3, rtol=0
         )
@@ -74,7 +76,7 @@ def test_adapters_are_shared_out_like_the_weights(tmp_path):
 
 def ask(runner, chunk, target=5, moves=()):
     runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
-    return runner.answer([Question(targets=[target])])
+    return runner.sample([LogitsRequest(targets=[target])])
 
 
 def test_every_rank_moves_its_part_of_a_page_to_the_host_and_back(biased):

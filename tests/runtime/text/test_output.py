@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forkwright.runtime.text.output import Output
+from forkwright.runtime.text.detokenizer import Detokenizer
 
 texts = st.text("ab é🦔", max_size=12)
 
@@ -12,7 +12,7 @@ texts = st.text("ab é🦔", max_size=12)
     texts, st.lists(texts.filter(bool).map(lambda text: text[:3]), max_size=1), st.sets(st.integers(1, 40))
 )
 def test_any_split_into_tokens_streams_the_text_before_the_stop(text, stops, cuts):
-    data, output, streamed = text.encode(), Output(stops), ""
+    data, output, streamed = text.encode(), Detokenizer(stops), ""
     for start, end in pairwise([0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]):
         output.add(data[start:end])
         if output.stopped:
@@ -24,7 +24,7 @@ def test_any_split_into_tokens_streams_the_text_before_the_stop(text, stops, cut
 
 
 def test_only_what_could_become_a_stop_is_held_back():
-    output = Output(["END"])
+    output = Detokenizer(["END"])
     output.add(b"the EN")
     assert output.release(final=False) == ("the ", 0)
     output.add(b"emy")
@@ -32,6 +32,6 @@ def test_only_what_could_become_a_stop_is_held_back():
 
 
 def test_half_a_character_is_left_out():
-    output = Output()
+    output = Detokenizer()
     output.add(b"a" + "🦔".encode()[:2])
     assert output.text == output.release(final=True)[0] == "a"

@@ -12,12 +12,12 @@ from forkwright.programs.client import Client
 from forkwright.protocol.events import Done, Started
 from forkwright.protocol.operations import Append, Generate, SessionOptions
 from forkwright.protocol.sampling import Sampling
-from forkwright.runtime.host import Host
-from forkwright.runtime.options import Options
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.options import RuntimeOptions
 from forkwright.server.replicas.backend import ReplicaBackend
 from forkwright.server.replicas.dispatcher import Dispatcher
 from forkwright.server.replicas.routing import Router
-from forkwright.server.replicas.station import Station
+from forkwright.server.replicas.worker import ReplicaWorker
 from tests.server.support import eventually
 
 OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096, "draft": "none"}
@@ -25,7 +25,7 @@ OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096, "draft": "non
 
 class Wire:
     def __init__(self, host, prefillers):
-        self.station = Station(host, prefillers)
+        self.station = ReplicaWorker(host, prefillers)
         self.engine = host.engine
         self.reset()
 
@@ -54,7 +54,7 @@ def wires(tiny):
     with ExitStack() as stations:
         wires = []
         for _ in range(3):
-            wires.append(Wire(Host(tiny, Options(**OPTIONS)), {2: wires[0]} if wires else {}))
+            wires.append(Wire(EngineContext(tiny, RuntimeOptions(**OPTIONS)), {2: wires[0]} if wires else {}))
             stations.enter_context(closing(wires[-1].station))
         yield wires
 
@@ -182,7 +182,7 @@ def test_with_no_replica_up_work_is_refused_at_once(fleet, wires):
 
 def test_a_silent_replica_is_given_up(fleet, wires, monkeypatch):
     client = fleet()
-    monkeypatch.setattr("forkwright.server.replicas.link.SILENCE_SECONDS", 0)
+    monkeypatch.setattr("forkwright.server.replicas.connection.SILENCE_SECONDS", 0)
     eventually(lambda: not any(link.is_up for link in links(client)))
     monkeypatch.undo()
     eventually(lambda: all(link.is_up for link in links(client)))

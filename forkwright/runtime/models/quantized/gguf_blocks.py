@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from forkwright.hub.gguf import TensorEntry
-from forkwright.kernels.quantization import Groups, Weight, join_groups, quantize
+from forkwright.kernels.quantization import QuantizedWeight, Weight, join_groups, quantize
 
 Array = NDArray[Any]
 Parts = tuple[Array, Array, Array | None]
@@ -83,7 +83,7 @@ def read_tensor(entry: TensorEntry) -> Weight:
     return join_groups(lambda *tensors: torch.cat(tensors), *parts)
 
 
-def _groups(lines: Array, kind: Kind) -> Groups:
+def _groups(lines: Array, kind: Kind) -> QuantizedWeight:
     if kind not in _READERS:
         return quantize(torch.from_numpy(gguf.dequantize(lines, kind)), "int8")
     bits, read = _READERS[kind]
@@ -92,7 +92,7 @@ def _groups(lines: Array, kind: Kind) -> Groups:
     def by_line(part: Array) -> torch.Tensor:
         return torch.from_numpy(part.reshape(len(lines), -1))
 
-    return Groups(
+    return QuantizedWeight(
         by_line(integers.view(np.int8)),
         by_line(scales).half(),
         None if offsets is None else by_line(offsets).half(),

@@ -83,7 +83,7 @@ def _gemma_3(fields: Fields, keys: Fields) -> Fields:
     return _gemma(fields, 62) | {"rope_parameters": ropes, "layer_types": kinds}
 
 
-class Dialect(NamedTuple):
+class GgufFamily(NamedTuple):
     model_type: str
     pairs_neighbours: bool = False
     """llama.cpp's RoPE turns neighbouring dimensions together, so its converter reorders queries and keys."""
@@ -91,18 +91,18 @@ class Dialect(NamedTuple):
 
 
 DIALECTS = {
-    "llama": Dialect(
+    "llama": GgufFamily(
         "llama", True, lambda fields, _: {"model_type": "mixtral"} if "num_local_experts" in fields else {}
     ),
-    "qwen2": Dialect("qwen2"),
-    "qwen3": Dialect("qwen3"),
-    "qwen3moe": Dialect("qwen3_moe", False, lambda _fields, _keys: {"norm_topk_prob": True}),
-    "smollm3": Dialect("smollm3", True),
-    "phi3": Dialect("phi3"),
-    "gemma2": Dialect("gemma2", False, lambda fields, _: _gemma(fields, 46)),
-    "gemma3": Dialect("gemma3_text", False, _gemma_3),
-    "granite": Dialect("granite", True),
-    "granitemoe": Dialect("granitemoe", True),
+    "qwen2": GgufFamily("qwen2"),
+    "qwen3": GgufFamily("qwen3"),
+    "qwen3moe": GgufFamily("qwen3_moe", False, lambda _fields, _keys: {"norm_topk_prob": True}),
+    "smollm3": GgufFamily("smollm3", True),
+    "phi3": GgufFamily("phi3"),
+    "gemma2": GgufFamily("gemma2", False, lambda fields, _: _gemma(fields, 46)),
+    "gemma3": GgufFamily("gemma3_text", False, _gemma_3),
+    "granite": GgufFamily("granite", True),
+    "granitemoe": GgufFamily("granitemoe", True),
 }
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import GROUP, Groups, dense, quantize
+from forkwright.kernels.quantization import GROUP, QuantizedWeight, dense, quantize
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.weights import Stored, index_safetensors
 
@@ -48,9 +48,9 @@ class Scheme(ABC):
         return stored
 
     @abstractmethod
-    def convert(self, parts: Mapping[str, Tensor]) -> Groups: ...
+    def convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight: ...
 
-    def _read(self, layer: str, parts: Mapping[str, Stored]) -> Groups:
+    def _read(self, layer: str, parts: Mapping[str, Stored]) -> QuantizedWeight:
         try:
             return self.convert({name: dense(part.read()) for name, part in parts.items()})
         except KeyError as error:
@@ -70,7 +70,7 @@ class Awq(Scheme):
     marks = ("qweight",)
     parts = ("qzeros", "scales")
 
-    def convert(self, parts: Mapping[str, Tensor]) -> Groups:
+    def convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight:
         integers, zeros = (
             torch.unflatten(_unpack(parts[name], 4), 1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
             for name in ("qweight", "qzeros")
@@ -87,7 +87,7 @@ class Gptq(Scheme):
     marks = ("qweight",)
     parts = ("qzeros", "scales", "g_idx")
 
-    def convert(self, parts: Mapping[str, Tensor]) -> Groups:
+    def convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight:
         scales, words = parts["scales"].T, parts["qzeros"]
         bits = 32 * words.shape[1] // len(scales)
         ones = 0x11111111 if bits == 4 else 0x01010101
@@ -105,7 +105,7 @@ class Scaled(Scheme):
     marks = ("weight_scale", "weight_scale_inv")
     parts = ("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
 
-    def convert(self, parts: Mapping[str, Tensor]) -> Groups:
+    def convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight:
         scales = next(parts[mark] for mark in self.marks if mark in parts).float()
         scales = scales if scales.dim() == 2 else scales.reshape(-1, 1)
         values, bits = self._values(parts)
@@ -143,7 +143,7 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(1)
 
 
-def _groups(integers: Tensor, bits: int, scales: Tensor, zeros: Tensor, members: Tensor) -> Groups:
+def _groups(integers: Tensor, bits: int, scales: Tensor, zeros: Tensor, members: Tensor) -> QuantizedWeight:
     """For weights that are `scale * (integer - zero)`. `members` gives the group of each input."""
     if zeros.shape != scales.shape or (len(scales), len(members)) != integers.shape or members.min() < 0:
         shapes = [tuple(part.shape) for part in (integers, scales, zeros, members)]
@@ -157,5 +157,5 @@ def _groups(integers: Tensor, bits: int, scales: Tensor, zeros: Tensor, members:
         integers, zeros = integers ^ 128, zeros - 128
     offsets = (-zeros * scales)[:, heads].half() if bits == 4 or zeros.any() else None
     if torch.equal(ranked, members):
-        return Groups(integers.contiguous().view(torch.int8), scales[:, heads].half(), offsets, bits)
-    return Groups(integers[:, order].view(torch.int8), scales[:, heads].half(), offsets, bits, order)
+        return QuantizedWeight(integers.contiguous().view(torch.int8), scales[:, heads].half(), offsets, bits)
+    return QuantizedWeight(integers[:, order].view(torch.int8), scales[:, heads].half(), offsets, bits, order)

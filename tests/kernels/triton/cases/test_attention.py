@@ -17,7 +17,7 @@ def attender(kernels, cache, attention, pages=64):
     frequencies = kernels.vector(0.5 ** torch.arange(cache.head_size // 2))
 
     def compute(rows):
-        queries = kernels.rotate_and_store(rows, kernels.rotation(frequencies, 1.1), attention)
+        queries = kernels.rotate_and_store(rows, kernels.rope_cos_sin(frequencies, 1.1), attention)
         return kernels.attend(queries, attention)
 
     return Bench(
@@ -95,7 +95,7 @@ def test_fp8_is_e4m3_with_a_scale_for_each_head():
 
     def compute(rows):
         return kernels.attend(
-            kernels.rotate_and_store(rows, kernels.rotation(frequencies, 1), attention), attention
+            kernels.rotate_and_store(rows, kernels.rope_cos_sin(frequencies, 1), attention), attention
         )
 
     attended = Bench(kernels, values.repeat(1, 3), compute)(Chunk([0], 0, [2]))
@@ -110,7 +110,9 @@ def test_pages_past_what_32_bits_can_address():
     table, outputs = kernels.vocabulary_matrix(random(4, 96)), []
 
     def forward():
-        queries = kernels.rotate_and_store(kernels.embed(table), kernels.rotation(frequencies, 1), attention)
+        queries = kernels.rotate_and_store(
+            kernels.embed(table), kernels.rope_cos_sin(frequencies, 1), attention
+        )
         outputs.append(kernels.attend(queries, attention))
         return outputs[-1]
 

@@ -13,7 +13,7 @@ from benchmarks import gpu_check
 from benchmarks.gpu_model import LLAMA_3_8B, RandomWeights, Setup, loaded
 from forkwright.kernels.triton import inputs
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Chunk, Question, StepPlan
+from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan
 from tests.kernels.triton.support import DEVICE
 from tests.runtime.models.support import load, save_tiny
 
@@ -74,7 +74,7 @@ def logprobs(runner, *chunks, moves=()):
     rows = list(range(sum(len(chunk.tokens) for chunk in chunks)))
     runner.forward(StepPlan(list(chunks), rows, [], moves))
     return torch.tensor(
-        [answer.targets for answer in runner.answer([Question(targets=range(9))] * len(rows))]
+        [answer.targets for answer in runner.sample([LogitsRequest(targets=range(9))] * len(rows))]
     )
 
 
@@ -116,9 +116,9 @@ def test_a_wrong_step_is_refused_and_the_runner_carries_on():
             with pytest.raises(EngineError, match=cause):
                 runner.forward(plan)
         assert logprobs(runner, Chunk([1], 0, [0])).isfinite().all()
-        for questions in ([], [Question(targets=[256])]):
+        for questions in ([], [LogitsRequest(targets=[256])]):
             with pytest.raises(EngineError):
-                runner.answer(questions)
+                runner.sample(questions)
     runner.close()
     with pytest.raises(EngineError, match="closed"):
         logprobs(runner, Chunk([1], 0, [0]))

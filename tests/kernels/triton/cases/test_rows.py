@@ -5,7 +5,7 @@ import torch
 
 from forkwright.kernels.interface import Activation
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Groups, quantize_int4, quantize_int8
+from forkwright.kernels.quantization import QuantizedWeight, quantize_int4, quantize_int8
 from forkwright.kernels.triton.matrices import QuantizedMatrix
 from forkwright.protocol.step import Chunk
 from tests.kernels.support import random
@@ -61,7 +61,7 @@ def test_integer_weights_in_wide_groups_keep_one_scale_for_each(dtype, bits, gro
     integers = torch.randint(*{4: (0, 16), 8: (-127, 128)}[bits], (70, 384), generator=torch.manual_seed(0))
     scales, offsets = (random(70, 384 // group, seed=seed).half() / 2 ** (bits + 4) for seed in (1, 2))
     numbers = (part.repeat_interleave(group // 32, 1) for part in (scales, offsets))
-    groups = Groups(integers.to(torch.int8), *numbers, bits)
+    groups = QuantizedWeight(integers.to(torch.int8), *numbers, bits)
     inputs, residual, bias = (part.to(dtype) for part in (random(rows, 384), random(rows, 70), random(70)))
     matrix = QuantizedMatrix.pack(groups.to(DEVICE), bias.to(DEVICE))
     assert matrix.scales.shape[1] == 384 // group

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from forkwright.kernels.reference_sampling import answer_question
-from forkwright.kernels.triton.answers import Findings, fetch
-from forkwright.protocol.step import Draw, Question
+from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
+from forkwright.protocol.step import LogitsRequest, TokenSamplingParams
 from tests.kernels.support import random
 from tests.kernels.test_sampling import SIZE, any_question, mask_of, numbers
 from tests.kernels.triton.support import DEVICE, ON_GPU
@@ -15,7 +15,7 @@ from tests.kernels.triton.support import DEVICE, ON_GPU
 def check(logits, questions):
     """In two parts, as a step with many logit rows is."""
     halves = slice(0, 1), slice(1, None)
-    answers = fetch([Findings(logits[half].to(DEVICE), questions[half]) for half in halves])
+    answers = fetch([DeviceOutputs(logits[half].to(DEVICE), questions[half]) for half in halves])
     for row, question, answer in zip(logits.float().numpy(), questions, answers, strict=True):
         expected = answer_question(row, question)
         assert answer.token == expected.token
@@ -35,8 +35,17 @@ def test_a_vocabulary_of_several_blocks():
     size = 128256 if ON_GPU else 3000
     logits = random(6, size)
     logits[0, [1500, 2500]] = 9
-    draws = [Draw(0, temperature=0), Draw(1), Draw(-2, top_p=0.5), Draw(3, top_k=40), Draw(2**64 - 1)]
-    tokens = check(logits, [*map(Question, draws), Question(Draw(4, mask=mask_of([size - 1], size)))])
+    draws = [
+        TokenSamplingParams(0, temperature=0),
+        TokenSamplingParams(1),
+        TokenSamplingParams(-2, top_p=0.5),
+        TokenSamplingParams(3, top_k=40),
+        TokenSamplingParams(2**64 - 1),
+    ]
+    tokens = check(
+        logits,
+        [*map(LogitsRequest, draws), LogitsRequest(TokenSamplingParams(4, mask=mask_of([size - 1], size)))],
+    )
     assert (tokens[0], tokens[-1]) == (1500, size - 1)
 
 
@@ -52,7 +61,9 @@ def test_extreme_settings():
         {"repetition_penalty": 1e300, "repeated": [5, 1002]},
         {"repetition_penalty": 1e-300, "repeated": [5, 6]},
     ]
-    questions = [Question(Draw(key, mask=mask, **some)) for key, some in enumerate(settings)]
+    questions = [
+        LogitsRequest(TokenSamplingParams(key, mask=mask, **some)) for key, some in enumerate(settings)
+    ]
     assert set(check(random(8, SIZE) - 9, questions)) <= {5, 1002}
 
 
@@ -61,10 +72,10 @@ def test_nothing_is_drawn_from_an_empty_mask_or_from_what_is_not_a_number(flaw):
     logits = random(5, SIZE)
     logits[:, 700] = flaw
     draws = [
-        Draw(1),
-        Draw(1, temperature=0),
-        Draw(1, top_k=3),
-        Draw(1, mask=mask_of([])),
-        Draw(1, mask=mask_of([701])),
+        TokenSamplingParams(1),
+        TokenSamplingParams(1, temperature=0),
+        TokenSamplingParams(1, top_k=3),
+        TokenSamplingParams(1, mask=mask_of([])),
+        TokenSamplingParams(1, mask=mask_of([701])),
     ]
-    assert check(logits, [*map(Question, draws)]) == [-1, -1, -1, -1, 701]
+    assert check(logits, [*map(LogitsRequest, draws)]) == [-1, -1, -1, -1, 701]

@@ -1,0 +1,38 @@
+"""The interface between decoding and whatever restricts its tokens: a grammar, or the stages of a reply."""
+
+from typing import Protocol, Self
+
+from forkwright.protocol.step import Mask
+
+
+class TokenConstraint(Protocol):
+    """Follows one generation, token by token. It is deterministic, and used by one thread at a time."""
+
+    finished: bool
+    """Whether the output is complete and valid, and takes no more tokens."""
+    steered: bool
+    """Whether the token budget overruled the model, to close the value in time."""
+
+    @property
+    def settled(self) -> int:
+        """How many leading tokens can no longer be rolled back."""
+
+    @property
+    def can_end(self) -> bool:
+        """Whether the output would be valid if it ended here."""
+
+    @property
+    def is_free(self) -> bool:
+        """Whether this is unconstrained text, which a stop token or the token budget may end anywhere."""
+
+    def mask(self) -> Mask:
+        """The tokens that may come next. There is always at least one."""
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that must come next, for fast-forward. `advance` accepts each of them."""
+
+    def advance(self, token: int) -> int:
+        """Take an allowed token. Returns how many tokens, this one included, were rolled back instead."""
+
+    def fork(self) -> Self:
+        """An independent copy, for draft tokens and beams."""

@@ -1,0 +1,1 @@
+"""Python types and function signatures as JSON Schemas, and JSON back as Python values."""

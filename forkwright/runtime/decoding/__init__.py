@@ -1,0 +1,1 @@
+"""The engine's jobs: generation, option scoring and beam search."""

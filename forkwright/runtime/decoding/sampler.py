@@ -1,0 +1,54 @@
+"""Turns sampling arguments and a sequence's history into the draw for its next token."""
+
+from collections import Counter
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from forkwright.protocol.sampling import Sampling
+from forkwright.protocol.step import Mask, TokenSamplingParams
+
+DISCOURAGED = -1e4
+"""Finite, so that a grammar that allows nothing but an ending still gets one."""
+
+
+def random_stream(seed: int, index: int, path: Sequence[int]) -> bytes:
+    """Names the random numbers of one branch of one program."""
+    return blake2b(repr((seed, index, *path)).encode(), digest_size=16).digest()
+
+
+class Sampler:
+    """Keeps no state between tokens, so preemption, rewinds and drafts cannot change what is drawn."""
+
+    def __init__(self, sampling: Sampling, stream: bytes, endings: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._stream = stream
+        self._endings = endings
+
+    def key(self, position: int) -> bytes:
+        return blake2b(position.to_bytes(8), key=self._stream, digest_size=8).digest()
+
+    def draw(self, tokens: list[int], output_start: int, mask: Mask | None) -> TokenSamplingParams:
+        sampling = self._sampling
+        repetition_penalty = sampling.repetition_penalty or 1.0
+        return TokenSamplingParams(
+            key=int.from_bytes(self.key(len(tokens))),
+            temperature=1.0 if sampling.temperature is None else sampling.temperature,
+            top_k=max(sampling.top_k or 0, 0),
+            top_p=sampling.top_p or 1.0,
+            min_p=sampling.min_p or 0.0,
+            repetition_penalty=repetition_penalty,
+            repeated=list(set(tokens)) if repetition_penalty != 1 else (),
+            bias=self._bias(tokens, output_start),
+            mask=mask,
+        )
+
+    def _bias(self, tokens: list[int], output_start: int) -> dict[int, float]:
+        sampling = self._sampling
+        bias = dict(sampling.logit_bias or {})
+        presence, frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
+        if presence or frequency:
+            for token, times in Counter(tokens[output_start:]).items():
+                bias[token] = bias.get(token, 0.0) - presence - frequency * times
+        if len(tokens) - output_start < (sampling.min_tokens or 0):
+            bias |= dict.fromkeys(self._endings, DISCOURAGED)
+        return bias

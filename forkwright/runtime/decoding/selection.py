@@ -1,0 +1,105 @@
+"""The jobs behind `select`: every option's exact probability, with each node of their trie computed once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.events import Details, Usage
+from forkwright.protocol.step import LogitsRequest, SamplerOutput
+from forkwright.radix import common_length
+from forkwright.runtime.engine.sequence import Sequence
+
+
+class ScoringJob:
+    """One path through the trie. It asks, at each node that is its own, about every token that may follow."""
+
+    def __init__(self, sequence: Sequence, followers: dict[int, list[int]]) -> None:
+        self.sequence = sequence
+        self.logprobs: dict[int, dict[int, float]] = {}
+        self._followers = followers
+
+    @property
+    def finished(self) -> bool:
+        return len(self.logprobs) == len(self._followers)
+
+    def wanted(self, start: int, stop: int) -> list[int]:
+        return list(range(max(start, self.sequence.wanted_from), stop))
+
+    def logits_request(self, position: int) -> LogitsRequest:
+        return LogitsRequest(targets=self._followers[position])
+
+    def commit(self, answers: dict[int, SamplerOutput]) -> None:
+        for position, answer in answers.items():
+            self.logprobs[position] = dict(zip(self._followers[position], answer.targets, strict=True))
+            self.sequence.wanted_from = position + 1
+
+
+class Selection:
+    """`texts` are the ids of the prompt with each option and the terminator, tokenized as a whole."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        texts: list[list[int]],
+        vocabulary: Vocabulary,
+        new_sequence: Callable[[list[int], int], Sequence],
+    ) -> None:
+        texts = [ids if ids[0] == prompt[0] else _unmerged(prompt, ids, vocabulary) for ids in texts]
+        # An option may merge with the prompt's last token; all are then scored from before that token.
+        self.start = max(min(common_length(prompt, ids[:-1]) for ids in texts), 1)
+        self._tails = [tuple(ids[self.start :]) for ids in texts]
+        self._prompt = prompt
+        self._vocabulary = vocabulary
+        self.jobs: list[ScoringJob] = []
+        self._owners: dict[tuple[int, ...], ScoringJob] = {}
+        followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        for tail in self._tails:
+            for depth, token in enumerate(tail):
+                followers[tail[:depth]].add(token)
+        for ids, tail in zip(texts, self._tails, strict=True):
+            if nodes := [tail[:depth] for depth in range(len(tail)) if tail[:depth] not in self._owners]:
+                asked = {self._position(node): sorted(followers[node]) for node in nodes}
+                self.jobs.append(ScoringJob(new_sequence(ids[:-1], min(asked)), asked))
+                self._owners |= dict.fromkeys(nodes, self.jobs[-1])
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=len(self._prompt),
+            cached_tokens=min((job.sequence.cached_tokens or 0 for job in self.jobs), default=0),
+            computed_tokens=sum(job.sequence.computed_tokens for job in self.jobs),
+        )
+
+    def details(self, options: tuple[str, ...]) -> Details:
+        vocabulary = self._vocabulary
+        totals = [sum(self._logprobs(tail)) for tail in self._tails]
+        best = totals.index(max(totals))
+        weights = [math.exp(total - totals[best]) for total in totals]
+        mass, tail = sum(weights), self._tails[best]
+        # The tokens that the option has a part in, without those of the terminator alone.
+        # A tokenizer or a template may have put a space before it.
+        before, option = len(vocabulary.join(self._prompt[self.start :])), options[best].encode()
+        size = max(vocabulary.join(tail).find(option, before), before) + len(option)
+        count = sum(len(vocabulary.join(tail[:depth])) < size for depth in range(len(tail)))
+        return Details(
+            text=options[best],
+            finish_reason="stop",
+            token_ids=list(tail[:count]),
+            logprobs=self._logprobs(tail)[:count],
+            probabilities={option: weight / mass for option, weight in zip(options, weights, strict=True)},
+            total_probability=min(mass * math.exp(totals[best]), 1.0),
+            usage=self.usage(),
+        )
+
+    def _logprobs(self, tail: tuple[int, ...]) -> list[float]:
+        nodes = [tail[:depth] for depth in range(len(tail))]
+        return [self._owners[node].logprobs[self._position(node)][tail[len(node)]] for node in nodes]
+
+    def _position(self, node: tuple[int, ...]) -> int:
+        return self.start + len(node) - 1
+
+
+def _unmerged(prompt: list[int], ids: list[int], vocabulary: Vocabulary) -> list[int]:
+    """Nothing predicts a first token, so an option that would merge with it is tokenized apart."""
+    rest = vocabulary.join(ids).removeprefix(vocabulary.join(prompt))
+    return prompt + vocabulary.encode(rest.decode(errors="replace"))

@@ -1,0 +1,148 @@
+"""Decides which tokens each step computes. It knows pages and integers, and nothing of models or text."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+
+from forkwright.protocol.step import PAGE_TOKENS, Chunk
+from forkwright.radix import PageTable, RadixCache, common_length, pages_for
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.engine.waiting import WaitingQueue
+
+
+@dataclass
+class Batch:
+    """One step's work, and what is left of its token budget."""
+
+    budget: int
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, cache: RadixCache, step_tokens: int) -> None:
+        self.cache = cache
+        self.step_tokens = step_tokens
+        self.waiting = WaitingQueue(cache)
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._idle: dict[PageTable, None] = {}
+        self._arrivals = count(1)
+
+    @property
+    def capacity(self) -> int:
+        """The longest sequence that can always run. One page is spare, for a copy-on-write."""
+        return (self.cache.pages_total - 1) * PAGE_TOKENS
+
+    def add(self, sequence: Sequence) -> None:
+        assert sequence.wanted_from < len(sequence.tokens) <= self.capacity
+        sequence.arrival = next(self._arrivals)
+        self.waiting.add(sequence)
+
+    def park(self, sequence: Sequence) -> None:
+        """Stop running a sequence, but keep its pages for as long as nobody needs the room."""
+        self.running.remove(sequence)
+        if sequence.table:
+            self._idle[sequence.table] = None
+
+    def release(self, sequence: Sequence) -> None:
+        """Forget a sequence, whether it waits, runs or is parked. Harmless to repeat."""
+        self.waiting.discard(sequence)
+        if sequence in self.running:
+            self.running.remove(sequence)
+        if sequence.table:
+            self._idle.pop(sequence.table, None)
+            self.cache.release(sequence.table)
+            sequence.table = None
+
+    def schedule(self) -> Batch:
+        batch = Batch(self.step_tokens)
+        self._continue_running(batch)
+        if batch.budget and self.waiting:
+            self._admit_waiting(batch)
+        self._add_drafts(batch)
+        return batch
+
+    def commit(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Keep the KV of those computed tokens that are still the sequence's own."""
+        assert sequence.table
+        stop = chunk.start + len(chunk.tokens)
+        kept = chunk.start + common_length(chunk.tokens, sequence.tokens[chunk.start : stop])
+        self.cache.commit(sequence.table, sequence.tokens, min(kept, sequence.wanted_from))
+        sequence.computed_tokens += len(chunk.tokens)
+
+    def _continue_running(self, batch: Batch) -> None:
+        """Pages go to the oldest first and are taken from the youngest, so the oldest always advances."""
+        for sequence, share in self._shares().items():
+            while sequence.table and not self.make_room(sequence.table, sequence.computed + share):
+                self._preempt(self.running[-1])
+            if sequence.table:
+                self._extend(batch, sequence, sequence.tokens[sequence.computed : sequence.computed + share])
+
+    def _shares(self) -> dict[Sequence, int]:
+        """A token for each, then short gaps before long ones: a long prompt never stalls a stream."""
+        shares = dict.fromkeys(self.running, 1)
+        spare = self.step_tokens - len(shares)
+        for sequence in sorted(self.running, key=attrgetter("gap")):
+            extra = min(sequence.gap - 1, spare)
+            shares[sequence] += extra
+            spare -= extra
+        return shares
+
+    def _admit_waiting(self, batch: Batch) -> None:
+        under_way = {sequence.next_slot(sequence.table) for sequence in self.running if sequence.table}
+        for sequence in self.waiting.candidates():
+            match = self.cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from)
+            slot = sequence.next_slot(match)
+            if match.length < sequence.wanted_from and slot in under_way:
+                continue  # Another sequence is computing what this one needs next; it will be cached.
+            table = self.cache.acquire(sequence.namespace, match)
+            if not self.make_room(table, len(sequence.tokens)):
+                self.cache.release(table)
+                return
+            self._start(sequence, table)
+            self._extend(batch, sequence, sequence.tokens[table.length : table.length + batch.budget])
+            under_way.add(slot)
+            if not batch.budget:
+                return
+
+    def _add_drafts(self, batch: Batch) -> None:
+        """Guesses get only what is left over: they displace no token and no page that is held."""
+        for sequence, chunk in batch.chunks.items():
+            draft = sequence.draft[: batch.budget]
+            if not draft or len(chunk.tokens) < sequence.gap:
+                continue
+            if pages_for(len(sequence.tokens) + len(draft)) - len(chunk.pages) <= self.cache.pages_available:
+                self._extend(batch, sequence, draft)
+
+    def _start(self, sequence: Sequence, table: PageTable) -> None:
+        self.waiting.take(sequence)
+        insort(self.running, sequence, key=attrgetter("rank"))
+        sequence.table = table
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = table.length
+
+    def _extend(self, batch: Batch, sequence: Sequence, tokens: list[int]) -> None:
+        assert sequence.table
+        chunk = batch.chunks.setdefault(sequence, Chunk([], sequence.computed, [], sequence.adapter))
+        chunk.tokens += tokens
+        if copy := self.cache.reserve(sequence.table, chunk.start + len(chunk.tokens)):
+            batch.page_copies.append(copy)
+        chunk.pages = sequence.table.pages
+        batch.budget -= len(tokens)
+
+    def make_room(self, table: PageTable, length: int) -> bool:
+        """Whether the table can grow to `length`, after taking pages from parked sequences if need be."""
+        while self.cache.pages_needed(table, length) > self.cache.pages_available:
+            if not self._idle:
+                return False
+            longest_idle = next(iter(self._idle))
+            del self._idle[longest_idle]
+            self.cache.release(longest_idle)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self.waiting.add(sequence)
+        self.preemptions += 1

@@ -1,0 +1,120 @@
+"""A prefix's pages, out of one engine's cache and into another's. All of it runs on the engine's thread."""
+
+import hashlib
+from importlib.metadata import version
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forkwright.kernels.host_tier import HostTier
+from forkwright.protocol.errors import InputError
+from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
+from forkwright.radix import Match, Namespace, pages_for
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.models import Checkpoint
+
+
+class Prefix(NamedTuple):
+    """The KV of `tokens`, less the first pages, which the receiver has."""
+
+    fingerprint: str
+    namespace: Namespace
+    tokens: list[int]
+    first_page: int
+    contents: NDArray[np.uint8]
+    """Pages by bytes."""
+
+
+class KvTransfer:
+    """Making one reads every weight file, for the fingerprint."""
+
+    def __init__(self, context: EngineContext) -> None:
+        if not isinstance(memory := context.engine.runner, HostTier):
+            raise InputError("Pages cannot be transferred to or from a model that is split between ranks")
+        self._memory = memory
+        self._engine = context.engine
+        self._cache = context.engine.scheduler.cache
+        self._fingerprint = _fingerprint(context, memory)
+
+    def held(self, namespace: Namespace, tokens: list[int]) -> int:
+        return self._cache.match(namespace, tokens, len(tokens)).length
+
+    async def compute(self, sequence: Sequence) -> None:
+        """Bring all of the sequence's tokens into the cache."""
+        await self._engine.complete(_Reading(sequence))
+        self._engine.release(sequence)
+
+    def export(self, namespace: Namespace, tokens: list[int], first_page: int = 0) -> Prefix:
+        """As much of `tokens` as the cache holds."""
+        match = self._cache.match(namespace, tokens, len(tokens))
+        contents = self._memory.read([node.page for node in match.nodes[first_page:]])
+        return Prefix(self._fingerprint, namespace, tokens[: match.length], first_page, contents)
+
+    def admit(self, namespace: Namespace, prefix: Prefix) -> bool:
+        """Cache what is new in the prefix. False if the pool has no room for it now."""
+        self._check(namespace, prefix)
+        length = len(prefix.tokens)
+        match = self._cache.match(namespace, prefix.tokens, length)
+        kept = match.length // PAGE_TOKENS
+        # The pages that the prefix follows on from may have been evicted since it was asked for.
+        if match.length == length or kept < prefix.first_page:
+            return True
+        table = self._cache.acquire(namespace, Match(match.nodes[:kept], kept * PAGE_TOKENS))
+        try:
+            if not self._engine.scheduler.make_room(table, length):
+                return False
+            self._cache.reserve(table, length)
+            self._memory.move(self._cache.take_moves())
+            self._memory.write(table.pages[kept:], prefix.contents[kept - prefix.first_page :])
+            self._cache.commit(table, prefix.tokens, length)
+            return True
+        finally:
+            self._cache.release(table)
+
+    def _check(self, namespace: Namespace, prefix: Prefix) -> None:
+        if prefix.fingerprint != self._fingerprint:
+            raise InputError(
+                "The pages are from another model, or from one with other adapters, kernels or precision"
+            )
+        if prefix.namespace != namespace:
+            raise InputError("The pages are from another cache namespace: their adapter or salt differs")
+        shape = max(pages_for(len(prefix.tokens)) - prefix.first_page, 0), self._memory.page_bytes
+        if prefix.contents.shape != shape or prefix.contents.dtype != np.uint8:
+            raise InputError(f"The prefix should have {shape[0]} pages of {shape[1]} bytes")
+
+
+class _Reading:
+    """A job that only wants its tokens computed. It learns of that by asking about the last."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+
+    @property
+    def finished(self) -> bool:
+        return self.sequence.wanted_from == len(self.sequence.tokens)
+
+    def wanted(self, start: int, stop: int) -> list[int]:
+        return list(range(max(start, self.sequence.wanted_from), stop))
+
+    def logits_request(self, position: int) -> LogitsRequest:
+        return LogitsRequest()
+
+    def commit(self, answers: dict[int, SamplerOutput]) -> None:
+        self.sequence.wanted_from += len(answers)
+
+
+def _fingerprint(context: EngineContext, memory: HostTier) -> str:
+    """Of everything but the tokens and the namespace that decides a page's bytes. Not the model's name."""
+    checkpoint, options = Checkpoint.open(context.name), context.options
+    precision = options.dtype, options.quantize, options.kv_cache_dtype
+    # An engine is asked for an adapter by number, so both must mean the same one by it.
+    adapters = [context.adapters.find(name) for name in options.adapters]
+    layout = version("forkwright"), memory.layout, memory.page_bytes
+    facts = checkpoint.architecture, adapters, precision, layout
+    digest = hashlib.sha256(repr(facts).encode())
+    for path in checkpoint.weight_files():
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

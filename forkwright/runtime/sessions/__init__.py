@@ -1,0 +1,1 @@
+"""The engine's side of a program: its branches, and the requests that they turn into jobs."""

@@ -1,0 +1,58 @@
+"""Describes one branch's calls for its trace."""
+
+import time
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.protocol.events import Span, Traced
+from forkwright.radix import common_length
+from forkwright.runtime.engine.sequence import Sequence
+
+CACHED_TOKENS_SHOWN = 48
+"""Of a cached run only the end is kept, or a wide fork's trace would hold its prefix once for each branch."""
+
+Origins = Iterable[tuple[Any, int]]
+"""Tokens, each after its `Span.origin`."""
+
+
+class Tracer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._shown: list[int] = []
+        self._began = 0.0
+        self._first: Sequence | None = None
+
+    @property
+    def writing_seconds(self) -> float:
+        """Since the latest call had its first logits."""
+        first_logits_at = self._first and self._first.first_logits_at
+        return time.perf_counter() - first_logits_at if first_logits_at else 0.0
+
+    def begin(self) -> None:
+        self._began, self._first = time.perf_counter(), None
+
+    def watch(self, sequence: Sequence) -> None:
+        """A call's first sequence is the one that reads its prompt."""
+        self._first = self._first or sequence
+
+    def end(self, request: int, prompt: list[int], output: Origins) -> Traced:
+        first, now, output = self._first, time.perf_counter(), list(output)
+        cached = len(prompt) if not first or first.cached_tokens is None else first.cached_tokens
+        # What the branch's earlier calls have shown is shown again only if it had to be computed again.
+        shown = min(common_length(self._shown, prompt), cached)
+        spans = [self._span("cached", prompt[shown:cached]), self._span("computed", prompt[cached:])]
+        spans += [
+            self._span(origin, [token for _, token in run]) for origin, run in groupby(output, itemgetter(0))
+        ]
+        self._shown = prompt + [token for _, token in output]
+        started, writing = (first and first.first_step_at) or now, self.writing_seconds
+        seconds = (started - self._began, max(now - started - writing, 0.0), writing)
+        return Traced(request, [span for span in spans if span.tokens], *seconds)
+
+    def _span(self, origin: Any, tokens: list[int]) -> Span:
+        kept = tokens[-CACHED_TOKENS_SHOWN:] if origin == "cached" else tokens
+        text = self._vocabulary.display_text(kept)
+        return Span(origin, ("… " if len(kept) < len(tokens) else "") + text, len(tokens))

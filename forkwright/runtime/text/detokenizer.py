@@ -1,0 +1,67 @@
+"""Incremental detokenizing. It works in bytes, since characters and stop strings may span tokens."""
+
+import codecs
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+
+
+class Detokenizer:
+    def __init__(self, stops: Iterable[str] = (), keep_stop: bool = False) -> None:
+        self.stopped = False
+        self._stops = [stop.encode() for stop in stops]
+        self._keep_stop = keep_stop
+        self._data = bytearray()
+        self._token_ends: list[int] = []
+        self._released = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def __len__(self) -> int:
+        """How many tokens have a part in the text."""
+        return len(self._token_ends)
+
+    @property
+    def text(self) -> str:
+        """Whole characters only: one that the token budget cut in half is left out."""
+        return _decode(self._data)[0]
+
+    def add(self, piece: bytes, may_stop: bool = True) -> None:
+        known = len(self._data)
+        self._data += piece
+        self._token_ends.append(len(self._data))
+        if may_stop:
+            places = [(self._data.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stops]
+            if found := [(place, stop) for place, stop in places if place >= 0]:
+                place, stop = min(found)
+                self._cut(place + len(stop) * self._keep_stop)
+
+    def release(self, final: bool) -> tuple[str, int]:
+        """New text that no stop string can take back, and how many tokens in all are as safe."""
+        end = len(self._data) - (0 if final else self._possible_stop())
+        text = self._decoder.decode(bytes(self._data[self._released : end]))
+        self._released = max(end, self._released)
+        return text, len(self) if final else bisect_right(self._token_ends, end)
+
+    def whole_tokens(self) -> tuple[int, str]:
+        """How many tokens lie wholly in the text and end on a character, and their text."""
+        for count in range(bisect_right(self._token_ends, len(self._data)), 0, -1):
+            text, used = _decode(self._data[: self._token_ends[count - 1]])
+            if used == self._token_ends[count - 1]:
+                return count, text
+        return 0, ""
+
+    def _cut(self, length: int) -> None:
+        self.stopped = True
+        del self._data[length:]
+        begun = bisect_left(self._token_ends, length) + 1 if length else 0
+        del self._token_ends[max(begun, bisect_right(self._token_ends, length)) :]
+
+    def _possible_stop(self) -> int:
+        """The length of the longest tail that could grow into a stop string."""
+        sizes = (
+            size for stop in self._stops for size in range(1, len(stop)) if self._data.endswith(stop[:size])
+        )
+        return max(sizes, default=0)
+
+
+def _decode(data: bytearray) -> tuple[str, int]:
+    return codecs.utf_8_decode(data, "replace", False)

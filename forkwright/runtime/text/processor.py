@@ -1,0 +1,30 @@
+"""What a checkpoint says about text: its tokenizer, its end tokens and its sampling defaults."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer import load_tokenizer
+from forkwright.protocol.sampling import Sampling
+from forkwright.runtime.text.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class TextProcessor:
+    vocabulary: Vocabulary
+    encoder: Encoder
+    defaults: Sampling
+
+    @classmethod
+    def load(cls, model: str, vocabulary_size: int) -> "TextProcessor":
+        tokenizer, config = load_tokenizer(model)
+        vocabulary = Vocabulary(tokenizer, vocabulary_size, config["eos_token_id"])
+        return cls(vocabulary, Encoder(tokenizer, vocabulary), _sampling_defaults(config))
+
+
+def _sampling_defaults(config: dict[str, Any]) -> Sampling:
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: config.get(name) for name in names} | {"max_tokens": config.get("max_new_tokens")}
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0
+    return Sampling.of(defaults)

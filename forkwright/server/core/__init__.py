@@ -1,0 +1,1 @@
+"""What the wire APIs share. Nothing here knows any vendor's JSON."""

@@ -1,0 +1,52 @@
+"""A session as the HTTP loop sees it."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from forkwright.protocol.backend import Backend
+from forkwright.protocol.errors import CancelledError
+from forkwright.protocol.events import Context, Delta, Done, Ended, Event, Failed, Started
+from forkwright.protocol.operations import Describe, Edit, Fork, Operation, SessionOptions
+
+Progress = Started | Delta | Done
+
+
+class AsyncSession:
+    def __init__(self, backend: Backend, options: SessionOptions, operations: Sequence[Operation]) -> None:
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._channel = backend.open(options, self._hear)
+        for operation in operations:
+            self._channel.send(operation)
+
+    async def next(self) -> Progress:
+        """Any request's failure is the whole exchange's."""
+        event = await self._events.get()
+        if isinstance(event, Failed | Ended):
+            raise event.failure.error() if event.failure else CancelledError("The session has ended")
+        assert isinstance(event, Progress)
+        return event
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _hear(self, event: Event) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+
+async def token_ids_of(backend: Backend, prompts: Sequence[Sequence[Edit]]) -> list[list[int]]:
+    operations: list[Operation] = [Fork(0, tuple(range(1, len(prompts))))]
+    for state, edits in enumerate(prompts):
+        operations += [replace(edit, state=state) for edit in edits]
+        operations.append(Describe(state, state, with_tokens=True))
+    ids: list[list[int]] = [[] for _ in prompts]
+    with closing(AsyncSession(backend, SessionOptions(), operations)) as exchange:
+        for _ in prompts:
+            done = await exchange.next()
+            assert isinstance(done, Done)
+            assert isinstance(done.outcome, Context)
+            ids[done.id] = done.outcome.token_ids
+    return ids

@@ -1,0 +1,110 @@
+"""A replica's own side: one engine, which runs the front's sessions or reads other replicas' prompts."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import Future
+
+import msgspec
+
+from forkwright.protocol import leases
+from forkwright.protocol.errors import EngineError, UnreachableError
+from forkwright.radix import pages_for
+from forkwright.runtime.backend import LocalBackend
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.kv_transfer import KvTransfer, Prefix
+from forkwright.server.health import EngineMonitor
+from forkwright.server.replicas.messages import Greeting, Peers, Remote, Report
+from forkwright.server.replicas.prefetch import Prefetcher
+from forkwright.server.service import Limits
+from forkwright.server.states.leases import ServerLease
+
+REPORT_SECONDS = 0.5
+"""With no events to tell, a replica still reports its counts this often."""
+
+
+class ReplicaWorker:
+    """Its methods run on one event loop, which is not the engine's.
+
+    `prefillers` is None unless prefill is split. A prefill replica has none of its own.
+    """
+
+    def __init__(self, context: EngineContext, prefillers: Mapping[int, Remote] | None = None) -> None:
+        self._context = context
+        self._transfer = None if prefillers is None else KvTransfer(context)
+        self._prefetcher = Prefetcher(self._transfer, prefillers) if self._transfer and prefillers else None
+        context.engine.prefetch = self._prefetcher.fetch if self._prefetcher else None
+        self._backend = LocalBackend(context)
+        self._pulse = EngineMonitor(self._backend, Limits.stall_seconds)
+        self._lease: ServerLease | None = None
+        self._engine_loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._backend.post(lambda: self._engine_loop.set_result(asyncio.get_running_loop()))
+
+    async def attach(self) -> Greeting:
+        """Drops the sessions of any earlier lease, which the front has given up."""
+        if self._lease:
+            self._lease.revoke("The front has attached again")
+        self._lease = ServerLease(self._backend, leases.DEFAULT_SECONDS)
+        self._news = self._lease.news()
+        self._next_news = _await_next(self._news)
+        context, stats = self._context, self._backend.stats()
+        pages = stats.pages_total + pages_for(context.options.host_cache_tokens or 0)
+        cached = pages if context.options.prefix_cache else 0
+        return Greeting(
+            self._lease.name, context.text_processor.vocabulary, context.max_context, cached, stats
+        )
+
+    async def obey(self, lease: str, commands: bytes, peers: Peers) -> None:
+        held = self._held(lease)
+        if prefetcher := self._prefetcher:
+            self._backend.post(lambda: prefetcher.meet(peers))
+        held.obey(msgspec.json.decode(commands, type=list[leases.Command]))
+
+    async def report(self, lease: str) -> Report:
+        """Waits a while for events. Asking renews the lease."""
+        self._held(lease).obey([])
+        await asyncio.wait([self._next_news], timeout=REPORT_SECONDS)
+        self._held(lease)
+        news = b"[]"
+        if self._next_news.done():
+            if (latest := self._next_news.result()) is None:
+                raise UnreachableError("The replica has dropped the lease")
+            news, self._next_news = latest, _await_next(self._news)
+        return Report(news, self._backend.stats())
+
+    async def prefill(self, sequence: Sequence, first_page: int) -> tuple[Prefix, int]:
+        """The sequence's pages from `first_page` on, and how many positions had to be computed for them."""
+
+        async def work() -> tuple[Prefix, int]:
+            assert self._transfer
+            await self._transfer.compute(sequence)
+            prefix = self._transfer.export(sequence.namespace, sequence.tokens, first_page)
+            return prefix, sequence.computed_tokens
+
+        if len(sequence.tokens) > self._context.max_context:
+            raise self._context.too_long(f"it has {len(sequence.tokens)} tokens")
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(), self._engine_loop.result()))
+
+    def check(self) -> None:
+        if (status := self._pulse.status()) != "ok":
+            raise EngineError(f"The engine has {status}")
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _held(self, name: str) -> ServerLease:
+        if not self._lease or self._lease.name != name:
+            raise UnreachableError("The replica has restarted")
+        return self._lease
+
+
+def _await_next(news: AsyncIterator[bytes]) -> asyncio.Task[bytes | None]:
+    """The JSON of the lease's next server-sent event, or None once it is revoked."""
+
+    async def take() -> bytes | None:
+        try:
+            return (await anext(news)).removeprefix(b"data: ")
+        except UnreachableError:
+            return None
+
+    return asyncio.create_task(take())

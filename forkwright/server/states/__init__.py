@@ -1,0 +1,1 @@
+"""The routes behind `fw.connect`, and the leases that hold a remote client's sessions."""

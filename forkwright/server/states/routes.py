@@ -1,0 +1,79 @@
+"""The routes behind `fw.connect`."""
+
+import math
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from forkwright.protocol import leases
+from forkwright.protocol.errors import InputError, NotFoundError, OverloadError
+from forkwright.server.service import service_of
+from forkwright.server.states.leases import ServerLease
+from forkwright.server.wire import EventStream, json_response
+
+
+async def _terms(request: Request) -> Response:
+    service = service_of(request)
+    return json_response(
+        leases.ServerInfo(leases.VERSION, service.limits.max_body_bytes, service.backend.stats())
+    )
+
+
+async def _grant(request: Request) -> Response:
+    service, held = service_of(request), _held(request)
+    seconds, commands = _seconds(request), await _commands(request)
+    if len(held) >= service.limits.max_queue:
+        raise OverloadError(f"The server holds {len(held)} leases, and no more: try again shortly")
+    lease = ServerLease(service.backend, seconds)
+    held[lease.name] = lease
+
+    def drop() -> None:
+        del held[lease.name]
+        lease.revoke("The lease's connection was lost")
+
+    lease.obey(commands)
+    response = EventStream(lease.news(), drop)
+    response.headers["Location"] = f"{leases.ROUTE}/{lease.name}"
+    return response
+
+
+async def _renew(request: Request) -> Response:
+    commands = await _commands(request)
+    if not (lease := _held(request).get(request.path_params["lease"])):
+        raise NotFoundError(
+            "The server has dropped this client's states: their lease has expired or was lost"
+        )
+    lease.obey(commands)
+    return Response(status_code=204)
+
+
+def _held(request: Request) -> dict[str, ServerLease]:
+    held: dict[str, ServerLease] = request.app.state.leases
+    return held
+
+
+def _seconds(request: Request) -> float:
+    try:
+        seconds = float(request.query_params.get("seconds", leases.DEFAULT_SECONDS))
+    except ValueError:
+        seconds = math.nan
+    if not leases.LEAST_SECONDS <= seconds <= leases.MOST_SECONDS:
+        raise InputError(f"A lease lasts from {leases.LEAST_SECONDS:g} to {leases.MOST_SECONDS:g} seconds")
+    return seconds
+
+
+async def _commands(request: Request) -> list[leases.Command]:
+    """Not `wire.read`, by which one program's deep schema would be the end of all that share its lease."""
+    try:
+        return msgspec.json.decode(await request.body(), type=list[leases.Command])
+    except (msgspec.DecodeError, msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"Bad request body: {error!s:.300}") from None
+
+
+routes = [
+    Route(leases.ROUTE, _terms, methods=["GET"]),
+    Route(leases.ROUTE, _grant, methods=["POST"]),
+    Route(leases.ROUTE + "/{lease}", _renew, methods=["POST"]),
+]

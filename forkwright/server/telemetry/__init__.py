@@ -1,0 +1,1 @@
+"""Prometheus metrics and OpenTelemetry spans, for HTTP requests and for model calls."""
