@@ -6,7 +6,8 @@ import statistics
 import time
 
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, StepPlan, TokenSamplingParams
-from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models import Checkpoint, load_runner
+from forkwright.runtime.options import RunnerOptions
 
 # Sequences, positions that each has already, and new rows of each.
 STEPS = [(1, 128, 1), (1, 2048, 1), (1, 128, 2), (1, 128, 4), (1, 128, 8), (8, 128, 1), (32, 128, 1)]

@@ -8,7 +8,8 @@ from pydoc_data.topics import topics
 from transformers import AutoTokenizer
 
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, StepPlan
-from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models import Checkpoint, load_runner
+from forkwright.runtime.options import RunnerOptions
 
 STEP_TOKENS = 256
 SETTINGS = {

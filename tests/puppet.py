@@ -7,11 +7,13 @@ be relied on to reason, or to call the tool that a test needs called.
 import os
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from unittest.mock import patch
 
-import forkwright as fw
 from forkwright.grammar.masks import allows, first_token
+from forkwright.programs.client import Client
 from forkwright.protocol.step import PAGE_TOKENS, SamplerOutput
+from forkwright.runtime.backend import LocalBackend
+from forkwright.runtime.context import EngineContext
+from forkwright.runtime.options import RuntimeOptions
 
 
 @dataclass
@@ -69,10 +71,7 @@ def puppet_runtime(tokenizer, folder, turn_opening, **options):
     tokenizer.save_pretrained(folder)
     puppet = Puppet(tokenizer, turn_opening, page_count=options.get("kv_cache_tokens", 65536) // PAGE_TOKENS)
     checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
-    with (
-        patch("forkwright.runtime.context.Checkpoint.open", return_value=checkpoint),
-        patch("forkwright.runtime.context.load_runner", return_value=puppet),
-    ):
-        runtime = fw.Runtime(folder, **options)
+    context = EngineContext(checkpoint, RuntimeOptions(**options), runner_factory=lambda *_: puppet)
+    runtime = Client(LocalBackend(context))
     runtime.say = lambda *lines: setattr(puppet, "lines", lines)
     return runtime

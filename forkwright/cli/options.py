@@ -2,33 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
-from forkwright.runtime.options import RuntimeOptions
-
-# An option becomes a flag by having its help here. Its type and its default are those of `RuntimeOptions`.
-_HELP = {
-    "device": "A torch device. By default, the best one present.",
-    "kv_cache_tokens": "The size of the KV pool. By default it follows from the memory available.",
-    "kv_cache_dtype": "int8, or on a GPU fp8, halves the pool's memory.",
-    "host_cache_tokens": "The size of a second pool, in host memory, for pages evicted from the first.",
-    "dtype": "bfloat16, float16 or float32, for a GPU. By default it follows from the checkpoint.",
-    "max_context": "A limit on context below the model's own.",
-    "step_tokens": "The most tokens in one step. Fewer make streams smoother beside long prompts.",
-    "prefix_cache": "Share pages between requests.",
-    "fast_forward": "Skip sampling for text that a grammar dictates.",
-    "draft": "Where guesses of the next tokens come from: ngram, a smaller model, or none.",
-    "grammar_engine": "auto, llguidance, xgrammar or outlines.",
-    "quantize": "int8 or int4, to quantize the weights as they load.",
-    "kernels": "cpu, triton, or reference for the plain torch kernels.",
-    "threads": "Threads for the CPU kernels. By default, one for each core.",
-    "tensor_parallel": "How many processes, each with its own GPU if any, divide every layer.",
-    "pipeline_parallel": "How many stages the layers are dealt into, each of --tensor-parallel processes.",
-}
+from forkwright.runtime.options import OPTIONS, Option, RuntimeOptions
 
 Command = Callable[..., Any]
 
@@ -59,22 +38,25 @@ def _declare(function: Command, parameters: list[inspect.Parameter]) -> Command:
 
 
 def _runtime(**options: Any) -> dict[str, Any]:
-    # Before the command takes a port or writes a file, which only rank 0 may do.
-    RuntimeOptions(**options).divert_followers()
+    if (ranks := RuntimeOptions(**options).ranks) > 1:
+        from forkwright.runtime.parallel.launch import divert_followers
+
+        # Before the command takes a port or writes a file, which only rank 0 may do.
+        divert_followers(ranks)
     return options
 
 
 def _runtime_flags() -> list[inspect.Parameter]:
-    declared = {field.name: field for field in fields(RuntimeOptions)}
-    return [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=declared[name].default,
-            annotation=Annotated[declared[name].type, typer.Option(help=text, rich_help_panel="Runtime")],
-        )
-        for name, text in _HELP.items()
-    ]
+    # Only `serve` has a use for adapters, and it takes them as NAME=PATH.
+    return [_flag(name, option) for name, option in OPTIONS.items() if name != "adapters"]
+
+
+def _flag(name: str, option: Option) -> inspect.Parameter:
+    kind = str if isinstance(option.default, str) else option.type  # typer cannot read `str | Path`.
+    annotation = Annotated[kind, typer.Option(help=option.help, rich_help_panel="Runtime")]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation
+    )
 
 
 with_runtime_flags = with_flags("runtime", _declare(_runtime, _runtime_flags()))

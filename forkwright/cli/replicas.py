@@ -16,7 +16,7 @@ Replicas = Annotated[
     int | None, Option(min=1, max=_MOST, help="Run this many engines, on Ray Serve.", rich_help_panel=_PANEL)
 ]
 PrefillReplicas = Annotated[
-    int, Option(min=0, max=_MOST, help="More engines, which only read prompts.", rich_help_panel=_PANEL)
+    int, Option(min=0, max=_MOST, help="Extra engines that only prefill prompts.", rich_help_panel=_PANEL)
 ]
 RayAddress = Annotated[
     str | None,
@@ -24,7 +24,7 @@ RayAddress = Annotated[
 ]
 
 
-def fleet_of(
+def replica_config(
     runtime: dict[str, Any], replicas: int | None, ray_address: str | None, prefill_replicas: int = 0
 ) -> "ReplicaConfig | None":
     if not (replicas or prefill_replicas or ray_address):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forkwright.cli.options import with_runtime_flags
-from forkwright.cli.replicas import PrefillReplicas, RayAddress, Replicas, fleet_of
+from forkwright.cli.replicas import PrefillReplicas, RayAddress, Replicas, replica_config
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.server.service import Limits, Service
@@ -64,7 +64,7 @@ def serve(
         _check_telemetry()
     runtime["adapters"] = _adapters(adapter or [], served_model_name or model)
     options = RuntimeOptions(**runtime)
-    fleet = fleet_of(runtime, replicas, ray_address, prefill_replicas)
+    cluster_config = replica_config(runtime, replicas, ray_address, prefill_replicas)
     limits = Limits(
         max_body_bytes=max_body_bytes,
         max_fan_out=max_fan_out,
@@ -76,12 +76,12 @@ def serve(
     with listen(host, port) as listener:
         from forkwright.server.app import create_app
 
-        bare = _on_replicas(model, fleet) if fleet else _in_process(model, options)
+        bare = _on_replicas(model, cluster_config) if cluster_config else _in_process(model, options)
         with closing(bare.backend):
             service = replace(
                 bare,
                 model=served_model_name or model,
-                adapters=list(options.adapters),
+                adapters=list(runtime["adapters"]),
                 limits=limits,
                 programs=served,
                 api_key=api_key,
@@ -93,18 +93,21 @@ def serve(
 def _in_process(model: str, options: RuntimeOptions) -> Service:
     from forkwright.runtime.backend import LocalBackend
     from forkwright.runtime.context import EngineContext
+    from forkwright.runtime.models import Checkpoint
 
-    host = EngineContext(model, options)
+    context = EngineContext(Checkpoint.open(model), options)
     return Service(
-        backend=LocalBackend(host),
+        backend=LocalBackend(context),
         model=model,
-        vocabulary=host.text_processor.vocabulary,
-        max_context=host.max_context,
+        vocabulary=context.vocabulary,
+        max_context=context.limit.tokens,
     )
 
 
-def _on_replicas(model: str, fleet: "ReplicaConfig") -> Service:
-    backend = fleet.start(model)
+def _on_replicas(model: str, cluster_config: "ReplicaConfig") -> Service:
+    from forkwright.server.replicas.cluster import start
+
+    backend = start(model, cluster_config)
     return Service(
         backend=backend,
         model=model,

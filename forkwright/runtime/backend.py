@@ -1,18 +1,18 @@
-"""The engine's thread, and the door through which other threads reach it."""
+"""The `Backend` of an engine in this process. It hands every operation to the engine's thread."""
 
 import asyncio
-import threading
-from collections.abc import Callable
-from contextlib import suppress
+import secrets
 from dataclasses import dataclass
-from functools import partial
-from queue import SimpleQueue
+from itertools import count
 
 from forkwright.protocol.backend import Listener
-from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure
+from forkwright.protocol.errors import Error, Failure
 from forkwright.protocol.events import Ended, Stats, Usage
 from forkwright.protocol.operations import Operation, SessionOptions
+from forkwright.radix import Namespace
 from forkwright.runtime.context import EngineContext
+from forkwright.runtime.loop_thread import LoopThread
+from forkwright.runtime.sessions.requests import Prefetch, SessionContext
 from forkwright.runtime.sessions.session import Session
 
 
@@ -21,53 +21,35 @@ class LocalChannel:
     _backend: "LocalBackend"
 
     def send(self, operation: Operation) -> None:
-        self._backend.post(partial(self._backend.perform, self, operation))
+        self._backend.thread.post(self._backend.perform, self, operation)
 
     def close(self) -> None:
-        self._backend.post(partial(self._backend.end, self))
+        self._backend.thread.post(self._backend.end, self)
 
 
 class LocalBackend:
-    """`open`, `post`, `stats` and `close` are for any thread; the rest runs on the engine's."""
+    """`open`, `stats` and `close` may be called from any thread. The rest runs on the engine's."""
 
-    def __init__(self, context: EngineContext) -> None:
+    def __init__(self, context: EngineContext, prefetch: Prefetch | None = None) -> None:
         self.context = context
+        self._prefetch = prefetch
         self._sessions: dict[LocalChannel, Session] = {}
         self._endings: set[asyncio.Task[None]] = set()
-        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._is_rung = False
-        self._door = threading.Lock()
-        self._refusal: Error | None = None
-        self._loop = asyncio.new_event_loop()
-        self._serving = self._loop.create_task(context.engine.serve())
-        self._thread = threading.Thread(target=self._live, name="forkwright-engine", daemon=True)
-        self._thread.start()
-        context.breakdown.add_done_callback(lambda _: self.post(self._serving.cancel))
+        self._session_numbers = count(1)
+        self.thread = LoopThread("forkwright-engine", context.engine.serve, self._shut_down)
+        context.runner_failure.add_done_callback(lambda failure: self.thread.stop(failure.result()))
 
     def open(self, options: SessionOptions, listener: Listener) -> LocalChannel:
         channel = LocalChannel(self)
-        with self._door:
-            if self._refusal:
-                raise Failure.of(self._refusal).error()
-            self.post(partial(self._begin, channel, options, listener))
+        self.thread.post_unless_stopped(self._begin, channel, options, listener)
         return channel
-
-    def post(self, work: Callable[[], object]) -> None:
-        """One wake-up serves a whole burst of operations, which then join the same step."""
-        self._inbox.put(work)
-        if not self._is_rung:
-            self._is_rung = True
-            with suppress(RuntimeError):  # The loop is closed, and has ended every session.
-                self._loop.call_soon_threadsafe(self._drain)
 
     def stats(self) -> Stats:
         """Read without waiting for the step, so the counts may be a moment apart while programs run."""
         return self.context.engine.stats()
 
     def close(self) -> None:
-        self.post(self._serving.cancel)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self.thread.close()
 
     def perform(self, channel: LocalChannel, operation: Operation) -> None:
         if session := self._sessions.get(channel):
@@ -78,46 +60,35 @@ class LocalBackend:
 
     def end(self, channel: LocalChannel, error: Error | None = None) -> None:
         if session := self._sessions.pop(channel, None):
-            ending = self._loop.create_task(session.end(error))
+            ending = asyncio.create_task(session.end(error))
+            self.context.engine.runnable.add(ending)
             self._endings.add(ending)
             ending.add_done_callback(self._endings.discard)
 
     def _begin(self, channel: LocalChannel, options: SessionOptions, listener: Listener) -> None:
         try:
-            self._sessions[channel] = Session(self.context, options, listener)
+            self._sessions[channel] = Session(self._session_context(options, listener))
         except Error as error:
             listener(Ended(Usage(), Failure.of(error)))
 
-    def _drain(self) -> None:
-        self._is_rung = False
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
-        self.context.engine.wake()
+    def _session_context(self, options: SessionOptions, listener: Listener) -> SessionContext:
+        adapter = self.context.adapters.find(options.adapter)
+        private = None if self.context.options.prefix_cache else next(self._session_numbers)
+        return SessionContext(
+            engine=self.context.engine,
+            preparer=self.context.preparer,
+            prefetch=self._prefetch,
+            options=options,
+            namespace=Namespace(adapter.digest, options.cache_salt, private),
+            adapter=adapter.number,
+            seed=secrets.randbits(64) if options.defaults.seed is None else options.defaults.seed,
+            listener=listener,
+        )
 
-    def _live(self) -> None:
+    async def _shut_down(self, reason: Error) -> None:
         try:
-            self._loop.run_until_complete(self._serve())
+            for channel in list(self._sessions):
+                self.end(channel, reason)
+            await asyncio.gather(*self._endings)
         finally:
-            self._loop.close()
             self.context.close()
-
-    async def _serve(self) -> None:
-        refusal: Error = CancelledError("The runtime is closed")
-        try:
-            await self._serving
-        except asyncio.CancelledError:
-            if self.context.breakdown.done():
-                refusal = self.context.breakdown.result()
-        except Exception as error:
-            refusal = EngineError(f"The engine has stopped: {error!r}")
-            raise
-        finally:
-            await self._end_all(refusal)
-
-    async def _end_all(self, refusal: Error) -> None:
-        with self._door:
-            self._refusal = refusal
-        self._drain()
-        for channel in list(self._sessions):
-            self.end(channel, refusal)
-        await asyncio.gather(*self._endings)

@@ -1,4 +1,4 @@
-"""A prefix's pages, out of one engine's cache and into another's. All of it runs on the engine's thread."""
+"""Copies a prefix's KV pages between engines, for disaggregated prefill. It runs on the engine's thread."""
 
 import hashlib
 from importlib.metadata import version
@@ -13,7 +13,6 @@ from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
 from forkwright.radix import Match, Namespace, pages_for
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.models import Checkpoint
 
 
 class Prefix(NamedTuple):
@@ -28,7 +27,7 @@ class Prefix(NamedTuple):
 
 
 class KvTransfer:
-    """Making one reads every weight file, for the fingerprint."""
+    """Creating one hashes every weight file, so that pages from another model can be refused."""
 
     def __init__(self, context: EngineContext) -> None:
         if not isinstance(memory := context.engine.runner, HostTier):
@@ -43,11 +42,11 @@ class KvTransfer:
 
     async def compute(self, sequence: Sequence) -> None:
         """Bring all of the sequence's tokens into the cache."""
-        await self._engine.complete(_Reading(sequence))
+        await self._engine.complete(_PrefillJob(sequence))
         self._engine.release(sequence)
 
     def export(self, namespace: Namespace, tokens: list[int], first_page: int = 0) -> Prefix:
-        """As much of `tokens` as the cache holds."""
+        """The pages of the longest cached prefix of `tokens`, from `first_page` on."""
         match = self._cache.match(namespace, tokens, len(tokens))
         contents = self._memory.read([node.page for node in match.nodes[first_page:]])
         return Prefix(self._fingerprint, namespace, tokens[: match.length], first_page, contents)
@@ -85,8 +84,8 @@ class KvTransfer:
             raise InputError(f"The prefix should have {shape[0]} pages of {shape[1]} bytes")
 
 
-class _Reading:
-    """A job that only wants its tokens computed. It learns of that by asking about the last."""
+class _PrefillJob:
+    """A job that only needs its KV. It asks for the last position's logits to learn when that is computed."""
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
@@ -101,16 +100,16 @@ class _Reading:
     def logits_request(self, position: int) -> LogitsRequest:
         return LogitsRequest()
 
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
-        self.sequence.wanted_from += len(answers)
+    def commit(self, outputs: dict[int, SamplerOutput]) -> None:
+        self.sequence.wanted_from += len(outputs)
 
 
 def _fingerprint(context: EngineContext, memory: HostTier) -> str:
-    """Of everything but the tokens and the namespace that decides a page's bytes. Not the model's name."""
-    checkpoint, options = Checkpoint.open(context.name), context.options
+    """A digest of all that decides a page's bytes, besides its tokens and namespace."""
+    checkpoint, options = context.checkpoint, context.options
     precision = options.dtype, options.quantize, options.kv_cache_dtype
     # An engine is asked for an adapter by number, so both must mean the same one by it.
-    adapters = [context.adapters.find(name) for name in options.adapters]
+    adapters = [context.adapters.find(name) for name in options.adapters or ()]
     layout = version("forkwright"), memory.layout, memory.page_bytes
     facts = checkpoint.architecture, adapters, precision, layout
     digest = hashlib.sha256(repr(facts).encode())

@@ -1,58 +1,119 @@
-"""How a runtime is set up."""
+"""A runtime's options, each declared once. `Runtime`, the commands' flags and the manual's table follow."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from forkwright.protocol.errors import InputError
 
+T = TypeVar("T")
+
+
+class Option(NamedTuple):
+    type: Any
+    default: Any
+    help: str
+    minimum: int | None = None
+    """For an option that is a whole number."""
+    choices: tuple[str, ...] = ()
+
+    def check(self, name: str, value: object) -> None:
+        if value is None and self.default is None:
+            return
+        if self.minimum is not None and (type(value) is not int or value < self.minimum):
+            raise InputError(f"{name} must be a whole number of at least {self.minimum}, not {value!r}")
+        if self.choices and value not in self.choices:
+            raise InputError(f"{name} must be one of {self.choices} or None, not {value!r}")
+
+
+def _option(help: str, *, default: T, minimum: int | None = None, choices: tuple[str, ...] = ()) -> T:
+    return field(default=default, metadata={"help": help, "minimum": minimum, "choices": choices})
+
 
 @dataclass(frozen=True, kw_only=True)
-class RuntimeOptions:
-    """`None` leaves the choice to the runtime, which looks at the model and the machine."""
+class RunnerOptions:
+    """The options that decide how a model is loaded and run. Every rank gets a copy."""
 
-    device: str | None = None
-    kv_cache_tokens: int | None = None
-    kv_cache_dtype: str | None = None
-    host_cache_tokens: int | None = None
-    dtype: str | None = None
-    max_context: int | None = None
-    step_tokens: int | None = None
-    prefix_cache: bool = True
-    fast_forward: bool = True
-    draft: str = "ngram"
-    grammar_engine: str = "auto"
-    quantize: str | None = None
-    kernels: str | None = None
-    threads: int | None = None
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
-    adapters: Mapping[str, str | Path] = field(default_factory=dict)
+    device: str | None = _option("A torch device. By default, the best one present.", default=None)
+    kv_cache_tokens: int | None = _option(
+        "The size of the KV pool. By default, half the free memory on a CPU and 90% of it on a GPU.",
+        default=None,
+        minimum=32,
+    )
+    kv_cache_dtype: str | None = _option(
+        "int8, or on a GPU fp8, halves the KV pool's memory.", default=None, choices=("int8", "fp8")
+    )
+    host_cache_tokens: int | None = _option(
+        "The size of a second pool, in host memory, for pages evicted from the first.",
+        default=None,
+        minimum=0,
+    )
+    dtype: str | None = _option(
+        "bfloat16, float16 or float32, for a GPU. By default it follows from the checkpoint.",
+        default=None,
+        choices=("bfloat16", "float16", "float32"),
+    )
+    step_tokens: int | None = _option(
+        "The most tokens in one step: by default 256, or 2,048 on a GPU. "
+        "Fewer make streams smoother beside long prompts.",
+        default=None,
+        minimum=1,
+    )
+    quantize: str | None = _option(
+        "int8 or int4, to quantize the weights as they load.", default=None, choices=("int8", "int4")
+    )
+    kernels: str | None = _option(
+        "cpu, triton, or reference for plain torch. By default, the fastest that the device can run.",
+        default=None,
+        choices=("cpu", "triton", "reference"),
+    )
+    threads: int | None = _option(
+        "Threads for the CPU kernels. By default, one for each core.", default=None, minimum=1
+    )
 
     def __post_init__(self) -> None:
-        for name, least in (
-            ("kv_cache_tokens", 32),
-            ("host_cache_tokens", 0),
-            ("max_context", 2),
-            ("step_tokens", 1),
-        ):
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < least):
-                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-        for name in ("tensor_parallel", "pipeline_parallel"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
-        if not isinstance(self.adapters, Mapping) or not all(
+        for each in fields(self):
+            if each.name in OPTIONS:
+                OPTIONS[each.name].check(each.name, getattr(self, each.name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(RunnerOptions):
+    max_context: int | None = _option("A limit on context below the model's own.", default=None, minimum=2)
+    prefix_cache: bool = _option(
+        "Share KV pages between programs. A program's own forks always share them.", default=True
+    )
+    fast_forward: bool = _option("Skip sampling for tokens that a grammar forces.", default=True)
+    draft: str | Path | None = _option(  # noqa: RUF009
+        "The source of draft tokens for speculative decoding: ngram, a smaller model with the same "
+        "vocabulary, or none. It never changes an output.",
+        default="ngram",
+    )
+    grammar_engine: str = _option("auto, llguidance, xgrammar or outlines.", default="auto")
+    tensor_parallel: int = _option(
+        "How many ranks share each layer. A rank is a process, with its own GPU if any.", default=1, minimum=1
+    )
+    pipeline_parallel: int = _option("How many stages the layers are split into.", default=1, minimum=1)
+    adapters: Mapping[str, str | Path] | None = _option(
+        "LoRA adapters, from the names that requests use to their folders or hub names.", default=None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        adapters = self.adapters or {}
+        if not isinstance(adapters, Mapping) or not all(
             name and isinstance(name, str) and source and isinstance(source, str | Path)
-            for name, source in self.adapters.items()
+            for name, source in adapters.items()
         ):
-            raise InputError(f"adapters must map names to folders or hub names, not {self.adapters!r:.200}")
-        if self.adapters and self.tensor_parallel * self.pipeline_parallel > 1:
-            raise InputError("adapters cannot be used with tensor_parallel or pipeline_parallel")
+            raise InputError(f"adapters must map names to folders or hub names, not {adapters!r:.200}")
 
-    def divert_followers(self) -> None:
-        """Under torchrun, the ranks after the first start work here, and never return."""
-        if (ranks := self.tensor_parallel * self.pipeline_parallel) > 1:
-            from forkwright.runtime.parallel.launch import divert_followers
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
 
-            divert_followers(ranks)
+    def for_runner(self) -> RunnerOptions:
+        return RunnerOptions(**{each.name: getattr(self, each.name) for each in fields(RunnerOptions)})
+
+
+OPTIONS = {each.name: Option(each.type, each.default, **each.metadata) for each in fields(RuntimeOptions)}

@@ -8,7 +8,7 @@ import pytest
 from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.engine.waiting import PATIENCE
+from forkwright.runtime.engine.waiting import MAX_OVERTAKEN
 
 
 def next_token(context):
@@ -158,7 +158,7 @@ def test_cached_prefixes_go_first_but_nobody_starves(bench):
     b.add(Continuation([1] * 40, 1))
     b.finish()
     cold = b.add(Continuation([2], 1))
-    for step in range(PATIENCE + 1):
+    for step in range(MAX_OVERTAKEN + 1):
         assert not cold.finished
         b.add(Continuation([1] * 40 + [step], 1))
         b.step()

@@ -12,6 +12,7 @@ from forkwright.radix import Namespace
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.kv_transfer import KvTransfer
+from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.options import RuntimeOptions
 from tests.runtime.models.adapters import save_adapter
 from tests.runtime.models.support import save_tiny
@@ -75,7 +76,7 @@ def side(model, monkeypatch):
 
         def load(folder=model, kv_cache_tokens=1024, **options):
             options = RuntimeOptions(device="cpu", threads=1, kv_cache_tokens=kv_cache_tokens, **options)
-            return Side(hosts.enter_context(closing(EngineContext(folder, options))))
+            return Side(hosts.enter_context(closing(EngineContext(Checkpoint.open(folder), options))))
 
         yield load
 

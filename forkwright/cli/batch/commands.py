@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from forkwright.cli.options import with_flags, with_runtime_flags
-from forkwright.cli.replicas import RayAddress, Replicas, fleet_of
+from forkwright.cli.replicas import RayAddress, Replicas, replica_config
 from forkwright.protocol.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _launch(
         url=url,
         api_key=api_key,
         runtime=runtime,
-        fleet=fleet_of(runtime, replicas, ray_address),
+        cluster_config=replica_config(runtime, replicas, ray_address),
         settings={"seed": seed, "temperature": temperature, "max_tokens": max_tokens, "timeout": timeout},
         trace=trace,
         encoding=encoding,

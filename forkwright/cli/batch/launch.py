@@ -35,7 +35,7 @@ class Launch:
     url: str | None
     api_key: str | None
     runtime: dict[str, Any]
-    fleet: "ReplicaConfig | None"
+    cluster_config: "ReplicaConfig | None"
     settings: dict[str, Any]
     trace: Path | None
     encoding: str | None
@@ -45,7 +45,7 @@ class Launch:
     def __post_init__(self) -> None:
         if (self.model is None) == (self.url is None):
             raise InputError("Give either --model, as in HuggingFaceTB/SmolLM2-360M-Instruct, or --url")
-        if self.url and self.fleet:
+        if self.url and self.cluster_config:
             raise InputError("--replicas goes with --model: a server at --url has its own")
         if self.trace and not self.trace.parent.is_dir():
             raise InputError(f"Cannot write {self.trace}: there is no such folder")
@@ -100,7 +100,11 @@ class Launch:
     def _client(self) -> Client:
         if self.model is None:
             return fw.connect(str(self.url), api_key=self.api_key)
-        return Client(self.fleet.start(self.model)) if self.fleet else fw.Runtime(self.model, **self.runtime)
+        if not self.cluster_config:
+            return fw.Runtime(self.model, **self.runtime)
+        from forkwright.server.replicas.cluster import start
+
+        return Client(start(self.model, self.cluster_config))
 
 
 def _arguments(text: str) -> dict[str, Any]:

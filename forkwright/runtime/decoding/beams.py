@@ -49,9 +49,9 @@ class Expansion:
         self._allowed = tokens_of(constraint.mask()).tolist() if constraint else []
         return LogitsRequest(targets=self._allowed, top=0 if constraint else self._count)
 
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
-        for answer in answers.values():
-            scored = answer.top or zip(self._allowed, answer.targets, strict=True)
+    def commit(self, outputs: dict[int, SamplerOutput]) -> None:
+        for output in outputs.values():
+            scored = output.top or zip(self._allowed, output.targets, strict=True)
             self.options = nlargest(self._count, scored, key=itemgetter(1))
             self.sequence.wanted_from, self.finished = len(self.sequence.tokens), True
 
@@ -65,7 +65,7 @@ class BeamSearch:
         self._width = sampling.beam_width or 1
         self._length_penalty = 1.0 if sampling.length_penalty is None else sampling.length_penalty
         self._min_tokens = sampling.min_tokens or 0
-        self._rules = state.config
+        self._config = state.config
         self._running = [Hypothesis(state)] if state.config.max_tokens else []
         self._ended: list[Hypothesis] = []
         self._fallback = Hypothesis(state)
@@ -83,7 +83,7 @@ class BeamSearch:
         ):
             return []
         # Enough that the beams stay full even if every way to end is among the best.
-        count = self._width * (1 + max(len(self._rules.endings), 1))
+        count = self._width * (1 + max(len(self._config.endings), 1))
         self._sequences = [new_sequence(one.state.tokens, len(one.state.tokens) - 1) for one in self._running]
         return [Expansion(*pair, count) for pair in zip(self._running, self._sequences, strict=True)]
 
@@ -103,9 +103,9 @@ class BeamSearch:
 
     def round_usage(self) -> Usage:
         computed = Usage(computed_tokens=sum(map(attrgetter("computed_tokens"), self._sequences)))
-        if len(self._sequences[0].tokens) > self._rules.base:
+        if len(self._sequences[0].tokens) > self._config.base:
             return computed
-        return computed + Usage(self._rules.base, self._sequences[0].cached_tokens or 0)
+        return computed + Usage(self._config.base, self._sequences[0].cached_tokens or 0)
 
     def details(self) -> Details:
         beams = [self._beam(one) for one in self._ended or [self._fallback]]
@@ -126,14 +126,14 @@ class BeamSearch:
 
     def _ends_too_soon(self, hypothesis: Hypothesis, token: int) -> bool:
         is_short = len(hypothesis.logprobs) < self._min_tokens
-        return is_short and hypothesis.state.is_free and token in self._rules.endings
+        return is_short and hypothesis.state.is_free and token in self._config.endings
 
     def _score(self, hypothesis: Hypothesis) -> float:
         return float(hypothesis.total / max(len(hypothesis.logprobs), 1) ** self._length_penalty)
 
     def _beam(self, hypothesis: Hypothesis) -> Beam:
-        ids = hypothesis.state.tokens[self._rules.base :]
-        return Beam(self._rules.vocabulary.join(ids).decode(errors="replace"), ids, self._score(hypothesis))
+        ids = hypothesis.state.tokens[self._config.base :]
+        return Beam(self._config.vocabulary.join(ids).decode(errors="replace"), ids, self._score(hypothesis))
 
 
 def _taking(parent: DecodeState, token: int) -> DecodeState | None:

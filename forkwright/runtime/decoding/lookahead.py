@@ -17,11 +17,11 @@ class Lookahead:
         """By the position whose logits they use. Forced tokens have none."""
         self.is_open = True
         self._known = len(state.tokens)
-        self._writer = state
+        self._state = state
 
     @property
     def tokens(self) -> list[int]:
-        return self._writer.tokens
+        return self._state.tokens
 
     @property
     def next_draw(self) -> TokenSamplingParams:
@@ -41,7 +41,7 @@ class Lookahead:
                 self.is_open = False
 
     def _play(self, token: int) -> None:
-        state = self._writer = self._writer if self.draft else self._writer.fork()
+        state = self._state = self._state if self.draft else self._state.fork()
         rewinds = state.rewinds
         state.take(token)
         self.is_open = not state.finish_reason and state.rewinds == rewinds

@@ -29,9 +29,9 @@ class ScoringJob:
     def logits_request(self, position: int) -> LogitsRequest:
         return LogitsRequest(targets=self._followers[position])
 
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
-        for position, answer in answers.items():
-            self.logprobs[position] = dict(zip(self._followers[position], answer.targets, strict=True))
+    def commit(self, outputs: dict[int, SamplerOutput]) -> None:
+        for position, output in outputs.items():
+            self.logprobs[position] = dict(zip(self._followers[position], output.targets, strict=True))
             self.sequence.wanted_from = position + 1
 
 

@@ -3,84 +3,77 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
-from typing import Protocol
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from forkwright.protocol.errors import Error
 from forkwright.protocol.events import Stats
 from forkwright.protocol.step import Chunk, LogitsRequest, Runner, SamplerOutput, StepPlan
-from forkwright.radix import RadixCache
+from forkwright.radix import Namespace, RadixCache
+from forkwright.runtime.engine.job import Job
 from forkwright.runtime.engine.scheduler import Batch, Scheduler
 from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.engine.wakeups import Completion, RunnableTasks
 
 logger = logging.getLogger("forkwright")
 
-SETTLING_TURNS = 8
-"""A step blocks the event loop, so each hop of a chain of wake-ups (finish, fork, queue) would otherwise
-cost a whole step. After such news the loop gets this many turns first, which is more than the longest chain.
-"""
+MAX_TURNS_BETWEEN_STEPS = 64
+"""Of the event loop. Without a bound, an endless stream of operations could starve the running sequences."""
+
+Speculate = Callable[[Collection[Job]], None]
+"""Called before each step. It may give the jobs' sequences draft tokens."""
 
 
-class Job(Protocol):
-    """The owner of a sequence: it asks about logits and decides what the next tokens are."""
+@dataclass
+class _JobGroup:
+    """Jobs that one caller waits for. The first failure ends the wait."""
 
-    sequence: Sequence
-
-    @property
-    def finished(self) -> bool: ...
-
-    def wanted(self, start: int, stop: int) -> list[int]:
-        """The positions in this range whose logits the job needs."""
-
-    def logits_request(self, position: int) -> LogitsRequest: ...
-
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
-        """Take the answers, by position, and bring the sequence's tokens and `wanted_from` up to date."""
+    unfinished: int
+    outcome: Completion[Exception | None]
 
 
 class Engine:
     """Runs jobs in shared steps. It lives on one event loop, whose thread owns all mutable state."""
 
-    def __init__(self, runner: Runner, step_tokens: int, host_page_count: int = 0) -> None:
-        self.speculate: Callable[[Collection[Job]], None] = lambda jobs: None
-        """May give the jobs' sequences drafts, before each step."""
-        self.prefetch: Callable[[Sequence], Awaitable[None]] | None = None
-        """May put a sequence's prefix in the cache, before it joins the queue."""
-        self.scheduler = Scheduler(RadixCache(runner.page_count, host_page_count), step_tokens)
-        self.steps = 0
+    def __init__(
+        self, runner: Runner, step_tokens: int, host_page_count: int = 0, speculate: Speculate | None = None
+    ) -> None:
         self.runner = runner
+        self.scheduler = Scheduler(RadixCache(runner.page_count, host_page_count), step_tokens)
+        self.runnable = RunnableTasks()
+        self.steps = 0
+        self._speculate = speculate
         self._page_copies = 0
-        self._jobs: dict[Sequence, tuple[Job, asyncio.Future[None]]] = {}
-        self._news = asyncio.Event()
+        self._jobs: dict[Sequence, tuple[Job, _JobGroup]] = {}
+        self._has_new_jobs = asyncio.Event()
 
     async def complete(self, *jobs: Job) -> None:
         """Run jobs to their ends. Their pages stay parked until the caller releases their sequences."""
         try:
-            if self.prefetch and jobs and not jobs[0].finished:
-                await self.prefetch(jobs[0].sequence)
-            await asyncio.gather(*[self._submit(job) for job in jobs if not job.finished])
+            group = self._submit(jobs)
+            if group.unfinished and (error := await group.outcome.wait()):
+                raise error
         except BaseException:
             for job in jobs:
                 self.release(job.sequence)
             raise
 
-    def run_briefly(self, jobs: Collection[Job], most_steps: int) -> None:
-        """For an engine that nobody else serves. What the jobs computed stays cached for the next time."""
-        outcomes = [self._submit(job) for job in jobs]
-        for _ in range(most_steps):
+    def run_briefly(self, jobs: Collection[Job], max_steps: int) -> None:
+        """Step an engine that has no `serve` loop. What the jobs computed stays cached for the next call."""
+        self._submit(jobs)
+        for _ in range(max_steps):
             if self._jobs:
                 self.step()
-        for job, outcome in zip(jobs, outcomes, strict=True):
+        for job in jobs:
             self.release(job.sequence)
-            if not outcome.cancel():
-                outcome.exception()  # It is logged already.
 
     def release(self, sequence: Sequence) -> None:
         self._jobs.pop(sequence, None)
         self.scheduler.release(sequence)
 
-    def wake(self) -> None:
-        self._news.set()
+    def evict(self, namespace: Namespace) -> None:
+        """Free the cached pages of a namespace that no sequence uses any longer."""
+        self.scheduler.cache.forget(namespace)
 
     def stats(self) -> Stats:
         cache = self.scheduler.cache
@@ -97,19 +90,18 @@ class Engine:
 
     async def serve(self) -> None:
         while True:
-            await (asyncio.sleep(0) if self._jobs else self._news.wait())
-            if self._news.is_set():
-                for _ in range(SETTLING_TURNS):
-                    await asyncio.sleep(0)
-                self._news.clear()
+            if not self._jobs:
+                self._has_new_jobs.clear()
+                await self._has_new_jobs.wait()
+            await self._let_runnable_tasks_run()
             if self._jobs:
                 self.step()
 
     def step(self) -> None:
-        self._speculate()
+        self._add_drafts()
         batch, started = self.scheduler.schedule(), time.perf_counter()
         try:
-            answers = self._run(batch)
+            outputs = self._run(batch)
         except Exception as error:
             for sequence in batch.chunks.keys() & self._jobs.keys():
                 self._fail(sequence, error)
@@ -118,25 +110,34 @@ class Engine:
         self._page_copies += len(batch.page_copies)
         for sequence, chunk in batch.chunks.items():
             sequence.first_step_at = sequence.first_step_at or started
-            if answers[sequence] and not sequence.first_logits_at:
+            if outputs[sequence] and not sequence.first_logits_at:
                 sequence.first_logits_at = time.perf_counter()
             if sequence in self._jobs:
-                self._commit(sequence, chunk, answers[sequence])
+                self._commit(sequence, chunk, outputs[sequence])
 
-    def _speculate(self) -> None:
+    async def _let_runnable_tasks_run(self) -> None:
+        for _ in range(MAX_TURNS_BETWEEN_STEPS):
+            await asyncio.sleep(0)
+            if not self.runnable:
+                return
+
+    def _add_drafts(self) -> None:
         try:
-            self.speculate([job for job, _ in self._jobs.values()])
+            if self._speculate:
+                self._speculate([job for job, _ in self._jobs.values()])
         except Error:
-            pass  # The job at fault meets its error again in the step, where it ends alone.
+            pass  # The job at fault meets the same error in the step, where it fails alone.
         except Exception:
-            logger.exception("Guessing failed, and the step goes on without")
+            logger.exception("Drafting failed, so the step runs without draft tokens")
 
-    def _submit(self, job: Job) -> asyncio.Future[None]:
-        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.scheduler.add(job.sequence)
-        self._jobs[job.sequence] = job, done
-        self.wake()
-        return done
+    def _submit(self, jobs: Collection[Job]) -> _JobGroup:
+        unfinished = [job for job in jobs if not job.finished]
+        group = _JobGroup(len(unfinished), Completion(self.runnable))
+        for job in unfinished:
+            self.scheduler.add(job.sequence)
+            self._jobs[job.sequence] = job, group
+        self._has_new_jobs.set()
+        return group
 
     def _run(self, batch: Batch) -> dict[Sequence, dict[int, SamplerOutput]]:
         wanted: list[tuple[Sequence, int]] = []
@@ -149,13 +150,13 @@ class Engine:
             first_row += len(chunk.tokens)
         plan.page_moves = self.scheduler.cache.take_moves()
         self.runner.forward(plan)
-        questions = [self._question(sequence, position) for sequence, position in wanted]
-        answers: dict[Sequence, dict[int, SamplerOutput]] = {sequence: {} for sequence in batch.chunks}
-        for (sequence, position), answer in zip(wanted, self.runner.sample(questions), strict=True):
-            answers[sequence][position] = answer
-        return answers
+        requests = [self._logits_request(sequence, position) for sequence, position in wanted]
+        outputs: dict[Sequence, dict[int, SamplerOutput]] = {sequence: {} for sequence in batch.chunks}
+        for (sequence, position), output in zip(wanted, self.runner.sample(requests), strict=True):
+            outputs[sequence][position] = output
+        return outputs
 
-    def _question(self, sequence: Sequence, position: int) -> LogitsRequest:
+    def _logits_request(self, sequence: Sequence, position: int) -> LogitsRequest:
         if sequence in self._jobs:
             try:
                 return self._jobs[sequence][0].logits_request(position)
@@ -163,10 +164,10 @@ class Engine:
                 self._fail(sequence, error)
         return LogitsRequest()
 
-    def _commit(self, sequence: Sequence, chunk: Chunk, answers: dict[int, SamplerOutput]) -> None:
-        job, done = self._jobs[sequence]
+    def _commit(self, sequence: Sequence, chunk: Chunk, outputs: dict[int, SamplerOutput]) -> None:
+        job, group = self._jobs[sequence]
         try:
-            job.commit(answers)
+            job.commit(outputs)
         except Exception as error:
             self._fail(sequence, error)
             return
@@ -174,15 +175,13 @@ class Engine:
         if job.finished:
             self.scheduler.park(sequence)
             del self._jobs[sequence]
-            if not done.cancelled():
-                done.set_result(None)
-            self.wake()
+            group.unfinished -= 1
+            if not group.unfinished:
+                group.outcome.set(None)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, Error):
             logger.error("A request failed inside the engine", exc_info=error)
-        _, done = self._jobs[sequence]
+        _, group = self._jobs[sequence]
         self.release(sequence)
-        if not done.cancelled():
-            done.set_exception(error)
-        self.wake()
+        group.outcome.set(error)

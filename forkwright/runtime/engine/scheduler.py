@@ -1,4 +1,8 @@
-"""Decides which tokens each step computes. It knows pages and integers, and nothing of models or text."""
+"""Decides which tokens each step computes. It knows pages and integers, and nothing of models or text.
+
+There are no prefill and decode phases. A sequence's gap is its known tokens less its computed ones, and each
+step spends one token budget on closing gaps.
+"""
 
 from bisect import insort
 from dataclasses import dataclass, field
@@ -27,7 +31,7 @@ class Scheduler:
         self.waiting = WaitingQueue(cache)
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._idle: dict[PageTable, None] = {}
+        self._parked: dict[PageTable, None] = {}
         self._arrivals = count(1)
 
     @property
@@ -44,7 +48,7 @@ class Scheduler:
         """Stop running a sequence, but keep its pages for as long as nobody needs the room."""
         self.running.remove(sequence)
         if sequence.table:
-            self._idle[sequence.table] = None
+            self._parked[sequence.table] = None
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence, whether it waits, runs or is parked. Harmless to repeat."""
@@ -52,7 +56,7 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
         if sequence.table:
-            self._idle.pop(sequence.table, None)
+            self._parked.pop(sequence.table, None)
             self.cache.release(sequence.table)
             sequence.table = None
 
@@ -65,7 +69,7 @@ class Scheduler:
         return batch
 
     def commit(self, sequence: Sequence, chunk: Chunk) -> None:
-        """Keep the KV of those computed tokens that are still the sequence's own."""
+        """Keep the KV of the chunk, less any rejected draft tokens and tokens that were rolled back."""
         assert sequence.table
         stop = chunk.start + len(chunk.tokens)
         kept = chunk.start + common_length(chunk.tokens, sequence.tokens[chunk.start : stop])
@@ -73,15 +77,15 @@ class Scheduler:
         sequence.computed_tokens += len(chunk.tokens)
 
     def _continue_running(self, batch: Batch) -> None:
-        """Pages go to the oldest first and are taken from the youngest, so the oldest always advances."""
-        for sequence, share in self._shares().items():
+        """Out of pages, preempt the newest sequence, so that the oldest always advances."""
+        for sequence, share in self._token_shares().items():
             while sequence.table and not self.make_room(sequence.table, sequence.computed + share):
                 self._preempt(self.running[-1])
             if sequence.table:
                 self._extend(batch, sequence, sequence.tokens[sequence.computed : sequence.computed + share])
 
-    def _shares(self) -> dict[Sequence, int]:
-        """A token for each, then short gaps before long ones: a long prompt never stalls a stream."""
+    def _token_shares(self) -> dict[Sequence, int]:
+        """One token each, then short gaps before long ones, so a long prefill never stalls decoding."""
         shares = dict.fromkeys(self.running, 1)
         spare = self.step_tokens - len(shares)
         for sequence in sorted(self.running, key=attrgetter("gap")):
@@ -91,11 +95,11 @@ class Scheduler:
         return shares
 
     def _admit_waiting(self, batch: Batch) -> None:
-        under_way = {sequence.next_slot(sequence.table) for sequence in self.running if sequence.table}
+        in_progress = {sequence.next_slot(sequence.table) for sequence in self.running if sequence.table}
         for sequence in self.waiting.candidates():
             match = self.cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from)
             slot = sequence.next_slot(match)
-            if match.length < sequence.wanted_from and slot in under_way:
+            if match.length < sequence.wanted_from and slot in in_progress:
                 continue  # Another sequence is computing what this one needs next; it will be cached.
             table = self.cache.acquire(sequence.namespace, match)
             if not self.make_room(table, len(sequence.tokens)):
@@ -103,12 +107,12 @@ class Scheduler:
                 return
             self._start(sequence, table)
             self._extend(batch, sequence, sequence.tokens[table.length : table.length + batch.budget])
-            under_way.add(slot)
+            in_progress.add(slot)
             if not batch.budget:
                 return
 
     def _add_drafts(self, batch: Batch) -> None:
-        """Guesses get only what is left over: they displace no token and no page that is held."""
+        """Draft tokens get only spare budget and free pages, and never cause a preemption."""
         for sequence, chunk in batch.chunks.items():
             draft = sequence.draft[: batch.budget]
             if not draft or len(chunk.tokens) < sequence.gap:
@@ -118,7 +122,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, table: PageTable) -> None:
         self.waiting.take(sequence)
-        insort(self.running, sequence, key=attrgetter("rank"))
+        insort(self.running, sequence, key=attrgetter("order"))
         sequence.table = table
         if sequence.cached_tokens is None:
             sequence.cached_tokens = table.length
@@ -135,11 +139,11 @@ class Scheduler:
     def make_room(self, table: PageTable, length: int) -> bool:
         """Whether the table can grow to `length`, after taking pages from parked sequences if need be."""
         while self.cache.pages_needed(table, length) > self.cache.pages_available:
-            if not self._idle:
+            if not self._parked:
                 return False
-            longest_idle = next(iter(self._idle))
-            del self._idle[longest_idle]
-            self.cache.release(longest_idle)
+            oldest_parked = next(iter(self._parked))
+            del self._parked[oldest_parked]
+            self.cache.release(oldest_parked)
         return True
 
     def _preempt(self, sequence: Sequence) -> None:

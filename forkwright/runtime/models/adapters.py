@@ -31,9 +31,11 @@ class Adapter(NamedTuple):
 
 
 class AdapterRegistry:
-    def __init__(self, checkpoint: Checkpoint, sources: Mapping[str, str | Path]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, sources: Mapping[str, str | Path], opens_folders: bool = False
+    ) -> None:
         """Reads and checks the adapters, so that a bad one is refused before the model's weights load."""
-        self.opens_folders = False
+        self._opens_folders = opens_folders
         """Whether a session may give a folder for a name. Never on a server, whose clients are strangers."""
         self._checkpoint = checkpoint
         self._waiting = {name: self._read(source) for name, source in sources.items()}
@@ -53,14 +55,14 @@ class AdapterRegistry:
             return Adapter()
         if name in self._named:
             return self._named[name]
-        if self.opens_folders and (edition := _edition(name)):
+        if self._opens_folders and (edition := _edition(name)):
             if edition not in self._opened:
                 self._opened[edition] = self._keep(self._read(name))
             return self._opened[edition]
         remedy = "give its folder, or name it in fw.Runtime(adapters={NAME: PATH})"
         raise InputError(
             f"Unknown adapter {name!r:.200}: this runtime has {list(self._named) or 'none'}. To use another, "
-            + (remedy if self.opens_folders else "start the server with --adapter NAME=PATH")
+            + (remedy if self._opens_folders else "start the server with --adapter NAME=PATH")
         )
 
     def close(self) -> None:

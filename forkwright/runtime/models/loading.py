@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -21,6 +20,7 @@ from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.resources import available_cores, available_memory
 from forkwright.runtime.models.weights import Weights, read_weights
+from forkwright.runtime.options import RunnerOptions
 
 _POOL_SHARE = 0.5
 """Of the memory left after the weights. The rest is for the user's programs and for other processes."""
@@ -28,50 +28,23 @@ _POOL_SHARE = 0.5
 _GPU_POOL_SHARE = 0.9
 """Of what a GPU has left after the weights and a step's own needs."""
 
+_CPU_STEP_TOKENS = 256
 _GPU_STEP_TOKENS = 2048
 
 _MOST_DEFAULT_PAGES = 2**17
 """Pages of a tiny model are so small that their bookkeeping would otherwise outweigh them."""
 
-# Each option's values, with the back ends that support them.
-_CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
-    "kernels": {name: (name,) for name in ("cpu", "triton", "reference")},
-    "quantize": dict.fromkeys(("int8", "int4"), ("cpu", "triton")),
-    "kv_cache_dtype": {"int8": ("cpu", "triton"), "fp8": ("triton",)},
-    "dtype": dict.fromkeys(("bfloat16", "float16", "float32"), ("triton", "reference")),
+# For each back end, the options that it does not support, or supports with only some values.
+_RESTRICTIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "cpu": {"kv_cache_dtype": ("int8",), "dtype": ()},
+    "triton": {},
+    "reference": {"quantize": (), "kv_cache_dtype": ()},
 }
 
 _NEEDS = {
     "cpu": "device='cpu', Linux or macOS, and a processor with AVX2 or NEON",
     "triton": "Triton and a GPU of compute capability 8.0 or more, or TRITON_INTERPRET=1 on the CPU",
 }
-
-
-@dataclass(frozen=True)
-class RunnerOptions:
-    """None leaves a choice to `load_runner`."""
-
-    device: str | None = None
-    kv_cache_tokens: int | None = None
-    step_tokens: int = 256
-    """The most rows in a plan."""
-    threads: int | None = None
-    quantize: str | None = None
-    kv_cache_dtype: str | None = None
-    kernels: str | None = None
-    dtype: str | None = None
-    host_cache_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in (("kv_cache_tokens", 1), ("step_tokens", 1), ("threads", 1)):
-            value = getattr(self, name)
-            if (value is not None or name == "step_tokens") and (type(value) is not int or value < least):
-                raise InputError(f"{name} must be a positive integer, not {value!r}")
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in (None, *choices):
-                raise InputError(
-                    f"{name} must be one of {tuple(choices)} or None, not {getattr(self, name)!r}"
-                )
 
 
 class ModelShard(Protocol):
@@ -82,10 +55,10 @@ class ModelShard(Protocol):
     def page_count(self, affordable: int) -> int: ...
 
 
-def default_step_tokens(device: str | None, kernels: str | None) -> int:
+def default_step_tokens(options: RunnerOptions) -> int:
     """A GPU does a long step in the time that a CPU takes for a short one, and needs it to be kept busy."""
-    back_end = _back_end(choose_device(device, kernels), kernels)
-    return _GPU_STEP_TOKENS if back_end == "triton" else RunnerOptions.step_tokens
+    back_end = _back_end(choose_device(options.device, options.kernels), options.kernels)
+    return _GPU_STEP_TOKENS if back_end == "triton" else _CPU_STEP_TOKENS
 
 
 def load_runner(
@@ -93,8 +66,12 @@ def load_runner(
     options: RunnerOptions,
     part: ModelShard | None = None,
     adapt: Callable[[Decoder[Any, Any, Any]], None] = lambda decoder: None,
+    memory_share: float = 1.0,
 ) -> Runner:
-    """`adapt` gets the decoder before the pool takes the memory that is left."""
+    """`adapt` gets the decoder before the KV pool takes the memory that is left.
+
+    `memory_share` scales a CPU's default pool, for a process that shares its machine with other replicas.
+    """
     device = choose_device(options.device, options.kernels)
     try:
         with _one_torch_thread(), read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
@@ -106,7 +83,7 @@ def load_runner(
         adapt(decoder)
         host_tokens = options.host_cache_tokens or 0
         host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
-        pages = _page_count(kernels, device, options.kv_cache_tokens)
+        pages = _page_count(kernels, device, options.kv_cache_tokens, memory_share)
         runner = kernels.runner(decoder.forward, part.page_count(pages) if part else pages)
     except torch.OutOfMemoryError as error:
         raise ModelError(
@@ -153,21 +130,22 @@ def _kernels(
     checkpoint: Checkpoint, device: torch.device, options: RunnerOptions, graphs: bool
 ) -> Kernels[Any, Any, Any]:
     back_end, architecture = _back_end(device, options.kernels), checkpoint.architecture
-    for name, choices in _CHOICES.items():
+    for name, supported in _RESTRICTIONS[back_end].items():
         value = getattr(options, name)
-        if value and back_end not in choices[value]:
+        if value and value not in supported:
             raise InputError(f"{name}={value!r} is not supported by the {back_end} kernels")
+    step_tokens = options.step_tokens or default_step_tokens(options)
     compact = options.quantize, options.kv_cache_dtype
     if back_end == "cpu":
         threads = options.threads or available_cores()
-        return CpuKernels(architecture.cache, CpuOptions(options.step_tokens, threads, *compact))
+        return CpuKernels(architecture.cache, CpuOptions(step_tokens, threads, *compact))
     dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(checkpoint, device)
     if back_end == "reference":
         return ReferenceKernels(architecture.cache, device, dtype)
     from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 
     heads = max(attention.heads for attention in architecture.attention)
-    triton_options = TritonOptions(device, dtype, options.step_tokens, *compact, graphs=graphs)
+    triton_options = TritonOptions(device, dtype, step_tokens, *compact, graphs=graphs)
     return TritonKernels(architecture.cache, heads, triton_options)
 
 
@@ -185,13 +163,15 @@ def _free_memory(device: torch.device) -> int:
     return torch.accelerator.get_memory_info(device)[0]
 
 
-def _page_count(kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None) -> int:
+def _page_count(
+    kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None, memory_share: float
+) -> int:
     # Only the Triton kernels say what a step takes, so only they can be given nearly all the rest.
     working = getattr(kernels, "working_bytes", 0) if device.type == "cuda" else 0
     free = max(_free_memory(device) - working, 0)
     if tokens is not None:
         return _pages_within(free, kernels.page_bytes, "kv_cache_tokens", tokens)
-    share = _GPU_POOL_SHARE if working else _POOL_SHARE
+    share = _GPU_POOL_SHARE if working else _POOL_SHARE * (memory_share if device.type == "cpu" else 1)
     pages = min(int(free * share) // kernels.page_bytes, _MOST_DEFAULT_PAGES)
     if pages == 0:
         raise ModelError(f"The weights leave no memory for the KV cache: {free:,} bytes are free")

@@ -11,7 +11,7 @@ _GRACE_SECONDS = 20
 
 def divert_followers(size: int) -> None:
     """Returns on rank 0 alone. Any other rank works for it from here on, and exits when it closes."""
-    seat = RankInfo.launched(size)
+    seat = RankInfo.launched(size) if size > 1 else None
     if seat and seat.rank:
         from forkwright.runtime.parallel.follower import follow
 

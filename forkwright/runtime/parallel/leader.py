@@ -9,8 +9,9 @@ from msgspec import structs
 from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure, InputError
 from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
-from forkwright.runtime.models import Checkpoint, RunnerOptions
+from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.loading import choose_device
+from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor, hosted_store
 from forkwright.runtime.parallel.layout import ParallelLayout
 from forkwright.runtime.parallel.messages import Setup
@@ -26,6 +27,7 @@ class Leader:
         options: RunnerOptions,
         layout: ParallelLayout,
         adapt: Callable[["Leader"], None] = lambda leader: None,
+        memory_share: float = 1.0,
     ) -> None:
         layout.check(checkpoint.architecture)
         setup = Setup.of(checkpoint, replace(options, device=_device_type(options)), layout)
@@ -35,7 +37,7 @@ class Leader:
         self.ending = self._roster.ending
         """Done, with the reason, once no more steps can be taken."""
         try:
-            self._load(setup)
+            self._load(setup, memory_share)
             adapt(self)
         except BaseException as error:
             self._roster.end(Failure.of(error).error())
@@ -77,14 +79,14 @@ class Leader:
             seat = RankInfo.local(0, size, self._resources.enter_context(hosted_store()))
         return self._resources.enter_context(closing(HeartbeatMonitor(seat, self._processes.check)))
 
-    def _load(self, setup: Setup) -> None:
+    def _load(self, setup: Setup, memory_share: float) -> None:
         seat = self._roster.seat
         self._rank = self._resources.enter_context(closing(Rank(self._roster, setup)))
         self._resources.callback(self._processes.close)
         if not seat.is_launched:
             self._processes.start(seat.size, seat.store_port)
         self._roster.publish("setup", setup)
-        self._runner = self._resources.enter_context(closing(self._rank.load()))
+        self._runner = self._resources.enter_context(closing(self._rank.load(memory_share)))
         self._roster.gather("ready", True)
 
     @contextmanager

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.step import StepPlan
-from forkwright.runtime.models import Checkpoint, RunnerOptions
+from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.weights import index_safetensors
+from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel.layout import ParallelLayout
 
 Value = TypeVar("Value")

@@ -34,13 +34,14 @@ class Rank:
         self._everyone: GlooGroup
         self._decoder: Decoder[Any, Any, Any]
 
-    def load(self) -> Runner:
+    def load(self, memory_share: float = 1.0) -> Runner:
         checkpoint, options = self._setup.checkpoint(), self._setup.options
         threads = options.threads or max(available_cores() // self._seat.local_size, 1)
         return load_runner(
             replace(checkpoint, architecture=self._architecture),
             replace(options, device=str(self._device), threads=threads),
             part=self,
+            memory_share=memory_share,
         )
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]:

@@ -1,4 +1,13 @@
-"""Works out, before a generation is queued, what it may do; and refuses one that can never be done."""
+"""Everything that happens to a model call before it is queued: tokenizing, defaults and grammar compilation.
+
+A call that can never succeed is refused here. Slow work runs on worker threads, so that steps go on.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -6,87 +15,163 @@ from forkwright.grammar import Compiler, Grammar
 from forkwright.grammar.constraint import TokenConstraint
 from forkwright.protocol import operations
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import Constraint, Generate
+from forkwright.protocol.events import Context
+from forkwright.protocol.operations import MAX_OPTIONS, Constraint, Generate, Select
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import ToolSpec
-from forkwright.runtime.context import EngineContext
 from forkwright.runtime.decoding.sampler import Sampler
-from forkwright.runtime.decoding.state import DecodeConfig
+from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
 from forkwright.runtime.replies.constraint import ReplyConstraint
-from forkwright.runtime.text.transcript import Transcript
+from forkwright.runtime.replies.markers import ReplyMarkers
+from forkwright.runtime.replies.planning import ReplyPlanner
+from forkwright.runtime.sessions.limits import ContextLimit
+from forkwright.runtime.text.encoder import LONG_TEXT
+from forkwright.runtime.text.processor import TextProcessor
+from forkwright.runtime.text.transcript import Text, Transcript
+
+T = TypeVar("T")
 
 FREE_TEXT_TOKENS = 1024
-"""The budget of free text when nobody has set one, lest a model that loops fill the whole context."""
+"""The default `max_tokens` of unconstrained text, so that a model that loops does not fill the context."""
 
 
-def resolve_sampling(
-    context: EngineContext, request: Generate, defaults: Sampling, prompt_tokens: int
-) -> Generate:
-    """The request with every default filled in, and a `max_tokens` that fits."""
-    sampling = request.sampling.over(defaults).over(context.text_processor.defaults)
-    size = context.text_processor.vocabulary.size
+class RequestPreparer:
+    def __init__(
+        self,
+        text_processor: TextProcessor,
+        compiler: Compiler,
+        limit: ContextLimit,
+        workers: Executor,
+        fast_forward: bool,
+    ) -> None:
+        self.vocabulary = text_processor.vocabulary
+        self.limit = limit
+        self._encoder = text_processor.encoder
+        self._model_defaults = text_processor.defaults
+        self._compiler = compiler
+        self._planner = ReplyPlanner(ReplyMarkers(self.vocabulary, self._encoder.call_format), compiler)
+        self._workers = workers
+        self._fast_forward = fast_forward
+
+    async def encode_prompt(self, transcript: Transcript) -> list[int]:
+        encode = partial(self._encoder.encode, transcript)
+        prompt = await self._in_worker(encode) if transcript.characters > LONG_TEXT else encode()
+        if not prompt:
+            raise InputError("The prompt is empty: add text or a role before asking the model")
+        if len(prompt) > self.limit.tokens:
+            raise self.limit.error(f"it has {len(prompt)} tokens")
+        return prompt
+
+    async def encode_options(self, request: Select, transcript: Transcript) -> list[list[int]]:
+        """For each option, the ids of the whole prompt with that option and the terminator."""
+        return await self._in_worker(partial(self._encode_options, request, transcript))
+
+    async def describe(self, transcript: Transcript, with_tokens: bool) -> Context:
+        ids = await self._in_worker(partial(self._encoder.encode, transcript)) if with_tokens else []
+        return Context(self._encoder.text(transcript), transcript.messages(), ids)
+
+    def resolve(self, request: Generate, defaults: Sampling, transcript: Transcript, length: int) -> Generate:
+        """The request with every default filled in, for a prompt of `length` tokens."""
+        is_reply = request.reply and self._planner.is_needed(request.reply, transcript.tools)
+        sampling = self._resolve_sampling(request, defaults, length)
+        return replace(request, sampling=sampling, reply=request.reply if is_reply else None)
+
+    async def decode_state(
+        self, request: Generate, transcript: Transcript, prompt: list[int], random_stream: bytes
+    ) -> DecodeState:
+        config = self._decode_config(request, transcript, prompt, random_stream)
+        build = partial(self._token_constraint, request, config, prompt, transcript.tools)
+        constraint = await self._in_worker(build) if request.constraint or request.reply else None
+        return DecodeState(config, prompt[: config.base], constraint)
+
+    async def _in_worker(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+    def _encode_options(self, request: Select, transcript: Transcript) -> list[list[int]]:
+        ends_turn = request.terminator is None and transcript.open_role
+        ending = self._encoder.turn_ending(transcript) if ends_turn else ""
+        terminator = ("" if ending else "\n") if request.terminator is None else request.terminator
+        texts = []
+        for option in request.options:
+            if transcript.characters + len(option) + len(terminator) > self.limit.characters:
+                raise self.limit.error(f"an option has {len(option)} characters")
+            texts.append(self._encoder.encode(transcript.append(Text(option + terminator)), ending))
+            if len(texts[-1]) > self.limit.tokens:
+                raise self.limit.error(f"with the option {option!r:.40} it has {len(texts[-1])} tokens")
+        return texts
+
+    def _resolve_sampling(self, request: Generate, defaults: Sampling, prompt_tokens: int) -> Sampling:
+        sampling = request.sampling.over(defaults).over(self._model_defaults)
+        _check_token_ids(sampling, self.vocabulary.size)
+        if request.constraint:
+            # Only the grammar may end a constrained value, and nothing may keep it from ending.
+            sampling = replace(sampling, stop=None, stop_token_ids=None, ignore_eos=None)
+        ends_itself = request.constraint or request.reply
+        least, most = _length_range(sampling, self.limit.tokens if ends_itself else FREE_TEXT_TOKENS)
+        room = self.limit.tokens - prompt_tokens
+        if least > room:
+            raise self.limit.error(f"it has {prompt_tokens} tokens and needs room for {least} more")
+        return replace(sampling, max_tokens=min(most, room))
+
+    def _decode_config(
+        self, request: Generate, transcript: Transcript, prompt: list[int], random_stream: bytes
+    ) -> DecodeConfig:
+        sampling, vocabulary = request.sampling, self.vocabulary
+        endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
+        # Beams are compared token by token, so none may start earlier or run ahead.
+        is_search = sampling.beam_width is not None
+        # A prompt that is being scored must stay exactly as it was given.
+        may_heal = sampling.prompt_logprobs is None and not is_search and not request.reply
+        heals = may_heal and self._needs_healing(request, transcript, prompt)
+        # A constrained value follows the turn's leading space, as if that were a healed token.
+        is_spaced = may_heal if request.constraint else not is_search
+        space = self._encoder.awaited_space(transcript) if is_spaced else None
+        return DecodeConfig(
+            vocabulary=vocabulary,
+            sampler=Sampler(sampling, random_stream, endings),
+            base=len(prompt) - heals,
+            healed=prompt[-1] if heals else space if request.constraint else None,
+            max_tokens=sampling.max_tokens or 0,
+            endings=frozenset(endings),
+            fast_forward=self._fast_forward and not is_search,
+            space=space,
+        )
+
+    def _needs_healing(self, request: Generate, transcript: Transcript, prompt: list[int]) -> bool:
+        if not (transcript.heals and len(prompt) > 1 and self.vocabulary.can_extend(prompt[-1])):
+            return False
+        if request.constraint:
+            return True
+        # Healing restricts the first token, so it must not rule out one that `logit_bias` favours.
+        pieces, biases = self.vocabulary.token_bytes, request.sampling.logit_bias or {}
+        return all(pieces[token].startswith(pieces[prompt[-1]]) for token, bias in biases.items() if bias > 0)
+
+    def _token_constraint(
+        self, request: Generate, config: DecodeConfig, prompt: list[int], tools: tuple[ToolSpec, ...]
+    ) -> TokenConstraint:
+        grammar = _compile(self._compiler, request.constraint) if request.constraint else None
+        if request.reply:
+            return ReplyConstraint(self._planner.plan(request, tools, prompt, grammar))
+        assert grammar
+        return grammar.guide(config.healed, config.max_tokens if request.on_budget == "close" else None)
+
+
+def check_options(options: tuple[str, ...]) -> None:
+    if not 0 < len(options) <= MAX_OPTIONS:
+        raise InputError(f"select needs from 1 to {MAX_OPTIONS} options, not {len(options)}")
+    if len(set(options)) < len(options):
+        repeated = next(option for index, option in enumerate(options) if option in options[:index])
+        raise InputError(f"select's options must differ, but {repeated!r} is there twice")
+
+
+def _check_token_ids(sampling: Sampling, vocabulary_size: int) -> None:
     for name in ("logit_bias", "stop_token_ids"):
-        if (token := max(getattr(sampling, name) or [0])) >= size:
-            raise InputError(f"{name} names token {token}, but the vocabulary ends at {size - 1}")
-    if request.constraint:
-        # The grammar wins: nothing else may end a value early, or keep it from ending.
-        sampling = replace(sampling, stop=None, stop_token_ids=None, ignore_eos=None)
-    ends_itself = request.constraint or request.reply
-    least, most = _length_range(sampling, context.max_context if ends_itself else FREE_TEXT_TOKENS)
-    room = context.max_context - prompt_tokens
-    if least > room:
-        raise context.too_long(f"it has {prompt_tokens} tokens and needs room for {least} more")
-    return replace(request, sampling=replace(sampling, max_tokens=min(most, room)))
-
-
-def make_decode_config(
-    context: EngineContext, request: Generate, prompt: list[int], stream: bytes, transcript: Transcript
-) -> DecodeConfig:
-    sampling, vocabulary = request.sampling, context.text_processor.vocabulary
-    endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
-    # A prompt that is being scored must stay exactly as it was given.
-    # Beams are compared token for token, so none may start earlier or run ahead.
-    searches = sampling.beam_width is not None
-    may_heal = sampling.prompt_logprobs is None and not searches and not request.reply
-    # Nor may healing take the first place from a token that a bias asks for.
-    favoured = [
-        vocabulary.token_bytes[token] for token, bias in (sampling.logit_bias or {}).items() if bias > 0
-    ]
-    last = vocabulary.token_bytes[prompt[-1]]
-    is_led = not request.constraint and any(not piece.startswith(last) for piece in favoured)
-    is_partial = transcript.heals and len(prompt) > 1 and vocabulary.can_extend(prompt[-1])
-    heals = may_heal and is_partial and not is_led
-    # A value is written after the turn's space, as if that were healed. Free text may start as it likes.
-    is_spaced = may_heal if request.constraint else not searches
-    space = context.text_processor.encoder.awaited_space(transcript) if is_spaced else None
-    return DecodeConfig(
-        vocabulary=vocabulary,
-        sampler=Sampler(sampling, stream, endings),
-        base=len(prompt) - heals,
-        healed=prompt[-1] if heals else space if request.constraint else None,
-        max_tokens=sampling.max_tokens or 0,
-        endings=frozenset(endings),
-        fast_forward=context.options.fast_forward and not searches,
-        space=space,
-    )
-
-
-def make_constraint(
-    context: EngineContext,
-    request: Generate,
-    config: DecodeConfig,
-    prompt: list[int],
-    tools: tuple[ToolSpec, ...],
-) -> TokenConstraint:
-    """Compiles, so it belongs on a worker thread."""
-    grammar = _compile(context.compiler, request.constraint) if request.constraint else None
-    if request.reply:
-        return ReplyConstraint(context.planner.plan(request, tools, prompt, grammar))
-    assert grammar
-    return grammar.guide(config.healed, config.max_tokens if request.on_budget == "close" else None)
+        if (token := max(getattr(sampling, name) or [0])) >= vocabulary_size:
+            raise InputError(f"{name} names token {token}, but the vocabulary ends at {vocabulary_size - 1}")
 
 
 def _length_range(sampling: Sampling, default: int) -> tuple[int, int]:
+    """How many output tokens the call needs room for, and how many it may use."""
     least, most = sampling.min_tokens or 0, sampling.max_tokens
     if most is None:
         return max(least, 1), max(least, default)

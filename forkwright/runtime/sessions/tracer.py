@@ -1,4 +1,4 @@
-"""Describes one branch's calls for its trace."""
+"""Builds the `Traced` event of each of a branch's calls: where its tokens came from, and its timings."""
 
 import time
 from collections.abc import Iterable
@@ -12,10 +12,10 @@ from forkwright.radix import common_length
 from forkwright.runtime.engine.sequence import Sequence
 
 CACHED_TOKENS_SHOWN = 48
-"""Of a cached run only the end is kept, or a wide fork's trace would hold its prefix once for each branch."""
+"""A cached span keeps only its end. Otherwise a wide fork's trace would repeat the prefix in every branch."""
 
 Origins = Iterable[tuple[Any, int]]
-"""Tokens, each after its `Span.origin`."""
+"""Pairs of a `Span.origin` and a token."""
 
 
 class Tracer:
@@ -27,7 +27,7 @@ class Tracer:
 
     @property
     def writing_seconds(self) -> float:
-        """Since the latest call had its first logits."""
+        """The decode time of the latest call, counted from its first logits."""
         first_logits_at = self._first and self._first.first_logits_at
         return time.perf_counter() - first_logits_at if first_logits_at else 0.0
 
@@ -35,7 +35,7 @@ class Tracer:
         self._began, self._first = time.perf_counter(), None
 
     def watch(self, sequence: Sequence) -> None:
-        """A call's first sequence is the one that reads its prompt."""
+        """Keep the call's first sequence, which is the one that prefills its prompt."""
         self._first = self._first or sequence
 
     def end(self, request: int, prompt: list[int], output: Origins) -> Traced:

@@ -7,7 +7,8 @@ from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models import Checkpoint, default_step_tokens, load_runner
+from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.speculation.cost_model import DraftToken
 from forkwright.runtime.speculation.draft import MOST_GUESSES, Draft
 from forkwright.runtime.text.processor import TextProcessor
@@ -33,11 +34,11 @@ class DraftJob:
     def logits_request(self, position: int) -> LogitsRequest:
         return LogitsRequest(self._lookahead.next_draw)
 
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
-        for position, answer in answers.items():
-            if answer.token >= 0:
-                self._draft.add(DraftToken(position + 1, answer.token, self._draft.model_rate))
-            self.finished = answer.token < 0 or not self._draft.is_worth(self._draft.model_rate, self._price)
+    def commit(self, outputs: dict[int, SamplerOutput]) -> None:
+        for position, output in outputs.items():
+            if output.token >= 0:
+                self._draft.add(DraftToken(position + 1, output.token, self._draft.model_rate))
+            self.finished = output.token < 0 or not self._draft.is_worth(self._draft.model_rate, self._price)
             if not self.finished:
                 self.sequence.tokens = self._lookahead.tokens.copy()
             self.sequence.wanted_from = len(self.sequence.tokens) - (not self.finished)
@@ -53,7 +54,7 @@ class DraftModel:
             )
         pool = min(options.kv_cache_tokens or _POOL_TOKENS, _POOL_TOKENS)
         self._runner = load_runner(checkpoint, replace(options, kv_cache_tokens=pool))
-        self._engine = Engine(self._runner, options.step_tokens)
+        self._engine = Engine(self._runner, options.step_tokens or default_step_tokens(options))
         self._longest = min(self._engine.scheduler.capacity, checkpoint.max_context)
         self._price = _size(checkpoint) / _size(target)
 

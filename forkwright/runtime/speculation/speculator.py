@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from forkwright.runtime.decoding.generation import Generation
-from forkwright.runtime.engine.engine import Job
+from forkwright.runtime.engine.job import Job
 from forkwright.runtime.speculation.cost_model import CostModel
 from forkwright.runtime.speculation.draft import Draft
 from forkwright.runtime.speculation.draft_model import DraftModel

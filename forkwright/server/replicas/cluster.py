@@ -34,23 +34,26 @@ _PRIVATE = {
 }
 
 
-def start(model: str, fleet: ReplicaConfig, router: Router | None = None) -> ReplicaBackend:
-    """On the main thread: Ray's processes die with the thread that starts them."""
+def start(model: str, config: ReplicaConfig, router: Router | None = None) -> ReplicaBackend:
+    """Returns once every replica has loaded the model. Closing the back end stops them all.
+
+    Call it on the main thread: Ray's processes die with the thread that starts them.
+    """
     with ExitStack() as undo:
         undo.enter_context(_environment(_QUIET))
-        undo.enter_context(_private_ray() if fleet.ray_address is None else _joined_ray(fleet.ray_address))
+        undo.enter_context(_private_ray() if config.ray_address is None else _joined_ray(config.ray_address))
         # Ray reads its settings as it is imported.
         from forkwright.server.replicas.deployment import deployed
 
-        remotes = undo.enter_context(deployed(model, fleet))
-        dispatcher = Dispatcher(remotes[: fleet.replicas], remotes[fleet.replicas :], router or Router())
+        remotes = undo.enter_context(deployed(model, config))
+        dispatcher = Dispatcher(remotes[: config.replicas], remotes[config.replicas :], router or Router())
         return ReplicaBackend(dispatcher, undo.pop_all().close)
 
 
 @contextmanager
 def _joined_ray(address: str) -> Iterator[None]:
     try:
-        _knock(address)
+        _check_reachable(address)
         _connect(address)
     except Exception as error:  # Ray has many, and some have no base in common.
         raise UnreachableError(f"Cannot join the Ray cluster at {address!r}: {error}") from None
@@ -62,7 +65,7 @@ def _joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would go on trying a wrong address for minutes."""
     if address == "auto":
         return

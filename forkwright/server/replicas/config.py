@@ -1,14 +1,10 @@
-"""How many replicas a command is asked for, and where."""
+"""How many replicas to run, and on which Ray cluster."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.options import RuntimeOptions
-
-if TYPE_CHECKING:
-    from forkwright.server.replicas.backend import ReplicaBackend
 
 
 @dataclass(frozen=True)
@@ -25,20 +21,9 @@ class ReplicaConfig:
             raise InputError("Ray gives each replica its GPUs: choose them with CUDA_VISIBLE_DEVICES")
         if self.prefill_replicas and not self.options.prefix_cache:
             raise InputError("--prefill-replicas needs the prefix cache, which is where their pages go")
-        if self.prefill_replicas and self.ranks > 1:
+        if self.prefill_replicas and self.options.ranks > 1:
             raise InputError("--prefill-replicas cannot be used with tensor or pipeline parallelism")
 
     @property
     def size(self) -> int:
         return self.replicas + self.prefill_replicas
-
-    @property
-    def ranks(self) -> int:
-        """The processes of one replica."""
-        return self.options.tensor_parallel * self.options.pipeline_parallel
-
-    def start(self, model: str) -> "ReplicaBackend":
-        """Returns once every replica has loaded the model. Closing the back end undoes it all."""
-        from forkwright.server.replicas.cluster import start
-
-        return start(model, self)

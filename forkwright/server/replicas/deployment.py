@@ -22,7 +22,7 @@ from forkwright.server.replicas.config import ReplicaConfig
 
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
 _SERVE_SETTINGS: dict[str, Any] = {
-    "max_ongoing_requests": 2**16,  # The front admits requests, and the engine queues them.
+    "max_ongoing_requests": 2**16,  # The server admits requests, and the engine queues them.
     "health_check_period_s": 1,
     "graceful_shutdown_wait_loop_s": 0.1,
     "graceful_shutdown_timeout_s": 1,
@@ -32,21 +32,21 @@ _SERVE_SETTINGS: dict[str, Any] = {
 
 
 class Application:
-    """A `Remote`. It is only a name until it is called, so it can be handed to other replicas."""
+    """A handle to one replica. It holds only a name until it is called, so it can be sent to others."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     async def __call__(self, method: str, *arguments: Any) -> Any:
-        with _answering(self._handle.remote(method, *arguments)) as response:
+        with _ray_errors_translated(self._handle.remote(method, *arguments)) as response:
             answer = await response
         if isinstance(answer, Failure):
             raise answer.error()
         return answer
 
     async def watch(self) -> None:
-        """Serve quietly sends a call again when its replica dies, but not a stream that has begun."""
-        with _answering(self._handle.options(method_name="live", stream=True).remote()) as stream:
+        """Raises when the replica dies. It is a stream, since Serve would silently retry a plain call."""
+        with _ray_errors_translated(self._handle.options(method_name="live", stream=True).remote()) as stream:
             async for _ in stream:
                 pass
 
@@ -56,7 +56,7 @@ class Application:
 
 
 @contextmanager
-def _answering(response: Any) -> Iterator[Any]:
+def _ray_errors_translated(response: Any) -> Iterator[Any]:
     try:
         yield response
     except (RayError, RayServeException) as error:
@@ -67,31 +67,29 @@ def _answering(response: Any) -> Iterator[Any]:
 
 
 class Replica:
-    """What Serve runs, checks and restarts."""
+    """The Ray Serve deployment: Serve runs it, checks its health and restarts it."""
 
     def __init__(
         self, model: str, options: RuntimeOptions, cpus: float, prefillers: dict[int, Application] | None
     ) -> None:
-        from forkwright.runtime.context import EngineContext
-        from forkwright.server.replicas.share import within_share
-        from forkwright.server.replicas.worker import ReplicaWorker
+        from forkwright.server.replicas.worker import ReplicaWorker, load_engine
 
         _bind_as_the_node_does()
-        self._station: ReplicaWorker | Failure
-        self._has_told = False
+        self._worker: ReplicaWorker | Failure
+        self._failure_reported = False
         try:
-            options = within_share(model, options, cpus / _cpus_of_this_node())
-            self._station = ReplicaWorker(EngineContext(model, options), prefillers)
+            context = load_engine(model, options, cpus / _cpus_of_this_node())
+            self._worker = ReplicaWorker(context, prefillers)
         except Error as error:
             # Raised from here, it would reach the user as a traceback, after several more attempts.
-            self._station = Failure.of(error)
+            self._worker = Failure.of(error)
 
     async def __call__(self, method: str, *arguments: Any) -> Any:
-        if isinstance(self._station, Failure):
-            self._has_told = True
-            return self._station
+        if isinstance(self._worker, Failure):
+            self._failure_reported = True
+            return self._worker
         try:
-            return await getattr(self._station, method)(*arguments)
+            return await getattr(self._worker, method)(*arguments)
         except Error as error:
             return Failure.of(error)
 
@@ -100,10 +98,10 @@ class Replica:
         await asyncio.Event().wait()
 
     async def check_health(self) -> None:
-        if not isinstance(self._station, Failure):
-            self._station.check()
-        elif self._has_told:
-            raise self._station.error()
+        if not isinstance(self._worker, Failure):
+            self._worker.check()
+        elif self._failure_reported:
+            raise self._worker.error()
 
     def __del__(self) -> None:
         if close := getattr(vars(self).get("_station"), "close", None):
@@ -111,13 +109,13 @@ class Replica:
 
 
 @contextmanager
-def deployed(model: str, fleet: ReplicaConfig) -> Iterator[list[Application]]:
+def deployed(model: str, config: ReplicaConfig) -> Iterator[list[Application]]:
     """Yields the decoding replicas, and then the prefill replicas."""
     prefix = f"forkwright-{secrets.token_hex(4)}"
-    applications = [Application(f"{prefix}-{number}") for number in range(fleet.size)]
-    targets = _targets(str(Path(model).resolve()) if Path(model).exists() else model, fleet, applications)
+    applications = [Application(f"{prefix}-{number}") for number in range(config.size)]
+    targets = _targets(str(Path(model).resolve()) if Path(model).exists() else model, config, applications)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    serve.start(proxy_location="Disabled", logging_config=None if fleet.ray_address else _LOGGING)
+    serve.start(proxy_location="Disabled", logging_config=None if config.ray_address else _LOGGING)
     try:
         try:
             serve.run_many(targets)
@@ -125,37 +123,37 @@ def deployed(model: str, fleet: ReplicaConfig) -> Iterator[list[Application]]:
             raise EngineError(f"A replica did not start: {error}") from None
         yield applications
     finally:
-        for application in applications if fleet.ray_address else ():
+        for application in applications if config.ray_address else ():
             serve.delete(application.name)
 
 
-def _targets(model: str, fleet: ReplicaConfig, applications: list[Application]) -> list[serve.RunTarget]:
-    needs = _needs(fleet)
+def _targets(model: str, config: ReplicaConfig, applications: list[Application]) -> list[serve.RunTarget]:
+    needs = _needs(config)
     deployment = serve.deployment(Replica, ray_actor_options=needs, **_SERVE_SETTINGS)
-    prefillers = dict(list(enumerate(applications))[fleet.replicas :])
+    prefillers = dict(list(enumerate(applications))[config.replicas :])
     targets = []
     for number, application in enumerate(applications):
         own = {} if number in prefillers else prefillers or None
-        replica = deployment.bind(model, fleet.options, needs["num_cpus"], own)
+        replica = deployment.bind(model, config.options, needs["num_cpus"], own)
         targets.append(serve.RunTarget(replica, application.name, route_prefix=None))
     return targets
 
 
-def _needs(fleet: ReplicaConfig) -> dict[str, Any]:
+def _needs(config: ReplicaConfig) -> dict[str, Any]:
     """What each replica asks of Ray: an equal part of the free CPUs, and a GPU for each rank."""
-    options, free = fleet.options, ray.available_resources()
+    options, free = config.options, ray.available_resources()
     may_use_gpu = options.device is None and options.kernels != "cpu" and "GPU" in ray.cluster_resources()
-    gpus = fleet.ranks if options.device == "cuda" or may_use_gpu else 0
-    if gpus * fleet.size > free.get("GPU", 0):
+    gpus = options.ranks if options.device == "cuda" or may_use_gpu else 0
+    if gpus * config.size > free.get("GPU", 0):
         raise InputError(
-            f"Ray has {free.get('GPU', 0):g} GPUs free, and the replicas need {gpus * fleet.size}"
+            f"Ray has {free.get('GPU', 0):g} GPUs free, and the replicas need {gpus * config.size}"
         )
     if not free.get("CPU"):
         raise InputError("Ray has no CPU free for the replicas")
     nodes = [cpus for node in ray.nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU"))]
-    cpus = min(min(nodes) / math.ceil(fleet.size / len(nodes)), free["CPU"] / fleet.size)
+    cpus = min(min(nodes) / math.ceil(config.size / len(nodes)), free["CPU"] / config.size)
     if gpus or options.threads:
-        cpus = min(cpus, (options.threads or 1) * fleet.ranks)
+        cpus = min(cpus, (options.threads or 1) * options.ranks)
     # Ray takes a fraction only below one, and only to four places.
     return {"num_cpus": math.floor(cpus) or math.floor(cpus * 1000) / 1000, "num_gpus": gpus}
 

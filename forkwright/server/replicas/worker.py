@@ -1,10 +1,12 @@
-"""A replica's own side: one engine, which runs the front's sessions or reads other replicas' prompts."""
+"""The process of one replica: an engine that runs the server's sessions, or prefills for other replicas."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 
 import msgspec
+import torch
 
 from forkwright.protocol import leases
 from forkwright.protocol.errors import EngineError, UnreachableError
@@ -13,6 +15,10 @@ from forkwright.runtime.backend import LocalBackend
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.kv_transfer import KvTransfer, Prefix
+from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.models.resources import available_cores
+from forkwright.runtime.options import RuntimeOptions
+from forkwright.runtime.runners import start_runner
 from forkwright.server.health import EngineMonitor
 from forkwright.server.replicas.messages import Greeting, Peers, Remote, Report
 from forkwright.server.replicas.prefetch import Prefetcher
@@ -20,44 +26,47 @@ from forkwright.server.service import Limits
 from forkwright.server.states.leases import ServerLease
 
 REPORT_SECONDS = 0.5
-"""With no events to tell, a replica still reports its counts this often."""
+"""With no events to send, a replica still reports its stats this often."""
+
+
+def load_engine(model: str, options: RuntimeOptions, share: float) -> EngineContext:
+    """Load a model for a replica that may take only `share` of its machine's cores and memory by default."""
+    threads = options.threads or max(int(available_cores() * share / options.ranks), 1)
+    torch.set_num_threads(threads)
+    runner_factory = partial(start_runner, memory_share=min(share, 1.0))
+    return EngineContext(Checkpoint.open(model), replace(options, threads=threads), runner_factory)
 
 
 class ReplicaWorker:
     """Its methods run on one event loop, which is not the engine's.
 
-    `prefillers` is None unless prefill is split. A prefill replica has none of its own.
+    `prefillers` is None unless prefill is disaggregated, and empty on a prefill replica.
     """
 
     def __init__(self, context: EngineContext, prefillers: Mapping[int, Remote] | None = None) -> None:
         self._context = context
         self._transfer = None if prefillers is None else KvTransfer(context)
         self._prefetcher = Prefetcher(self._transfer, prefillers) if self._transfer and prefillers else None
-        context.engine.prefetch = self._prefetcher.fetch if self._prefetcher else None
-        self._backend = LocalBackend(context)
-        self._pulse = EngineMonitor(self._backend, Limits.stall_seconds)
+        self._backend = LocalBackend(context, self._prefetcher.fetch if self._prefetcher else None)
+        self._monitor = EngineMonitor(self._backend, Limits.stall_seconds)
         self._lease: ServerLease | None = None
-        self._engine_loop: Future[asyncio.AbstractEventLoop] = Future()
-        self._backend.post(lambda: self._engine_loop.set_result(asyncio.get_running_loop()))
 
     async def attach(self) -> Greeting:
-        """Drops the sessions of any earlier lease, which the front has given up."""
+        """Drops the sessions of any earlier lease, which the dispatcher has given up."""
         if self._lease:
-            self._lease.revoke("The front has attached again")
+            self._lease.revoke("The dispatcher has attached again")
         self._lease = ServerLease(self._backend, leases.DEFAULT_SECONDS)
         self._news = self._lease.news()
         self._next_news = _await_next(self._news)
         context, stats = self._context, self._backend.stats()
         pages = stats.pages_total + pages_for(context.options.host_cache_tokens or 0)
         cached = pages if context.options.prefix_cache else 0
-        return Greeting(
-            self._lease.name, context.text_processor.vocabulary, context.max_context, cached, stats
-        )
+        return Greeting(self._lease.name, context.vocabulary, context.limit.tokens, cached, stats)
 
     async def obey(self, lease: str, commands: bytes, peers: Peers) -> None:
         held = self._held(lease)
         if prefetcher := self._prefetcher:
-            self._backend.post(lambda: prefetcher.meet(peers))
+            self._backend.thread.post(prefetcher.meet, peers)
         held.obey(msgspec.json.decode(commands, type=list[leases.Command]))
 
     async def report(self, lease: str) -> Report:
@@ -81,12 +90,12 @@ class ReplicaWorker:
             prefix = self._transfer.export(sequence.namespace, sequence.tokens, first_page)
             return prefix, sequence.computed_tokens
 
-        if len(sequence.tokens) > self._context.max_context:
-            raise self._context.too_long(f"it has {len(sequence.tokens)} tokens")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(), self._engine_loop.result()))
+        if len(sequence.tokens) > self._context.limit.tokens:
+            raise self._context.limit.error(f"it has {len(sequence.tokens)} tokens")
+        return await asyncio.wrap_future(self._backend.thread.submit(work()))
 
     def check(self) -> None:
-        if (status := self._pulse.status()) != "ok":
+        if (status := self._monitor.status()) != "ok":
             raise EngineError(f"The engine has {status}")
 
     def close(self) -> None:

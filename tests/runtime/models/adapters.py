@@ -6,8 +6,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from forkwright.protocol.step import Chunk
-from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models import Checkpoint, load_runner
 from forkwright.runtime.models.adapters import AdapterRegistry
+from forkwright.runtime.options import RunnerOptions
 from tests.runtime.models.families import step
 
 EVERYTHING = {

@@ -6,7 +6,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, StepPlan
-from forkwright.runtime.models import Checkpoint, RunnerOptions, load_runner
+from forkwright.runtime.models import Checkpoint, load_runner
+from forkwright.runtime.options import RunnerOptions
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

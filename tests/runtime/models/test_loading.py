@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forkwright.protocol.errors import InputError, ModelError
-from forkwright.runtime.models import Checkpoint, RunnerOptions
+from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.options import RunnerOptions
 from tests.runtime.models.support import SMALL_MODEL, edit_config, load, save_tiny
 
 
@@ -105,7 +106,7 @@ def test_shards_must_be_in_the_folder(folder, shard):
     "options",
     [
         {"threads": 0},
-        {"step_tokens": None},
+        {"step_tokens": 0},
         {"kv_cache_tokens": 1.5},
         {"quantize": "int3"},
         {"kernels": "gpu"},

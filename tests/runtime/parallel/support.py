@@ -10,7 +10,8 @@ import pytest
 from pydantic import BaseModel
 
 import forkwright as fw
-from forkwright.runtime.models import Checkpoint, RunnerOptions
+from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel.follower import follow
 from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor
 from forkwright.runtime.parallel.layout import ParallelLayout

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import forkwright as fw
 from forkwright.protocol.step import Chunk, StepPlan
-from forkwright.runtime.models import Checkpoint, RunnerOptions
+from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel import heartbeat
 from forkwright.runtime.parallel.follower import follow
 from forkwright.runtime.parallel.groups import GlooGroup

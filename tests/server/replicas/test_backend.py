@@ -12,12 +12,11 @@ from forkwright.programs.client import Client
 from forkwright.protocol.events import Done, Started
 from forkwright.protocol.operations import Append, Generate, SessionOptions
 from forkwright.protocol.sampling import Sampling
-from forkwright.runtime.context import EngineContext
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.server.replicas.backend import ReplicaBackend
 from forkwright.server.replicas.dispatcher import Dispatcher
 from forkwright.server.replicas.routing import Router
-from forkwright.server.replicas.worker import ReplicaWorker
+from forkwright.server.replicas.worker import ReplicaWorker, load_engine
 from tests.server.support import eventually
 
 OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096, "draft": "none"}
@@ -54,7 +53,9 @@ def wires(tiny):
     with ExitStack() as stations:
         wires = []
         for _ in range(3):
-            wires.append(Wire(EngineContext(tiny, RuntimeOptions(**OPTIONS)), {2: wires[0]} if wires else {}))
+            wires.append(
+                Wire(load_engine(tiny, RuntimeOptions(**OPTIONS), 1), {2: wires[0]} if wires else {})
+            )
             stations.enter_context(closing(wires[-1].station))
         yield wires
 
@@ -136,14 +137,14 @@ def test_a_program_with_no_answer_yet_starts_again_elsewhere(fleet, wires, singl
         assert running.result().value == single.run(answer("Hello"), seed=1).value
 
 
-def test_a_call_that_starts_again_is_announced_once(fleet, wires):
+def test_a_call_that_starts_again_is_announced_once(fleet, wires, monkeypatch):
     backend, heard = fleet()._backend, []
-    wires[1].engine.prefetch, fetch = lambda sequence: asyncio.Event().wait(), wires[1].engine.prefetch
+    monkeypatch.setattr(wires[1].station._backend, "_prefetch", lambda sequence: asyncio.Event().wait())
     channel = backend.open(SessionOptions(stream=True), lambda event: heard.append(type(event)))
     channel.send(Append(0, "Hello"))
     channel.send(Generate(0, 0, Sampling(max_tokens=2)))
     eventually(lambda: heard)
-    wires[1].engine.prefetch, wires[1].is_cut = fetch, True
+    wires[1].is_cut = True
     eventually(lambda: Done in heard)
     channel.close()
     assert heard.count(Started) == 1
