@@ -1,1 +1,1 @@
-"""The engine: sessions, scheduling, generation and models."""
+"""The engine and all around it: sessions, scheduling, decoding, text and models."""

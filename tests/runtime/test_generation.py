@@ -52,7 +52,7 @@ def test_penalties_cut_repetition(generate, penalty):
 
 def test_presence_counts_once_and_frequency_each_time_in_the_output_only():
     sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=1, logit_bias={8: 4}), b"", ())
-    assert sampler.draw([6, 7, 7, 8], output_start=1, mask=None).bias == {7: -2.5, 8: 2.5}
+    assert sampler.params([6, 7, 7, 8], output_start=1, mask=None).bias == {7: -2.5, 8: 2.5}
 
 
 def test_a_stop_string_may_span_tokens_and_cut_one(runtime):

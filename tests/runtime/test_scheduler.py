@@ -36,7 +36,7 @@ class FakeRunner:
     def read(self, chunk, position):
         return [token for page in chunk.pages for token in self.store[page]][: position + 1]
 
-    def sample(self, questions):
+    def sample(self, requests):
         return [SamplerOutput(next_token(context)) for context in self.contexts]
 
 
@@ -55,11 +55,11 @@ class Continuation:
     def logits_request(self, position):
         return LogitsRequest()
 
-    def commit(self, answers):
+    def commit(self, outputs):
         tokens = self.sequence.tokens
-        for answer, guess in zip(answers.values(), [*self.sequence.draft, None], strict=False):
-            tokens.append(answer.token)
-            if answer.token != guess or self.finished:
+        for output, drafted in zip(outputs.values(), [*self.sequence.draft, None], strict=False):
+            tokens.append(output.token)
+            if output.token != drafted or self.finished:
                 break
         self.sequence.wanted_from = len(tokens) - 1
         self.sequence.draft = [next_token(tokens), 0, 1] if self.drafts else []
@@ -181,7 +181,7 @@ def test_parked_pages_yield_to_work(bench):
     assert b.engine.stats().preemptions == 0
 
 
-@pytest.mark.parametrize("method", ["question", "commit"])
+@pytest.mark.parametrize("method", ["logits_request", "commit"])
 def test_a_job_that_fails_takes_no_other_with_it(bench, method):
     b = bench()
     bad, good = b.add(Continuation([1, 2], 5)), b.add(Continuation([3, 4], 5))

@@ -1,4 +1,4 @@
-"""Guessing changes how many steps an output takes, and nothing else."""
+"""Speculative decoding changes how many steps an output takes, and nothing else."""
 
 import json
 import random
@@ -27,27 +27,31 @@ def value_and_steps(runtime, call):
 
 
 @pytest.fixture(scope="module")
-def unguessed(model_name):
+def without_drafts(model_name):
     with fw.Runtime(model_name, device="cpu", draft=None) as plain:
         return value_and_steps(plain, copying())
 
 
-def test_lookup_saves_steps_where_the_output_copies_the_input(runtime, unguessed):
+def test_ngram_drafts_save_steps_where_the_output_copies_the_input(runtime, without_drafts):
     value, steps = value_and_steps(runtime, copying())
-    assert value == unguessed[0]
-    assert steps < 0.7 * unguessed[1]
+    assert value == without_drafts[0]
+    assert steps < 0.7 * without_drafts[1]
 
 
 @pytest.mark.slow
-def test_a_draft_model_saves_steps(model_name, unguessed, monkeypatch):
+def test_a_draft_model_saves_steps(model_name, without_drafts, monkeypatch):
     sizes = iter([1, 20])
-    monkeypatch.setattr("forkwright.runtime.speculation.draft_model._size", lambda checkpoint: next(sizes))
-    monkeypatch.setattr("forkwright.runtime.speculation.draft.Draft.look_up", lambda draft, may_watch: None)
+    monkeypatch.setattr(
+        "forkwright.runtime.speculation.draft_model._active_parameters", lambda checkpoint: next(sizes)
+    )
+    monkeypatch.setattr(
+        "forkwright.runtime.speculation.draft.DraftState.add_ngram_tokens", lambda draft, track_unused: None
+    )
     with fw.Runtime(model_name, device="cpu", draft=model_name) as drafted:
         value, steps = value_and_steps(drafted, copying())
         assert drafted.stats().pages_in_use == 0
-    assert value == unguessed[0]
-    assert steps < 0.5 * unguessed[1]
+    assert value == without_drafts[0]
+    assert steps < 0.5 * without_drafts[1]
 
 
 def test_a_draft_model_must_share_the_vocabulary(model_name, tokenizer, tmp_path):
@@ -60,7 +64,7 @@ def test_a_draft_model_must_share_the_vocabulary(model_name, tokenizer, tmp_path
         fw.Runtime(model_name, draft=tmp_path)
 
 
-def test_guessing_backs_off_where_it_keeps_missing(tokenizer, tmp_path):
+def test_drafting_backs_off_while_drafts_are_rejected(tokenizer, tmp_path):
     words = random.Random(1).choices([f" {letter}" for letter in "abcdefghijklmnop"], k=300)
 
     @fw.program

@@ -25,7 +25,7 @@ def tokens_of(length, seed=0):
     return random.Random(seed).choices(range(101), k=length)
 
 
-class Guess:
+class TopTokensJob:
     """A job that asks what follows its tokens."""
 
     def __init__(self, tokens, namespace):
@@ -38,27 +38,27 @@ class Guess:
     def logits_request(self, position):
         return LogitsRequest(top=20)
 
-    def commit(self, answers):
-        for answer in answers.values():
-            self.top, self.finished = list(answer.top), True
+    def commit(self, outputs):
+        for output in outputs.values():
+            self.top, self.finished = list(output.top), True
 
 
 class Side:
-    def __init__(self, host):
-        self.engine, self.transfer = host.engine, KvTransfer(host)
+    def __init__(self, context):
+        self.engine, self.transfer = context.engine, KvTransfer(context)
 
-    def guess(self, tokens, namespace=PUBLIC):
+    def top_tokens(self, tokens, namespace=PUBLIC):
         """The likeliest next tokens, and how many positions had to be computed for them."""
 
         async def run():
             self.engine.run_briefly([job], 100)
 
-        job = Guess(tokens, namespace)
+        job = TopTokensJob(tokens, namespace)
         asyncio.run(run())
         return job.top, job.sequence.computed_tokens
 
     def pages_of(self, tokens, namespace=PUBLIC, first_page=0):
-        self.guess([*tokens, 0], namespace)
+        self.top_tokens([*tokens, 0], namespace)
         return self.transfer.export(namespace, tokens, first_page)
 
 
@@ -72,11 +72,11 @@ def model(tmp_path_factory):
 @pytest.fixture
 def side(model, monkeypatch):
     monkeypatch.setattr("forkwright.grammar.Compiler.prepare", lambda self: None)  # It starts a process.
-    with ExitStack() as hosts:
+    with ExitStack() as contexts:
 
         def load(folder=model, kv_cache_tokens=1024, **options):
             options = RuntimeOptions(device="cpu", threads=1, kv_cache_tokens=kv_cache_tokens, **options)
-            return Side(hosts.enter_context(closing(EngineContext(Checkpoint.open(folder), options))))
+            return Side(contexts.enter_context(closing(EngineContext(Checkpoint.open(folder), options))))
 
         yield load
 
@@ -89,18 +89,18 @@ def test_imported_pages_give_the_same_logits_for_one_computed_position(side, opt
         prefix = sender.pages_of(tokens[:-1])
         prefix.contents.flags.writeable = False  # As in Ray's object store.
         assert receiver.transfer.admit(PUBLIC, prefix)
-        assert receiver.guess(tokens) == (sender.guess(tokens)[0], 1)
+        assert receiver.top_tokens(tokens) == (sender.top_tokens(tokens)[0], 1)
     assert receiver.engine.stats().pages_in_use == 0
 
 
 def test_only_the_pages_that_the_receiver_lacks_are_sent(side):
     sender, receiver, tokens = side(), side(), tokens_of(100)
-    receiver.guess([*tokens[:40], 0])
+    receiver.top_tokens([*tokens[:40], 0])
     first_page = receiver.transfer.held(PUBLIC, tokens) // PAGE_TOKENS
     prefix = sender.pages_of(tokens, first_page=first_page)
     assert len(prefix.contents) == 5
     assert receiver.transfer.admit(PUBLIC, prefix)
-    assert receiver.guess([*tokens, 1]) == (sender.guess([*tokens, 1])[0], 1)
+    assert receiver.top_tokens([*tokens, 1]) == (sender.top_tokens([*tokens, 1])[0], 1)
 
 
 def test_pages_that_follow_on_from_evicted_ones_are_dropped(side):
@@ -122,7 +122,7 @@ def test_pages_that_make_room_go_to_host_memory_unharmed_and_are_exported_from_t
         assert receiver.transfer.admit(PUBLIC, sender.pages_of(tokens))
     assert (receiver.transfer.export(PUBLIC, first).contents == sender.pages_of(first).contents).all()
     for tokens in (first, second):
-        assert receiver.guess([*tokens, 1]) == (sender.guess([*tokens, 1])[0], 1)
+        assert receiver.top_tokens([*tokens, 1]) == (sender.top_tokens([*tokens, 1])[0], 1)
 
 
 def test_pages_from_another_namespace_are_refused_and_stay_in_their_own(side):

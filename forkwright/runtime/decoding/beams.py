@@ -57,7 +57,7 @@ class Expansion:
 
 
 class BeamSearch:
-    """It ranks and stops as transformers does by default."""
+    """Ranks beams and stops as transformers does by default."""
 
     def __init__(self, state: DecodeState, sampling: Sampling) -> None:
         if refused := [name for name in _UNSUPPORTED if getattr(sampling, name) not in (None, (), {}, 0.0)]:
@@ -69,7 +69,7 @@ class BeamSearch:
         self._running = [Hypothesis(state)] if state.config.max_tokens else []
         self._ended: list[Hypothesis] = []
         self._fallback = Hypothesis(state)
-        """The best that ran out of tokens within its grammar, to report if none is whole."""
+        """The best beam that `max_tokens` cut short under a grammar, reported if no beam is complete."""
         self._sequences: list[Sequence] = []
 
     @property
@@ -82,7 +82,7 @@ class BeamSearch:
             len(self._ended) == self._width and self._score(self._running[0]) <= self._score(self._ended[-1])
         ):
             return []
-        # Enough that the beams stay full even if every way to end is among the best.
+        # Enough candidates to fill every beam, even if all the end tokens are among the best.
         count = self._width * (1 + max(len(self._config.endings), 1))
         self._sequences = [new_sequence(one.state.tokens, len(one.state.tokens) - 1) for one in self._running]
         return [Expansion(*pair, count) for pair in zip(self._running, self._sequences, strict=True)]
@@ -96,7 +96,7 @@ class BeamSearch:
         ]
         self._running, rank = [], 0
         for total, parent, token, logprob in sorted(options, key=itemgetter(0), reverse=True):
-            if len(self._running) < self._width and (state := _taking(parent.state, token)):
+            if len(self._running) < self._width and (state := _extended(parent.state, token)):
                 self._place(Hypothesis(state, (*parent.logprobs, logprob), total), rank)
                 rank += 1
         self._ended = nlargest(self._width, self._ended, key=self._score)
@@ -136,11 +136,11 @@ class BeamSearch:
         return Beam(self._config.vocabulary.join(ids).decode(errors="replace"), ids, self._score(hypothesis))
 
 
-def _taking(parent: DecodeState, token: int) -> DecodeState | None:
-    """A beam that a check would rewind is dropped: the others are the alternatives."""
+def _extended(parent: DecodeState, token: int) -> DecodeState | None:
+    """None if the token causes a rollback: other beams already cover the alternatives."""
     state = parent.fork()
     try:
         state.take(token)
     except ConstraintError:
         return None
-    return state if state.rewinds == parent.rewinds else None
+    return state if state.rollbacks == parent.rollbacks else None

@@ -1,4 +1,4 @@
-"""The job behind `gen`: draws tokens, scores them, and reports the text as it becomes final."""
+"""The job behind `gen`: samples tokens, records their log-probabilities, and streams text once it is final."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,21 +20,21 @@ class Score(NamedTuple):
 
 
 class Generation:
-    """`request.sampling` has its defaults filled in. The sequence and the writer share one list of tokens."""
+    """`request.sampling` has its defaults filled in. `sequence` and `state` share one list of tokens."""
 
     def __init__(
         self,
         request: Generate,
         state: DecodeState,
         sequence: Sequence,
-        report: Callable[[Delta], None] | None,
+        on_delta: Callable[[Delta], None] | None,
     ) -> None:
         sampling = self._sampling = request.sampling
         self.sequence = sequence
         self.state = state
         self._id = request.id
-        self._report = report
-        self._reported = 0
+        self._on_delta = on_delta
+        self._reported_tokens = 0
         self._output = Detokenizer(sampling.stop or (), bool(sampling.include_stop_str_in_output))
         self._scores_prompt = sampling.prompt_logprobs is not None
         self._is_scored = bool(sampling.logprobs or sampling.top_logprobs or self._scores_prompt)
@@ -42,17 +42,17 @@ class Generation:
         self._scores: list[Score] = []
         self._lookahead: Lookahead | None = None
         state.begin()
-        self._catch_up()
+        self._update_sequence()
 
     @property
     def finished(self) -> bool:
         return bool(self.state.finish_reason) and self._unscored >= len(self.state.tokens)
 
     @property
-    def is_about_to_draw(self) -> bool:
-        """Whether the prompt is read, and a token has been taken since guesses were last made."""
-        is_read = self.sequence.computed >= self.state.config.base
-        return is_read and self._lookahead is None and not self.state.finish_reason
+    def is_ready_to_draft(self) -> bool:
+        """Whether prefill is done, and a token has been accepted since the last draft was made."""
+        is_prefilled = self.sequence.computed >= self.state.config.base
+        return is_prefilled and self._lookahead is None and not self.state.finish_reason
 
     @property
     def lookahead(self) -> Lookahead:
@@ -64,7 +64,7 @@ class Generation:
         known = len(self.state.tokens)
         stop = min(stop, known - 1) if self.state.finish_reason else stop
         positions = range(max(start, self.sequence.wanted_from), stop)
-        return [p for p in positions if self._is_scored or p < known or p in self.lookahead.draws]
+        return [p for p in positions if self._is_scored or p < known or p in self.lookahead.sampling_params]
 
     def logits_request(self, position: int) -> LogitsRequest:
         tokens = self.state.tokens
@@ -72,22 +72,23 @@ class Generation:
         top = (self._sampling.prompt_logprobs if in_prompt else self._sampling.top_logprobs) or 0
         if position + 1 < len(tokens):
             return LogitsRequest(targets=[tokens[position + 1]], top=top)
-        if draw := self.lookahead.draws.get(position):
-            return LogitsRequest(draw, logprob=self._is_scored, top=top)
+        if params := self.lookahead.sampling_params.get(position):
+            return LogitsRequest(params, logprob=self._is_scored, top=top)
         return LogitsRequest(targets=[self.lookahead.draft[position + 1 - len(tokens)]], top=top)
 
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
+    def commit(self, outputs: dict[int, SamplerOutput]) -> None:
+        """Accept sampled tokens up to the first that differs from the draft, or the first rollback."""
         state, draft = self.state, self.sequence.draft
-        known, rewinds = len(state.tokens), state.rewinds
-        for position, answer in answers.items():
-            guessed = max(position + 1 - known, 0)
-            if state.tokens[known : known + guessed] != draft[:guessed] or state.rewinds != rewinds:
+        known, rollbacks = len(state.tokens), state.rollbacks
+        for position, output in outputs.items():
+            drafted = max(position + 1 - known, 0)
+            if state.tokens[known : known + drafted] != draft[:drafted] or state.rollbacks != rollbacks:
                 break
             if position + 1 < len(state.tokens):
-                self._scores.append(Score(answer.targets[0], list(answer.top)))
+                self._scores.append(Score(output.targets[0], list(output.top)))
             elif not state.finish_reason:
-                self._take(answer)
-        self._catch_up()
+                self._accept(output)
+        self._update_sequence()
 
     def usage(self) -> Usage:
         state = self.state
@@ -95,7 +96,7 @@ class Generation:
         return Usage(
             prompt_tokens=prompt_tokens,
             cached_tokens=min(self.sequence.cached_tokens or 0, prompt_tokens),
-            generated_tokens=len(state.tokens) - state.output_start + state.chose_to_end,
+            generated_tokens=len(state.tokens) - state.output_start + state.sampled_end_token,
             forced_tokens=sum(position >= state.output_start for position in state.forced),
             computed_tokens=self.sequence.computed_tokens,
         )
@@ -125,7 +126,7 @@ class Generation:
         return transcript.append(written).append(rest)
 
     def _pieces(self) -> tuple[Tokens, Text]:
-        """The output as context: its own ids, then any text left over from a token that a stop cut."""
+        """The output for the transcript: its ids, then the rest of a token that a stop string cut."""
         start, config = self.state.output_start, self.state.config
         count, text = self._output.whole_tokens()
         first, replaced = start, config.healed if start == config.base else None
@@ -136,29 +137,30 @@ class Generation:
 
     @property
     def _unscored(self) -> int:
-        """The first token that still lacks a wanted log-probability."""
+        """The position of the first token whose log-probability is wanted and not yet known."""
         return self._first_scored + len(self._scores) if self._is_scored else len(self.state.tokens)
 
-    def _take(self, answer: SamplerOutput) -> None:
-        if answer.token < 0:
+    def _accept(self, output: SamplerOutput) -> None:
+        if output.token < 0:
             raise ModelError("The model's logits are not numbers: its weights are damaged, or overflowed")
         if self._is_scored:
-            self._scores.append(Score(answer.logprob, list(answer.top)))
+            self._scores.append(Score(output.logprob, list(output.top)))
         self._lookahead = None
-        self.state.take(answer.token)
+        self.state.take(output.token)
         del self._scores[len(self.state.tokens) - self._first_scored :]
-        self._write_output()
+        self._detokenize()
 
-    def _catch_up(self) -> None:
-        self._write_output()
+    def _update_sequence(self) -> None:
+        self._detokenize()
         self._report_progress()
         state = self.state
         self.sequence.wanted_from = len(state.tokens) if self.finished else self._unscored - 1
         if state.healing is not None and not state.finish_reason and not self._lookahead:
-            self.lookahead.guess(state.healing)  # Most often it stays, and then healing costs no step.
+            # The healed token is usually sampled again. As a draft token it then costs no extra step.
+            self.lookahead.add_draft_token(state.healing)
         self.sequence.draft = self._lookahead.draft if self._lookahead else []
 
-    def _write_output(self) -> None:
+    def _detokenize(self) -> None:
         state = self.state
         for position in range(state.output_start + len(self._output), min(state.settled, self._unscored)):
             if self._output.stopped:
@@ -169,7 +171,7 @@ class Generation:
                 state.finish_reason = "stop"
 
     def _text_of(self, position: int) -> bytes:
-        """Asked once for each settled token, in order."""
+        """A settled token's part of the output text. It is called once for each token, in order."""
         config = self.state.config
         piece = config.vocabulary.token_bytes[self.state.tokens[position]]
         if position == config.base and config.healed is not None:
@@ -177,11 +179,11 @@ class Generation:
         return piece.removeprefix(b" ") if position == config.base and config.space is not None else piece
 
     def _report_progress(self) -> None:
-        if self._report:
+        if self._on_delta:
             text, count = self._output.release(final=self.finished)
-            if text or count > self._reported:
-                self._report(self._new_delta(text, self._reported, count))
-                self._reported = max(count, self._reported)
+            if text or count > self._reported_tokens:
+                self._on_delta(self._new_delta(text, self._reported_tokens, count))
+                self._reported_tokens = max(count, self._reported_tokens)
 
     def _new_delta(self, text: str, first: int, last: int) -> Delta:
         return self._delta(text, first, last)

@@ -1,7 +1,7 @@
-"""Guessed tokens, played on a copy of the writer so that each gets the very draw it would get in its turn.
+"""Prepares the verification of draft tokens, by advancing a copy of the decode state through them.
 
-A guess is kept only if the model then draws it, so guessing changes how many steps an output takes and
-nothing else.
+Each drafted position gets the same mask, penalties and random key as it would without a draft, and a draft
+token is accepted only if the model samples it. So speculative decoding never changes an output.
 """
 
 from forkwright.grammar.masks import allows
@@ -13,8 +13,8 @@ from forkwright.runtime.decoding.state import DecodeState
 class Lookahead:
     def __init__(self, state: DecodeState) -> None:
         self.draft: list[int] = []
-        self.draws = {len(state.tokens) - 1: state.draw()}
-        """By the position whose logits they use. Forced tokens have none."""
+        self.sampling_params = {len(state.tokens) - 1: state.sampling_params()}
+        """By the position whose logits they apply to. Forced tokens have none."""
         self.is_open = True
         self._known = len(state.tokens)
         self._state = state
@@ -24,27 +24,27 @@ class Lookahead:
         return self._state.tokens
 
     @property
-    def next_draw(self) -> TokenSamplingParams:
-        return self.draws[self._known + len(self.draft) - 1]
+    def next_sampling_params(self) -> TokenSamplingParams:
+        return self.sampling_params[self._known + len(self.draft) - 1]
 
     def allows(self, token: int) -> bool:
-        mask = self.next_draw.mask
+        mask = self.next_sampling_params.mask
         return mask is None or allows(mask, token)
 
-    def guess(self, token: int) -> None:
-        """Add a guess to the draft, or close the draft if nothing could be drawn after it."""
+    def add_draft_token(self, token: int) -> None:
+        """Extend the draft, or close it if the token is masked or nothing could be sampled after it."""
         self.is_open = self.allows(token)
         if self.is_open:
             try:
-                self._play(token)
+                self._advance(token)
             except ConstraintError:
                 self.is_open = False
 
-    def _play(self, token: int) -> None:
+    def _advance(self, token: int) -> None:
         state = self._state = self._state if self.draft else self._state.fork()
-        rewinds = state.rewinds
+        rollbacks = state.rollbacks
         state.take(token)
-        self.is_open = not state.finish_reason and state.rewinds == rewinds
+        self.is_open = not state.finish_reason and state.rollbacks == rollbacks
         if self.is_open:
-            self.draws[len(state.tokens) - 1] = state.draw()
+            self.sampling_params[len(state.tokens) - 1] = state.sampling_params()
             self.draft = state.tokens[self._known :]

@@ -1,4 +1,4 @@
-"""Turns sampling arguments and a sequence's history into the draw for its next token."""
+"""Turns sampling arguments and a sequence's history into the parameters for sampling its next token."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ from hashlib import blake2b
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.step import Mask, TokenSamplingParams
 
-DISCOURAGED = -1e4
-"""Finite, so that a grammar that allows nothing but an ending still gets one."""
+MIN_TOKENS_BIAS = -1e4
+"""For end tokens before `min_tokens`. It is finite, since a grammar may allow nothing else."""
 
 
 def random_stream(seed: int, index: int, path: Sequence[int]) -> bytes:
-    """Names the random numbers of one branch of one program."""
+    """The key of one branch's random numbers, from the seed, the `map` index and the fork path."""
     return blake2b(repr((seed, index, *path)).encode(), digest_size=16).digest()
 
 
 class Sampler:
-    """Keeps no state between tokens, so preemption, rewinds and drafts cannot change what is drawn."""
+    """Keeps no state between tokens, so preemption, rollbacks and drafts cannot change a sample."""
 
     def __init__(self, sampling: Sampling, stream: bytes, endings: Sequence[int]) -> None:
         self._sampling = sampling
@@ -27,7 +27,7 @@ class Sampler:
     def key(self, position: int) -> bytes:
         return blake2b(position.to_bytes(8), key=self._stream, digest_size=8).digest()
 
-    def draw(self, tokens: list[int], output_start: int, mask: Mask | None) -> TokenSamplingParams:
+    def params(self, tokens: list[int], output_start: int, mask: Mask | None) -> TokenSamplingParams:
         sampling = self._sampling
         repetition_penalty = sampling.repetition_penalty or 1.0
         return TokenSamplingParams(
@@ -50,5 +50,5 @@ class Sampler:
             for token, times in Counter(tokens[output_start:]).items():
                 bias[token] = bias.get(token, 0.0) - presence - frequency * times
         if len(tokens) - output_start < (sampling.min_tokens or 0):
-            bias |= dict.fromkeys(self._endings, DISCOURAGED)
+            bias |= dict.fromkeys(self._endings, MIN_TOKENS_BIAS)
         return bias

@@ -1,4 +1,4 @@
-"""The jobs behind `select`: every option's exact probability, with each node of their trie computed once."""
+"""The jobs behind `select`. They score every option exactly, computing each node of the options' trie once."""
 
 import math
 from collections import defaultdict
@@ -12,26 +12,26 @@ from forkwright.runtime.engine.sequence import Sequence
 
 
 class ScoringJob:
-    """One path through the trie. It asks, at each node that is its own, about every token that may follow."""
+    """One path through the trie. At each node that it owns, it scores all of that node's children."""
 
-    def __init__(self, sequence: Sequence, followers: dict[int, list[int]]) -> None:
+    def __init__(self, sequence: Sequence, children: dict[int, list[int]]) -> None:
         self.sequence = sequence
         self.logprobs: dict[int, dict[int, float]] = {}
-        self._followers = followers
+        self._children = children
 
     @property
     def finished(self) -> bool:
-        return len(self.logprobs) == len(self._followers)
+        return len(self.logprobs) == len(self._children)
 
     def wanted(self, start: int, stop: int) -> list[int]:
         return list(range(max(start, self.sequence.wanted_from), stop))
 
     def logits_request(self, position: int) -> LogitsRequest:
-        return LogitsRequest(targets=self._followers[position])
+        return LogitsRequest(targets=self._children[position])
 
     def commit(self, outputs: dict[int, SamplerOutput]) -> None:
         for position, output in outputs.items():
-            self.logprobs[position] = dict(zip(self._followers[position], output.targets, strict=True))
+            self.logprobs[position] = dict(zip(self._children[position], output.targets, strict=True))
             self.sequence.wanted_from = position + 1
 
 
@@ -53,14 +53,14 @@ class Selection:
         self._vocabulary = vocabulary
         self.jobs: list[ScoringJob] = []
         self._owners: dict[tuple[int, ...], ScoringJob] = {}
-        followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        children: dict[tuple[int, ...], set[int]] = defaultdict(set)
         for tail in self._tails:
             for depth, token in enumerate(tail):
-                followers[tail[:depth]].add(token)
+                children[tail[:depth]].add(token)
         for ids, tail in zip(texts, self._tails, strict=True):
             if nodes := [tail[:depth] for depth in range(len(tail)) if tail[:depth] not in self._owners]:
-                asked = {self._position(node): sorted(followers[node]) for node in nodes}
-                self.jobs.append(ScoringJob(new_sequence(ids[:-1], min(asked)), asked))
+                scored = {self._position(node): sorted(children[node]) for node in nodes}
+                self.jobs.append(ScoringJob(new_sequence(ids[:-1], min(scored)), scored))
                 self._owners |= dict.fromkeys(nodes, self.jobs[-1])
 
     def usage(self) -> Usage:
@@ -76,7 +76,7 @@ class Selection:
         best = totals.index(max(totals))
         weights = [math.exp(total - totals[best]) for total in totals]
         mass, tail = sum(weights), self._tails[best]
-        # The tokens that the option has a part in, without those of the terminator alone.
+        # Count the tokens that overlap the option, leaving out those that hold only the terminator.
         # A tokenizer or a template may have put a space before it.
         before, option = len(vocabulary.join(self._prompt[self.start :])), options[best].encode()
         size = max(vocabulary.join(tail).find(option, before), before) + len(option)
@@ -100,6 +100,6 @@ class Selection:
 
 
 def _unmerged(prompt: list[int], ids: list[int], vocabulary: Vocabulary) -> list[int]:
-    """Nothing predicts a first token, so an option that would merge with it is tokenized apart."""
+    """A first token has no log-probability, so an option that would merge with it is tokenized apart."""
     rest = vocabulary.join(ids).removeprefix(vocabulary.join(prompt))
     return prompt + vocabulary.encode(rest.decode(errors="replace"))

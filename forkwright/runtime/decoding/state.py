@@ -1,4 +1,4 @@
-"""The one path by which a token joins an output, whether it was sampled, forced or guessed."""
+"""The one path by which a token joins an output, whether it was sampled, forced or drafted."""
 
 import copy
 from dataclasses import dataclass, field
@@ -10,8 +10,10 @@ from forkwright.protocol.step import Mask, TokenSamplingParams
 from forkwright.runtime.decoding.sampler import Sampler
 
 WHOLE_WORD_BIAS = 3.0
-"""A prompt that ends in "is" far more often means "is" than the start of "island", and should then behave
-as it does in any other engine. So healing replaces a token only for one about 20 times as probable.
+"""A logit bias for the healed token itself.
+
+A prompt that ends in "is" far more often means "is" than the start of "island", and should then behave as
+in any other engine. So token healing picks a longer token only if it is about 20 times as probable.
 """
 
 
@@ -22,36 +24,39 @@ class DecodeConfig:
     vocabulary: Vocabulary
     sampler: Sampler
     base: int
-    """Where the first chosen token goes."""
+    """The position of the first sampled token."""
     healed: int | None
-    """The prompt's last token, taken off so that the model can choose a longer one that starts alike."""
+    """For token healing: the prompt's last token, removed so that a longer token may replace it."""
     max_tokens: int
     endings: frozenset[int]
+    """The tokens that end unconstrained text."""
     fast_forward: bool
     space: int | None = None
-    """The token of one space, where a turn starts with a space that is no part of its text."""
+    """The space token, if the tokenizer starts a turn with a space that is not part of the turn's text."""
 
 
 @dataclass
 class DecodeState:
+    """The tokens of one generation, prompt included, and whether it has finished."""
+
     config: DecodeConfig
     tokens: list[int]
     constraint: TokenConstraint | None
     finish_reason: Literal["stop", "length"] | None = None
-    chose_to_end: bool = False
-    rewinds: int = 0
+    sampled_end_token: bool = False
+    rollbacks: int = 0
     forced: list[int] = field(default_factory=list)
-    """The positions of the tokens that the grammar dictated."""
+    """The positions of the tokens that the grammar forced."""
 
     @property
     def output_start(self) -> int:
-        """A healed token that is chosen again is only the prompt."""
+        """The position of the first output token. A healed token that is sampled again is prompt."""
         base = self.config.base
         return base + (self.tokens[base : base + 1] == [self.config.healed])
 
     @property
     def settled(self) -> int:
-        """No rewind will reach before this position."""
+        """Tokens before this position can no longer be rolled back."""
         return (
             self.config.base + self.constraint.settled
             if self.constraint and not self.finish_reason
@@ -60,11 +65,12 @@ class DecodeState:
 
     @property
     def is_free(self) -> bool:
-        """Whether the text may end anywhere. Where it may not, the grammar wins over stop tokens."""
+        """Whether the text may end anywhere. Otherwise only the grammar ends it, not stop tokens."""
         return self.constraint is None or self.constraint.is_free
 
     @property
     def is_cut(self) -> bool:
+        """Whether a constrained value would be incomplete if it ended here."""
         return not (self.is_free or (self.constraint and self.constraint.finished))
 
     @property
@@ -73,10 +79,10 @@ class DecodeState:
         return self.config.healed if len(self.tokens) == self.config.base else None
 
     @property
-    def _is_spent(self) -> bool:
+    def _reached_max_tokens(self) -> bool:
         return len(self.tokens) - self.output_start >= self.config.max_tokens
 
-    def origins(self) -> list[tuple[str, int]]:
+    def token_origins(self) -> list[tuple[str, int]]:
         forced = set(self.forced)
         output = enumerate(self.tokens[self.config.base :], self.config.base)
         return [("forced" if position in forced else "sampled", token) for position, token in output]
@@ -85,24 +91,24 @@ class DecodeState:
         if self.config.max_tokens:
             self._take_forced()
         else:
-            self._run_out()
+            self._end_at_max_tokens()
 
-    def draw(self) -> TokenSamplingParams:
-        draw = self.config.sampler.draw(self.tokens, self.output_start, self._mask())
+    def sampling_params(self) -> TokenSamplingParams:
+        params = self.config.sampler.params(self.tokens, self.output_start, self._mask())
         if (healed := self.healing) is not None and not self.config.vocabulary.token_bytes[healed].isspace():
-            draw.bias[healed] = draw.bias.get(healed, 0.0) + WHOLE_WORD_BIAS
-        return draw
+            params.bias[healed] = params.bias.get(healed, 0.0) + WHOLE_WORD_BIAS
+        return params
 
     def take(self, token: int) -> None:
-        """Add a drawn token, and whatever the grammar then dictates."""
+        """Add a sampled token, and then any tokens that the grammar forces."""
         if self._add(token):
             self._take_forced()
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.tokens, twin.forced = self.tokens.copy(), self.forced.copy()
-        twin.constraint = self.constraint.fork() if self.constraint else None
-        return twin
+        clone = copy.copy(self)
+        clone.tokens, clone.forced = self.tokens.copy(), self.forced.copy()
+        clone.constraint = self.constraint.fork() if self.constraint else None
+        return clone
 
     def _mask(self) -> Mask | None:
         if self.constraint:
@@ -117,34 +123,34 @@ class DecodeState:
                     return
 
     def _add(self, token: int) -> bool:
-        """Whether the output goes on from this token."""
+        """Returns whether the token was kept and the output continues."""
         endings = self.config.endings if self.is_free else self.config.vocabulary.end_tokens
-        if not self._passes(token):
+        if not self._advance_constraint(token):
             return False
         if token in endings and token != self.healing:
-            self.finish_reason, self.chose_to_end = "stop", True
+            self.finish_reason, self.sampled_end_token = "stop", True
             return False
         self.tokens.append(token)
         if self.constraint and self.constraint.finished:
             self.finish_reason = "stop"
-        elif self._is_spent:
-            self._run_out()
+        elif self._reached_max_tokens:
+            self._end_at_max_tokens()
         else:
             return True
         return False
 
-    def _run_out(self) -> None:
-        """The budget is spent. A value that happens to be whole is offered as it stands."""
+    def _end_at_max_tokens(self) -> None:
+        """A value that is already valid where `max_tokens` falls counts as complete."""
         if self.constraint and self.constraint.can_end:
-            self._passes(self.config.vocabulary.end_tokens[0])
-        if self._is_spent:  # A rewind may have given some of it back.
+            self._advance_constraint(self.config.vocabulary.end_tokens[0])
+        if self._reached_max_tokens:  # A rollback may have made room again.
             self.finish_reason = "length"
 
-    def _passes(self, token: int) -> bool:
-        """Show the token to the grammar, which may refuse the value that it closes, and rewind."""
-        taken_back = self.constraint.advance(token) if self.constraint else 0
-        if taken_back:
-            del self.tokens[len(self.tokens) + 1 - taken_back :]
+    def _advance_constraint(self, token: int) -> bool:
+        """Returns False if the token closed a value that fails a check, and tokens were rolled back."""
+        rolled_back = self.constraint.advance(token) if self.constraint else 0
+        if rolled_back:
+            del self.tokens[len(self.tokens) + 1 - rolled_back :]
             self.forced = [position for position in self.forced if position < len(self.tokens)]
-            self.rewinds += 1
-        return not taken_back
+            self.rollbacks += 1
+        return not rolled_back

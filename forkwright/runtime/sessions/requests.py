@@ -114,7 +114,7 @@ class RequestRunner:
         return used
 
     def _finish(self, request: Generate, state: DecodeState, details: Details) -> Details:
-        self._trace(request, state.tokens[: state.config.base], state.origins())
+        self._trace(request, state.tokens[: state.config.base], state.token_origins())
         if state.is_cut and request.on_budget != "cut":
             budget = f"max_tokens={state.config.max_tokens}"
             raise ConstraintError(f"The value was cut off by its token budget ({budget})", details.text)

@@ -1,5 +1,5 @@
-"""Guessing tokens ahead, so that a step which is bound by reading the weights yields several.
+"""Speculative decoding: draft tokens let a memory-bound step yield several tokens for a sequence.
 
-Guesses go through `runtime.lookahead`, which keeps one only if the model draws it. Nothing here can change
-an output, so all of it is economics: which guesses are likely enough to be worth their rows.
+`decoding.lookahead` verifies them, so nothing here can change an output. This package only proposes draft
+tokens, and decides which are likely enough to be accepted to be worth computing.
 """

@@ -1,31 +1,31 @@
-"""How likely guesses are, and when that is enough."""
+"""Acceptance rates of draft tokens, and the rate at which computing one breaks even."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MEMORY = 0.9
-"""What is left of an outcome's weight after the next. Text moves in and out of copying within a few lines."""
+_DECAY = 0.9
+"""Of the moving average. It is fast, since output starts and stops copying its prompt within a few lines."""
 _PRIOR_WEIGHT = 3.0
 
 
 @dataclass
 class AcceptanceRate:
     prior: float
-    hits: float = 0.0
-    tries: float = 0.0
+    accepted: float = 0.0
+    proposed: float = 0.0
 
     @property
-    def chance(self) -> float:
-        return (self.hits + self.prior * _PRIOR_WEIGHT) / (self.tries + _PRIOR_WEIGHT)
+    def probability(self) -> float:
+        return (self.accepted + self.prior * _PRIOR_WEIGHT) / (self.proposed + _PRIOR_WEIGHT)
 
-    def record(self, is_hit: bool) -> None:
-        self.hits = self.hits * _MEMORY + is_hit
-        self.tries = self.tries * _MEMORY + 1
+    def record(self, is_accepted: bool) -> None:
+        self.accepted = self.accepted * _DECAY + is_accepted
+        self.proposed = self.proposed * _DECAY + 1
 
-    def fade(self) -> None:
-        """Back towards the prior, so that a source that was given up is tried again some day."""
-        self.hits *= 0.99
-        self.tries *= 0.99
+    def relax(self) -> None:
+        """Drift back to the prior, so that a proposer that stopped paying off is tried again later."""
+        self.accepted *= 0.99
+        self.proposed *= 0.99
 
 
 class DraftToken(NamedTuple):
@@ -34,25 +34,28 @@ class DraftToken(NamedTuple):
     rate: AcceptanceRate
 
 
-def record_acceptance(guesses: list[DraftToken], tokens: list[int]) -> None:
-    """Record how guesses fared, up to the first miss: the rest were about a text that never came."""
-    for position, token, rate in guesses:
+def record_acceptance(pending: list[DraftToken], tokens: list[int]) -> None:
+    """Update the rates up to the first rejection. The draft tokens after it were never verified."""
+    for position, token, rate in pending:
         if position >= len(tokens):
             break
         rate.record(tokens[position] == token)
         if tokens[position] != token:
             break
-    guesses.clear()
+    pending.clear()
 
 
 class CostModel(NamedTuple):
-    """The next step, priced in rows."""
+    """The cost of the next step, in rows: one row is one token through the model."""
 
     overhead: float
-    """What a step costs before its first row."""
+    """The fixed cost of a step, mostly that of reading the weights."""
     rows: int
-    """Those that it will have without guesses."""
+    """The rows that the step has without draft tokens."""
 
-    def break_even(self, guessed_rows: int = 1) -> float:
-        """A hit saves this sequence's share of one step's overhead; a miss wastes the guessed rows."""
-        return guessed_rows / (guessed_rows + self.overhead / self.rows)
+    def break_even(self, draft_rows: int = 1) -> float:
+        """The acceptance rate at which a draft pays off.
+
+        An accepted draft saves this sequence's share of one step's overhead. A rejected one wastes its rows.
+        """
+        return draft_rows / (draft_rows + self.overhead / self.rows)

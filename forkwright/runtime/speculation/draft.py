@@ -1,56 +1,62 @@
-"""One generation's guesses, and whether the next is worth making."""
+"""Builds one generation's draft for the next step, for as long as another token is worth its cost."""
 
 from forkwright.runtime.decoding.generation import Generation
 from forkwright.runtime.speculation.cost_model import AcceptanceRate, CostModel, DraftToken, record_acceptance
 from forkwright.runtime.speculation.ngram import NgramProposer
 
-MOST_GUESSES = 8
+MAX_DRAFT_TOKENS = 8
 _MODEL_PRIOR = 0.7
 
 
-class Draft:
+class DraftState:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.model_rate = AcceptanceRate(_MODEL_PRIOR)
-        self._lookup = NgramProposer()
-        self._guesses: list[DraftToken] = []
-        self._market = CostModel(0, 1)
-        self._chance = 1.0
-        """That every guess so far is right."""
+        self._ngrams = NgramProposer()
+        self._pending: list[DraftToken] = []
+        self._costs = CostModel(0, 1)
+        self._all_accepted = 1.0
+        """The probability that every draft token so far will be accepted."""
 
     @property
     def is_open(self) -> bool:
-        return self._chance > 0 and len(self._guesses) < MOST_GUESSES and self.generation.lookahead.is_open
+        return (
+            self._all_accepted > 0
+            and len(self._pending) < MAX_DRAFT_TOKENS
+            and self.generation.lookahead.is_open
+        )
 
-    def begin(self, market: CostModel) -> None:
+    def begin(self, costs: CostModel) -> None:
         state = self.generation.state
-        record_acceptance(self._guesses, state.tokens)
-        self._lookup.note(state.tokens, state.settled)
-        self.model_rate.fade()
-        self._market, self._chance = market, 1.0
+        record_acceptance(self._pending, state.tokens)
+        self._ngrams.extend(state.tokens, state.settled)
+        self.model_rate.relax()
+        self._costs, self._all_accepted = costs, 1.0
 
-    def is_worth(self, rate: AcceptanceRate, price: float = 0.0) -> bool:
-        """`price` is what making the guess costs, as a share of a step."""
-        return self.is_open and self._chance * rate.chance > self._market.break_even() + price
+    def is_worthwhile(self, rate: AcceptanceRate, cost: float = 0.0) -> bool:
+        """`cost` is that of proposing the token, as a share of a step's."""
+        return self.is_open and self._all_accepted * rate.probability > self._costs.break_even() + cost
 
-    def look_up(self, may_watch: bool) -> None:
-        """A guess that is not worth a row is still worth watching, to learn for nothing when it would be."""
+    def add_ngram_tokens(self, track_unused: bool) -> None:
+        """With `track_unused`, a proposal too unlikely to compute still updates the acceptance rate."""
         lookahead = self.generation.lookahead
         while (
-            self.is_open and (guess := self._lookup.guess(lookahead.tokens)) and lookahead.allows(guess.token)
+            self.is_open
+            and (proposal := self._ngrams.propose(lookahead.tokens))
+            and lookahead.allows(proposal.token)
         ):
-            if not self.is_worth(guess.rate):
-                self._guesses += [guess] if may_watch else []
+            if not self.is_worthwhile(proposal.rate):
+                self._pending += [proposal] if track_unused else []
                 return
-            self.add(guess)
+            self.add(proposal)
 
-    def add(self, guess: DraftToken) -> None:
+    def add(self, proposal: DraftToken) -> None:
         lookahead, sequence = self.generation.lookahead, self.generation.sequence
-        self._guesses.append(guess)
-        self._chance *= guess.rate.chance
-        lookahead.guess(guess.token)
-        # Text that the grammar dictates after a guess is at stake with it.
-        if self._chance > self._market.break_even(len(lookahead.draft) - len(sequence.draft)):
+        self._pending.append(proposal)
+        self._all_accepted *= proposal.rate.probability
+        lookahead.add_draft_token(proposal.token)
+        # Tokens that the grammar forces after a draft token are wasted too if it is rejected.
+        if self._all_accepted > self._costs.break_even(len(lookahead.draft) - len(sequence.draft)):
             sequence.draft = lookahead.draft
         else:
-            self._chance = 0.0
+            self._all_accepted = 0.0

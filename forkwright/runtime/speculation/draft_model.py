@@ -1,4 +1,4 @@
-"""Guesses from a smaller model, which runs on an engine of its own, with its own pages."""
+"""Draft tokens from a smaller model, which runs on an engine of its own, with its own pages."""
 
 from dataclasses import replace
 
@@ -10,19 +10,19 @@ from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.models import Checkpoint, default_step_tokens, load_runner
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.speculation.cost_model import DraftToken
-from forkwright.runtime.speculation.draft import MOST_GUESSES, Draft
+from forkwright.runtime.speculation.draft import MAX_DRAFT_TOKENS, DraftState
 from forkwright.runtime.text.processor import TextProcessor
 
 _POOL_TOKENS = 32_768
-"""Guessing pays only while few sequences run, so the pool need not hold many."""
+"""Speculation pays only while few sequences run, so the pool need not hold many."""
 
 
 class DraftJob:
-    """A job for the small model. It draws with the large one's random numbers, so that they agree."""
+    """A job for the draft model. It samples with the target's random keys, so that they often agree."""
 
-    def __init__(self, draft: Draft, price: float) -> None:
+    def __init__(self, draft: DraftState, cost: float) -> None:
         self._draft = draft
-        self._price = price
+        self._cost = cost
         self._lookahead = draft.generation.lookahead
         tokens = self._lookahead.tokens
         self.sequence = Sequence(tokens.copy(), len(tokens) - 1, draft.generation.sequence.namespace)
@@ -32,13 +32,15 @@ class DraftJob:
         return [stop - 1] if stop == len(self.sequence.tokens) else []
 
     def logits_request(self, position: int) -> LogitsRequest:
-        return LogitsRequest(self._lookahead.next_draw)
+        return LogitsRequest(self._lookahead.next_sampling_params)
 
     def commit(self, outputs: dict[int, SamplerOutput]) -> None:
         for position, output in outputs.items():
             if output.token >= 0:
                 self._draft.add(DraftToken(position + 1, output.token, self._draft.model_rate))
-            self.finished = output.token < 0 or not self._draft.is_worth(self._draft.model_rate, self._price)
+            self.finished = output.token < 0 or not self._draft.is_worthwhile(
+                self._draft.model_rate, self._cost
+            )
             if not self.finished:
                 self.sequence.tokens = self._lookahead.tokens.copy()
             self.sequence.wanted_from = len(self.sequence.tokens) - (not self.finished)
@@ -56,26 +58,27 @@ class DraftModel:
         self._runner = load_runner(checkpoint, replace(options, kv_cache_tokens=pool))
         self._engine = Engine(self._runner, options.step_tokens or default_step_tokens(options))
         self._longest = min(self._engine.scheduler.capacity, checkpoint.max_context)
-        self._price = _size(checkpoint) / _size(target)
+        self._cost = _active_parameters(checkpoint) / _active_parameters(target)
 
-    def extend(self, drafts: list[Draft]) -> None:
-        """A long prompt takes it several calls to read, in which it guesses nothing and stalls nobody."""
-        jobs = [DraftJob(draft, self._price) for draft in drafts if self._may_guess(draft)]
-        self._engine.run_briefly(jobs, MOST_GUESSES)
+    def extend(self, drafts: list[DraftState]) -> None:
+        """A long prompt is prefilled over several calls, so that the target's steps are not held up."""
+        jobs = [DraftJob(draft, self._cost) for draft in drafts if self._should_draft(draft)]
+        self._engine.run_briefly(jobs, MAX_DRAFT_TOKENS)
 
     def close(self) -> None:
         self._runner.close()
 
-    def _may_guess(self, draft: Draft) -> bool:
+    def _should_draft(self, draft: DraftState) -> bool:
         config = draft.generation.state.config
         fits = len(draft.generation.lookahead.tokens) + min(config.max_tokens, 256) < self._longest
-        return fits and draft.is_worth(draft.model_rate, self._price)
+        return fits and draft.is_worthwhile(draft.model_rate, self._cost)
 
 
-def _size(checkpoint: Checkpoint) -> int:
+def _active_parameters(checkpoint: Checkpoint) -> int:
     """Roughly, how many weights a token passes through."""
     shape = checkpoint.architecture
     layers = [
-        3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer)) for each in shape.attention
+        3 * (shape.hidden_size + shape.active_feed_forward_active_parameters(each.layer))
+        for each in shape.attention
     ]
     return shape.hidden_size * (sum(layers) + shape.vocabulary_size)
