@@ -3,13 +3,13 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack
 
-from forkwright.programs.program import Call
 from forkwright.programs.results import Event, Result
 from forkwright.programs.running import streaming
 from forkwright.programs.running.execution import Execution, StateContext
 from forkwright.programs.running.mapping import MapRunner
 from forkwright.programs.session.settings import RunArguments, RunSettings
 from forkwright.programs.session.threads import in_thread
+from forkwright.programs.state import Call
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Stats

@@ -7,9 +7,10 @@ from typing import Any, Generic, TypeVar, cast
 
 import pydantic
 
-from forkwright.programs.program import Call, Program
+from forkwright.programs.program import Program
 from forkwright.programs.schemas.parameters import Parameters, resolved
 from forkwright.programs.schemas.value_types import value_type_of
+from forkwright.programs.state import Call
 from forkwright.protocol.errors import GrammarError
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from forkwright.cli.batch.row import Row, folded
 from forkwright.programs.interface import ProgramInterface
-from forkwright.programs.program import Call
+from forkwright.programs.state import Call
 from forkwright.protocol.errors import InputError
 
 

@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,21 +13,25 @@ from forkwright.programs.compiled import annotations
 from forkwright.programs.compiled.placeholders import ADVICE, SIGIL, Placeholders
 from forkwright.programs.compiled.symbols import Facts, Symbol
 from forkwright.programs.compiled.tracing import ProgramRecorder, TracedState
-from forkwright.programs.program import Call, Program
 from forkwright.programs.schemas.data import hoisted, to_data
 from forkwright.programs.schemas.parameters import Parameters
+from forkwright.programs.state import Call
 from forkwright.protocol import compiled
 from forkwright.protocol.errors import CompileError, InputError
 
 
-def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-    _, *parameters = program._signature.parameters.values()
+class ProgramSource(NamedTuple):
+    name: str
+    body: Callable[..., Any]
+    signature: inspect.Signature
+
+
+def compile_program(program: ProgramSource, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    _, *parameters = program.signature.parameters.values()
     if unknown := sorted(fixed.keys() - {parameter.name for parameter in parameters}):
-        raise CompileError(f"{program.__name__} has no argument {unknown[0]!r} to fix")
+        raise CompileError(f"{program.name} has no argument {unknown[0]!r} to fix")
     try:
-        free = Parameters(
-            program.__name__, program._body, [one for one in parameters if one.name not in fixed]
-        )
+        free = Parameters(program.name, program.body, [one for one in parameters if one.name not in fixed])
     except InputError as error:
         raise CompileError(f"{error}. Fix that argument in compile(), or run it with fw.connect.") from None
     plain, trace = _traced(program, fixed, free, Placeholders(touchy=False))
@@ -36,7 +40,7 @@ def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dic
     touchy, _ = _traced(program, fixed, free, Placeholders(touchy=True, words=sorted(words)))
     if plain != touchy:
         raise CompileError(
-            f"{program.__name__} took another course when it was traced again: it inspects an argument "
+            f"{program.name} took another course when it was traced again: it inspects an argument "
             f"or a generated value, or depends on chance, the time or an earlier run. {ADVICE}"
         )
     data: dict[str, Any] = json.loads(plain)
@@ -44,15 +48,15 @@ def compile_program(program: Program[..., Any], fixed: Mapping[str, Any]) -> dic
 
 
 def _traced(
-    program: Program[..., Any], fixed: Mapping[str, Any], free: Parameters, markers: Placeholders
+    program: ProgramSource, fixed: Mapping[str, Any], free: Parameters, markers: Placeholders
 ) -> tuple[str, ProgramRecorder]:
     trace = ProgramRecorder(markers)
-    trace.bodies.add(program._body)
+    trace.bodies.add(program.body)
     try:
         call = _call(program, {**fixed, **_symbols(trace, free)})
         result = _expression(call._run(TracedState(trace, 0, 0, {})), markers)
         whole = compiled.Compiled(
-            compiled.VERSION, program.__name__, _arguments_schema(free), tuple(trace.steps), result
+            compiled.VERSION, program.name, _arguments_schema(free), tuple(trace.steps), result
         )
         text = json.dumps(
             msgspec.to_builtins(whole, enc_hook=_misplaced), ensure_ascii=False, allow_nan=False
@@ -61,7 +65,7 @@ def _traced(
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error!s:.200}".replace(SIGIL, "")
-        failure = CompileError(f"Tracing {program.__name__} with unknown values raised {cause}. {ADVICE}")
+        failure = CompileError(f"Tracing {program.name} with unknown values raised {cause}. {ADVICE}")
         raise trace.symbols.refusal or failure from error
     if trace.symbols.refusal:
         raise trace.symbols.refusal
@@ -78,11 +82,11 @@ def _symbols(trace: ProgramRecorder, free: Parameters) -> dict[str, Any]:
     return symbols
 
 
-def _call(program: Program[..., Any], arguments: dict[str, Any]) -> Call[Any]:
-    bound = program._signature.bind_partial(None)
+def _call(program: ProgramSource, arguments: dict[str, Any]) -> Call[Any]:
+    bound = program.signature.bind_partial(None)
     bound.arguments.update(arguments)
     bound.apply_defaults()
-    return program(*bound.args[1:], **bound.kwargs)
+    return Call(program.body, bound.args[1:], bound.kwargs)
 
 
 def _arguments_schema(free: Parameters) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from forkwright.programs import parts
 from forkwright.programs.compiled.values import Completer, Values
-from forkwright.programs.program import program
 from forkwright.programs.schemas.value_types import ValueType
-from forkwright.programs.state import State
+from forkwright.programs.state import Call, State
 from forkwright.protocol import compiled
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.sampling import Sampling
@@ -18,9 +17,12 @@ from forkwright.protocol.sampling import Sampling
 _STEPS_BETWEEN_PAUSES = 256
 
 
-@program
-async def replay(s: State, source: compiled.Compiled, arguments: dict[str, Any]) -> Any:
-    """`source` has passed `read_compiled`, and `arguments` are complete and fit its schema."""
+def replay(source: compiled.Compiled, arguments: dict[str, Any]) -> Call[Any]:
+    """A call that runs `source`, which has passed `read_compiled`. `arguments` must be complete and valid."""
+    return Call(_run, (source, arguments), {})
+
+
+async def _run(s: State, source: compiled.Compiled, arguments: dict[str, Any]) -> Any:
     values = Values(arguments)
     await _Replay(s, values).perform(source.operations)
     return values.of(source.result)

@@ -11,10 +11,8 @@ from forkwright.programs import parts
 from forkwright.programs.compiled import annotations
 from forkwright.programs.compiled.placeholders import Placeholders
 from forkwright.programs.compiled.symbols import Symbol, Symbols
-from forkwright.programs.forks import Forks
-from forkwright.programs.program import Call, checked
 from forkwright.programs.schemas.value_types import ValueType
-from forkwright.programs.state import State
+from forkwright.programs.state import Call, Forks, State, checked
 from forkwright.protocol import compiled
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import InputError, UnknownVariableError

@@ -5,13 +5,12 @@ import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, TypeVar, cast
 
-from forkwright.programs.program import Call, checked
 from forkwright.programs.results import Result
 from forkwright.programs.session.branch import BranchHandle, settled
 from forkwright.programs.session.client_session import ClientSession, Watcher
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import spawn
-from forkwright.programs.state import State
+from forkwright.programs.state import Call, State, checked
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, DeadlineError
 

@@ -10,11 +10,11 @@ from functools import partial
 from itertools import count
 from typing import Generic, TypeVar, cast
 
-from forkwright.programs.program import Call
 from forkwright.programs.results import Result
 from forkwright.programs.running.execution import Execution
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import promise, spawn
+from forkwright.programs.state import Call
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, Error
 from forkwright.protocol.events import Usage

@@ -6,13 +6,13 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from forkwright.programs.program import Call
 from forkwright.programs.results import Event
 from forkwright.programs.running.execution import Execution
 from forkwright.programs.schemas.partial import partial_value
 from forkwright.programs.session.client_session import PendingResult, Progress
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import spawn
+from forkwright.programs.state import Call
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.events import ToolRun
 

@@ -8,13 +8,13 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forkwright.programs.program import Call, program
+from forkwright.programs.program import program
 from forkwright.programs.results import Event, Result
 from forkwright.programs.running.execution import Execution
 from forkwright.programs.running.streaming import astream
 from forkwright.programs.schemas.data import to_data
 from forkwright.programs.session.settings import RunSettings
-from forkwright.programs.state import State
+from forkwright.programs.state import Call, State
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import EngineError, Error, InputError
 from forkwright.server.wire import EventStream, event, json_response

@@ -8,8 +8,8 @@ from forkwright.grammar.work import BackgroundWorkBudget, WorkBudgetExceeded
 from forkwright.programs.compiled.reading import read_compiled
 from forkwright.programs.compiled.replay import replay
 from forkwright.programs.compiled.values import Completer
-from forkwright.programs.program import Call
 from forkwright.programs.schemas.data import check_names
+from forkwright.programs.state import Call
 from forkwright.protocol.compiled import Compiled
 from forkwright.protocol.errors import InputError
 
