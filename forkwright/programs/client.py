@@ -18,7 +18,11 @@ T = TypeVar("T")
 
 
 class Client:
-    """Safe to share between threads. Programs that run at the same time share steps and pages."""
+    """Runs programs on a backend. It is the base class of `Runtime`, and what `connect` returns.
+
+    It is safe to share between threads, and concurrent programs share batches and KV pages. As a context
+    manager, plain or async, it closes on exit.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -36,23 +40,45 @@ class Client:
         await in_thread(self.close)
 
     def run(self, call: Call[T], **arguments: Unpack[RunArguments]) -> Result[T]:
-        """Run a program to its end. However it ends, its pages are free on return."""
+        """Run a program and return its `Result`. Its KV pages are released however it ends.
+
+        The program's exception is raised, and so is the failure of a model call that it never read.
+
+        Args:
+            call: A program with its arguments, such as `summarize(text)`.
+            **arguments: Sampling defaults for each `gen`, and these options: `timeout` in seconds, after
+                which `DeadlineError` is raised; `adapter`, a LoRA adapter; `priority`, where lower goes
+                first; and `cache_salt`, which limits prefix caching to programs with the same salt.
+        """
         return Execution(self._backend, call, RunSettings.of(arguments)).run()
 
     async def arun(self, call: Call[T], **arguments: Unpack[RunArguments]) -> Result[T]:
+        """The awaitable form of `run`. An async body runs on the caller's event loop."""
         return await Execution(self._backend, call, RunSettings.of(arguments)).arun()
 
     def stream(self, call: Call[Any], **arguments: Unpack[RunArguments]) -> Generator[Event, None, None]:
-        """Yield events as the program runs, and its `Result` last. Closing the stream cancels the program."""
+        """Run a program, yielding each `Event` as it happens and the `Result` last.
+
+        It takes the arguments of `run`. Closing the generator cancels the program.
+        """
         return streaming.stream(self._backend, call, RunSettings.of(arguments, stream=True))
 
     def astream(self, call: Call[Any], **arguments: Unpack[RunArguments]) -> AsyncGenerator[Event, None]:
+        """The async form of `stream`."""
         return streaming.astream(self._backend, call, RunSettings.of(arguments, stream=True))
 
     def map(
         self, calls: Iterable[Call[T]], *, concurrency: int = 64, **arguments: Unpack[RunArguments]
     ) -> Generator[Result[T], None, None]:
-        """Run many programs, reading `calls` lazily and yielding in order. A failed item has an `error`."""
+        """Run many programs, and yield their results in order.
+
+        A program that fails does not raise: its `Result` has an `error`.
+
+        Args:
+            calls: Programs with their arguments. They are read lazily.
+            concurrency: The most programs that run at once.
+            **arguments: As for `run`. They apply to each program separately.
+        """
         return self._mapping(concurrency, arguments).results(calls, 0)
 
     def amap(
@@ -62,18 +88,22 @@ class Client:
         concurrency: int = 64,
         **arguments: Unpack[RunArguments],
     ) -> AsyncGenerator[Result[T], None]:
-        """As `map`, with async bodies on the caller's event loop."""
+        """The async form of `map`. `calls` may be an async iterable."""
         return self._mapping(concurrency, arguments).aresults(calls)
 
     def state(self, **arguments: Unpack[RunArguments]) -> StateContext:
-        """A state outside any program, for chats and notebooks: enter it by `with` or `async with`."""
+        """Open a `State` outside any program, for chats and notebooks.
+
+        Enter it by `with` or `async with`. It takes the keyword arguments of `run`.
+        """
         return StateContext(self._backend, RunSettings.of(arguments, trace=False))
 
     def stats(self) -> Stats:
+        """Return the engine's current `Stats`."""
         return self._backend.stats()
 
     def close(self) -> None:
-        """Cancel what is running, and let go of the back end."""
+        """Cancel the running programs and release the backend. Calling it again does nothing."""
         self._backend.close()
 
     def _mapping(self, concurrency: int, arguments: RunArguments) -> MapRunner[Any]:

@@ -15,7 +15,7 @@ from forkwright.protocol.tools import ReplyOptions, ToolSpec
 
 
 class Part:
-    """Parts and strings join with `+`."""
+    """Something that can be added to a state. Parts and strings are concatenated with `+`."""
 
     def __add__(self, other: "Part | str") -> "Part":
         return Parts((self, other))
@@ -59,18 +59,21 @@ class SelectPart(Part):
 def system(*parts: Part | str, tools: Iterable[Callable[..., Any]] = ()) -> Part:
     """A system turn in the model's chat template.
 
-    Templates put tools there, so declaring an agent's `tools` now spares it reading the context again.
+    Args:
+        *parts: The turn's text and model calls.
+        tools: The tools that a later `agent` will use. Templates list tools in the system turn, so declaring
+            them here saves prefilling the context again.
     """
     return TurnPart("system", parts, tuple(tool._spec for tool in by_name(tools).values()))
 
 
 def user(*parts: Part | str) -> Part:
-    """A user turn in the model's chat template."""
+    """A user turn in the model's chat template, made of text and model calls."""
     return TurnPart("user", parts)
 
 
 def assistant(*parts: Part | str) -> Part:
-    """An assistant turn in the model's chat template."""
+    """An assistant turn in the model's chat template, made of text and model calls."""
     return TurnPart("assistant", parts)
 
 
@@ -84,12 +87,24 @@ def gen(
     reasoning_tokens: int | None = None,
     **sampling: Unpack[SamplingArguments],
 ) -> Part:
-    """Generate text, or a value that satisfies one of `schema`, `regex` and `grammar`.
+    """A model call that generates text, or a value that satisfies one of `schema`, `regex` and `grammar`.
 
-    `schema` is a JSON Schema or a type, `regex` a pattern or an Outlines term, and `grammar` EBNF.
-    A value that outgrows `max_tokens` is an error, unless `on_budget="close"` steers it to an end in time.
-    With `reasoning_tokens` the call is a whole assistant turn, in which a model that reasons may first do so
-    for that long; zero turns its reasoning off.
+    Args:
+        name: The variable that receives the value.
+        schema: A JSON Schema, or a Python type such as a pydantic model. The value is parsed accordingly.
+        regex: A pattern or an Outlines term.
+        grammar: A grammar in EBNF.
+        on_budget: What happens when a constrained value would exceed `max_tokens`. "error" raises
+            `ConstraintError` where the value is read; "close" steers the value to a valid end in time.
+        reasoning_tokens: Makes the call a whole assistant turn, in which a reasoning model may first reason
+            for this many tokens. Zero turns reasoning off.
+        **sampling: Sampling arguments under OpenAI's and vLLM's names, such as `max_tokens`, `temperature`,
+            `stop` and `seed`. Defaults come from the run's arguments, then from the model's generation
+            config.
+
+    Raises:
+        InputError: An argument is invalid, or more than one constraint is given.
+        GrammarError: `schema` cannot be converted to a JSON Schema.
     """
     _check_name(name)
     if sum(given is not None for given in (schema, regex, grammar)) > 1:
@@ -105,10 +120,13 @@ def gen(
 
 
 def select(name: str | None, options: Iterable[str], *, terminator: str | None = None) -> Part:
-    """Choose the most probable option.
+    """A model call that chooses the most probable of `options` and appends it.
 
-    Each is scored through the terminator, which is not appended: by default the end of the turn inside a
-    role, and a newline outside one.
+    Args:
+        name: The variable that receives the option. Its `Details` hold every option's probability.
+        options: The strings to choose from.
+        terminator: Text that is scored after each option but not appended. The default is the end of the turn
+            inside a turn, and a newline outside one.
     """
     _check_name(name)
     is_list = isinstance(options, Iterable) and not isinstance(options, str)

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Program(Generic[P, T]):
-    """A function whose first parameter is a `State`. Calling it binds the others."""
+    """A function whose first parameter is a `State`, made by `@program`.
+
+    Calling it with the remaining arguments returns a `Call`, and runs nothing.
+    """
 
     __name__: str
 
@@ -35,11 +38,16 @@ class Program(Generic[P, T]):
         return Call(self._body, args, kwargs)
 
     def compile(self, /, **fixed: Any) -> dict[str, Any]:
-        """The program as JSON data, for `POST /v1/programs`. Arguments given here become part of it.
+        """Return the program as JSON data, for `POST /v1/programs`.
 
-        The body runs twice, with stand-ins for the other arguments and for what the model generates.
-        These may go through plain f-string fields, `+`, `str.join` and field access. Any other use
-        raises `CompileError`.
+        The body is traced twice, with placeholders for the arguments and for generated values. A placeholder
+        may be used in plain f-string fields, `+`, `str.join` and field access.
+
+        Args:
+            **fixed: Arguments whose values become part of the compiled program.
+
+        Raises:
+            CompileError: The body uses a placeholder in any other way, or uses tools or agents.
         """
         return compile_program(ProgramSource(self.__name__, self._body, self._signature), fixed)
 
@@ -49,5 +57,8 @@ def program(body: Callable[Concatenate[State, P], Awaitable[T]]) -> Program[P, T
 @overload
 def program(body: Callable[Concatenate[State, P], T]) -> Program[P, T]: ...
 def program(body: Callable[..., Any]) -> Program[Any, Any]:
-    """Make a program of a `def` or an `async def`."""
+    """Decorator that makes a `Program` of a `def` or an `async def` whose first parameter is a `State`.
+
+    Raises `InputError` for a function that has no parameters or is a generator.
+    """
     return Program(body)

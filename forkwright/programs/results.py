@@ -1,4 +1,4 @@
-"""What running a program gives back."""
+"""The events and the result of a program's run."""
 
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
@@ -12,30 +12,42 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One item of a stream.
-
-    A "text" event has a new piece of a variable's `text`, and under a schema the partial `value` so far.
-    A "value" event has the finished `value`. A "reasoning" event has a new piece of reasoning, and a "tool"
-    event a `ToolRun`. The last event is the `Result` itself.
-    """
+    """One item of a program's stream. The last is the `Result` itself."""
 
     kind: Literal["text", "value", "reasoning", "tool", "result"]
+    """What the event carries.
+
+    "text" is a new piece of a variable's text, "value" its finished value, "reasoning" a new piece of
+    reasoning, "tool" a finished tool call, and "result" the `Result`.
+    """
     branch: tuple[int, ...] = ()
     """The path through the fork tree: `()` is the trunk, `(2,)` its third branch."""
     name: str | None = None
+    """The name of the variable, if it has one."""
     text: str = ""
+    """The new text of a "text" or "reasoning" event."""
     value: Any = None
+    """The finished value, or the `ToolRun` of a "tool" event.
+
+    A "text" event under a schema has the partial value so far, which is not validated.
+    """
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Result(Event, Generic[T_co]):
-    """A program's return value, its variables and what it cost."""
+    """A program's return value, variables and token usage.
+
+    `result[name]` reads a variable of the trunk, and `name in result` tests for one.
+    """
 
     kind: Literal["result"] = "result"
+    """Always "result"."""
     value: T_co
+    """What the program returned."""
     usage: Usage
+    """Token counts, summed over the program's model calls on all branches."""
     error: Exception | None = None
-    """Set, and `value` None, for an item of `map` that failed."""
+    """The exception, for an item of `map` that failed. `value` is then None."""
     _state: State | None = field(default=None, compare=False)
     _program: str = "program"
 
@@ -51,17 +63,18 @@ class Result(Event, Generic[T_co]):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """The trunk's variables that have a value."""
+        """The trunk's variables by name, without those that failed."""
         replies = self._state._variables if self._state else {}
         return {name: reply.value() for name, reply in replies.items() if reply.has_value()}
 
     @property
     def trace(self) -> Trace:
-        """The run as a page: `.save(path)` writes it, and a notebook shows it."""
+        """The run's `Trace`: `.save(path)` writes it as HTML, and a notebook displays it."""
         journal = self._state._handle.link.journal if self._state else []
         return Trace(self._program, journal, self.usage, self.error)
 
     def details(self, name: str) -> Details:
+        """Return the `Details` of one of the trunk's variables."""
         return self._finished_state.details(name)
 
     @property

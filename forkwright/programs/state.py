@@ -29,7 +29,14 @@ Item = TypeVar("Item")
 
 
 class State:
-    """A context and its variables. Adding to it never waits; reading from it does."""
+    """A program's context and the variables generated in it.
+
+    `s += part` queues text, a turn or a model call, and returns at once. `s[name]` waits for a variable's
+    value, and `name in s` tests whether the variable exists without waiting.
+
+    A failed model call raises where its value is read. Calls queued behind it fail too. Once the program has
+    caught the error, the state continues from before the failed call.
+    """
 
     def __init__(self, line: BranchHandle, variables: dict[str, PendingResult] | None = None) -> None:
         self._handle = line
@@ -41,7 +48,7 @@ class State:
         return self
 
     def __getitem__(self, name: str) -> Any:
-        """Wait for the name's latest value."""
+        """Wait for the latest value generated under `name`. An unknown name raises a `KeyError`."""
         reply = self._variable(name)
         with self._handle.reading(reply):
             return reply.value()
@@ -50,32 +57,36 @@ class State:
         return name in self._variables
 
     async def get(self, name: str) -> Any:
+        """The awaitable form of `s[name]`."""
         await settled(self._variable(name).future)
         return self[name]
 
     def details(self, name: str) -> Details:
-        """Wait for how the name's latest value came about: its tokens, probabilities and finish reason."""
+        """Wait for the `Details` of a variable: its tokens, log-probabilities and finish reason."""
         self[name]
         details: Details = self._variable(name).future.result()
         return details
 
     async def adetails(self, name: str) -> Details:
+        """The awaitable form of `details`."""
         await settled(self._variable(name).future)
         return self.details(name)
 
     def text(self) -> str:
-        """Wait for the context so far, as the model reads it."""
+        """Wait for the queued work, and return the context as text, with the chat template applied."""
         return self._context(self._describe()).text
 
     async def atext(self) -> str:
+        """The awaitable form of `text`."""
         await settled((reply := self._describe()).future)
         return self._context(reply).text
 
     def messages(self) -> list[dict[str, Any]]:
-        """Wait for the turns so far, as OpenAI-style messages."""
+        """Wait for the queued work, and return the turns as OpenAI-style messages."""
         return self._context(self._describe()).messages
 
     async def amessages(self) -> list[dict[str, Any]]:
+        """The awaitable form of `messages`."""
         await settled((reply := self._describe()).future)
         return self._context(reply).messages
 
@@ -92,22 +103,30 @@ class State:
         return self._handle.turn("assistant")
 
     def call(self, call: Call[T]) -> T:
-        """Run a sub-program on this context, with variables of its own."""
+        """Run a sub-program on this context and return its value. Its variables are separate."""
         if checked(call)._is_async:
             self._handle.link.note_wait()
         return call._run(State(self._handle))
 
     async def acall(self, call: Call[T]) -> T:
+        """The awaitable form of `call`."""
         return await checked(call)._arun(State(self._handle))
 
     def fork(self, count: int) -> Forks:
-        """Branches that start with this context and these variables, and share its KV pages."""
+        """Make `count` branches that start with this context and these variables.
+
+        The branches share the context's KV pages, and can be forked in turn. Raises `InputError` unless
+        `count` is from 0 to 4,096.
+        """
         if not isinstance(count, int | Integral) or not 0 <= count <= ops.MAX_FORK_WIDTH:
             raise InputError(f"A fork may have up to {ops.MAX_FORK_WIDTH} branches, not {count!r}")
         return Forks([State(line, dict(self._variables)) for line in self._handle.fork(count)])
 
     def adopt(self, branch: State) -> None:
-        """Continue from where a branch is, with its variables. Nothing is computed again."""
+        """Continue from a branch's context, and take over its variables. Nothing is recomputed.
+
+        Raises `InputError` if the branch belongs to another program.
+        """
         if not isinstance(branch, State) or branch._handle.link is not self._handle.link:
             raise InputError(f"A state can adopt only a branch of its own program, not {branch!r:.60}")
         self._handle.adopt(branch._handle)
@@ -159,7 +178,10 @@ class State:
 
 
 class Forks(Sequence[State]):
-    """The branches of one fork. Their model calls run in the same batch."""
+    """The branches made by `State.fork`: a sequence of states whose model calls are batched together.
+
+    `forks += part` adds the part to every branch. A slice is a `Forks` too.
+    """
 
     def __init__(self, branches: list[State]) -> None:
         self._branches = branches
@@ -178,7 +200,7 @@ class Forks(Sequence[State]):
         return Forks(self._branches[index]) if isinstance(index, slice) else self._branches[index]
 
     def __setitem__(self, index: int, branch: State) -> None:
-        """Only so that `forks[0] += ...` works."""
+        """Accept only the branch that is already there, so that `forks[0] += ...` works."""
         if branch is not self._branches[index]:
             raise InputError("A fork's branches cannot be replaced")
 
@@ -189,10 +211,14 @@ class Forks(Sequence[State]):
         return self
 
     def join(self, name: str, *, return_errors: bool = False) -> list[Any]:
-        """Wait for a variable of each branch. The first failure is raised, unless `return_errors`."""
+        """Wait for the variable `name` of every branch, and return the values in order.
+
+        The first failure is raised. With `return_errors=True`, each failure takes its value's place instead.
+        """
         return _gathered([partial(branch.__getitem__, name) for branch in self], return_errors)
 
     async def ajoin(self, name: str, *, return_errors: bool = False) -> list[Any]:
+        """The awaitable form of `join`."""
         for branch in self:
             if name in branch:
                 await settled(branch._variable(name).future)
@@ -201,7 +227,10 @@ class Forks(Sequence[State]):
     def map(
         self, program: Callable[[Item], Call[T]], items: Iterable[Item], *, return_errors: bool = False
     ) -> list[T]:
-        """Run `program(item)` on every branch at once, and wait for the values."""
+        """Run `program(item)` on each branch concurrently, and return the values in order.
+
+        Failures are handled as in `join`. Raises `InputError` unless there is one item for each branch.
+        """
         running = [spawn(partial(branch.call, call)) for branch, call in self._paired(program, items)]
         if running:
             self[0]._handle.link.note_wait()
@@ -210,12 +239,13 @@ class Forks(Sequence[State]):
     async def amap(
         self, program: Callable[[Item], Call[T]], items: Iterable[Item], *, return_errors: bool = False
     ) -> list[T]:
+        """The awaitable form of `map`."""
         running = [asyncio.create_task(branch.acall(call)) for branch, call in self._paired(program, items)]
         await asyncio.gather(*running, return_exceptions=True)
         return _gathered([task.result for task in running], return_errors)
 
     def first(self, test: Callable[[State], object]) -> State | None:
-        """The lowest branch that passes `test`, or None; all the others are closed.
+        """Return the lowest-numbered branch that passes `test`, or None, and close all the others.
 
         A branch that failed does not pass. If none passes and one failed, that failure is raised.
         """
@@ -230,7 +260,10 @@ class Forks(Sequence[State]):
         return _nothing(failures)
 
     async def afirst(self, test: Callable[[State], object | Awaitable[object]]) -> State | None:
-        """As `first`, with a test that may be async. A plain test is run once its branch is idle."""
+        """The awaitable form of `first`.
+
+        `test` may be async. A plain test is called once its branch's variables have finished.
+        """
         failures: list[Error] = []
         for branch in self:
             try:
@@ -242,7 +275,7 @@ class Forks(Sequence[State]):
         return _nothing(failures)
 
     def close(self) -> None:
-        """Close every branch."""
+        """Cancel every branch and free its pages. Finished values stay readable."""
         self._keep(None)
 
     def _keep(self, kept: State | None) -> State | None:
@@ -262,7 +295,10 @@ class Forks(Sequence[State]):
 
 @dataclass(frozen=True)
 class Call(Generic[T_co]):
-    """A program with its arguments bound. Nothing runs until a runtime or `State.call` is given it."""
+    """A program with its arguments bound, made by calling a `Program`.
+
+    Nothing runs until it is passed to a runtime's `run`, `stream` or `map`, or to `State.call`.
+    """
 
     _body: Callable[..., Any]
     _args: tuple[Any, ...]
@@ -283,9 +319,9 @@ class Call(Generic[T_co]):
 
 
 def checked(call: Call[T]) -> Call[T]:
-    """Catch the usual slip, of passing the program itself."""
+    """Return `call` if it is a `Call`. The usual mistake is to pass the program without calling it."""
     given: Any = call
-    if callable(given) and hasattr(given, "_body"):  # A `Program`, which is defined above this module.
+    if callable(given) and hasattr(given, "_body"):  # A `Program`, whose module imports this one.
         raise InputError(f"Call the program to bind its arguments: {given.__name__}(...)")
     if not isinstance(given, Call):
         raise InputError(f"Expected a call of an @fw.program, not {given!r:.60}")
@@ -293,7 +329,7 @@ def checked(call: Call[T]) -> Call[T]:
 
 
 def _flattened(part: object, in_turn: bool) -> list[parts.Part | str]:
-    """The parts in order, checked before any is sent, so that a mistake leaves the context as it was."""
+    """Flatten nested parts. All are checked before any is sent, so a mistake leaves the context unchanged."""
     if isinstance(part, parts.Parts):
         return [piece for inner in part.parts for piece in _flattened(inner, in_turn)]
     if isinstance(part, parts.TurnPart):
@@ -310,7 +346,7 @@ def _flattened(part: object, in_turn: bool) -> list[parts.Part | str]:
 
 
 def _gathered(readers: list[Callable[[], Any]], return_errors: bool) -> list[Any]:
-    """Every reader is read even after a failure, so that a program that catches it has seen them all."""
+    """Call every reader, even after one fails, so that no failure is raised again later as unread."""
     values, errors = [], []
     for read in readers:
         try:

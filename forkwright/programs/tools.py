@@ -1,4 +1,4 @@
-"""`@tool`: a function with the schema by which a model can call it."""
+"""The `@tool` decorator, which gives a function the schema that a model needs to call it."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -19,7 +19,10 @@ Binder = Callable[[dict[str, Any]], tuple[list[Any], dict[str, Any]]]
 
 
 class Tool(Generic[P, T]):
-    """It can still be called as the function that it was made of."""
+    """A function that an `agent` can call, made by `@tool` or `mcp_tools`.
+
+    Calling the tool from Python calls the function.
+    """
 
     def __init__(self, function: Callable[P, T], spec: ToolSpec, bind: Binder) -> None:
         update_wrapper(self, function, updated=())
@@ -32,7 +35,7 @@ class Tool(Generic[P, T]):
         return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., T]":
-        """A method's `self` is its object's to give, not the model's."""
+        """Bind a method to its instance, so that `self` is not in the schema that the model sees."""
         if instance is None or not self._is_method:
             return self
         return tool(MethodType(self._function, instance), name=self.name, description=self.description)
@@ -45,15 +48,17 @@ class Tool(Generic[P, T]):
 
     @property
     def name(self) -> str:
+        """The name by which the model calls the tool."""
         return self._spec.name
 
     @property
     def description(self) -> str:
+        """The description that the model reads."""
         return self._spec.description
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """The JSON Schema of its arguments."""
+        """The JSON Schema of the tool's arguments."""
         return self._spec.parameters
 
     def _with(self, arguments: dict[str, Any]) -> Callable[[], T]:
@@ -70,7 +75,19 @@ def tool(
     *, name: str | None = ..., description: str | None = ...
 ) -> Callable[[Callable[P, T]], Tool[P, T]]: ...
 def tool(function: Any = None, /, *, name: str | None = None, description: str | None = None) -> Any:
-    """Make a tool of a `def` or an `async def`, from its signature and its docstring."""
+    """Decorator that makes a `Tool` of a `def`, an `async def` or a method.
+
+    The arguments' schema comes from the annotations and defaults. Descriptions come from the docstring, in
+    Google, NumPy or Sphinx style.
+
+    Args:
+        function: The function. Leave it out to write `@tool(name=...)`.
+        name: Replaces the function's name.
+        description: Replaces the docstring's description.
+
+    Raises:
+        InputError: The name is not valid, or a required parameter's type has no JSON Schema.
+    """
     if function is None:
         return partial(tool, name=name, description=description)
     name = name or getattr(function, "__name__", "")

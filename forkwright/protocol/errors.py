@@ -1,4 +1,4 @@
-"""Every error that the package raises on purpose, and its form on the wire."""
+"""Forkwright's exceptions, and their serialized form."""
 
 from typing import Any
 
@@ -6,50 +6,53 @@ import msgspec
 
 
 class Error(Exception):
-    """The base of every error that Forkwright raises on purpose."""
+    """The base class of Forkwright's exceptions."""
 
 
 class InputError(Error, ValueError):
-    """An argument, a prompt or a file is not acceptable."""
+    """An argument, a prompt or a file is invalid. It is also a `ValueError`."""
 
 
 class ContextLengthError(InputError):
-    """The work can never fit in the model's context or in the KV pool."""
+    """A request can never fit in the model's context or in the KV cache. Input is never truncated."""
 
 
 class UnknownVariableError(Error, KeyError):
-    """A program read a name that nothing was generated under."""
+    """A program read a variable that does not exist."""
 
     __str__ = Exception.__str__
 
 
 class ModelError(Error):
-    """A model cannot be found, read or run."""
+    """A model cannot be found, loaded or run."""
 
 
 class GrammarError(InputError):
-    """A constraint cannot be enforced. For a schema, `keyword` and `pointer` say where."""
+    """A schema, regular expression or grammar is invalid or cannot be enforced."""
 
     def __init__(self, message: str, keyword: str | None = None, pointer: str | None = None) -> None:
         super().__init__(message)
         self.keyword = keyword
+        """The JSON Schema keyword at fault, if there is one."""
         self.pointer = pointer
+        """The JSON pointer to the fault in the schema, if there is one."""
 
 
 class ConstraintError(Error):
-    """Generation did not reach a value that satisfies its constraint. `text` is what it wrote."""
+    """Generation did not produce a valid value: it ran out of tokens, say, or a validator refused it."""
 
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
         self.text = text
+        """The text that was generated."""
 
 
 class CompileError(Error):
-    """A program does something that only Python can, so it has no compiled form."""
+    """`Program.compile` cannot express the program as data, because it needs Python at run time."""
 
 
 class ToolError(Error):
-    """A server of tools cannot be reached, or reports that a call failed."""
+    """An MCP server cannot be reached, or reports that a tool call failed."""
 
 
 class CancelledError(Error):
@@ -57,15 +60,15 @@ class CancelledError(Error):
 
 
 class DeadlineError(Error, TimeoutError):
-    """A program ran past its `timeout`."""
+    """A program ran past its `timeout`. It is also a `TimeoutError`."""
 
 
 class EngineError(Error):
-    """The engine failed for a reason that is not the request's fault."""
+    """An internal failure that the request did not cause."""
 
 
 class AuthenticationError(Error):
-    """A server needs an API key, and got none or a wrong one."""
+    """The server requires an API key, and the key is missing or wrong."""
 
 
 class NotFoundError(InputError):
@@ -73,19 +76,22 @@ class NotFoundError(InputError):
 
 
 class TooLargeError(InputError):
-    """A request's body is past the server's limit."""
+    """A request's body exceeds the server's limit."""
 
 
 class OverloadError(Error):
-    """A server has no room for more work just now."""
+    """The server is at capacity. The request can be retried later."""
 
 
 class UnreachableError(Error, ConnectionError):
-    """A server cannot be reached, has stopped answering, or has dropped the client's states."""
+    """The server cannot be reached, has stopped responding, or has dropped the client's states.
+
+    It is also a `ConnectionError`.
+    """
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """An error as data, so that it is raised alike in process and across HTTP."""
+    """A serializable error, so that the same exception is raised in process and over HTTP."""
 
     kind: str
     message: str

@@ -1,4 +1,4 @@
-"""What an engine tells a program."""
+"""The events that an engine sends to a program, and the data in them."""
 
 from typing import Any, Literal
 
@@ -15,15 +15,15 @@ class Usage(msgspec.Struct, frozen=True):
     """Token counts, summed over model calls."""
 
     prompt_tokens: int = 0
-    """The length of each call's context: what an engine that shares nothing would read."""
+    """The length of each call's whole context: what an engine without prefix caching would prefill."""
     cached_tokens: int = 0
-    """Prompt tokens whose KV was there already."""
+    """Prompt tokens that were already in the KV cache."""
     generated_tokens: int = 0
     """Output tokens, whether sampled or forced."""
     forced_tokens: int = 0
-    """Output tokens that a grammar dictated."""
+    """Output tokens that a grammar dictated, so that they were not sampled."""
     computed_tokens: int = 0
-    """Positions that really went through the model."""
+    """Tokens that the model computed, including rejected draft tokens."""
 
     def __add__(self, other: "Usage") -> "Usage":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
@@ -31,61 +31,85 @@ class Usage(msgspec.Struct, frozen=True):
 
 
 class ToolRun(msgspec.Struct, frozen=True):
-    """One call of a tool by an agent. Until it has run, it has only a name and arguments."""
+    """One tool call by an agent, with its outcome. `approve` gets it before the outcome is filled in."""
 
     id: str
+    """The identifier that pairs the call with its result in the conversation."""
     name: str
+    """The tool's name."""
     arguments: dict[str, Any]
+    """The arguments that the model wrote, as JSON data."""
     result: str = ""
+    """The tool's return value as the model reads it: a string as it is, and anything else as JSON."""
     error: str | None = None
-    """What the model was told instead, if the call failed, timed out or was not approved."""
+    """The message that the model reads instead, if the call failed, timed out or was not approved."""
     seconds: float = 0.0
+    """How long the call took."""
 
 
 class AgentStep(msgspec.Struct, frozen=True):
-    """One turn of an agent. The last is its answer, and has no calls."""
+    """One assistant turn of an agent. The last step is the answer, and has no calls."""
 
     text: str
+    """The turn's text, without reasoning and tool calls."""
     reasoning: str
+    """The reasoning that came before the text or the calls."""
     calls: list[ToolRun]
+    """The turn's tool calls, with their outcomes."""
 
 
 class Beam(msgspec.Struct, frozen=True):
+    """One result of a beam search."""
+
     text: str
     token_ids: list[int]
     score: float
-    """The sum of its log-probabilities, over its length to the power of `length_penalty`."""
+    """The sum of its log-probabilities, divided by its length to the power of `length_penalty`."""
 
 
 class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
-    """How a value came about. Log-probabilities are the model's own, before masks and temperature."""
+    """The tokens, probabilities and usage behind a variable's value.
+
+    Log-probabilities are the model's raw ones, before grammar masks and temperature.
+    """
 
     text: str
+    """The generated text, before it is parsed."""
     finish_reason: Literal["stop", "length", "tool_calls"]
+    """"stop" at a natural end or stop string, "length" at the token limit, "tool_calls" after calls."""
     token_ids: list[int] = []
+    """The output tokens."""
     logprobs: list[float] = []
+    """The log-probability of each output token, unless `logprobs=False` was given."""
     top_logprobs: list[Alternatives] = []
+    """With `top_logprobs`: each position's most probable `(token id, log-probability)` pairs."""
     prompt_token_ids: list[int] = []
-    """Given with `prompt_logprobs`."""
+    """With `prompt_logprobs`: the prompt's tokens."""
     prompt_logprobs: list[float | None] = []
-    """One for each prompt token; nothing predicts the first, so it has `None`."""
+    """With `prompt_logprobs`: the log-probability of each prompt token, and None for the first."""
     prompt_top_logprobs: list[Alternatives] = []
+    """With `prompt_logprobs=n`: the `n` most probable tokens at each position of the prompt."""
     probabilities: dict[str, float] = {}
-    """For `select`: by option, summing to 1."""
+    """For `select`: each option's probability, normalized to sum to 1."""
     total_probability: float | None = None
-    """For `select`: how much of the model's probability the options hold between them."""
+    """For `select`: the sum of the options' probabilities before they were normalized."""
     steered: bool = False
-    """Whether `on_budget="close"` had to bring the value to an end."""
+    """Whether `on_budget="close"` had to steer the value to an end."""
     beams: list[Beam] = []
-    """For beam search: best first."""
+    """For beam search: each beam's `text`, `token_ids` and `score`, best first."""
     reasoning: str = ""
+    """The model's reasoning, which is not part of `text`."""
     tool_calls: list[ToolCall] = []
+    """The tool calls in the turn. An agent's answer has none: see `steps`."""
     steps: list[AgentStep] = []
-    """For `agent`."""
+    """For `agent`: every turn, with the answer last."""
     usage: Usage = Usage()
+    """Token counts for this call, or summed over an agent's steps."""
 
 
 class Context(msgspec.Struct, frozen=True, tag="context"):
+    """A state's context, as returned for `Describe`."""
+
     text: str
     messages: list[dict[str, Any]]
     token_ids: list[int] = []
@@ -96,14 +120,14 @@ class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
 
 
 class Started(_Event, frozen=True):
-    """The request is valid, its grammar is compiled and it is in the queue."""
+    """The request is valid, its grammar is compiled, and it is queued."""
 
     id: int
     prompt_tokens: int
 
 
 class Delta(_Event, frozen=True):
-    """Output that can no longer change. A request's deltas add up to its `Details`."""
+    """Streamed output that can no longer be rolled back. A request's deltas add up to its `Details`."""
 
     id: int
     text: str
@@ -115,37 +139,41 @@ class Delta(_Event, frozen=True):
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive tokens of a traced call that have the same origin."""
+
     origin: Literal["cached", "computed", "sampled", "forced", "selected"]
     text: str
     tokens: int
 
 
 class Traced(_Event, frozen=True):
-    """Where a call's tokens came from and where its time went. It comes just before the call's end."""
+    """A call's token origins and timings. It is sent just before the call's `Done` or `Failed`."""
 
     id: int
     spans: list[Span]
     queued_seconds: float
     reading_seconds: float
+    """Time in prefill."""
     writing_seconds: float
+    """Time in decode."""
 
 
 class Done(_Event, frozen=True):
     id: int
     outcome: Details | Context | None = None
     writing_seconds: float = 0.0
-    """Of a model call: from its first token to its last, for those who did not stream it."""
+    """A model call's time from its first token to its last, for clients that did not stream it."""
 
 
 class Failed(_Event, frozen=True):
     id: int
     failure: Failure
     cause: int
-    """The request that failed first, which is an earlier one if this was refused in its wake."""
+    """The id of the request that failed first: an earlier one, if this one was queued behind it."""
 
 
 class Ended(_Event, frozen=True):
-    """The session's last event: its pages are released. Requests still open get no other answer."""
+    """A session's last event, sent once its pages are released. Open requests get no further event."""
 
     usage: Usage
     failure: Failure | None = None
@@ -155,13 +183,21 @@ Event = Started | Delta | Traced | Done | Failed | Ended
 
 
 class Stats(msgspec.Struct, frozen=True):
+    """A snapshot of the engine's KV cache and scheduler. A page holds 16 tokens."""
+
     pages_total: int
+    """The size of the KV cache."""
     pages_in_use: int
-    """Held by live programs."""
+    """Pages that running programs hold."""
     pages_cached: int
-    """Held by nobody, and kept until their room is needed."""
+    """Pages that no program holds, kept for prefix caching until they are evicted."""
     page_copies: int
+    """Copy-on-write page copies since the engine started."""
     preemptions: int
+    """Sequences preempted for lack of pages since the engine started."""
     steps: int
+    """Engine steps since the engine started."""
     running: int
+    """Sequences in the running batch."""
     waiting: int
+    """Sequences queued for admission."""

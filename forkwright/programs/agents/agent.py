@@ -50,13 +50,22 @@ def agent(
     reasoning_tokens: int | None = None,
     **sampling: Unpack[SamplingArguments],
 ) -> parts.Part:
-    """Let the model call tools until it answers, in text or by `schema`. The last step must answer.
+    """A loop of assistant turns in which the model calls tools until it answers.
+
+    A tool's exception, timeout or refusal is reported to the model, which may try again. The variable's
+    `Details` list the `steps`.
 
     Args:
-        approve: Asked about each call, a `ToolRun`, before it runs. The model is told of a refusal.
-        tool_timeout: Seconds after which the model is told that a call has timed out.
-        tool_choice: "required" makes the first step a call.
-        reasoning_tokens: A bound on each step's reasoning, for models that reason. Zero turns it off.
+        name: The variable that receives the answer.
+        tools: `Tool` objects or plain functions. They run in the program's process.
+        schema: The answer's type, as for `gen`. Without it the answer is text.
+        max_steps: The most turns. The last one permits only an answer.
+        approve: A plain or async function that gets each `ToolRun` before it runs. A false result refuses it.
+        tool_timeout: Seconds after which a tool call is reported as timed out, or None for no limit.
+        tool_choice: "required" makes the first step call a tool.
+        parallel_tool_calls: Whether a step may hold several tool calls.
+        reasoning_tokens: The most reasoning tokens in each step. Zero turns reasoning off.
+        **sampling: As for `gen`. `max_tokens` applies to each step, and is 2,048 by default.
     """
     if type(max_steps) is not int or max_steps < 1:
         raise InputError(f"max_steps must be a whole number of at least 1, not {max_steps!r}")

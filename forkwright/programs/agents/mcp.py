@@ -59,9 +59,14 @@ class Connection:
 
 
 def mcp_tools(server: str, *args: str, env: Mapping[str, str] | None = None) -> Connection:
-    """The tools of an MCP server, for the length of a `with` or `async with` block.
+    """Connect to an MCP server for a `with` or `async with` block, which gets a list of its tools.
 
-    `server` is a URL, or a command that is started with `args` and spoken to over its standard streams.
+    It needs the `mcp` extra. Entering the block raises `ToolError` if the server cannot be reached.
+
+    Args:
+        server: An HTTP URL, or a command that serves MCP over its standard streams.
+        *args: The command's arguments.
+        env: Environment variables for the command.
     """
     try:
         from mcp import StdioServerParameters

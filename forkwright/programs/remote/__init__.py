@@ -1,4 +1,4 @@
-"""`connect`: programs that run here, on tokens and pages that stay on a server."""
+"""`connect`: programs run in this process, while their tokens and KV pages stay on a server."""
 
 from forkwright.programs.client import Client
 from forkwright.programs.remote.backend import RemoteBackend
@@ -7,12 +7,18 @@ from forkwright.protocol.leases import DEFAULT_SECONDS
 
 
 def connect(url: str, api_key: str | None = None, *, lease_seconds: float = DEFAULT_SECONDS) -> Client:
-    """Use a `forkwright serve` process in place of a `Runtime`. Python and tools still run here.
+    """Connect to a `forkwright serve` process, and return a client that runs programs as a `Runtime` does.
+
+    Programs' Python code and their tools still run in this process.
 
     Args:
         url: The server's address, such as "http://127.0.0.1:8000".
         api_key: The server's `--api-key`, if it has one.
-        lease_seconds: How long either side may be silent before the other gives it up. The lease is
-            renewed in the background, so this does not limit how long a program or a tool may take.
+        lease_seconds: How long either side waits without a heartbeat before it treats the other as lost.
+            Heartbeats are sent in the background, so this does not limit a program's or a tool's time.
+
+    Raises:
+        UnreachableError: No compatible server answers at `url`.
+        AuthenticationError: The API key is missing or wrong.
     """
     return Client(RemoteBackend(Endpoint(url, api_key, lease_seconds)))

@@ -1,4 +1,4 @@
-"""`Trace`, and the page around it."""
+"""`Trace`, and its rendering as an HTML page."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Trace:
-    """What a program did: its fork tree, the origin of each token, and a timeline. A notebook shows it."""
+    """A record of a program's run: its fork tree, the origin of each token, and a timeline.
+
+    Get it from `Result.trace`. A notebook displays it inline.
+    """
 
     def __init__(
         self, name: str, journal: Sequence[TraceEntry], usage: Usage, error: Exception | None
@@ -27,10 +30,11 @@ class Trace:
         self._error = error
 
     def html(self) -> str:
-        """One page, with no scripts and nothing to fetch."""
+        """Return a self-contained HTML page, with no scripts or external resources."""
         return _page({self._name: self})
 
     def save(self, path: str | Path) -> None:
+        """Write the HTML page to `path`. Raises `InputError` if the file cannot be written."""
         write_page({self._name: self}, Path(path))
 
     def _repr_html_(self) -> str:
