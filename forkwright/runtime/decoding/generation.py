@@ -1,4 +1,4 @@
-"""The job behind `gen`: samples tokens, records their log-probabilities, and streams text once it is final."""
+"""The job behind `gen`: it samples tokens, scores them, and streams their text once it is final."""
 
 from collections.abc import Callable
 from typing import NamedTuple

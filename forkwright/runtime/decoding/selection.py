@@ -1,4 +1,4 @@
-"""The jobs behind `select`. They score every option exactly, computing each node of the options' trie once."""
+"""The jobs behind `select`. They score every option exactly, computing shared prefixes once."""
 
 import math
 from collections import defaultdict

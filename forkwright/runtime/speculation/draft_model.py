@@ -78,7 +78,7 @@ def _active_parameters(checkpoint: Checkpoint) -> int:
     """Roughly, how many weights a token passes through."""
     shape = checkpoint.architecture
     layers = [
-        3 * (shape.hidden_size + shape.active_feed_forward_active_parameters(each.layer))
+        3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer))
         for each in shape.attention
     ]
     return shape.hidden_size * (sum(layers) + shape.vocabulary_size)
