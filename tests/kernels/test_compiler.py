@@ -13,8 +13,6 @@ def test_ctrl_c_during_compilation_is_raised_after_it():
             signal.raise_signal(signal.SIGINT)
             steps.append("finished")
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         compile_kernel()
-    signal.signal(signal.SIGINT, previous)
     assert steps == ["finished"]

@@ -1,6 +1,6 @@
-"""Compile for real GPUs the very launches that steps make, and read what the compiler says of them.
+"""Compile a step's kernel launches for real GPUs, without one, and check their shared memory and spills.
 
-By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` takes minutes over ten more.
+By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` adds ten more, and takes minutes.
 """
 
 import os
@@ -21,9 +21,7 @@ from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.draws import draw_tokens
 from forkwright.protocol.step import Chunk, StepPlan, TokenSamplingParams
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-
-# With the shared memory of a block. sm_86 and sm_89 run sm_80's code, and have the least.
+# Each target, with a block's shared memory. sm_80's figure is that of sm_86 and sm_89, which run its code.
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 99 * 1024),
     "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
@@ -35,7 +33,7 @@ KERNELS |= {"_norm_heads", "_apply_masks", "_race"}
 
 FEW, MANY = (1, 2, 4), (17, 32, 200)
 
-# Each is a dtype, a head size, a KV dtype, a kind of weights, and sizes of step that share their kernels.
+# Each is a dtype, a head size, a KV dtype, a weight quantization, and step sizes that share their kernels.
 VARIANTS = [(torch.bfloat16, 256, "fp8", "int4", MANY)]
 if os.environ.get("FORKWRIGHT_EVERY_VARIANT"):
     VARIANTS += [(torch.bfloat16, size, None, None, rows) for size in (64, 128, 256) for rows in (FEW, MANY)]
@@ -49,7 +47,7 @@ if os.environ.get("FORKWRIGHT_EVERY_VARIANT"):
 
 @pytest.fixture
 def compiled(target, monkeypatch):
-    """Launches compile for the target and run nothing. This collects each kernel's binaries."""
+    """Each kernel's binaries, by name. Launches are patched to compile for the target and run nothing."""
     binaries, launch = defaultdict(set), jit.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: target,
@@ -92,7 +90,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
 
 
 def spilled_bytes(binary, tmp_path):
-    """For each thread."""
+    """Bytes of registers that each thread spills to memory."""
     if "amdgcn" in binary.asm:
         return int(re.search(r"private_segment_fixed_size: (\d+)", binary.asm["amdgcn"])[1])
     (tmp_path / "cubin").write_bytes(binary.asm["cubin"])
@@ -104,12 +102,12 @@ def spilled_bytes(binary, tmp_path):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 @pytest.mark.parametrize("target", TARGETS)
-def test_each_kernel_compiles_once_for_like_steps_and_fits(target, variant, compiled, tmp_path):
+def test_each_kernel_compiles_once_for_similar_steps_and_fits_the_gpu(target, variant, compiled, tmp_path):
     run_steps(*variant)
     dtype, _, _, quantize, _ = variant
     assert set(compiled) == (KERNELS if quantize else KERNELS - {"_multiply"})
     for name, (binary, *others) in compiled.items():
         assert not others, name
         assert binary.metadata.shared <= TARGETS[target][1], name
-        # Float32 products do without tensor cores, and are for checking rather than for speed.
+        # Float32 matmuls use no tensor cores. They exist to check results, so they may spill.
         assert dtype == torch.float32 or spilled_bytes(binary, tmp_path) <= 64, name
