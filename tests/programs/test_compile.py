@@ -1,4 +1,4 @@
-"""What compiles, and that it then does what its Python did."""
+"""Which programs compile, and that a compiled program gives the results of its Python source."""
 
 import dataclasses
 import enum
@@ -114,7 +114,7 @@ def test_every_kind_of_step_does_what_python_did(runtime):
 
 
 def test_a_stored_program_of_version_1_still_runs(runtime):
-    """The file is never made again: it stands for those that users have kept."""
+    """The file is never regenerated, because it stands for files that users have stored."""
     stored = runtime.run(compiled_call(json.loads(VERSION_1.read_text()), EVERYTHING), seed=5, temperature=1)
     assert stored.value == to_data(
         runtime.run(everything(**EVERYTHING, width=2), seed=5, temperature=1).value

@@ -57,7 +57,7 @@ def test_bad_input_ends_only_its_own_program(client, parts, error, complaint):
         raise bad.error
 
 
-def test_slips_get_a_hint(client):
+def test_common_mistakes_get_a_hint(client):
     with pytest.raises(fw.InputError, match=r"add\(\.\.\.\)"):
         client.run(add)
     with pytest.raises(fw.InputError, match="f-string"):
@@ -73,7 +73,7 @@ def test_slips_get_a_hint(client):
             s.fork(10**9)
 
 
-def test_a_failure_spoils_what_was_queued_behind_it_until_it_is_read(client):
+def test_a_failure_fails_later_operations_until_it_is_read(client):
     with client.state() as s:
         s += "Say:\n" + BROKEN + fw.gen("next", regex="a")
         with pytest.raises(fw.GrammarError):

@@ -90,7 +90,7 @@ def test_forks_nest_and_leave_their_parent_alone(client):
         assert inner.join("root") == ["r", "r"]
 
 
-def test_every_branch_draws_its_own_numbers(client):
+def test_every_branch_samples_independently(client):
     with client.state(seed=1, temperature=2, max_tokens=6) as s:
         s += "A story:\n"
         branches = [*s.fork(2), *s.fork(2)]
@@ -147,7 +147,7 @@ def test_closing_prunes_the_whole_subtree(client):
             grandchild["endless"]
 
 
-def test_every_wait_has_an_awaitable_twin(client):
+def test_every_blocking_call_has_an_async_version(client):
     async def is_y(branch):
         return (await branch.atext()).endswith("y")
 

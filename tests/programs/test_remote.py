@@ -1,4 +1,4 @@
-"""What only a remote client meets. The language's own tests run against both back ends."""
+"""`fw.connect`: connections, leases and network faults. Tests that take `client` run over HTTP too."""
 
 import socket
 import subprocess
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import forkwright as fw
+from tests.polling import wait_until_free
 from tests.server.served_programs import review, story
 
 CLIENT = """
@@ -24,13 +25,8 @@ with fw.connect(sys.argv[1]) as client, client.state() as s:
 """
 
 
-def wait_until_free(remote):
-    while remote.stats().pages_in_use:
-        time.sleep(0.01)
-
-
 class Relay:
-    """Stands between a client and the server, and can freeze or cut their connections."""
+    """A TCP proxy between a client and the server, which can freeze or cut their connections."""
 
     def __init__(self, url):
         self.flowing = threading.Event()
@@ -86,7 +82,7 @@ def test_a_forks_branches_share_their_steps(remote):
         assert remote.stats().steps - before < 2 * 8
 
 
-def test_a_wide_map_needs_no_more_connections_than_one_program(server_url):
+def test_a_concurrent_map_needs_no_more_connections_than_one_program(server_url):
     together = threading.Barrier(128)
 
     @fw.program
@@ -152,10 +148,10 @@ def test_text_past_the_servers_body_limit_ends_only_its_own_program(remote):
 
 
 def test_a_wrong_address_is_refused_at_once(server_url):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
         with pytest.raises(fw.UnreachableError, match="Cannot connect"):
-            fw.connect(f"http://127.0.0.1:{unheard.getsockname()[1]}")
+            fw.connect(f"http://127.0.0.1:{not_listening.getsockname()[1]}")
     with pytest.raises(fw.UnreachableError, match="No Forkwright server"):
         fw.connect(server_url + "/elsewhere")
     with pytest.raises(fw.InputError, match="http://"):

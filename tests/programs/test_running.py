@@ -127,7 +127,7 @@ def test_a_state_can_be_entered_asynchronously(client):
         asyncio.run(chat())
 
 
-def test_a_long_lived_state_lets_go_of_what_it_is_done_with(runtime):
+def test_a_long_lived_state_releases_finished_work(runtime):
     with runtime.state(max_tokens=1) as s:
         s += "Go" + fw.gen("x")
         (branch,) = s.fork(1)

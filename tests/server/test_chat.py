@@ -74,7 +74,7 @@ def test_each_fork_parses_as_its_own_value(sdk, usual):
     assert len({(roll.number, roll.side) for roll in rolls}) > 1
 
 
-def test_messages_get_the_templates_ids_in_every_spelling(chat, tokenizer):
+def test_messages_get_the_templates_ids_in_every_content_format(chat, tokenizer):
     plain = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Name a river.\nOne word."},
@@ -112,7 +112,7 @@ def test_a_final_message_can_be_continued(chat):
 
 
 @pytest.mark.parametrize(
-    ("schema", "wishes"),
+    ("schema", "options"),
     [
         ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 4}, {"logit_bias": favour(LETTER_A)}),
         (DIGIT | {"not": {"const": 0}}, {"logit_bias": favour(ZERO)}),
@@ -126,8 +126,8 @@ def test_a_final_message_can_be_continued(chat):
         ),
     ],
 )
-def test_the_schema_wins_against_the_model_and_against_stops(chat, schema, wishes):
-    [choice] = chat(response_format=formatted(schema), **wishes).choices
+def test_the_schema_overrides_logit_bias_and_stop_strings(chat, schema, options):
+    [choice] = chat(response_format=formatted(schema), **options).choices
     assert choice.finish_reason == "stop"
     jsonschema.validate(json.loads(choice.message.content), schema)
 

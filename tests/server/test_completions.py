@@ -55,10 +55,17 @@ def test_a_stream_adds_up_to_the_whole(complete, echo, logprobs):
     assert "".join(choice.text for choice in choices) == whole.text
     assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["length"]
     assert (last.choices, last.usage.completion_tokens) == ([], 4)
-    if logprobs is not None:
-        assert "".join(whole.logprobs.tokens) == whole.text
-        for name, column in whole.logprobs:
-            assert [cell for choice in choices for cell in getattr(choice.logprobs, name)] == column
+
+
+@pytest.mark.parametrize("echo", [False, True])
+@pytest.mark.parametrize("logprobs", [0, 2])
+def test_a_streams_logprobs_add_up_to_the_whole(complete, echo, logprobs):
+    ask = partial(complete, prompt="The kettle is ", echo=echo, logprobs=logprobs)
+    [whole] = ask().choices
+    choices = [piece.choices[0] for piece in ask(stream=True)]
+    assert "".join(whole.logprobs.tokens) == whole.text
+    for name, column in whole.logprobs:
+        assert [cell for choice in choices for cell in getattr(choice.logprobs, name)] == column
 
 
 def test_a_stop_string_that_spans_tokens_is_never_streamed(complete):

@@ -1,4 +1,4 @@
-"""One server with a key and tight limits, and one that is stopped."""
+"""Running a server: the API key, limits, disconnects, metrics and shutdown."""
 
 import asyncio
 import json
@@ -16,7 +16,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from benchmarks.soak import soak
-from tests.server.support import CHAT, COMPLETIONS, ENDLESS, HELLO, chunks, eventually, metric
+from tests.polling import eventually
+from tests.server.support import CHAT, COMPLETIONS, ENDLESS, HELLO, chunks, metric
 from tests.serving import serving
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -58,7 +59,7 @@ def is_idle(http):
     return not any(metric(http, name) for name in ("running", "waiting", "kv_pages_in_use"))
 
 
-def test_the_key_guards_every_route_but_health(strict):
+def test_every_route_but_health_needs_the_api_key(strict):
     assert strict.base_url.host == "127.0.0.1"
     for authorization in (b"", b"Bearer sesam", b"Basic sesame", "Bearer é".encode()):
         headers = {"Authorization": authorization}
@@ -121,7 +122,7 @@ def test_a_small_soak_ends_with_no_fault_and_no_page_held(strict):
     assert report.outcomes.keys() == {"answered", "left", "malformed"}
 
 
-def test_a_stream_gets_tokens_all_the_while_a_long_prompt_is_read(http, tokenizer, prose):
+def test_decode_continues_during_a_long_prefill(http, tokenizer, prose):
     ids = (tokenizer.encode(prose(1000, start=7)) * 5)[:4000]
     # As two choices of one response, their tokens arrive in the order in which the engine made them.
     body = ENDLESS | {"prompt": [ids[:3], ids], "max_tokens": 20, "logprobs": 0, "cache_salt": "unread"}
@@ -132,7 +133,7 @@ def test_a_stream_gets_tokens_all_the_while_a_long_prompt_is_read(http, tokenize
 
 
 @pytest.mark.slow
-def test_sigterm_lets_work_finish_then_sends_the_spans(model_name, collector):
+def test_sigterm_drains_requests_then_exports_the_spans(model_name, collector):
     endpoint, spans = collector
     flags = ["--kv-cache-tokens", "9000", "--otlp-endpoint", endpoint, "--drain-seconds", "300"]
     with serving(model_name, *flags) as (process, url), ExitStack() as stack:

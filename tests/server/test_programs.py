@@ -1,5 +1,4 @@
 import json
-import time
 
 import httpx
 import jsonschema
@@ -7,6 +6,7 @@ import pytest
 
 import forkwright as fw
 from forkwright.programs.schemas.data import to_data
+from tests.polling import wait_until_free
 from tests.server.served_programs import Verdict, review, story
 
 ESSAY = {"essay": "Cats are quiet."}
@@ -102,8 +102,7 @@ def test_a_disconnect_cancels_the_program(http):
         )
     with fw.connect(str(http.base_url)) as remote:
         before = remote.stats().steps
-        while remote.stats().pages_in_use:
-            time.sleep(0.01)
+        wait_until_free(remote)
         assert remote.stats().steps - before < 1000
 
 

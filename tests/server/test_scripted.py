@@ -1,4 +1,4 @@
-"""What SmolLM2 and a healthy engine cannot be made to do, played by a scripted back end."""
+"""The server over a scripted back end, for outputs and failures that a real engine cannot be made to give."""
 
 import asyncio
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The routes of leases, as a client other than ours might use them."""
+"""The `/v1/states` routes and their leases, through plain HTTP rather than `fw.connect`."""
 
 import json
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from forkwright.server.states.leases import MAX_BACKLOG_BYTES
+from tests.polling import eventually
 
 OPEN = {"type": "open", "session": 0, "options": {}}
 ENDLESS = [
@@ -28,22 +29,21 @@ def sent(*operations, session=0):
 @contextmanager
 def leased(http, commands, seconds=30):
     with http.stream("POST", "/v1/states", params={"seconds": seconds}, json=commands) as response:
-        news = (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line)
-        yield response.headers["location"], news
+        batches = (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line)
+        yield response.headers["location"], batches
 
 
-def next_event(news):
-    return next(event for events in news for _, event in events)
+def next_event(batches):
+    return next(event for events in batches for _, event in events)
 
 
 def test_a_lease_that_is_not_renewed_expires(http):
-    with leased(http, [OPEN, *sent(*ENDLESS)], seconds=0.5) as (route, news):
-        *beats, last = news
-        assert beats == [[]] * len(beats)
+    with leased(http, [OPEN, *sent(*ENDLESS)], seconds=0.5) as (route, batches):
+        *heartbeats, last = batches
+        assert heartbeats == [[]] * len(heartbeats)
         assert "without a word" in last["error"]["message"]
     assert http.post(route, json=[]).status_code == 404
-    while http.get("/v1/states").json()["stats"]["pages_in_use"]:
-        pass
+    eventually(lambda: http.get("/v1/states").json()["stats"]["pages_in_use"] == 0)
 
 
 @pytest.mark.parametrize(
@@ -59,21 +59,21 @@ def test_a_lease_that_is_not_renewed_expires(http):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_operation_ends_only_its_own_session(http, commands, complaint):
-    with leased(http, [OPEN, OPEN | {"session": 1}, *commands]) as (route, news):
-        assert complaint in next_event(news)["failure"]["message"]
+    with leased(http, [OPEN, OPEN | {"session": 1}, *commands]) as (route, batches):
+        assert complaint in next_event(batches)["failure"]["message"]
         http.post(route, json=sent({"type": "describe", "state": 0, "id": 1}, session=1))
-        assert next_event(news)["outcome"]["text"] == ""
+        assert next_event(batches)["outcome"]["text"] == ""
         http.post(route, json=[{"type": "end", "session": 1}, {"type": "release"}])
-        assert [event["type"] for events in news for _, event in events] == ["ended"]
+        assert [event["type"] for events in batches for _, event in events] == ["ended"]
 
 
 def test_a_sessions_queue_is_bounded(http):
-    with leased(http, [OPEN, *sent(*ENDLESS)]) as (route, news):
+    with leased(http, [OPEN, *sent(*ENDLESS)]) as (route, batches):
         for _ in range(8):
             http.post(
                 route, json=sent({"type": "append", "state": 0, "text": "a" * (MAX_BACKLOG_BYTES // 8)})
             )
-        assert "may queue" in next_event(news)["failure"]["message"]
+        assert "may queue" in next_event(batches)["failure"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from forkwright.cli.batch.batch import BatchJob
 from forkwright.cli.batch.binding import ByName
 from forkwright.cli.batch.rows import InputFile
 from forkwright.programs.interface import ProgramInterface
+from tests.polling import eventually
 from tests.puppet import puppet_runtime
 
 APP = """
@@ -58,20 +58,23 @@ def records(path):
 DIGITS = ("run", "app.py:digit", "--input", "in.csv", "--seed", "1", "--output")
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
-def test_a_batch_resumes_with_no_row_lost_or_repeated(forkwright, tmp_path, blow, monkeypatch):
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGINT])
+def test_a_batch_resumes_with_no_row_lost_or_repeated(forkwright, tmp_path, stop_signal, monkeypatch):
     output = tmp_path / "out.jsonl"
     with monkeypatch.context() as patch:
         patch.setenv("STALL", "1")
         stalled = forkwright(*DIGITS, "out.jsonl")
-    while not output.exists() or output.read_bytes().count(b"\n") < 5:
+
+    def has_five_rows():
         assert stalled.poll() is None
-        time.sleep(0.05)
+        return output.exists() and output.read_bytes().count(b"\n") >= 5
+
+    eventually(has_five_rows)
     assert "Another run" in finish(forkwright(*DIGITS, "out.jsonl"))[1]
-    stalled.send_signal(blow)
-    code, said = finish(stalled)
+    stalled.send_signal(stop_signal)
+    code, printed = finish(stalled)
     assert code != 0
-    assert ("Stopped after row 5 of 10" in said) == (blow == signal.SIGINT)
+    assert ("Stopped after row 5 of 10" in printed) == (stop_signal == signal.SIGINT)
     output.write_bytes(output.read_bytes() + b'{"row": 6, "val')
     assert "Resuming after row 5" in finish(forkwright(*DIGITS, "out.jsonl"))[1]
     assert finish(forkwright(*DIGITS, "whole.jsonl"))[0] == 0
@@ -85,10 +88,10 @@ def test_stored_output_resumes_only_for_its_own_job(forkwright, tmp_path):
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
     command = ("extract", "--schema", "schema.json", "--input", "notes.csv", "--output", "out.jsonl")
     stored = records(tmp_path / "out.jsonl")
-    code, said = finish(forkwright("run", "app.py:other", "--input", "in.csv", "--output", "out.jsonl"))
+    code, printed = finish(forkwright("run", "app.py:other", "--input", "in.csv", "--output", "out.jsonl"))
     assert code == 1
-    assert "another program" in said
-    assert "and input" in said
+    assert "another program" in printed
+    assert "and input" in printed
     assert finish(forkwright(*command, "--trace", "trace.html"))[0] == 0
     first, second = records(tmp_path / "out.jsonl")
     assert ([first], second["row"], list(second["value"])) == (stored, 2, ["is_late"])
@@ -96,8 +99,8 @@ def test_stored_output_resumes_only_for_its_own_job(forkwright, tmp_path):
 
 
 def test_a_program_runs_once_without_an_input(forkwright):
-    code, said = finish(forkwright("run", "app.py:digit", "--args", '{"number": 3}'))
-    assert (code, json.loads(said)["number"]) == (0, 3)
+    code, printed = finish(forkwright("run", "app.py:digit", "--args", '{"number": 3}'))
+    assert (code, json.loads(printed)["number"]) == (0, 3)
 
 
 @pytest.mark.parametrize(
@@ -113,13 +116,13 @@ def test_a_program_runs_once_without_an_input(forkwright):
 )
 def test_a_mistake_gets_one_line(forkwright, tmp_path, arguments, complaint):
     (tmp_path / "bad.json").write_text('{"type": "text"}')
-    code, said = finish(forkwright(*arguments.split()))
-    assert (code, said.count("\n")) == (1, 1)
-    assert complaint in said
+    code, printed = finish(forkwright(*arguments.split()))
+    assert (code, printed.count("\n")) == (1, 1)
+    assert complaint in printed
     assert (tmp_path / "app.py").read_text() == APP
 
 
-def test_rows_are_not_blamed_for_an_engine_that_has_stopped(tokenizer, tmp_path):
+def test_a_stopped_engine_ends_the_batch_and_marks_no_row_as_failed(tokenizer, tmp_path):
     runtime = puppet_runtime(tokenizer, tmp_path / "model", "")
 
     @fw.program

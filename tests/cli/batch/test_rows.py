@@ -57,7 +57,7 @@ def test_files_as_people_save_them_give_the_same_calls(tmp_path, name, encoding,
         ("a.csv", b'id,text\n1,a\n2,"b"c\n3,d', "quotation marks"),
     ],
 )
-def test_a_bad_row_spoils_only_itself(tmp_path, name, content, fault):
+def test_a_bad_row_fails_alone(tmp_path, name, content, fault):
     first, bad, last = rows_of(tmp_path, name, content)
     assert (first.fault, last.fault, bad.line) == (None, None, 3)
     assert fault in bad.fault
@@ -74,7 +74,7 @@ def test_a_bad_row_spoils_only_itself(tmp_path, name, content, fault):
         ("a.csv", b"PK\x03\x04", "workbook"),
     ],
 )
-def test_a_fault_that_leaves_the_rest_in_doubt_is_named(tmp_path, name, content, complaint):
+def test_a_fault_that_makes_later_rows_unreadable_is_named(tmp_path, name, content, complaint):
     with pytest.raises(fw.InputError, match=complaint):
         rows_of(tmp_path, name, content)
 

@@ -219,7 +219,7 @@ def test_async_tools_use_the_programs_loop_unless_it_is_blocked(puppet, blocks):
     assert (loops[0] is loops[1]) != blocks
 
 
-def test_a_stream_tells_of_calls_and_then_the_answer(puppet):
+def test_a_stream_reports_calls_and_then_the_answer(puppet):
     puppet.say("Let me see. " + ADD, "It is 5.")
     events = list(puppet.stream(ask([add])))
     kinds = [event.kind for event in events]
@@ -272,7 +272,7 @@ def test_a_method_is_a_tool_of_its_object(puppet):
     assert [run.result for run in runs_of(puppet.run(ask([Counter().add])))] == ["15"]
 
 
-def test_an_agent_takes_no_place_among_the_branches(puppet):
+def test_an_agent_does_not_shift_branch_numbers(puppet):
     @fw.program
     def then_fork(s):
         s.call(ask([add]))

@@ -1,4 +1,4 @@
-"""The command, on one private Ray. `benchmarks/replicas.py` makes the checks that take longer."""
+"""`serve --replicas` on a local Ray cluster. `benchmarks/replicas.py` has the longer checks."""
 
 import ipaddress
 import os
@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 
 import forkwright as fw
 from forkwright.cli import app
-from tests.server.support import COMPLETIONS, chunks, eventually, metric
+from tests.polling import eventually
+from tests.server.support import COMPLETIONS, chunks, metric
 from tests.serving import serving
 
 
@@ -57,7 +58,7 @@ def check_a_killed_replica(http, victim):
 
 
 @pytest.mark.slow
-def test_replicas_serve_on_loopback_outlive_a_death_and_leave_nothing_behind(tiny, prose):
+def test_replicas_serve_on_loopback_survive_a_crash_and_leave_no_process(tiny, prose):
     with (
         serving(os.fspath(tiny), "--replicas", "2", "--drain-seconds", "0") as (server, url),
         httpx.Client(base_url=url, timeout=None) as http,

@@ -37,7 +37,7 @@ def route(router, prompts, replicas=2, at_once=1):
 
 @pytest.mark.parametrize("at_once", [1, 8, 64])
 @pytest.mark.parametrize("system_pages", [0, 10])
-def test_long_prefixes_are_dealt_evenly_and_then_followed(at_once, system_pages):
+def test_long_prefixes_are_spread_evenly_and_then_routed_to_their_replica(at_once, system_pages):
     system, documents = tokens_of(system_pages, "system"), random.Random(0).choices(range(8), k=400)
     prompts = [system + tokens_of(40, each) + tokens_of(1, 100 + n) for n, each in enumerate(documents)]
     chosen = route(router_of(2, pages=220), prompts, at_once=at_once)
@@ -54,7 +54,7 @@ def test_one_hot_prefix_spreads_within_the_bound(replicas, at_once):
     assert max(shares.values()) <= 1.2 * 256 / replicas + 6
 
 
-def test_a_prefix_is_followed_to_a_busier_replica_but_not_to_a_swamped_one():
+def test_a_cached_prefix_wins_on_a_busier_replica_but_not_on_an_overloaded_one():
     router, trail = router_of(2), trail_of_tokens(None, tokens_of(40, 0))
     router.record(1, trail)
     assert [router.choose(trail, {0: 0, 1: load}) for load in (8, 20)] == [1, 0]
@@ -69,7 +69,7 @@ def test_a_conversation_stays_where_its_earlier_turns_are():
     assert len(set(route(router_of(2), [history[: 16 * pages] for pages in range(20, 101, 10)]))) == 1
 
 
-def test_a_restarted_replica_is_taken_to_hold_nothing():
+def test_a_restarted_replica_is_assumed_to_have_an_empty_cache():
     router, trail = router_of(2), trail_of_tokens(None, tokens_of(10, 0))
     router.record(1, trail)
     assert router.choose(trail, {0: 0, 1: 1}) == 1
