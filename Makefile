@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Container images often set this. Every process that a test starts would then compile torch from source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow integrations lint install constraints gpu-check
 
 demo: install
@@ -32,12 +35,19 @@ gpu-check: install
 
 install: .venv/installed
 
+# uv installs many times faster than pip, but ignores pip's settings, which often choose a build of torch.
+# So pip fetches torch, and uv installs that file.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --dest .venv/wheels torch uv
+	$(BIN)/pip install --quiet --no-index .venv/wheels/uv-*.whl
+	$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt \
+		--editable '.[dev]' .venv/wheels/torch-*.whl
+	rm -r .venv/wheels
 	touch $@
 
 # After upgrading packages in .venv: pin what is there now. Triton is left to torch, whose CUDA build pins it.
 constraints:
 	echo '# The versions that the tests pass with. Written by `make constraints`.' > constraints.txt
-	$(BIN)/pip freeze --exclude-editable --exclude triton | sed 's/+cpu$$//' >> constraints.txt
+	$(BIN)/pip list --format freeze --exclude-editable --exclude pip --exclude setuptools --exclude triton \
+		| sed 's/+cpu$$//' >> constraints.txt
