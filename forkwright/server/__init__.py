@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's routes, program routes and what operators need, over any `Backend`."""
+"""The HTTP server: OpenAI's routes, program routes, health checks and metrics, over any `Backend`."""

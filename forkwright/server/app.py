@@ -10,9 +10,11 @@ from starlette.responses import Response
 
 from forkwright.protocol.errors import Error
 from forkwright.server import openai, programs
-from forkwright.server.health import Health
-from forkwright.server.middleware.admission import Admission
-from forkwright.server.middleware.limits import Doorway
+from forkwright.server.health import HealthCheck
+from forkwright.server.middleware.admission import AdmissionControl
+from forkwright.server.middleware.auth import AuthMiddleware
+from forkwright.server.middleware.body_limit import BodyLimitMiddleware
+from forkwright.server.middleware.disconnect import DisconnectMiddleware
 from forkwright.server.service import Service
 from forkwright.server.states import routes as states
 from forkwright.server.telemetry.metrics import Metrics
@@ -22,7 +24,7 @@ from forkwright.server.wire import error_response
 
 
 def create_app(service: Service) -> Starlette:
-    admission = Admission(service.limits.max_queue)
+    admission = AdmissionControl(service.limits.max_queue)
     metrics = Metrics(service.backend, service.collectors)
     observers: list[RequestObserver] = [metrics]
     if service.otlp_endpoint:
@@ -32,20 +34,27 @@ def create_app(service: Service) -> Starlette:
     app = Starlette(
         routes=[
             *openai.routes,
-            Health(service, admission).route,
+            HealthCheck(service, admission).route,
             *programs.routes,
             *states.routes,
             metrics.route,
         ],
-        middleware=[Middleware(TelemetryMiddleware, observers), Middleware(Doorway, service)],
-        exception_handlers=dict.fromkeys((Error, HTTPException, Exception), _answer_error),
+        middleware=[
+            Middleware(TelemetryMiddleware, observers),
+            Middleware(AuthMiddleware, service.api_key),
+            Middleware(BodyLimitMiddleware, service.limits.max_body_bytes),
+            Middleware(DisconnectMiddleware),
+        ],
+        exception_handlers=dict.fromkeys((Error, HTTPException, Exception), _handle_error),
     )
     app.state.admission = admission
     app.state.leases = {}
-    backend = ObservedBackend(service.backend, [admission.admit, *(observer.tap for observer in observers)])
+    backend = ObservedBackend(
+        service.backend, [admission.admit, *(observer.observe_session for observer in observers)]
+    )
     app.state.service = replace(service, backend=backend)
     return app
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error)

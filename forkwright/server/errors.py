@@ -1,4 +1,4 @@
-"""Errors as HTTP statuses, in OpenAI's shape."""
+"""Maps exceptions to HTTP statuses, and to error bodies in OpenAI's format."""
 
 from http import HTTPStatus
 from typing import Any
@@ -28,13 +28,13 @@ _STATUSES: tuple[tuple[type[BaseException], int, str | None], ...] = (
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def describe(error: BaseException) -> tuple[int, dict[str, Any]]:
-    """The status and the body. The body's `error` also decodes as a `Failure`, for our own client."""
+def status_and_body(error: BaseException) -> tuple[int, dict[str, Any]]:
+    """The body's `error` also decodes as a `Failure`, so that `fw.connect` can raise the same exception."""
     if isinstance(error, HTTPException):
         status, code = error.status_code, HTTPStatus(error.status_code).name.lower()
         return status, _body(Failure.of(InputError(error.detail)), status, code)
-    status, known = next(row[1:] for row in _STATUSES if isinstance(error, row[0]))
-    return status, _body(Failure.of(error), status, known)
+    status, known_code = next(row[1:] for row in _STATUSES if isinstance(error, row[0]))
+    return status, _body(Failure.of(error), status, known_code)
 
 
 def bad_parameter(name: str, problem: str) -> InputError:

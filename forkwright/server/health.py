@@ -1,4 +1,4 @@
-"""`/health`: whether the engine takes work and gets on with it, not merely whether HTTP answers."""
+"""`/health`: checks that the engine accepts sessions and makes progress, not only that HTTP is up."""
 
 import time
 
@@ -9,23 +9,25 @@ from starlette.routing import Route
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import Error
 from forkwright.protocol.operations import SessionOptions
-from forkwright.server.middleware.admission import Admission
+from forkwright.server.middleware.admission import AdmissionControl
 from forkwright.server.service import Service
 from forkwright.server.wire import json_response
 
 
-class Health:
-    def __init__(self, service: Service, admission: Admission) -> None:
-        self.route = Route("/health", self._answer)
-        self._pulse = EngineMonitor(service.backend, service.limits.stall_seconds)
+class HealthCheck:
+    def __init__(self, service: Service, admission: AdmissionControl) -> None:
+        self.route = Route("/health", self._respond)
+        self._monitor = EngineMonitor(service.backend, service.limits.stall_seconds)
         self._admission = admission
 
-    async def _answer(self, request: Request) -> Response:
-        status = "draining" if self._admission.is_draining else self._pulse.status()
+    async def _respond(self, request: Request) -> Response:
+        status = "draining" if self._admission.is_draining else self._monitor.status()
         return json_response({"status": status}, 200 if status == "ok" else 503)
 
 
 class EngineMonitor:
+    """Detects an engine that has stopped, or that has work but finishes no step between probes."""
+
     def __init__(self, backend: Backend, stall_seconds: float) -> None:
         self._backend = backend
         self._stall_seconds = stall_seconds

@@ -1,4 +1,4 @@
-"""The server's life as a process: claim the port, serve, and drain on a signal."""
+"""The server process: binds the port, serves, and drains on SIGTERM or SIGINT."""
 
 import asyncio
 import gc
@@ -11,14 +11,14 @@ import uvicorn
 from starlette.applications import Starlette
 
 from forkwright.protocol.errors import InputError
-from forkwright.server.middleware.admission import Admission
+from forkwright.server.middleware.admission import AdmissionControl
 from forkwright.server.service import Service
 
 BACKLOG = 2048
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, so that they never send on one that is closing."""
-LAST_WORDS_SECONDS = 2
-"""For clients to take their last events, once every session has ended."""
+FLUSH_SECONDS = 2
+"""How long clients get to read their last events at shutdown, once every session has ended."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,7 +38,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """It goes on listening while it drains: probes must hear of that, and leased states need their routes."""
+    """A uvicorn server that keeps listening while it drains, for `/health` and for `fw.connect` clients."""
 
     def __init__(self, app: Starlette) -> None:
         config = uvicorn.Config(
@@ -50,24 +50,24 @@ class Server(uvicorn.Server):
             server_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=FLUSH_SECONDS,
         )
         super().__init__(config)
         self._service: Service = app.state.service
-        self._admission: Admission = app.state.admission
+        self._admission: AdmissionControl = app.state.admission
         self._deadline = 0.0
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        # Otherwise each full collection stops every stream while it walks all that has been imported.
+        # Otherwise each full garbage collection pauses every stream while it scans all imported modules.
         gc.freeze()
         for listener in sockets or ():
             print(f"Serving {self._service.model} at {url_of(listener)}", flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal starts the drain, and a second cuts it short."""
-        patience = 0 if self._admission.is_draining else self._service.limits.drain_seconds
-        self._deadline = time.monotonic() + patience
+        timeout = 0 if self._admission.is_draining else self._service.limits.drain_seconds
+        self._deadline = time.monotonic() + timeout
         self._admission.is_draining = True
 
     async def on_tick(self, counter: int) -> bool:

@@ -1,4 +1,4 @@
-"""What a server serves, and the limits that it states."""
+"""A server's configuration: its backend, model, programs and limits."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Limits:
     max_body_bytes: int = 8 * 2**20
     max_nesting: int = 128
-    """How deep a body's arrays and objects may lie in each other."""
+    """How deeply a body's arrays and objects may be nested."""
     max_fan_out: int = 128
     """How many choices or branches one request may ask for."""
     max_queue: int = 1024
@@ -37,13 +37,13 @@ class Service:
     vocabulary: "Vocabulary"
     max_context: int
     adapters: Sequence[str] = ()
-    """Clients of the OpenAI routes name one as they do the model."""
+    """Names of LoRA adapters. On the OpenAI routes, a request selects one with `model`."""
     limits: Limits = Limits()
     programs: Mapping[str, "ProgramInterface[Any]"] = field(default_factory=dict)
     api_key: str | None = None
     otlp_endpoint: str | None = None
     collectors: Sequence["Collector"] = ()
-    """Of metrics that only this kind of back end has."""
+    """Prometheus collectors for metrics that are specific to the backend."""
     created: int = field(default_factory=lambda: int(time.time()))
 
 

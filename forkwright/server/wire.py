@@ -1,7 +1,7 @@
-"""Bodies in and out: JSON, and server-sent events.
+"""Parsing of JSON requests, and encoding of JSON responses and server-sent events.
 
-`Doorway` has bounded a body before a route reads it, and cancels the route's task if the client leaves.
-So a route releases what it holds in a `finally` block, or through its `EventStream`.
+Middleware limits a body's size before a route reads it, and cancels the route's task if the client
+disconnects. So a route must release its resources in a `finally` block, or through its `EventStream`.
 """
 
 import logging
@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forkwright.protocol.errors import Error, InputError
-from forkwright.server.errors import describe
+from forkwright.server.errors import status_and_body
 from forkwright.server.service import service_of
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-async def read(request: Request, shape: type[T]) -> T:
+async def read_json(request: Request, shape: type[T]) -> T:
     """The body as a msgspec type, or an `InputError` that says what is wrong with it."""
     body, limit = await request.body(), service_of(request).limits.max_nesting
     if body.count(b"[") + body.count(b"{") > limit and _nesting(body) > limit:
@@ -44,19 +44,19 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 def error_response(error: BaseException) -> Response:
-    status, body = describe(error)
+    status, body = status_and_body(error)
     response = json_response(body, status)
     response.headers.update(getattr(error, "headers", None) or _ERROR_HEADERS.get(status, {}))
     return response
 
 
-def event(value: object) -> bytes:
+def encode_event(value: object) -> bytes:
     """One server-sent event. Encoded JSON has no line breaks, so no text can end the event early."""
     return b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 
 class EventStream(Response):
-    """Sends each chunk of `event`s as it is yielded. An error on the way becomes the last event.
+    """A response of server-sent events, sent as they are yielded. An exception becomes the last event.
 
     `close` is called however the response ends, even if that is before the generator has started.
     """
@@ -87,12 +87,12 @@ class EventStream(Response):
         except Exception as error:
             if not isinstance(error, Error):
                 logger.exception("A stream failed")
-            return event(describe(error)[1])
+            return encode_event(status_and_body(error)[1])
         return b""
 
 
 def _nesting(body: bytes) -> int:
-    """Measured on the bytes, in linear time, since a parser would have to recurse to find out."""
+    """The JSON's nesting depth. It is counted on the raw bytes, since a parser would have to recurse."""
     outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
     steps = np.frombuffer(outside_strings.translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
     return int(steps.cumsum(dtype=np.int32).max(initial=0))

@@ -1,1 +1,1 @@
-"""What the wire APIs share. Nothing here knows any vendor's JSON."""
+"""Sessions and generation for the HTTP APIs, independent of any vendor's JSON format."""

@@ -1,4 +1,4 @@
-"""A session as the HTTP loop sees it."""
+"""An asyncio interface to a backend's sessions."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,15 +15,17 @@ Progress = Started | Delta | Done
 
 
 class AsyncSession:
+    """Opens a session, sends it `operations`, and queues its events on the running event loop."""
+
     def __init__(self, backend: Backend, options: SessionOptions, operations: Sequence[Operation]) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
-        self._channel = backend.open(options, self._hear)
+        self._channel = backend.open(options, self._on_event)
         for operation in operations:
             self._channel.send(operation)
 
     async def next(self) -> Progress:
-        """Any request's failure is the whole exchange's."""
+        """The next event. Raises if any of the session's requests has failed, or the session has ended."""
         event = await self._events.get()
         if isinstance(event, Failed | Ended):
             raise event.failure.error() if event.failure else CancelledError("The session has ended")
@@ -33,19 +35,20 @@ class AsyncSession:
     def close(self) -> None:
         self._channel.close()
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
 async def token_ids_of(backend: Backend, prompts: Sequence[Sequence[Edit]]) -> list[list[int]]:
+    """Tokenizes each prompt as the engine would, without running the model."""
     operations: list[Operation] = [Fork(0, tuple(range(1, len(prompts))))]
     for state, edits in enumerate(prompts):
         operations += [replace(edit, state=state) for edit in edits]
         operations.append(Describe(state, state, with_tokens=True))
     ids: list[list[int]] = [[] for _ in prompts]
-    with closing(AsyncSession(backend, SessionOptions(), operations)) as exchange:
+    with closing(AsyncSession(backend, SessionOptions(), operations)) as session:
         for _ in prompts:
-            done = await exchange.next()
+            done = await session.next()
             assert isinstance(done, Done)
             assert isinstance(done.outcome, Context)
             ids[done.id] = done.outcome.token_ids

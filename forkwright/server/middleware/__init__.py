@@ -1,1 +1,1 @@
-"""What a request passes before it reaches a route, and admission control for its sessions."""
+"""Checks that run before a route: the API key, the body's size, client disconnects and admission control."""

@@ -1,4 +1,4 @@
-"""Refuses new sessions when the queue is full or the server is stopping. Those that have begun go on."""
+"""Rejects new sessions when the queue is full or the server is draining. Admitted sessions continue."""
 
 import threading
 from collections.abc import Callable
@@ -6,47 +6,49 @@ from dataclasses import dataclass, field
 
 from forkwright.protocol.errors import CancelledError, OverloadError
 from forkwright.protocol.events import Done, Ended, Event, Failed
-from forkwright.server.telemetry.observers import ModelCall
+from forkwright.server.telemetry.observers import ModelCall, SessionObserver
 
 
-class Admission:
+class AdmissionControl:
     def __init__(self, max_queue: int) -> None:
         self.is_draining = False
         self._max_queue = max_queue
-        self._tickets: set[Ticket] = set()
+        self._admitted: set[_AdmittedSession] = set()
         self._lock = threading.Lock()
 
     @property
     def sessions(self) -> int:
-        return len(self._tickets)
+        return len(self._admitted)
 
-    def admit(self) -> "Ticket":
+    def admit(self) -> SessionObserver:
         if self.is_draining:
             raise CancelledError("The server is shutting down")
         with self._lock:
-            # A session between calls keeps one place, since it is about to need it.
-            if sum(len(ticket.calls) or 1 for ticket in self._tickets) >= self._max_queue:
+            # A session between calls counts as one call, since it is about to make another.
+            if sum(len(session.calls) or 1 for session in self._admitted) >= self._max_queue:
                 raise OverloadError(
                     f"The server's queue is full ({self._max_queue} calls): try again shortly"
                 )
-            self._tickets.add(ticket := Ticket(self._leave))
-        return ticket
+            self._admitted.add(session := _AdmittedSession(self._release))
+        return session
 
-    def _leave(self, ticket: "Ticket") -> None:
+    def _release(self, session: "_AdmittedSession") -> None:
         with self._lock:
-            self._tickets.discard(ticket)
+            self._admitted.discard(session)
 
 
 @dataclass(eq=False)
-class Ticket:
-    leave: Callable[["Ticket"], None]
+class _AdmittedSession:
+    """Tracks a session's open model calls, and releases its place in the queue when it ends."""
+
+    release: Callable[["_AdmittedSession"], None]
     calls: set[int] = field(default_factory=set)
 
-    def asked(self, call: ModelCall) -> None:
+    def on_call(self, call: ModelCall) -> None:
         self.calls.add(call.id)
 
-    def heard(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, Done | Failed):
             self.calls.discard(event.id)
         elif isinstance(event, Ended):
-            self.leave(self)
+            self.release(self)

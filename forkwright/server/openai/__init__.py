@@ -1,4 +1,4 @@
-"""OpenAI's API with vLLM's extras, as the same operations that programs send."""
+"""OpenAI's API with vLLM's extensions. Requests are translated into the operations that programs send."""
 
 from starlette.routing import Route
 

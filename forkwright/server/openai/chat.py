@@ -12,12 +12,21 @@ from forkwright.protocol.events import Delta, Details
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import CallDelta, ToolCall
+from forkwright.server.core.generation import GenerationRequest
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.choices import GenerationRequest, Json, answer, check_fan_out
 from forkwright.server.openai.constraints import constraint_of
 from forkwright.server.openai.conversation import Conversation
+from forkwright.server.openai.envelope import Json, respond
 from forkwright.server.openai.logprobs import chat_logprobs
-from forkwright.server.openai.parameters import UNSUPPORTED, Body, Shared, parse, read_body, sampling_of
+from forkwright.server.openai.parameters import (
+    UNSUPPORTED,
+    Body,
+    CommonParameters,
+    check_fan_out,
+    parse,
+    read_body,
+    sampling_of,
+)
 from forkwright.server.service import Service, service_of
 
 EFFORT_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": 32768}
@@ -34,8 +43,8 @@ class Thinking(msgspec.Struct):
     thinking_token_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     chat_template_kwargs: TemplateArguments = msgspec.field(default_factory=TemplateArguments)
 
-    def tokens(self, max_tokens: int | None) -> int | None:
-        """An effort takes at most half of `max_tokens`, so that there is room for an answer."""
+    def budget(self, max_tokens: int | None) -> int | None:
+        """The limit on reasoning tokens. `reasoning_effort` leaves half of `max_tokens` for the answer."""
         is_enabled = self.chat_template_kwargs.enable_thinking
         if is_enabled is False:
             return 0
@@ -48,10 +57,11 @@ class Thinking(msgspec.Struct):
 
 async def chat_completions(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
-    conversation, shared = parse(body, Conversation), parse(body, Shared)
-    check_fan_out(service, 1, shared.n)
-    order = GenerationRequest([conversation.edits()], _generate(body, conversation), shared)
-    return await answer(service, order, _ChatFormat(service, order.generate.sampling))
+    conversation, parameters = parse(body, Conversation), parse(body, CommonParameters)
+    check_fan_out(service, 1, parameters.n)
+    prompt, generate = conversation.edits(), _generate(body, conversation)
+    generation = GenerationRequest([prompt], parameters.n, generate, parameters.session_options(service))
+    return await respond(service, parameters, generation, _ChatEncoder(service, generate.sampling))
 
 
 def _generate(body: Body, conversation: Conversation) -> Generate:
@@ -62,26 +72,26 @@ def _generate(body: Body, conversation: Conversation) -> Generate:
         return Generate(0, 0, sampling, constraint, on_budget="cut")
     if body.get("add_generation_prompt") is False:
         raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
-    thought = parse(body, Thinking).tokens(sampling.max_tokens)
-    return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_form(thought))
+    budget = parse(body, Thinking).budget(sampling.max_tokens)
+    return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_options(budget))
 
 
-class _ChatFormat:
+class _ChatEncoder:
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, sampling: Sampling) -> None:
         self._service = service
-        self._is_scored = bool(sampling.logprobs)
-        self._calls_begun: dict[int, int] = {}
-        """For each choice that has sent anything."""
+        self._wants_logprobs = bool(sampling.logprobs)
+        self._tool_calls_started: dict[int, int] = {}
+        """By choice index. A choice is present once its role has been sent."""
 
-    def whole(self, index: int, details: Details) -> Json:
+    def encode(self, index: int, details: Details) -> Json:
         content = details.text or (None if details.tool_calls else "")
         message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(details)}
         if details.tool_calls:
-            message["tool_calls"] = [_call(call) for call in details.tool_calls]
+            message["tool_calls"] = [_tool_call(call) for call in details.tool_calls]
         logprobs = self._logprobs(details)
         return {
             "index": index,
@@ -90,46 +100,46 @@ class _ChatFormat:
             "finish_reason": details.finish_reason,
         }
 
-    def pieces(self, index: int, delta: Delta) -> Iterator[Json]:
-        yield from self._opening(index)
-        news = _reasoning(delta)
+    def encode_delta(self, index: int, delta: Delta) -> Iterator[Json]:
+        yield from self._role_chunk(index)
+        fields = _reasoning(delta)
         if delta.text:
-            news["content"] = delta.text
+            fields["content"] = delta.text
         if delta.tool_calls:
-            news["tool_calls"] = [self._call_piece(index, call) for call in delta.tool_calls]
-        if news or self._is_scored:
-            yield _piece(index, news) | {"logprobs": self._logprobs(delta)}
+            fields["tool_calls"] = [self._tool_call_delta(index, call) for call in delta.tool_calls]
+        if fields or self._wants_logprobs:
+            yield _chunk(index, fields) | {"logprobs": self._logprobs(delta)}
 
-    def last_pieces(self, index: int, details: Details) -> Iterator[Json]:
-        yield from self._opening(index)
-        news = {} if details.text or details.tool_calls else {"content": ""}
-        yield _piece(index, news) | {"finish_reason": details.finish_reason}
+    def encode_finish(self, index: int, details: Details) -> Iterator[Json]:
+        yield from self._role_chunk(index)
+        fields = {} if details.text or details.tool_calls else {"content": ""}
+        yield _chunk(index, fields) | {"finish_reason": details.finish_reason}
 
-    def _opening(self, index: int) -> Iterator[Json]:
-        """A chunk of its own, since OpenAI's SDK counts the log-probabilities of a first chunk twice."""
-        if index not in self._calls_begun:
-            self._calls_begun[index] = 0
-            yield _piece(index, {"role": "assistant"})
+    def _role_chunk(self, index: int) -> Iterator[Json]:
+        """Sends the role alone, since OpenAI's SDK counts the log-probabilities of a first chunk twice."""
+        if index not in self._tool_calls_started:
+            self._tool_calls_started[index] = 0
+            yield _chunk(index, {"role": "assistant"})
 
-    def _call_piece(self, index: int, call: CallDelta) -> Json:
-        """Clients join every string that is repeated, so the id and the name go once."""
-        if call.index < self._calls_begun[index]:
+    def _tool_call_delta(self, index: int, call: CallDelta) -> Json:
+        """Sends a call's id and name only in its first delta, since clients concatenate repeated fields."""
+        if call.index < self._tool_calls_started[index]:
             return {"index": call.index, "function": {"arguments": call.arguments}}
-        self._calls_begun[index] = call.index + 1
-        return {"index": call.index, **_call(call)}
+        self._tool_calls_started[index] = call.index + 1
+        return {"index": call.index, **_tool_call(call)}
 
     def _logprobs(self, output: Details | Delta) -> Json | None:
-        return chat_logprobs(self._service.vocabulary.display_bytes, output) if self._is_scored else None
+        return chat_logprobs(self._service.vocabulary.display_bytes, output) if self._wants_logprobs else None
 
 
-def _piece(index: int, news: Json) -> Json:
-    return {"index": index, "delta": news, "logprobs": None, "finish_reason": None}
+def _chunk(index: int, fields: Json) -> Json:
+    return {"index": index, "delta": fields, "logprobs": None, "finish_reason": None}
 
 
-def _call(call: ToolCall | CallDelta) -> Json:
+def _tool_call(call: ToolCall | CallDelta) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _reasoning(output: Details | Delta) -> Json:
-    """Under both of the names that clients look for."""
+    """The reasoning text, under both of the field names that clients look for."""
     return dict.fromkeys(("reasoning", "reasoning_content"), output.reasoning) if output.reasoning else {}

@@ -21,49 +21,52 @@ class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     schema: dict[str, Any] | None = None
-    """Where llama.cpp's and Fireworks' clients put it."""
+    """llama.cpp's and Fireworks' clients send the schema here, instead of in `json_schema`."""
 
 
 def constraint_of(body: Body) -> Constraint | None:
-    asked = dict(_constraints(body))
-    if len(asked) > 1:
-        first, second, *_ = asked
+    constraints = dict(_constraints(body))
+    if len(constraints) > 1:
+        first, second, *_ = constraints
         raise bad_parameter(second, f"cannot be used with {first}: a request may have one constraint")
-    return next(iter(asked.values()), None)
+    return next(iter(constraints.values()), None)
 
 
 def _constraints(body: Body) -> Iterator[tuple[str, Constraint]]:
-    if "response_format" in body and (constraint := _of_format(body["response_format"])):
+    if "response_format" in body and (constraint := _from_response_format(body["response_format"])):
         yield "response_format", constraint
     for kind, value in parse(body.get("structured_outputs", {}), Body, "structured_outputs").items():
-        # vLLM's own classes write out every field, with those not in use null or false.
+        # vLLM's own classes serialize every field, and set the unused ones to null or false.
         if value is not None and (value is not False or kind in _KINDS):
-            yield (name := f"structured_outputs.{kind:.100}"), _of_kind(kind, value, name)
+            yield (name := f"structured_outputs.{kind:.100}"), _from_kind(kind, value, name)
     for kind in _KINDS:
         if (name := f"guided_{kind}") in body:
-            yield name, _of_kind(kind, body[name], name)
+            yield name, _from_kind(kind, body[name], name)
 
 
-def _of_format(value: object) -> Constraint | None:
-    form = parse(value, ResponseFormat, "response_format")
-    schema = form.json_schema.schema if form.json_schema else form.schema
-    if form.type == "text":
+def _from_response_format(value: object) -> Constraint | None:
+    response_format = parse(value, ResponseFormat, "response_format")
+    schema = response_format.json_schema.schema if response_format.json_schema else response_format.schema
+    if response_format.type == "text":
         return None
-    if schema is None and form.type == "json_schema":
+    if schema is None and response_format.type == "json_schema":
         raise bad_parameter("response_format.json_schema", "is required")
-    return ANY_OBJECT if schema is None else _of_schema(schema)
+    return ANY_OBJECT if schema is None else _from_schema(schema)
 
 
-def _of_schema(schema: dict[str, Any] | bool) -> Constraint:
-    """pydantic leaves objects open, where a small model invents properties until its tokens run out."""
+def _from_schema(schema: dict[str, Any] | bool) -> Constraint:
+    """Allows only declared properties.
+
+    pydantic's schemas allow others, and a small model would invent them until it reached `max_tokens`.
+    """
     return JsonSchema(schema, declared_only=True)
 
 
-def _of_kind(kind: str, value: object, name: str) -> Constraint:
+def _from_kind(kind: str, value: object, name: str) -> Constraint:
     match kind:
         case "json":
-            schema = _decoded(value, name) if isinstance(value, str) else value
-            return _of_schema(schema if isinstance(schema, bool) else parse(schema, Body, name))
+            schema = _decode_schema(value, name) if isinstance(value, str) else value
+            return _from_schema(schema if isinstance(schema, bool) else parse(schema, Body, name))
         case "json_object" if value is True:
             return ANY_OBJECT
         case "regex":
@@ -75,7 +78,7 @@ def _of_kind(kind: str, value: object, name: str) -> Constraint:
     raise bad_parameter(name, "is not supported")
 
 
-def _decoded(text: str, name: str) -> object:
+def _decode_schema(text: str, name: str) -> object:
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""A chat request's messages and tools, as operations."""
+"""Translates a chat request's messages and tools into operations."""
 
 from typing import Annotated, Any, Literal
 
@@ -19,16 +19,16 @@ class ContentPart(msgspec.Struct):
     refusal: str = ""
 
 
-class Invocation(msgspec.Struct):
+class FunctionCall(msgspec.Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class PastCall(msgspec.Struct):
-    function: Invocation
+class MessageToolCall(msgspec.Struct):
+    function: FunctionCall
     id: str | None = None
 
-    def call(self) -> ToolCall:
+    def tool_call(self) -> ToolCall:
         arguments = self.function.arguments
         text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments or {}).decode()
         return ToolCall(self.id or "", self.function.name, text)
@@ -38,7 +38,7 @@ class Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     refusal: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[MessageToolCall] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -51,7 +51,7 @@ class Message(msgspec.Struct):
 
     def operation(self) -> AddMessage:
         role = "system" if self.role == "developer" else self.role
-        calls = tuple(past.call() for past in self.tool_calls or ())
+        calls = tuple(each.tool_call() for each in self.tool_calls or ())
         return AddMessage(
             0, role, self.text, calls, self.tool_call_id, self.reasoning or self.reasoning_content
         )
@@ -72,13 +72,13 @@ class NamedChoice(msgspec.Struct, tag="function"):
     function: Function
 
 
-class Allowance(msgspec.Struct):
+class AllowedTools(msgspec.Struct):
     mode: Literal["auto", "required"]
     tools: list[FunctionTool]
 
 
 class AllowedChoice(msgspec.Struct, tag="allowed_tools"):
-    allowed_tools: Allowance
+    allowed_tools: AllowedTools
 
 
 class Conversation(msgspec.Struct):
@@ -100,7 +100,7 @@ class Conversation(msgspec.Struct):
             edits[-1:] = BeginTurn(0, "assistant"), Append(0, last.text)
         return edits
 
-    def reply_form(self, reasoning_tokens: int | None) -> ReplyOptions:
+    def reply_options(self, reasoning_tokens: int | None) -> ReplyOptions:
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, NamedChoice):
             return ReplyOptions("required", choice.function.name, False, reasoning_tokens)
@@ -111,8 +111,8 @@ class Conversation(msgspec.Struct):
         functions = [tool.function for tool in self.tools]
         if isinstance(self.tool_choice, AllowedChoice):
             allowed = {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
-            if strangers := allowed - {each.name for each in functions}:
-                raise bad_parameter("tool_choice", f"names {min(strangers)!r}, which is not among the tools")
+            if unknown := allowed - {each.name for each in functions}:
+                raise bad_parameter("tool_choice", f"names {min(unknown)!r}, which is not among the tools")
             functions = [each for each in functions if each.name in allowed]
         return tuple(
             ToolSpec(each.name, each.description or "", each.parameters or NO_PARAMETERS)

@@ -12,18 +12,18 @@ from forkwright.server.wire import json_response
 
 async def list_models(request: Request) -> Response:
     service = service_of(request)
-    cards = [_card(service, name) for name in (service.model, *service.adapters)]
+    cards = [_model_card(service, name) for name in (service.model, *service.adapters)]
     return json_response({"object": "list", "data": cards})
 
 
 async def show_model(request: Request) -> Response:
     service = service_of(request)
     check_model(service, request.path_params["name"])
-    return json_response(_card(service, request.path_params["name"] or service.model))
+    return json_response(_model_card(service, request.path_params["name"] or service.model))
 
 
 def check_model(service: Service, name: object) -> None:
-    """A request that names no model gets the one that is served."""
+    """Raises unless `name` is the served model, one of its adapters, or empty, which means the model."""
     names = (service.model, *service.adapters)
     if name and name not in names:
         known = ", ".join(map(repr, names))
@@ -32,7 +32,7 @@ def check_model(service: Service, name: object) -> None:
         raise error
 
 
-def _card(service: Service, name: str) -> dict[str, Any]:
+def _model_card(service: Service, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",

@@ -13,17 +13,17 @@ from forkwright.protocol.sampling import Sampling, SamplingArguments
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.models import check_model
 from forkwright.server.service import Service, service_of
-from forkwright.server.wire import read
+from forkwright.server.wire import read_json
 
 T = TypeVar("T")
 
 Body = dict[str, Any]
-Neutral = dict[str, tuple[object, ...]]
-"""Parameters that we do not implement, each with the values at which it changes nothing."""
+NoOpValues = dict[str, tuple[object, ...]]
+"""Unimplemented parameters, each with the values that have no effect and are therefore accepted."""
 
-# To ignore one of these would give an answer other than the one asked for. Unknown names are ignored,
+# These are rejected, since ignoring one would silently change the output. Unknown names are ignored,
 # since clients send many that only label a request.
-UNSUPPORTED: Neutral = {
+UNSUPPORTED: NoOpValues = {
     # OpenAI
     "audio": (),
     "best_of": (1,),
@@ -67,13 +67,17 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class Shared(msgspec.Struct):
+class CommonParameters(msgspec.Struct):
     model: str = ""
     n: Annotated[int, Meta(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
 
     def session_options(self, service: Service) -> SessionOptions:
         adapter = self.model if self.model in service.adapters else None
@@ -82,20 +86,26 @@ class Shared(msgspec.Struct):
         )
 
 
-async def read_body(request: Request, unsupported: Neutral) -> Body:
-    """Without its nulls, which ask for the default."""
-    body = {name: value for name, value in (await read(request, Body)).items() if value is not None}
+def check_fan_out(service: Service, prompts: int, n: int) -> None:
+    if prompts * n > (limit := service.limits.max_fan_out):
+        name = "prompt" if prompts > limit else "n"
+        raise bad_parameter(name, f"asks for {prompts * n} choices in all, but the limit is {limit}")
+
+
+async def read_body(request: Request, unsupported: NoOpValues) -> Body:
+    """Reads the JSON body, checks `model` and `unsupported`, and drops nulls, which mean the default."""
+    body = {name: value for name, value in (await read_json(request, Body)).items() if value is not None}
     check_model(service_of(request), body.get("model"))
-    for name, neutral in unsupported.items():
-        if name in body and body[name] not in neutral:
+    for name, no_op_values in unsupported.items():
+        if name in body and body[name] not in no_op_values:
             raise bad_parameter(
-                name, f"is supported only as {_json(neutral[0])}" if neutral else "is not supported"
+                name, f"is supported only as {_json(no_op_values[0])}" if no_op_values else "is not supported"
             )
     return body
 
 
 def parse(value: object, shape: type[T], name: str = "") -> T:
-    """`name` says where in the body the value lies."""
+    """Converts `value` to a msgspec type. `name` is the value's path in the body, for error messages."""
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""`/tokenize` and `/detokenize`, compatible with vLLM's."""
 
 import msgspec
 from starlette.requests import Request
@@ -26,7 +26,9 @@ async def tokenize(request: Request) -> Response:
     service = service_of(request)
     body = await read_body(request, {"chat_template": (), "chat_template_kwargs": ({},)})
     ids = await (
-        _of_chat(service, body) if "messages" in body else _of_prompt(service, parse(body, TokenizeRequest))
+        _tokenize_chat(service, body)
+        if "messages" in body
+        else _tokenize_prompt(service, parse(body, TokenizeRequest))
     )
     wants_names = body.get("return_token_strs")
     names = (
@@ -48,7 +50,7 @@ async def detokenize(request: Request) -> Response:
     return json_response({"prompt": service.vocabulary.display_text(ids)})
 
 
-async def _of_chat(service: Service, body: Body) -> list[int]:
+async def _tokenize_chat(service: Service, body: Body) -> list[int]:
     conversation = parse(body, Conversation)
     edits = conversation.edits()
     if body.get("add_generation_prompt", True) and not conversation.continue_final_message:
@@ -57,11 +59,11 @@ async def _of_chat(service: Service, body: Body) -> list[int]:
     return ids
 
 
-async def _of_prompt(service: Service, given: TokenizeRequest) -> list[int]:
-    [ids] = await token_ids_of(service.backend, [[Append(0, given.prompt, raw=True)]])
-    is_added = (
+async def _tokenize_prompt(service: Service, request: TokenizeRequest) -> list[int]:
+    [ids] = await token_ids_of(service.backend, [[Append(0, request.prompt, raw=True)]])
+    has_added_bos = (
         ids
         and not service.vocabulary.token_bytes[ids[0]]
-        and not given.prompt.startswith(service.vocabulary.display_text(ids[:1]))
+        and not request.prompt.startswith(service.vocabulary.display_text(ids[:1]))
     )
-    return ids[1:] if is_added and not given.add_special_tokens else ids
+    return ids[1:] if has_added_bos and not request.add_special_tokens else ids

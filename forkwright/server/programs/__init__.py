@@ -1,4 +1,4 @@
-"""Programs over HTTP: those that the server loaded, by name, and compiled ones that a request brings."""
+"""Programs over HTTP: those that the server loaded, run by name, and compiled ones sent in a request."""
 
 import asyncio
 from typing import Any
@@ -8,11 +8,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from forkwright.protocol.errors import InputError, NotFoundError
-from forkwright.server.programs.answers import answer
 from forkwright.server.programs.compiled import bind_compiled
 from forkwright.server.programs.openapi import document
+from forkwright.server.programs.responses import respond
 from forkwright.server.service import service_of
-from forkwright.server.wire import json_response, read
+from forkwright.server.wire import json_response, read_json
 
 
 async def _list(request: Request) -> Response:
@@ -33,26 +33,26 @@ async def _run_named(request: Request) -> Response:
     if name not in service.programs:
         known = ", ".join(service.programs) or "none: start it with --programs FILE.py"
         raise NotFoundError(f"No program is named {name!r:.80}; this server has {known}")
-    body = await _body(request)
+    body = await _read_body(request)
     call = await asyncio.to_thread(service.programs[name].bind, body.pop("args", {}))
-    return await answer(service.backend, call, body)
+    return await respond(service.backend, call, body)
 
 
 async def _run_compiled(request: Request) -> Response:
-    service, body = service_of(request), await _body(request)
+    service, body = service_of(request), await _read_body(request)
     if "program" not in body:
         raise InputError('The body needs "program", from program.compile(); or post to /v1/programs/NAME')
     program, arguments = body.pop("program"), body.pop("args", {})
     call = await asyncio.to_thread(bind_compiled, program, arguments, service.limits.max_fan_out)
-    return await answer(service.backend, call, body)
+    return await respond(service.backend, call, body)
 
 
-async def _describe(request: Request) -> Response:
+async def _openapi(request: Request) -> Response:
     return json_response(document(service_of(request)))
 
 
-async def _body(request: Request) -> dict[str, Any]:
-    given = await read(request, dict[str, Any]) if await request.body() else {}
+async def _read_body(request: Request) -> dict[str, Any]:
+    given = await read_json(request, dict[str, Any]) if await request.body() else {}
     return {key: value for key, value in given.items() if value is not None}
 
 
@@ -60,5 +60,5 @@ routes = [
     Route("/v1/programs", _list, methods=["GET"]),
     Route("/v1/programs", _run_compiled, methods=["POST"]),
     Route("/v1/programs/{name}", _run_named, methods=["POST"]),
-    Route("/openapi.json", _describe, methods=["GET"]),
+    Route("/openapi.json", _openapi, methods=["GET"]),
 ]

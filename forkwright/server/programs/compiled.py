@@ -1,4 +1,4 @@
-"""A compiled program and its arguments, both from a stranger, made into a call."""
+"""Validates an untrusted compiled program and its arguments, and binds them into a call."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from forkwright.programs.state import Call
 from forkwright.protocol.compiled import Compiled
 from forkwright.protocol.errors import InputError
 
-_CHECKING_STEPS = 500_000
+_VALIDATION_STEPS = 500_000
 
 
 def bind_compiled(data: object, arguments: Any, max_fan_out: int) -> Call[Any]:
@@ -27,8 +27,8 @@ def bind_compiled(data: object, arguments: Any, max_fan_out: int) -> Call[Any]:
 
 
 def _validate(program: Compiled, arguments: dict[str, Any]) -> None:
-    """The schema is input too, so it goes to the grammars' validator, which is bounded and never fetches."""
-    work = BackgroundWorkBudget(_CHECKING_STEPS)
+    """The schema is untrusted too, so this validator has a work budget and never fetches a `$ref`."""
+    work = BackgroundWorkBudget(_VALIDATION_STEPS)
     document = Document(program.arguments, work)
     validator = Validator(document)
     schemas = document.root.get("properties", {}) if isinstance(document.root, dict) else {}

@@ -12,7 +12,7 @@ from forkwright.server.service import Service
 
 _Json = dict[str, Any]
 
-_HOME = "#/components/schemas/"
+_REF_PREFIX = "#/components/schemas/"
 _TEXT = {"type": "string"}
 _OPTIONS = {
     "stream": {"type": "boolean", "default": False, "description": "Answer with server-sent events."},
@@ -26,15 +26,15 @@ _OPTIONS = {
 
 def document(service: Service) -> _Json:
     schemas: _Json = {}
-    shared = _Shared(schemas)
+    builder = _OperationBuilder(schemas)
     paths: _Json = {
         f"/v1/programs/{name}": {
-            "post": shared.operation(
+            "post": builder.operation(
                 name,
                 interface.description,
-                {"args": hoisted(interface.arguments_schema, schemas, _HOME)},
+                {"args": hoisted(interface.arguments_schema, schemas, _REF_PREFIX)},
                 ["args"] if interface.arguments_schema["required"] else [],
-                hoisted(interface.result_schema, schemas, _HOME),
+                hoisted(interface.result_schema, schemas, _REF_PREFIX),
             )
         }
         for name, interface in service.programs.items()
@@ -43,9 +43,9 @@ def document(service: Service) -> _Json:
     paths["/v1/programs"] = {
         "get": {
             "operationId": "programs.list",
-            "responses": {"200": {"description": "The programs, with their schemas.", **_body({})}},
+            "responses": {"200": {"description": "The programs, with their schemas.", **_json_content({})}},
         },
-        "post": shared.operation(
+        "post": builder.operation(
             "programs.run", "Run what `program.compile()` made.", inputs, ["program"], {}
         ),
     }
@@ -58,36 +58,38 @@ def document(service: Service) -> _Json:
     }
 
 
-class _Shared:
-    """What every program's operation has in common."""
+class _OperationBuilder:
+    """Builds each program's OpenAPI operation, from schemas for options and usage that all share."""
 
     def __init__(self, schemas: _Json) -> None:
-        self._usage = hoisted(msgspec.json.schema(Usage), schemas, _HOME)
+        self._usage = hoisted(msgspec.json.schema(Usage), schemas, _REF_PREFIX)
         self._options = msgspec.json.schema(Sampling)["$defs"]["Sampling"]["properties"] | _OPTIONS
 
     def operation(
         self, name: str, description: str, inputs: _Json, required: list[str], result: _Json
     ) -> _Json:
         request = {"type": "object", "properties": inputs | self._options, "required": required}
-        answer = _body(_record(value=result, variables={"type": "object"}, usage=self._usage))
-        answer["content"]["text/event-stream"] = {"schema": _TEXT}
+        response = _json_content(
+            _object_schema(value=result, variables={"type": "object"}, usage=self._usage)
+        )
+        response["content"]["text/event-stream"] = {"schema": _TEXT}
         return {
             "operationId": name,
             "description": description,
-            "requestBody": {"required": bool(required), **_body(request)},
+            "requestBody": {"required": bool(required), **_json_content(request)},
             "responses": {
-                "200": {"description": "The result, or with `stream` the events that end in it.", **answer},
+                "200": {"description": "The result, or with `stream` the events that end in it.", **response},
                 "default": {
                     "description": "An error.",
-                    **_body(_record(error=_record(message=_TEXT, type=_TEXT))),
+                    **_json_content(_object_schema(error=_object_schema(message=_TEXT, type=_TEXT))),
                 },
             },
         }
 
 
-def _record(**properties: _Json) -> _Json:
+def _object_schema(**properties: _Json) -> _Json:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def _body(schema: _Json) -> _Json:
+def _json_content(schema: _Json) -> _Json:
     return {"content": {"application/json": {"schema": schema}}}

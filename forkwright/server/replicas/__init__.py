@@ -1,5 +1,6 @@
 """Many engines behind one `Backend`.
 
-The command's process serves HTTP and routes each session to a replica, over that replica's `Link`. In each
-replica a `Station` runs the sessions on an ordinary engine. Only `cluster` and `deployment` know of Ray.
+The frontend, which is the command's own process, serves HTTP and routes each session to a replica over a
+`ReplicaConnection`. In each replica a `ReplicaWorker` runs the sessions on an ordinary engine. Only `cluster`
+and `deployment` import Ray.
 """

@@ -1,4 +1,4 @@
-"""The front's tie to one replica, through all of that replica's lives."""
+"""The frontend's connection to one replica. It reconnects when the replica restarts."""
 
 import asyncio
 import logging
@@ -17,90 +17,93 @@ from forkwright.server.replicas.messages import Greeting, Peers, Remote, Report
 logger = logging.getLogger("forkwright")
 
 SILENCE_SECONDS = 20
-"""Ray tells of a dead process at once. One that is frozen or cut off is given up after this long."""
-_PAUSE_SECONDS = 0.5
-_NEWS = msgspec.json.Decoder(leases.EventBatch)
+"""Ray reports a dead process at once. A frozen or unreachable one is marked as failed after this long."""
+_RETRY_SECONDS = 0.5
+_EVENTS = msgspec.json.Decoder(leases.EventBatch)
 _IDLE = dict.fromkeys(("pages_in_use", "pages_cached", "running", "waiting"), 0)
-_NOTHING = Stats(pages_total=0, page_copies=0, preemptions=0, steps=0, **_IDLE)
+_ZERO_STATS = Stats(pages_total=0, page_copies=0, preemptions=0, steps=0, **_IDLE)
 
 
 def total(parts: Iterable[Stats]) -> Stats:
     return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
-class Front(Protocol):
+class ConnectionListener(Protocol):
     def peers(self) -> Peers: ...
 
-    def joined(self, link: "ReplicaConnection") -> None: ...
+    def on_connect(self, connection: "ReplicaConnection") -> None: ...
 
-    def heard(self, session: int, event: Event) -> None: ...
+    def on_event(self, session: int, event: Event) -> None: ...
 
-    def lost(self, link: "ReplicaConnection") -> None: ...
+    def on_disconnect(self, connection: "ReplicaConnection") -> None: ...
 
 
 class ReplicaConnection:
-    """Ray keeps no order between calls, so one call at a time carries all the commands that have gathered.
+    """Sends commands to a replica, and receives its events.
 
-    Another is always open, and brings the events back.
+    Ray does not order calls, so only one call with commands is in flight, and it carries all that are queued.
+    A second call long-polls for events.
     """
 
     greeting: Greeting
 
-    def __init__(self, number: int, remote: Remote, front: Front) -> None:
+    def __init__(self, number: int, remote: Remote, listener: ConnectionListener) -> None:
         self.number = number
         self.is_up = False
-        self.stats = self._past = _NOTHING
+        self.stats = self._stats_before_restart = _ZERO_STATS
         self._remote = remote
-        self._front = front
+        self._listener = listener
         self._commands: list[leases.Command] = []
-        self._wanted = asyncio.Event()
+        self._send_pending = asyncio.Event()
 
     async def attach(self) -> None:
         self.greeting = await self._remote("attach")
-        self.stats, self.is_up = total([self._past, self.greeting.stats]), True
+        self.stats, self.is_up = total([self._stats_before_restart, self.greeting.stats]), True
         self._commands.clear()
-        self._front.joined(self)
+        self._listener.on_connect(self)
 
     def send(self, *commands: leases.Command) -> None:
-        """Even with no commands, the replica is told of its peers."""
+        """Queues commands. Even with none, the replica is sent the current list of prefill replicas."""
         self._commands += commands
-        self._wanted.set()
+        self._send_pending.set()
 
     async def keep(self) -> None:
+        """Exchanges commands and events until cancelled, and reconnects after each failure."""
         while True:
-            reason = await self._converse()
+            reason = await self._run_until_failure()
             logger.warning("Replica %d is lost: %s", self.number, reason)
             self.is_up, self.stats = False, replace(self.stats, **_IDLE)
-            self._past = replace(self.stats, pages_total=0)  # Counters must not fall at a restart.
-            self._front.lost(self)
+            # Counters must not decrease when the replica restarts.
+            self._stats_before_restart = replace(self.stats, pages_total=0)
+            self._listener.on_disconnect(self)
             while not self.is_up:
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS)
                 with suppress(Error, TimeoutError):
                     await asyncio.wait_for(self.attach(), SILENCE_SECONDS)
             logger.warning("Replica %d is back", self.number)
 
-    async def _converse(self) -> str:
-        """Returns why it ended."""
+    async def _run_until_failure(self) -> str:
+        """Returns the reason for the failure."""
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._speak())
-                group.create_task(self._listen())
+                group.create_task(self._send_loop())
+                group.create_task(self._receive_loop())
                 group.create_task(self._remote.watch())
         except ExceptionGroup as errors:
             return str(errors.exceptions[0]) or f"it has been silent for {SILENCE_SECONDS} s"
-        raise AssertionError("Speaking and listening end only by failing")
+        raise AssertionError("The send and receive loops end only by failing")
 
-    async def _speak(self) -> None:
-        while await self._wanted.wait():
-            self._wanted.clear()
+    async def _send_loop(self) -> None:
+        while await self._send_pending.wait():
+            self._send_pending.clear()
             commands, self._commands = msgspec.json.encode(self._commands), []
             async with asyncio.timeout(SILENCE_SECONDS):
-                await self._remote("obey", self.greeting.lease, commands, self._front.peers())
+                await self._remote("obey", self.greeting.lease, commands, self._listener.peers())
 
-    async def _listen(self) -> None:
+    async def _receive_loop(self) -> None:
         while True:
             async with asyncio.timeout(SILENCE_SECONDS):
                 report: Report = await self._remote("report", self.greeting.lease)
-            self.stats = total([self._past, report.stats])
-            for session, event in _NEWS.decode(report.news):
-                self._front.heard(session, event)
+            self.stats = total([self._stats_before_restart, report.stats])
+            for session, event in _EVENTS.decode(report.news):
+                self._listener.on_event(session, event)

@@ -1,4 +1,4 @@
-"""Places each session on one replica, where all of its branches then stay. It lives on one event loop."""
+"""Places each session, with all of its branches, on one replica. Everything here runs on one event loop."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from forkwright.server.replicas.routing import Router, trail_of_edits
 from forkwright.server.telemetry.observers import ModelCall
 
 NONE_UP = "No replica is up just now: try again shortly"
-_MOST_PLACEMENTS = 2
-"""If a session is what kills its replica, it must not go on to kill them all."""
-_MOST_KEPT_BYTES = 2**23
-"""Of a session's commands. Past this, it is placed without waiting for a request, and cannot start again."""
-_COMMAND_BYTES = 256
+_MAX_PLACEMENTS = 2
+"""A session is retried only once, so that one which crashes its replica cannot crash them all."""
+_MAX_REPLAY_BYTES = 2**23
+"""A session whose commands exceed this is placed without waiting for a request, and cannot be retried."""
+_COMMAND_OVERHEAD_BYTES = 256
 
 
 @dataclass(eq=False)
@@ -32,13 +32,13 @@ class RoutedSession:
     link: ReplicaConnection | None = None
     placements: int = 0
     script: list[leases.Command] | None = field(default_factory=list)
-    """Every command so far, for as long as nothing has been answered, so that it could start again."""
+    """Every command so far, for a retry on another replica. None once the session has had output."""
     prompt: list[Edit] | None = field(default_factory=list)
-    """The edits before the first model call, until that is made."""
-    trail: list[int] = field(default_factory=list)
+    """The edits so far, to route by. None after the first model call."""
+    hashes: list[int] = field(default_factory=list)
     sent_bytes: int = 0
     started: set[int] = field(default_factory=set)
-    """Open requests that are announced. A session that starts again announces them twice."""
+    """Open requests whose `Started` event was forwarded, so that a retry's duplicate can be dropped."""
     is_closed: bool = False
     failure: Failure | None = None
 
@@ -57,20 +57,20 @@ class Dispatcher:
 
     def begin(self, session: RoutedSession) -> None:
         self._sessions[session.number] = session
-        self._command(session, leases.Open, session.options)
+        self._send_command(session, leases.Open, session.options)
 
     def perform(self, session: RoutedSession, operation: Operation) -> None:
-        """A session is placed at its first request, when the start of its prompt is known."""
-        if session.is_closed or not self._command(session, leases.Send, operation):
+        """Sends or buffers an operation. A session is placed at its first request, by its prompt so far."""
+        if session.is_closed or not self._send_command(session, leases.Send, operation):
             return
-        is_too_long = session.sent_bytes > _MOST_KEPT_BYTES
+        is_too_long = session.sent_bytes > _MAX_REPLAY_BYTES
         if session.prompt is not None:
             if isinstance(operation, ModelCall) or is_too_long:
-                self._settle(session, session.prompt, is_final=True)
+                self._route(session, session.prompt, is_final=True)
             elif isinstance(operation, Edit):
                 session.prompt.append(operation)
             elif isinstance(operation, Request) and not session.link:
-                self._settle(session, session.prompt, is_final=False)
+                self._route(session, session.prompt, is_final=False)
         if is_too_long:
             session.script = None
 
@@ -91,13 +91,13 @@ class Dispatcher:
         up = (link for link in self._prefillers if link.is_up)
         return {link.number: (link.greeting.lease, link.greeting.cache_pages) for link in up}
 
-    def joined(self, link: ReplicaConnection) -> None:
+    def on_connect(self, link: ReplicaConnection) -> None:
         if link in self.decoders:
             self._router.join(link.number, link.greeting.cache_pages)
         else:
-            self._tell_of_peers()
+            self._broadcast_peers()
 
-    def heard(self, number: int, event: Event) -> None:
+    def on_event(self, number: int, event: Event) -> None:
         if not (session := self._sessions.get(number)):
             return
         if isinstance(event, Ended):
@@ -113,18 +113,18 @@ class Dispatcher:
             session.started.discard(event.id)
         session.listener(event)
 
-    def lost(self, link: ReplicaConnection) -> None:
+    def on_disconnect(self, link: ReplicaConnection) -> None:
         if link in self._prefillers:
-            self._tell_of_peers()
+            self._broadcast_peers()
         failure = Failure.of(UnreachableError("The replica that ran this request was lost: try it again"))
         for session in [session for session in self._sessions.values() if session.link is link]:
-            if session.script and session.placements < _MOST_PLACEMENTS and not session.is_closed:
-                self._leave(session)
+            if session.script and session.placements < _MAX_PLACEMENTS and not session.is_closed:
+                self._unassign(session)
                 self._place(session)
             else:
                 self._end(session, Ended(Usage(), None if session.is_closed else failure))
 
-    def _command(
+    def _send_command(
         self, session: RoutedSession, kind: type[leases.Open | leases.Send], content: object
     ) -> bool:
         try:
@@ -133,15 +133,15 @@ class Dispatcher:
             self.close(session, InputError(f"Cannot send {type(content).__name__} to a replica: {error}"))
             return False
         command = kind(session.number, raw)
-        session.sent_bytes += _COMMAND_BYTES + len(raw)
+        session.sent_bytes += _COMMAND_OVERHEAD_BYTES + len(raw)
         if session.script is not None:
             session.script.append(command)
         if session.link:
             session.link.send(command)
         return True
 
-    def _settle(self, session: RoutedSession, prompt: list[Edit], is_final: bool) -> None:
-        session.trail = trail_of_edits(session.options, prompt)
+    def _route(self, session: RoutedSession, prompt: list[Edit], is_final: bool) -> None:
+        session.hashes = trail_of_edits(session.options, prompt)
         session.prompt = None if is_final else prompt
         if session.link:
             self._record(session, session.link)
@@ -153,29 +153,29 @@ class Dispatcher:
         if not loads:
             self.close(session, UnreachableError(NONE_UP))
             return
-        link = session.link = self.links[self._router.choose(session.trail, loads)]
+        link = session.link = self.links[self._router.choose(session.hashes, loads)]
         session.placements += 1
         self._loads[link.number] += 1
         self._record(session, link)
         link.send(*session.script or ())
 
     def _record(self, session: RoutedSession, link: ReplicaConnection) -> None:
-        """A session that has only asked for its text or its tokens has put nothing in the cache."""
+        """Tells the router what is now cached. Until a session calls the model, it has cached nothing."""
         if session.prompt is None:
-            self._router.record(link.number, session.trail)
+            self._router.record(link.number, session.hashes)
             self.placed[link.number] += 1
 
-    def _leave(self, session: RoutedSession) -> None:
+    def _unassign(self, session: RoutedSession) -> None:
         if session.link:
             self._loads[session.link.number] -= 1
             session.link = None
 
     def _end(self, session: RoutedSession, ended: Ended) -> None:
         session.is_closed = True
-        self._leave(session)
+        self._unassign(session)
         del self._sessions[session.number]
         session.listener(Ended(ended.usage, session.failure or ended.failure))
 
-    def _tell_of_peers(self) -> None:
+    def _broadcast_peers(self) -> None:
         for link in self.decoders:
             link.send()

@@ -1,4 +1,4 @@
-"""What passes between the front and a replica. Sessions travel under a lease, as those of `fw.connect` do."""
+"""Messages between the frontend and a replica. Sessions are held under a lease, as with `fw.connect`."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 class Remote(Protocol):
     async def __call__(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the replica's `Station`. A call to a dead replica may wait for its successor."""
+        """Call a method of the `ReplicaWorker`. A call to a dead replica may block until it restarts."""
 
     async def watch(self) -> None:
         """Wait until the replica dies, and raise `UnreachableError`."""
@@ -18,19 +18,19 @@ class Remote(Protocol):
 
 class Greeting(NamedTuple):
     lease: str
-    """It names this life of the replica: a restarted one refuses it."""
+    """The lease's name. A replica rejects it after a restart, which tells the frontend of the restart."""
     vocabulary: "Vocabulary"
     max_context: int
     cache_pages: int
-    """How many pages the replica keeps for later sessions."""
+    """The capacity of the replica's prefix cache."""
     stats: Stats
 
 
 class Report(NamedTuple):
     news: bytes
-    """`leases.News`, as JSON."""
+    """A `leases.EventBatch`, as JSON."""
     stats: Stats
 
 
 Peers = dict[int, tuple[str, int]]
-"""The prefill replicas that are up, by number, each with its greeting's `lease` and `cache_pages`."""
+"""The prefill replicas that are up, by number, each with its `lease` and `cache_pages`."""

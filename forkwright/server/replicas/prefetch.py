@@ -1,4 +1,4 @@
-"""A decoding replica's way round its prompts: a prefill replica computes them, and sends the pages."""
+"""Disaggregated prefill: a decode replica has a prefill replica compute a prompt and send its KV pages."""
 
 import asyncio
 import logging
@@ -14,13 +14,13 @@ from forkwright.server.replicas.routing import Router, trail_of_tokens
 
 logger = logging.getLogger("forkwright")
 
-_ROOM_SECONDS = 10
-"""How long pages wait for room in the pool. Then their sequence joins the queue, where it cannot starve."""
-_GLANCE_SECONDS = 0.02
+_ADMIT_TIMEOUT_SECONDS = 10
+"""How long received pages wait for room in the pool. After that, the sequence is scheduled without them."""
+_POLL_SECONDS = 0.02
 
 
 class Prefetcher:
-    """It lives on the engine's thread. Whatever it fails to fetch, the engine computes as it always would."""
+    """Fetches a prompt's KV pages, on the engine's thread. If that fails, the engine prefills it locally."""
 
     def __init__(self, transfer: KvTransfer, remotes: Mapping[int, Remote]) -> None:
         self._transfer = transfer
@@ -28,10 +28,10 @@ class Prefetcher:
         self._router = Router()
         self._peers: Peers = {}
         self._calls: dict[int, set[asyncio.Future[tuple[Prefix, int]]]] = {peer: set() for peer in remotes}
-        self._under_way: dict[Hashable, asyncio.Event] = {}
+        self._in_flight: dict[Hashable, asyncio.Event] = {}
 
     def meet(self, peers: Peers) -> None:
-        """Ray would hold a call to a dead replica until it was back, so those calls are given up."""
+        """Sets the live prefill replicas. Calls to the others are cancelled, or Ray would await a restart."""
         for peer, _ in self._peers.items() - peers.items():
             for call in self._calls[peer]:
                 call.cancel()
@@ -42,39 +42,39 @@ class Prefetcher:
     async def fetch(self, sequence: Sequence) -> None:
         tokens = sequence.tokens[: sequence.wanted_from]
         while self._peers:
-            held = self._transfer.held(sequence.namespace, tokens)
-            if len(tokens) - held < PAGE_TOKENS - 1:
+            cached = self._transfer.held(sequence.namespace, tokens)
+            if len(tokens) - cached < PAGE_TOKENS - 1:
                 return
             # Forks arrive together, and wait for one of them to fetch what they share.
-            key = sequence.namespace, held, hash(tuple(tokens[: held + PAGE_TOKENS]))
-            if key in self._under_way:
-                await self._under_way[key].wait()
+            key = sequence.namespace, cached, hash(tuple(tokens[: cached + PAGE_TOKENS]))
+            if key in self._in_flight:
+                await self._in_flight[key].wait()
                 continue
-            self._under_way[key] = asyncio.Event()
+            self._in_flight[key] = asyncio.Event()
             try:
-                await self._fetch(sequence, tokens, held // PAGE_TOKENS)
+                await self._fetch(sequence, tokens, cached // PAGE_TOKENS)
             except Error as error:
                 logger.warning("A prompt is computed where it is decoded, since prefill failed: %s", error)
             finally:
-                self._under_way.pop(key).set()
+                self._in_flight.pop(key).set()
             return
 
     async def _fetch(self, sequence: Sequence, tokens: list[int], first_page: int) -> None:
-        order = Sequence(tokens, len(tokens) - 1, sequence.namespace, sequence.adapter, sequence.priority)
-        if not (answer := await self._ask(order, first_page)):
+        request = Sequence(tokens, len(tokens) - 1, sequence.namespace, sequence.adapter, sequence.priority)
+        if not (response := await self._request_prefill(request, first_page)):
             return
-        prefix, computed = answer
+        prefix, computed = response
         sequence.computed_tokens += computed
         with suppress(TimeoutError):
-            async with asyncio.timeout(_ROOM_SECONDS):
+            async with asyncio.timeout(_ADMIT_TIMEOUT_SECONDS):
                 while not self._transfer.admit(sequence.namespace, prefix):
-                    await asyncio.sleep(_GLANCE_SECONDS)
+                    await asyncio.sleep(_POLL_SECONDS)
 
-    async def _ask(self, order: Sequence, first_page: int) -> tuple[Prefix, int] | None:
-        trail = trail_of_tokens(order.namespace, order.tokens)
-        peer = self._router.choose(trail, {peer: len(self._calls[peer]) for peer in self._peers})
-        self._router.record(peer, trail)
-        call = asyncio.ensure_future(self._remotes[peer]("prefill", order, first_page))
+    async def _request_prefill(self, request: Sequence, first_page: int) -> tuple[Prefix, int] | None:
+        hashes = trail_of_tokens(request.namespace, request.tokens)
+        peer = self._router.choose(hashes, {peer: len(self._calls[peer]) for peer in self._peers})
+        self._router.record(peer, hashes)
+        call = asyncio.ensure_future(self._remotes[peer]("prefill", request, first_page))
         self._calls[peer].add(call)
         try:
             await asyncio.wait([call])

@@ -1,6 +1,6 @@
-"""Which replica gets a prompt: the one that has its prefix, unless that has too much to do already.
+"""Prefix-aware routing: a prompt goes to the replica that has its prefix cached, unless that is overloaded.
 
-The router asks replicas nothing. It remembers what it has sent to each, as far as their pools could hold it.
+The router never queries replicas. It estimates each cache from the prompts that it has sent there.
 """
 
 from array import array
@@ -14,36 +14,36 @@ from forkwright.protocol import operations as ops
 
 BLOCK_BYTES = 64
 """About a page of English text, and exactly a page of token ids."""
-_MOST_BLOCKS = 2**14
-"""Of one prompt. Its first megabyte says well enough where it belongs."""
-_LONG_BLOCKS = 16
-"""A prompt with fewer new blocks is placed by load. A longer one is placed by room, as it may come again."""
+_MAX_BLOCKS = 2**14
+"""Only a prompt's first megabyte is hashed, which is enough to route it."""
+_LONG_PROMPT_BLOCKS = 16
+"""With this many uncached blocks, a prompt is worth caching, and is routed by eviction cost, not by load."""
 
 _WINDOW = 256
-_FAIR_SHARES = 1.2
+_MAX_IMBALANCE = 1.2
 _SLACK = 6
-"""No replica gets more than 1.2 times its share, and 6 more, of the open sessions or of the latest 256."""
+"""A replica gets at most 1.2 times the mean, plus 6, of the open sessions and of the last 256 routed."""
 
 BlockHashes = list[int]
 """A hash of each of a prompt's prefixes, block by block."""
 
 
 def trail_of_tokens(namespace: Hashable, tokens: Iterable[int]) -> BlockHashes:
-    return _trail(namespace, _packed(tokens))
+    return _block_hashes(namespace, _packed(tokens))
 
 
 def trail_of_edits(options: ops.SessionOptions, edits: Iterable[ops.Edit]) -> BlockHashes:
-    return _trail((options.adapter, options.cache_salt), b"".join(map(_content, edits)))
+    return _block_hashes((options.adapter, options.cache_salt), b"".join(map(_content, edits)))
 
 
-def _trail(namespace: Hashable, content: bytes) -> BlockHashes:
-    latest = hash(namespace)
-    starts = range(0, len(content), BLOCK_BYTES)[:_MOST_BLOCKS]
-    return [latest := hash((latest, content[start : start + BLOCK_BYTES])) for start in starts]
+def _block_hashes(namespace: Hashable, content: bytes) -> BlockHashes:
+    prefix_hash = hash(namespace)
+    starts = range(0, len(content), BLOCK_BYTES)[:_MAX_BLOCKS]
+    return [prefix_hash := hash((prefix_hash, content[start : start + BLOCK_BYTES])) for start in starts]
 
 
 def _content(edit: ops.Edit) -> bytes:
-    """The same however the text is split between edits."""
+    """The bytes to hash for an edit. Joined, they do not depend on how the text is split between edits."""
     match edit:
         case ops.Append(text=text):
             return text.encode()
@@ -62,23 +62,23 @@ def _packed(tokens: Iterable[int]) -> bytes:
     return array("I", [token % 2**32 for token in tokens]).tobytes()
 
 
-class _Memory:
-    """The blocks that one replica probably has, each with the time of its last use, oldest first."""
+class _CacheEstimate:
+    """An LRU model of one replica's prefix cache: block hashes with their last use, oldest first."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._blocks: OrderedDict[int, int] = OrderedDict()
 
-    def missing(self, trail: BlockHashes) -> int:
-        return len(trail) - len(list(takewhile(self._blocks.__contains__, trail)))
+    def missing(self, hashes: BlockHashes) -> int:
+        return len(hashes) - len(list(takewhile(self._blocks.__contains__, hashes)))
 
-    def dearness(self, blocks: int) -> tuple[int, int]:
-        """Of room for more blocks: how fresh that is which they would evict, and else how full it is."""
-        room = self._capacity - len(self._blocks)
-        return (0, -room) if blocks <= room else (next(iter(self._blocks.values()), 0), 0)
+    def eviction_cost(self, blocks: int) -> tuple[int, int]:
+        """A sort key for adding `blocks`: the last use of the first block evicted, or if none, free space."""
+        free = self._capacity - len(self._blocks)
+        return (0, -free) if blocks <= free else (next(iter(self._blocks.values()), 0), 0)
 
-    def add(self, trail: BlockHashes, time: int) -> None:
-        for block in reversed(trail):  # As in the pool, a prefix is evicted from its far end.
+    def add(self, hashes: BlockHashes, time: int) -> None:
+        for block in reversed(hashes):  # As in the radix cache, a prefix is evicted from its end.
             self._blocks[block] = time
             self._blocks.move_to_end(block)
         while len(self._blocks) > self._capacity:
@@ -87,33 +87,41 @@ class _Memory:
 
 class Router:
     def __init__(self) -> None:
-        self._memories: dict[int, _Memory] = {}
-        self._latest: deque[int] = deque(maxlen=_WINDOW)
+        self._caches: dict[int, _CacheEstimate] = {}
+        self._recent: deque[int] = deque(maxlen=_WINDOW)
         self._clock = count(1)
 
     def join(self, replica: int, pages: int) -> None:
-        """With an empty pool. Shares are counted afresh, or it would get everything until it caught up."""
-        self._memories[replica] = _Memory(pages)
-        self._latest.clear()
+        """Adds a replica with an empty cache.
 
-    def choose(self, trail: BlockHashes, loads: Mapping[int, int]) -> int:
-        """Among the replicas in `loads`, which says how many sessions each has."""
-        shares = Counter(self._latest)
-        able = _within_bound(loads)
+        The history of recent choices is cleared, or the new replica would get every prompt to catch up.
+        """
+        self._caches[replica] = _CacheEstimate(pages)
+        self._recent.clear()
+
+    def choose(self, hashes: BlockHashes, loads: Mapping[int, int]) -> int:
+        """Picks a replica for a prompt. `loads` maps each available replica to its open sessions."""
+        shares = Counter(self._recent)
+        not_overloaded = _within_bound(loads)
         fair = _within_bound({replica: shares[replica] for replica in loads})
-        missing = {replica: self._memories[replica].missing(trail) for replica in sorted(able & fair or able)}
+        missing = {
+            replica: self._caches[replica].missing(hashes)
+            for replica in sorted(not_overloaded & fair or not_overloaded)
+        }
         least = min(missing.values())
-        # A head start that is small beside the rest, as a system prompt's is, must not draw everything.
-        near = [replica for replica, blocks in missing.items() if blocks <= 1.5 * least + 2]
-        if least >= _LONG_BLOCKS:
-            return min(near, key=lambda replica: (self._memories[replica].dearness(least), loads[replica]))
-        return min(near, key=lambda replica: (loads[replica], shares[replica]))
+        # A hit that is small beside the uncached rest, such as a system prompt, must not attract all traffic.
+        candidates = [replica for replica, blocks in missing.items() if blocks <= 1.5 * least + 2]
+        if least >= _LONG_PROMPT_BLOCKS:
+            return min(
+                candidates, key=lambda replica: (self._caches[replica].eviction_cost(least), loads[replica])
+            )
+        return min(candidates, key=lambda replica: (loads[replica], shares[replica]))
 
-    def record(self, replica: int, trail: BlockHashes) -> None:
-        self._memories[replica].add(trail, next(self._clock))
-        self._latest.append(replica)
+    def record(self, replica: int, hashes: BlockHashes) -> None:
+        self._caches[replica].add(hashes, next(self._clock))
+        self._recent.append(replica)
 
 
 def _within_bound(counts: Mapping[int, int]) -> set[int]:
-    bound = _FAIR_SHARES * (sum(counts.values()) + 1) / len(counts) + _SLACK
+    bound = _MAX_IMBALANCE * (sum(counts.values()) + 1) / len(counts) + _SLACK
     return {replica for replica, count in counts.items() if count + 1 <= bound}

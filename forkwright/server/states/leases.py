@@ -1,4 +1,4 @@
-"""The server's end of a lease: a client's sessions, kept for as long as it is heard from."""
+"""The server's side of a lease: a remote client's sessions, which are closed unless it keeps renewing."""
 
 import asyncio
 import secrets
@@ -16,14 +16,14 @@ from forkwright.protocol import operations as ops
 from forkwright.protocol.backend import Backend, Channel
 from forkwright.protocol.errors import Error, Failure, InputError, NotFoundError, UnreachableError
 from forkwright.protocol.events import Done, Ended, Event, Failed, Usage
-from forkwright.server.wire import event
+from forkwright.server.wire import encode_event
 
 T = TypeVar("T")
 
 MAX_BACKLOG_BYTES = 32 * 2**20
-"""Of the operations that one session has sent since it last had nothing to wait for."""
+"""The limit on operations that a session has sent since it last had no open request or unpaired offer."""
 MAX_UNREAD_EVENTS = 2**18
-_LEAST_OPERATION_BYTES = 256
+_MIN_OPERATION_BYTES = 256
 """Even the shortest operation takes this much memory once it is queued."""
 
 _OPTIONS = msgspec.json.Decoder(ops.SessionOptions)
@@ -31,21 +31,21 @@ _OPERATION = msgspec.json.Decoder(ops.Operation)
 
 
 @dataclass(eq=False)
-class _Session:
-    """Checks what the engine takes on trust from a program in its own process."""
+class _LeasedSession:
+    """Decodes and validates a remote session's operations, since the engine trusts what it is sent."""
 
     channel: Channel
     failure: Failure | None = None
-    awaited: set[int] = field(default_factory=set)
+    open_requests: set[int] = field(default_factory=set)
     unpaired: dict[int, type] = field(default_factory=dict)
-    """Each `Offer` or `Adopt` whose other half has yet to come."""
-    backlog: int = 0
+    """By offer id, each `Offer` or `Adopt` whose counterpart has not arrived."""
+    backlog_bytes: int = 0
 
     def send(self, raw: msgspec.Raw) -> None:
         if self.failure:
             return
         try:
-            operation = _decoded(_OPERATION, raw)
+            operation = _decode(_OPERATION, raw)
             self._check(operation, len(raw))
         except InputError as error:
             self.failure = Failure.of(error)
@@ -54,14 +54,14 @@ class _Session:
             self.channel.send(operation)
 
     def _check(self, operation: ops.Operation, size: int) -> None:
-        is_busy = self.awaited or self.unpaired
-        self.backlog = (self.backlog if is_busy else 0) + max(size, _LEAST_OPERATION_BYTES)
-        if self.backlog > MAX_BACKLOG_BYTES:
+        is_busy = self.open_requests or self.unpaired
+        self.backlog_bytes = (self.backlog_bytes if is_busy else 0) + max(size, _MIN_OPERATION_BYTES)
+        if self.backlog_bytes > MAX_BACKLOG_BYTES:
             raise InputError(f"A program may queue {MAX_BACKLOG_BYTES} bytes of operations before it reads")
         if isinstance(operation, ops.Request):
-            if operation.id in self.awaited:
+            if operation.id in self.open_requests:
                 raise InputError(f"Request {operation.id} is open already")
-            self.awaited.add(operation.id)
+            self.open_requests.add(operation.id)
         if isinstance(operation, ops.Offer | ops.Adopt):
             self._pair(operation.id if isinstance(operation, ops.Offer) else operation.offer, type(operation))
 
@@ -73,26 +73,29 @@ class _Session:
 
 
 class ServerLease:
-    """Everything but `_overhear` runs on the server's loop."""
+    """Runs one client's commands, and queues its sessions' events for it.
+
+    Every method but `_on_event` runs on the server's event loop.
+    """
 
     def __init__(self, backend: Backend, seconds: float) -> None:
         self.name = secrets.token_urlsafe(24)
         self._backend = backend
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
-        self._sessions: dict[int, _Session] = {}
-        self._heard: deque[tuple[int, Event]] = deque()
-        self._is_rung = False
+        self._sessions: dict[int, _LeasedSession] = {}
+        self._incoming: deque[tuple[int, Event]] = deque()
+        self._wakeup_pending = False
         self._unread: leases.EventBatch = []
         self._changed = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None
         self._is_released = False
-        self._revocation: str | None = None
+        self._revoked_reason: str | None = None
 
     def obey(self, commands: list[leases.Command]) -> None:
-        """Any list of commands, even an empty one, renews the lease."""
-        if self._revocation:
-            raise NotFoundError(self._revocation)
+        """Runs the commands and renews the lease. An empty list serves as a heartbeat."""
+        if self._revoked_reason:
+            raise NotFoundError(self._revoked_reason)
         if self._expiry:
             self._expiry.cancel()
         reason = (
@@ -113,7 +116,8 @@ class ServerLease:
                     session.channel.close()
 
     def revoke(self, reason: str) -> None:
-        self._revocation = self._revocation or reason
+        """Closes every session. Any later use of the lease fails with `reason`."""
+        self._revoked_reason = self._revoked_reason or reason
         if self._expiry:
             self._expiry.cancel()
         for session in self._sessions.values():
@@ -123,52 +127,53 @@ class ServerLease:
         self._changed.set()
 
     async def news(self) -> AsyncGenerator[bytes, None]:
+        """Batches of events, each as one server-sent event. An empty batch serves as a heartbeat."""
         while self._sessions or self._unread or not self._is_released:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._seconds / leases.BEATS):
                     await self._changed.wait()
             self._changed.clear()
-            if self._revocation:
-                raise UnreachableError(self._revocation)
-            news, self._unread = self._unread, []
-            yield event(news)
+            if self._revoked_reason:
+                raise UnreachableError(self._revoked_reason)
+            batch, self._unread = self._unread, []
+            yield encode_event(batch)
 
     def _open(self, command: leases.Open) -> None:
         number = command.session
         if session := self._sessions.get(number):
             session.failure = Failure.of(InputError(f"Session {number} was opened twice"))
             session.channel.close()
-        elif not self._revocation:
+        elif not self._revoked_reason:
             try:
-                options = _decoded(_OPTIONS, command.options)
-                self._sessions[number] = _Session(
-                    self._backend.open(options, partial(self._overhear, number))
+                options = _decode(_OPTIONS, command.options)
+                self._sessions[number] = _LeasedSession(
+                    self._backend.open(options, partial(self._on_event, number))
                 )
             except Error as error:
-                self._tell(number, Ended(Usage(), Failure.of(error)))
+                self._enqueue(number, Ended(Usage(), Failure.of(error)))
 
-    def _overhear(self, number: int, heard: Event) -> None:
-        """On the engine's thread. One wake-up serves all the events of a step."""
-        self._heard.append((number, heard))
-        if not self._is_rung:
-            self._is_rung = True
+    def _on_event(self, number: int, event: Event) -> None:
+        """Called on the engine's thread. It wakes the event loop once for all the events of a step."""
+        self._incoming.append((number, event))
+        if not self._wakeup_pending:
+            self._wakeup_pending = True
             with suppress(RuntimeError):  # The server has stopped.
-                self._loop.call_soon_threadsafe(self._take_heard)
+                self._loop.call_soon_threadsafe(self._drain_incoming)
 
-    def _take_heard(self) -> None:
-        self._is_rung = False
-        while self._heard:
-            number, heard = self._heard.popleft()
+    def _drain_incoming(self) -> None:
+        self._wakeup_pending = False
+        while self._incoming:
+            number, event = self._incoming.popleft()
             if not (session := self._sessions.get(number)):
                 continue
-            if isinstance(heard, Done | Failed):
-                session.awaited.discard(heard.id)
-            elif isinstance(heard, Ended):
-                heard = Ended(heard.usage, self._sessions.pop(number).failure or heard.failure)
-            self._tell(number, heard)
+            if isinstance(event, Done | Failed):
+                session.open_requests.discard(event.id)
+            elif isinstance(event, Ended):
+                event = Ended(event.usage, self._sessions.pop(number).failure or event.failure)
+            self._enqueue(number, event)
 
-    def _tell(self, number: int, heard: Event) -> None:
-        self._unread.append((number, heard))
+    def _enqueue(self, number: int, event: Event) -> None:
+        self._unread.append((number, event))
         self._changed.set()
         if len(self._unread) > MAX_UNREAD_EVENTS:
             self.revoke(
@@ -176,7 +181,7 @@ class ServerLease:
             )
 
 
-def _decoded(decoder: msgspec.json.Decoder[T], raw: msgspec.Raw) -> T:
+def _decode(decoder: msgspec.json.Decoder[T], raw: msgspec.Raw) -> T:
     try:
         return decoder.decode(raw)
     except (msgspec.DecodeError, msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:

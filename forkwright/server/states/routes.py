@@ -14,23 +14,23 @@ from forkwright.server.states.leases import ServerLease
 from forkwright.server.wire import EventStream, json_response
 
 
-async def _terms(request: Request) -> Response:
+async def _server_info(request: Request) -> Response:
     service = service_of(request)
     return json_response(
         leases.ServerInfo(leases.VERSION, service.limits.max_body_bytes, service.backend.stats())
     )
 
 
-async def _grant(request: Request) -> Response:
-    service, held = service_of(request), _held(request)
-    seconds, commands = _seconds(request), await _commands(request)
-    if len(held) >= service.limits.max_queue:
-        raise OverloadError(f"The server holds {len(held)} leases, and no more: try again shortly")
+async def _create_lease(request: Request) -> Response:
+    service, active = service_of(request), _active_leases(request)
+    seconds, commands = _lease_seconds(request), await _read_commands(request)
+    if len(active) >= service.limits.max_queue:
+        raise OverloadError(f"The server holds {len(active)} leases, and no more: try again shortly")
     lease = ServerLease(service.backend, seconds)
-    held[lease.name] = lease
+    active[lease.name] = lease
 
     def drop() -> None:
-        del held[lease.name]
+        del active[lease.name]
         lease.revoke("The lease's connection was lost")
 
     lease.obey(commands)
@@ -39,9 +39,9 @@ async def _grant(request: Request) -> Response:
     return response
 
 
-async def _renew(request: Request) -> Response:
-    commands = await _commands(request)
-    if not (lease := _held(request).get(request.path_params["lease"])):
+async def _renew_lease(request: Request) -> Response:
+    commands = await _read_commands(request)
+    if not (lease := _active_leases(request).get(request.path_params["lease"])):
         raise NotFoundError(
             "The server has dropped this client's states: their lease has expired or was lost"
         )
@@ -49,12 +49,12 @@ async def _renew(request: Request) -> Response:
     return Response(status_code=204)
 
 
-def _held(request: Request) -> dict[str, ServerLease]:
-    held: dict[str, ServerLease] = request.app.state.leases
-    return held
+def _active_leases(request: Request) -> dict[str, ServerLease]:
+    active: dict[str, ServerLease] = request.app.state.leases
+    return active
 
 
-def _seconds(request: Request) -> float:
+def _lease_seconds(request: Request) -> float:
     try:
         seconds = float(request.query_params.get("seconds", leases.DEFAULT_SECONDS))
     except ValueError:
@@ -64,8 +64,8 @@ def _seconds(request: Request) -> float:
     return seconds
 
 
-async def _commands(request: Request) -> list[leases.Command]:
-    """Not `wire.read`, by which one program's deep schema would be the end of all that share its lease."""
+async def _read_commands(request: Request) -> list[leases.Command]:
+    """Skips `read_json`'s nesting limit, or one program's deep schema would fail all that share its lease."""
     try:
         return msgspec.json.decode(await request.body(), type=list[leases.Command])
     except (msgspec.DecodeError, msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:
@@ -73,7 +73,7 @@ async def _commands(request: Request) -> list[leases.Command]:
 
 
 routes = [
-    Route(leases.ROUTE, _terms, methods=["GET"]),
-    Route(leases.ROUTE, _grant, methods=["POST"]),
-    Route(leases.ROUTE + "/{lease}", _renew, methods=["POST"]),
+    Route(leases.ROUTE, _server_info, methods=["GET"]),
+    Route(leases.ROUTE, _create_lease, methods=["POST"]),
+    Route(leases.ROUTE + "/{lease}", _renew_lease, methods=["POST"]),
 ]

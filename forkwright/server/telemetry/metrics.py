@@ -1,4 +1,4 @@
-"""Prometheus metrics: the engine's own counts, and what the taps overhear."""
+"""Prometheus metrics: the engine's statistics, and the latency and token counts of model calls."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -28,14 +28,14 @@ _TOKENS = {
     "prompt_tokens": "Tokens in the contexts of model calls.",
     "cached_tokens": "Prompt tokens that hit the prefix cache.",
     "generated_tokens": "Output tokens, sampled or forced.",
-    "forced_tokens": "Output tokens that a grammar dictated.",
-    "computed_tokens": "Positions that went through the model.",
+    "forced_tokens": "Output tokens forced by a grammar.",
+    "computed_tokens": "Tokens that the model computed, including rejected draft tokens.",
 }
 
 
 class Metrics:
     def __init__(self, backend: Backend, collectors: Sequence[Collector]) -> None:
-        self.route = Route("/metrics", self._answer)
+        self.route = Route("/metrics", self._respond)
         self._registry = CollectorRegistry()
         for collector in (_EngineCollector(backend), *collectors):
             self._registry.register(collector)
@@ -50,16 +50,16 @@ class Metrics:
         self.latency = self._histogram("call_latency", "From a model call to its end.")
 
     @contextmanager
-    def watch(self, visit: RequestSummary) -> Iterator[None]:
+    def observe_request(self, request: RequestSummary) -> Iterator[None]:
         try:
             yield
         finally:
-            self._responses.labels(visit.route, visit.status).inc()
+            self._responses.labels(request.route, request.status).inc()
 
-    def tap(self) -> "_Meter":
-        return _Meter(self)
+    def observe_session(self) -> "_SessionMetrics":
+        return _SessionMetrics(self)
 
-    async def _answer(self, request: Request) -> Response:
+    async def _respond(self, request: Request) -> Response:
         return Response(generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
@@ -69,19 +69,19 @@ class Metrics:
         return Histogram(f"forkwright_{name}_seconds", text, buckets=_SECONDS, registry=self._registry)
 
 
-class _Meter:
+class _SessionMetrics:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._asked_at: dict[int, float] = {}
+        self._sent_at: dict[int, float] = {}
         self._output_at: dict[int, float] = {}
         self._counted = dict.fromkeys(_TOKENS, 0)
 
-    def asked(self, call: ModelCall) -> None:
-        self._asked_at[call.id] = time.perf_counter()
+    def on_call(self, call: ModelCall) -> None:
+        self._sent_at[call.id] = time.perf_counter()
 
-    def heard(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         match event:
-            case Delta(id=call) if call in self._asked_at:
+            case Delta(id=call) if call in self._sent_at:
                 self._time_output(call)
             case Done(id=call, outcome=Details() as details):
                 self._time_unstreamed(call, event.writing_seconds, details.usage.generated_tokens)
@@ -90,9 +90,9 @@ class _Meter:
             case Failed(id=call):
                 self._end(call, "error")
             case Ended(usage=usage):
-                for call in list(self._asked_at):
+                for call in list(self._sent_at):
                     self._end(call, "cancelled")
-                # The rest is the work of calls that never finished.
+                # Usage that is not counted yet belongs to calls that never finished.
                 self._count(Usage(**{name: getattr(usage, name) - self._counted[name] for name in _TOKENS}))
 
     def _time_output(self, call: int) -> None:
@@ -100,23 +100,23 @@ class _Meter:
         if call in self._output_at:
             self._metrics.between_tokens.observe(now - self._output_at[call])
         else:
-            self._metrics.first_token.observe(now - self._asked_at[call])
+            self._metrics.first_token.observe(now - self._sent_at[call])
         self._output_at[call] = now
 
     def _time_unstreamed(self, call: int, writing_seconds: float, tokens: int) -> None:
-        if call in self._asked_at and call not in self._output_at:
+        if call in self._sent_at and call not in self._output_at:
             self._metrics.first_token.observe(
-                max(time.perf_counter() - self._asked_at[call] - writing_seconds, 0)
+                max(time.perf_counter() - self._sent_at[call] - writing_seconds, 0)
             )
             if tokens > 1:
                 self._metrics.between_tokens.observe(writing_seconds / (tokens - 1))
 
     def _end(self, call: int, outcome: str) -> None:
         self._output_at.pop(call, None)
-        if (asked_at := self._asked_at.pop(call, None)) is not None:
+        if (sent_at := self._sent_at.pop(call, None)) is not None:
             self._metrics.calls.labels(outcome).inc()
             if outcome not in ("error", "cancelled"):
-                self._metrics.latency.observe(time.perf_counter() - asked_at)
+                self._metrics.latency.observe(time.perf_counter() - sent_at)
 
     def _count(self, usage: Usage) -> None:
         for name, counter in self._metrics.tokens.items():
@@ -133,10 +133,10 @@ class _EngineCollector(Collector):
         stats = self._backend.stats()
         for name, text, value in (
             ("running", "Sequences that the engine is working on.", stats.running),
-            ("waiting", "Sequences that wait for their turn or for pages.", stats.waiting),
+            ("waiting", "Sequences that wait to be scheduled.", stats.waiting),
             ("kv_pages", "Pages in the KV pool.", stats.pages_total),
             ("kv_pages_in_use", "Pages held by live requests.", stats.pages_in_use),
-            ("kv_pages_cached", "Pages kept until their room is needed.", stats.pages_cached),
+            ("kv_pages_cached", "Evictable pages in the prefix cache.", stats.pages_cached),
             (
                 "kv_usage_ratio",
                 "The share of the pool that is in use.",
@@ -145,6 +145,6 @@ class _EngineCollector(Collector):
         ):
             yield GaugeMetricFamily(f"forkwright_{name}", text, value)
         yield CounterMetricFamily(
-            "forkwright_preemptions", "Sequences that lost their pages.", stats.preemptions
+            "forkwright_preemptions", "Sequences preempted to free KV pages.", stats.preemptions
         )
-        yield CounterMetricFamily("forkwright_steps", "Passes through the model.", stats.steps)
+        yield CounterMetricFamily("forkwright_steps", "Forward passes.", stats.steps)

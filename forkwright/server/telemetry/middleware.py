@@ -1,4 +1,4 @@
-"""Notes how each HTTP request was answered, for metrics and spans."""
+"""Records each HTTP request's route and status, for metrics and spans."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -9,26 +9,26 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forkwright.server.telemetry.observers import SessionObserver
 
-CLIENT_LEFT = 499
-"""nginx's status for a request whose client went before the answer."""
+CLIENT_CLOSED_REQUEST = 499
+"""nginx's status for a request whose client disconnected before the response."""
 
 
 @dataclass
 class RequestSummary:
     scope: Scope
-    status: int = CLIENT_LEFT
+    status: int = CLIENT_CLOSED_REQUEST
 
     @property
     def route(self) -> str:
-        """The pattern and not the path, of which clients could make up any number."""
+        """The route's pattern. Using the path would let clients create any number of label values."""
         return getattr(self.scope.get("route"), "path", "")
 
 
 class RequestObserver(Protocol):
-    def watch(self, visit: RequestSummary) -> AbstractContextManager[None]:
-        """Entered before a request is served, and left once its `RequestSummary` is filled in."""
+    def observe_request(self, request: RequestSummary) -> AbstractContextManager[None]:
+        """A context that surrounds the handling of a request. `request` is complete when it exits."""
 
-    def tap(self) -> SessionObserver: ...
+    def observe_session(self) -> SessionObserver: ...
 
 
 class TelemetryMiddleware:
@@ -37,17 +37,17 @@ class TelemetryMiddleware:
         self._observers = observers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = RequestSummary(scope)
+        request = RequestSummary(scope)
 
-        async def note_status(message: Message) -> None:
-            visit.status = message.get("status", visit.status)
+        async def record_status(message: Message) -> None:
+            request.status = message.get("status", request.status)
             await send(message)
 
         with ExitStack() as stack:
             for observer in self._observers if scope["type"] == "http" else ():
-                stack.enter_context(observer.watch(visit))
+                stack.enter_context(observer.observe_request(request))
             try:
-                await self._app(scope, receive, note_status)
+                await self._app(scope, receive, record_status)
             except Exception:
-                visit.status = 500
+                request.status = 500
                 raise

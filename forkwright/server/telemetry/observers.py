@@ -1,4 +1,4 @@
-"""A `Backend` whose sessions are overheard, so that limits, metrics and spans cover every route alike."""
+"""Observers of a backend's sessions, so that admission control, metrics and spans cover every route."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,35 +13,35 @@ ModelCall = Generate | Select
 
 
 class SessionObserver(Protocol):
-    """Follows one session. `asked` runs on the sender's thread and `heard` on the back end's."""
+    """Callbacks for one session. `on_call` runs on the sender's thread and `on_event` on the backend's."""
 
-    def asked(self, call: ModelCall) -> None: ...
+    def on_call(self, call: ModelCall) -> None: ...
 
-    def heard(self, event: Event) -> None: ...
+    def on_event(self, event: Event) -> None: ...
 
 
 class ObservedBackend:
-    """Each of `makers` gives a tap for each new session, and may refuse the session by raising."""
+    """A `Backend` that gives each session an observer from every factory. One may raise to reject it."""
 
-    def __init__(self, backend: Backend, makers: Sequence[Callable[[], SessionObserver]]) -> None:
+    def __init__(self, backend: Backend, factories: Sequence[Callable[[], SessionObserver]]) -> None:
         self._backend = backend
-        self._makers = makers
+        self._factories = factories
 
     def open(self, options: SessionOptions, listener: Listener) -> Channel:
-        taps: list[SessionObserver] = []
+        observers: list[SessionObserver] = []
 
-        def hear(event: Event) -> None:
-            for tap in taps:
-                tap.heard(event)
+        def notify(event: Event) -> None:
+            for observer in observers:
+                observer.on_event(event)
             listener(event)
 
         try:
-            for make in self._makers:
-                taps.append(make())
-            return _ObservedChannel(self._backend.open(options, hear), taps)
+            for factory in self._factories:
+                observers.append(factory())
+            return _ObservedChannel(self._backend.open(options, notify), observers)
         except Error as error:
-            for tap in taps:
-                tap.heard(Ended(Usage(), Failure.of(error)))
+            for observer in observers:
+                observer.on_event(Ended(Usage(), Failure.of(error)))
             raise
 
     def stats(self) -> Stats:
@@ -54,12 +54,12 @@ class ObservedBackend:
 @dataclass(eq=False)
 class _ObservedChannel:
     _channel: Channel
-    _taps: list[SessionObserver]
+    _observers: list[SessionObserver]
 
     def send(self, operation: Operation) -> None:
         if isinstance(operation, ModelCall):
-            for tap in self._taps:
-                tap.asked(operation)
+            for observer in self._observers:
+                observer.on_call(operation)
         self._channel.send(operation)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""OpenTelemetry: a span for each request, and under it one for each model call. No text goes into them."""
+"""OpenTelemetry: a span for each request, and under it one for each model call. Spans hold no user text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ class Tracing:
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "forkwright"}))
-        # The provider sends what it still holds when the interpreter exits.
+        # The provider flushes its remaining spans when the interpreter exits.
         provider = TracerProvider(resource=resource)
         url = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
@@ -31,23 +31,23 @@ class Tracing:
         self._model = model
 
     @contextmanager
-    def watch(self, visit: RequestSummary) -> Iterator[None]:
-        if visit.scope["path"] in _UNTRACED:
+    def observe_request(self, request: RequestSummary) -> Iterator[None]:
+        if request.scope["path"] in _UNTRACED:
             yield
             return
-        method, caller = visit.scope["method"], propagate.extract(Headers(scope=visit.scope))
-        with self._tracer.start_as_current_span(method, caller, SpanKind.SERVER) as span:
+        method, parent = request.scope["method"], propagate.extract(Headers(scope=request.scope))
+        with self._tracer.start_as_current_span(method, parent, SpanKind.SERVER) as span:
             try:
                 yield
             finally:
-                span.update_name(f"{method} {visit.route}".strip())
+                span.update_name(f"{method} {request.route}".strip())
                 span.set_attribute("http.request.method", method)
-                span.set_attribute("http.route", visit.route)
-                span.set_attribute("http.response.status_code", visit.status)
-                if visit.status >= 500:
+                span.set_attribute("http.route", request.route)
+                span.set_attribute("http.response.status_code", request.status)
+                if request.status >= 500:
                     span.set_status(StatusCode.ERROR)
 
-    def tap(self) -> "_CallSpans":
+    def observe_session(self) -> "_CallSpans":
         return _CallSpans(self._tracer, self._model)
 
 
@@ -55,14 +55,14 @@ class _CallSpans:
     def __init__(self, tracer: Tracer, model: str) -> None:
         self._tracer = tracer
         self._model = model
-        self._request = context.get_current()
+        self._parent = context.get_current()
         self._spans: dict[int, Span] = {}
 
-    def asked(self, call: ModelCall) -> None:
-        span = self._spans[call.id] = self._tracer.start_span(type(call).__name__.lower(), self._request)
+    def on_call(self, call: ModelCall) -> None:
+        span = self._spans[call.id] = self._tracer.start_span(type(call).__name__.lower(), self._parent)
         span.set_attributes({"gen_ai.request.model": self._model, "forkwright.state": call.state})
 
-    def heard(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, Ended):
             while self._spans:
                 _, cancelled = self._spans.popitem()

@@ -1,4 +1,4 @@
-"""Running a call for a request, and answering whole or as a stream."""
+"""Runs a program for a request, and responds with its result or with a stream of its events."""
 
 import logging
 from collections.abc import AsyncGenerator
@@ -17,24 +17,24 @@ from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.state import Call, State
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import EngineError, Error, InputError
-from forkwright.server.wire import EventStream, event, json_response
+from forkwright.server.wire import EventStream, encode_event, json_response
 
 logger = logging.getLogger("forkwright")
 
 
-async def answer(backend: Backend, call: Call[Any], options: dict[str, Any]) -> Response:
+async def respond(backend: Backend, call: Call[Any], options: dict[str, Any]) -> Response:
     stream = options.pop("stream", False)
     if not isinstance(stream, bool):
         raise InputError(f"stream must be true or false, not {stream!r:.60}")
     settings = RunSettings.of(options, stream=stream)
     if stream:
-        return _Stream(astream(backend, _served(call), settings))
-    return json_response(_whole(await Execution(backend, _served(call), settings).arun()))
+        return _ProgramStream(astream(backend, _run_isolated(call), settings))
+    return json_response(_result_json(await Execution(backend, _run_isolated(call), settings).arun()))
 
 
 @program
-async def _served(s: State, call: Call[Any]) -> Any:
-    """A fault in the program's own code is the server's. Even an exit ends this request only."""
+async def _run_isolated(s: State, call: Call[Any]) -> Any:
+    """Runs `call`. An exception in its own code, even `SystemExit`, becomes a 500 for this request only."""
     try:
         value = await call._arun(s)
     except Error:
@@ -48,8 +48,8 @@ async def _served(s: State, call: Call[Any]) -> Any:
         raise EngineError(str(error)) from None
 
 
-class _Stream(Response):
-    """The headers wait for the first event, so that whatever fails before it gets its own status."""
+class _ProgramStream(Response):
+    """Streams a program's events. Headers wait for the first, so an earlier error gets its own status."""
 
     def __init__(self, events: AsyncGenerator[Event, None]) -> None:
         self._events = events
@@ -59,22 +59,22 @@ class _Stream(Response):
             await EventStream(self._chunks(await anext(self._events)))(scope, receive, send)
 
     async def _chunks(self, first: Event) -> AsyncGenerator[bytes, None]:
-        yield event(_told(first))
-        async for later in self._events:
-            yield event(_told(later))
+        yield encode_event(_event_json(first))
+        async for event in self._events:
+            yield encode_event(_event_json(event))
 
 
-def _told(one: Event) -> dict[str, Any]:
-    if isinstance(one, Result):
-        return {"kind": one.kind, **_whole(one)}
+def _event_json(event: Event) -> dict[str, Any]:
+    if isinstance(event, Result):
+        return {"kind": event.kind, **_result_json(event)}
     return {
-        "kind": one.kind,
-        "branch": one.branch,
-        "name": one.name,
-        "text": one.text,
-        "value": to_data(one.value),
+        "kind": event.kind,
+        "branch": event.branch,
+        "name": event.name,
+        "text": event.text,
+        "value": to_data(event.value),
     }
 
 
-def _whole(result: Result[Any]) -> dict[str, Any]:
+def _result_json(result: Result[Any]) -> dict[str, Any]:
     return {"value": result.value, "variables": to_data(result.variables), "usage": result.usage}

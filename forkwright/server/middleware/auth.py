@@ -1,0 +1,30 @@
+"""Authentication by API key."""
+
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from forkwright.protocol.errors import AuthenticationError
+from forkwright.server.middleware.upload import Upload
+
+
+class AuthMiddleware:
+    """If the server has an API key, responds 401 to requests without it. `/health` is exempt, for probes."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._api_key = api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._is_allowed(scope):
+            await self._app(scope, receive, send)
+        else:
+            error = AuthenticationError("This server needs its API key, as 'Authorization: Bearer KEY'")
+            await Upload(receive).reject(error, send)
+
+    def _is_allowed(self, scope: Scope) -> bool:
+        if not self._api_key or scope["path"] == "/health":
+            return True
+        scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
+        return scheme.lower() == b"bearer" and secrets.compare_digest(key, self._api_key.encode())

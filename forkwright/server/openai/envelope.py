@@ -1,0 +1,79 @@
+"""The response that completions and chat share: `id`, `choices` and `usage`, whole or streamed in chunks."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack, closing
+from typing import Any, Protocol
+
+from starlette.responses import Response
+
+from forkwright.protocol.events import Delta, Details, Usage
+from forkwright.server.core.generation import GenerationRequest, RunningChoices
+from forkwright.server.openai.parameters import CommonParameters
+from forkwright.server.service import Service
+from forkwright.server.wire import EventStream, encode_event, json_response
+
+Json = dict[str, Any]
+
+
+class ChoiceEncoder(Protocol):
+    """Builds the entries of `choices` in one route's format."""
+
+    id_prefix: str
+    response_object: str
+    chunk_object: str
+
+    def encode(self, index: int, details: Details) -> Json:
+        """A finished choice, for a response that is not streamed."""
+
+    def encode_delta(self, index: int, delta: Delta) -> Iterator[Json]:
+        """The entries that stream a delta. Each is sent as a chunk of its own."""
+
+    def encode_finish(self, index: int, details: Details) -> Iterator[Json]:
+        """The entries that end a streamed choice."""
+
+
+async def respond(
+    service: Service, parameters: CommonParameters, request: GenerationRequest, encoder: ChoiceEncoder
+) -> Response:
+    envelope = {
+        "id": f"{encoder.id_prefix}-{secrets.token_hex(16)}",
+        "object": encoder.chunk_object if parameters.stream else encoder.response_object,
+        "created": int(time.time()),
+        "model": parameters.model or service.model,
+    }
+    with ExitStack() as stack:
+        choices = stack.enter_context(closing(RunningChoices(service.backend, request)))
+        if not parameters.stream:
+            encoded = [encoder.encode(*result) for result in enumerate(await choices.results())]
+            return json_response(envelope | {"choices": encoded, "usage": _encode_usage(choices.usage())})
+        # The status goes out with the headers, so they wait until the request can no longer be rejected.
+        await choices.wait_until_started()
+        chunks = _stream(choices, encoder, envelope, parameters.include_usage)
+        return EventStream(chunks, stack.pop_all().close)
+
+
+async def _stream(
+    choices: RunningChoices, encoder: ChoiceEncoder, envelope: Json, include_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    while not choices.is_finished:
+        index, output = await choices.next_output()
+        if isinstance(output, Delta):
+            entries = encoder.encode_delta(index, output)
+        else:
+            entries = encoder.encode_finish(index, output)
+        if chunks := b"".join([encode_event(envelope | {"choices": [entry]}) for entry in entries]):
+            yield chunks
+    if include_usage:
+        yield encode_event(envelope | {"choices": [], "usage": _encode_usage(choices.usage())})
+    yield b"data: [DONE]\n\n"
+
+
+def _encode_usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.generated_tokens,
+        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
