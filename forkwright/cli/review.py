@@ -49,7 +49,7 @@ def show_review(model: str, seed: int) -> fw.Result[Verdict]:
         console.print(f"\n{ESSAY}\n", style="dim")
         console.print("Three branches judge this essay in one batch; the trunk joins them into a Verdict.\n")
         started = time.perf_counter()
-        result = _follow(runtime, seed, console)
+        result = _stream_review(runtime, seed, console)
     usage = result.usage
     console.print(f"\n{result.value!r}\n", style="bold")
     console.print(
@@ -60,7 +60,7 @@ def show_review(model: str, seed: int) -> fw.Result[Verdict]:
     return result
 
 
-def _follow(runtime: fw.Runtime, seed: int, console: Console) -> fw.Result[Verdict]:
+def _stream_review(runtime: fw.Runtime, seed: int, console: Console) -> fw.Result[Verdict]:
     texts: dict[str, str] = defaultdict(str, dict.fromkeys(ASPECTS, ""))
     with Live(console=console) as live:
         for event in runtime.stream(review(ESSAY), seed=seed, temperature=0.3):

@@ -1,4 +1,4 @@
-"""Maps a program over a file, from wherever its output has got to."""
+"""Runs a program on each row of a file, resuming after the last row in the output."""
 
 import hashlib
 from collections import deque
@@ -14,7 +14,7 @@ import typer
 import forkwright as fw
 from forkwright.cli.batch.binding import Binder
 from forkwright.cli.batch.output import Job, OutputFile
-from forkwright.cli.batch.progress import Meter
+from forkwright.cli.batch.progress import ProgressBar
 from forkwright.cli.batch.row import Row
 from forkwright.cli.batch.rows import InputFile
 from forkwright.programs.client import Client
@@ -23,7 +23,7 @@ from forkwright.programs.trace import write_page
 from forkwright.protocol.errors import InputError, OverloadError, UnreachableError
 
 TRACED_ROWS = 10
-_TRIED_ROWS = 100
+_CHECKED_ROWS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +38,8 @@ class BatchJob:
     trace: Path | None
 
     def run(self, open_client: Callable[[], Client]) -> None:
-        """Everything that can be refused is refused before a model loads."""
-        total = self._survey()
+        """Runs the remaining rows. The files are checked first, so mistakes fail before a model loads."""
+        total = self._check_and_count_rows()
         with closing(
             OutputFile(self.output, self.job | {"input": _digest(self.source.path)}, self.overwrite)
         ) as output:
@@ -48,22 +48,22 @@ class BatchJob:
                 if output.rows:
                     typer.echo(f"Resuming after row {output.rows} of {total}", err=True)
                 try:
-                    with open_client() as client, Meter(output.rows, total) as meter:
-                        self._map(client, output, meter)
+                    with open_client() as client, ProgressBar(output.rows, total) as progress:
+                        self._map(client, output, progress)
                 except KeyboardInterrupt:
                     typer.echo(
                         f"Stopped after row {output.rows} of {total}. The same command resumes.", err=True
                     )
                     raise
-                summary = f" ({meter.summary})"
+                summary = f" ({progress.summary})"
         typer.echo(
             f"{output.rows} rows in {self.output}, {output.failures} of them errors{summary}", err=True
         )
         if output.failures == output.rows:
             raise typer.Exit(1)
 
-    def _survey(self) -> int:
-        """How many rows there are. If the first are all bad, the fault is the file's and not theirs."""
+    def _check_and_count_rows(self) -> int:
+        """Returns the number of rows. If the first rows are all invalid, the whole file is rejected."""
         if self.output.exists() and self.source.path.exists() and self.output.samefile(self.source.path):
             raise InputError("--output would overwrite --input")
         if self.output.exists() and not self.output.is_file():
@@ -71,30 +71,30 @@ class BatchJob:
                 f"Cannot write {self.output}: --output must be a file, which a later run can resume"
             )
         rows = self.source.rows()
-        first = list(islice(rows, _TRIED_ROWS))
+        first = list(islice(rows, _CHECKED_ROWS))
         if not first:
             raise InputError(f"{self.source.path} has no rows")
-        if all(isinstance(self._bound(row), str) for row in first):
-            raise InputError(f"{self.source.path}, line {first[0].line}: {self._bound(first[0])}")
+        if all(isinstance(self._bind(row), str) for row in first):
+            raise InputError(f"{self.source.path}, line {first[0].line}: {self._bind(first[0])}")
         return len(first) + sum(1 for _ in rows)
 
-    def _bound(self, row: Row) -> fw.Call[Any] | str:
-        """Its call, or why it has none."""
+    def _bind(self, row: Row) -> fw.Call[Any] | str:
+        """The program call for a row, or an error message if the row is invalid."""
         try:
             return row.fault or self.binder.bind(row)
         except InputError as error:
             return str(error)
 
-    def _map(self, client: Client, output: OutputFile, meter: Meter) -> None:
+    def _map(self, client: Client, output: OutputFile, progress: ProgressBar) -> None:
         lines: deque[int] = deque()
         traces: dict[str, fw.Trace] = {}
-        # Numbered from the file's start, so that a row draws the same numbers whenever it is run.
+        # Rows are indexed from the file's start, so that a resumed run samples the same tokens.
         mapping = client._mapping(self.concurrency, {"logprobs": False, **self.settings})  # type: ignore[typeddict-item]
         with closing(mapping.results(self._calls(output.rows, lines), output.rows)) as results:
             for result in results:
-                _check_back_end(client, result.error)
+                _check_backend(client, result.error)
                 output.write(_record(result, lines.popleft()))
-                meter.count(result.usage)
+                progress.advance(result.usage)
                 if self.trace and len(traces) < TRACED_ROWS:
                     traces[f"Row {output.rows}"] = result.trace
                     write_page(traces, self.trace)
@@ -102,7 +102,7 @@ class BatchJob:
     def _calls(self, done: int, lines: deque[int]) -> Iterator[fw.Call[Any]]:
         for row in islice(self.source.rows(), done, None):
             lines.append(row.line)
-            bound = self._bound(row)
+            bound = self._bind(row)
             yield _bad_row(bound) if isinstance(bound, str) else bound
 
 
@@ -111,17 +111,17 @@ def _bad_row(s: fw.State, fault: str) -> None:
     raise InputError(fault)
 
 
-def _check_back_end(client: Client, error: Exception | None) -> None:
-    """Stop for what is no fault of the row's, which the next run will then do."""
+def _check_backend(client: Client, error: Exception | None) -> None:
+    """Raises if the backend, not the row, caused `error`. The row stays unwritten, so a resume retries it."""
     if isinstance(error, UnreachableError | OverloadError):
         raise error
     if isinstance(error, fw.EngineError | fw.CancelledError | fw.AuthenticationError):
-        client.run(_nothing())
+        client.run(_probe())
 
 
 @fw.program
-def _nothing(s: fw.State) -> None:
-    """Fails only if the back end is past serving anyone."""
+def _probe(s: fw.State) -> None:
+    """A program that fails only if the backend cannot serve any request."""
     s.text()
 
 
@@ -130,11 +130,11 @@ def _record(result: fw.Result[Any], line: int) -> dict[str, Any]:
     if error is None:
         try:
             return {"value": to_data(result.value)}
-        except fw.Error as refusal:
-            error = refusal
+        except fw.Error as serialization_error:
+            error = serialization_error
     message = str(error) if isinstance(error, fw.Error) else f"{type(error).__name__}: {error}"
-    written = {"text": error.text} if isinstance(error, fw.ConstraintError) else {}
-    return {"error": f"line {line}: {message}", "line": line, **written}
+    partial_text = {"text": error.text} if isinstance(error, fw.ConstraintError) else {}
+    return {"error": f"line {line}: {message}", "line": line, **partial_text}
 
 
 def _digest(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Rows from a table, whatever its delimiter, and whatever stands above its header."""
+"""Reads rows from CSV. It detects the delimiter, and skips any lines above the header."""
 
 import csv
 from collections import Counter
@@ -7,14 +7,14 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from forkwright.cli.batch.row import Row, folded
-from forkwright.cli.batch.text import NOT_UTF8, is_undecoded
+from forkwright.cli.batch.row import Row, normalize_name
+from forkwright.cli.batch.text import NOT_UTF8, has_invalid_bytes
 from forkwright.protocol.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_RECORDS = 50
-_HEADING_WORDS = 2
-_LONGEST_CELL = 1 << 26
+_MAX_HEADER_WORDS = 2
+_MAX_CELL_LENGTH = 1 << 26
 
 
 class _Record(NamedTuple):
@@ -24,35 +24,36 @@ class _Record(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """One reading of a file's start. The greatest is the likeliest."""
+    """A candidate delimiter and header. The first three fields rank candidates: the highest is chosen."""
 
     names_found: int
-    even_records: int
+    matching_records: int
     width: int
     delimiter: str
     header: _Record
 
 
 def csv_rows(file: TextIO, wanted: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
     layouts = [layout for delimiter in _DELIMITERS if (layout := _layout(file, delimiter, wanted))]
     if not layouts:
         return
     names_found, *_, delimiter, header = max(layouts, key=lambda layout: layout[:3])
     names = _names(header)
-    if not names_found and len(names) == 1 and len(names[0].split()) > _HEADING_WORDS:
+    if not names_found and len(names) == 1 and len(names[0].split()) > _MAX_HEADER_WORDS:
         # With one column, nothing else tells a header from a title or from the first row.
         raise InputError(
             f"line {header.line}: {names[0]!r:.40} does not look like a header: "
             f"put one above the rows, such as {next(iter(wanted), 'text')!r}"
         )
     for record in _records(file, delimiter):
-        if record.line > header.line and _cells(record) != names:  # Joined exports repeat their header.
+        # Concatenated files repeat their header.
+        if record.line > header.line and _cells(record) != names:
             yield _row(record, names)
 
 
 def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
-    """All but the empty ones."""
+    """The file's non-empty records, from its start."""
     file.seek(0)
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -62,7 +63,7 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
         except StopIteration:
             return
         except csv.Error as error:
-            if reader.line_num > line:  # It has swallowed lines that may be rows.
+            if reader.line_num > line:  # The reader has consumed later lines, which may be rows.
                 raise InputError(f"line {line}: a quoted cell is not closed ({error})") from None
             yield _Record(line, [], f"its quotation marks do not pair up ({error})")
         else:
@@ -71,27 +72,27 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
 
 
 def _layout(file: TextIO, delimiter: str, wanted: Collection[str]) -> _Layout | None:
-    """The header is the record with the most wanted names, or else the first that is as wide as most are."""
+    """The header is the record with the most wanted names, or else the first of at least the usual width."""
     sample: list[_Record] = []
     with suppress(InputError):
         sample += islice(_records(file, delimiter), _SAMPLE_RECORDS)
     if not (sample := [record for record in sample if record.cells]):
         return None
-    keys = set(map(folded, wanted))
+    keys = set(map(normalize_name, wanted))
     widths = Counter(len(_cells(record)) for record in sample)
     usual = max(widths, key=lambda width: (widths[width], width))
 
     def names_found(record: _Record) -> int:
-        return len(keys.intersection(folded(cell) for cell in record.cells if len(cell) < 100))
+        return len(keys.intersection(normalize_name(cell) for cell in record.cells if len(cell) < 100))
 
     header = max(sample, key=lambda record: (names_found(record), len(_cells(record)) >= usual))
     width = len(header.cells)
-    even = sum(len(record.cells) == width for record in sample) if width > 1 else 0
-    return _Layout(names_found(header), even, width, delimiter, header)
+    matching = sum(len(record.cells) == width for record in sample) if width > 1 else 0
+    return _Layout(names_found(header), matching, width, delimiter, header)
 
 
 def _cells(record: _Record) -> list[str]:
-    """Without the empty ones that spreadsheets leave at the end."""
+    """The record's cells, stripped, and without the trailing empty cells that spreadsheets write."""
     cells = [cell.strip().replace("\r\n", "\n") for cell in record.cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -100,7 +101,7 @@ def _cells(record: _Record) -> list[str]:
 
 def _names(header: _Record) -> list[str]:
     names = _cells(header)
-    if any(map(is_undecoded, names)):
+    if any(map(has_invalid_bytes, names)):
         raise InputError(NOT_UTF8)
     if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
         raise InputError(f"line {header.line}: two columns are named {repeated[0]!r}")
@@ -109,7 +110,7 @@ def _names(header: _Record) -> list[str]:
 
 def _row(record: _Record, names: list[str]) -> Row:
     cells = _cells(record)
-    if record.fault or any(map(is_undecoded, cells)):
+    if record.fault or any(map(has_invalid_bytes, cells)):
         return Row(record.line, fault=record.fault or NOT_UTF8)
     if len(cells) > len(names):
         return Row(

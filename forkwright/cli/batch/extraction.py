@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 import forkwright as fw
-from forkwright.cli.batch.binding import field_named, listing
+from forkwright.cli.batch.binding import available_fields, field_named
 from forkwright.cli.batch.row import Row
 from forkwright.programs.client import Client
 from forkwright.protocol.errors import InputError
 
-_USUAL_FIELD = "text"
+_DEFAULT_FIELD = "text"
 
 
 @fw.program
@@ -23,10 +23,10 @@ def extract(s: fw.State, instruction: str, schema: Any, document: str) -> Any:
 
 
 class Extraction:
-    """The document is the chosen field; or the one named `text`; or the only one; or else the whole row."""
+    """Binds rows to `extract`. The document is `field`, or else `text`, the only field or the whole row."""
 
     def __init__(self, instruction: str, schema: Any, field: str | None) -> None:
-        self.wanted = [field or _USUAL_FIELD]
+        self.wanted = [field or _DEFAULT_FIELD]
         self._instruction = instruction
         self._schema = schema
         self._field = field
@@ -49,6 +49,6 @@ class Extraction:
         if key := field_named(self.wanted[0], row):
             return row.data[key]
         if self._field:
-            raise InputError(f"it has no field {self._field!r}{listing(row)}")
+            raise InputError(f"it has no field {self._field!r}{available_fields(row)}")
         is_single = isinstance(row.data, dict) and len(row.data) == 1
         return next(iter(row.data.values())) if is_single else row.data

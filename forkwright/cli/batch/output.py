@@ -1,7 +1,7 @@
-"""The output file, which is also the record of how far a batch has got.
+"""The output file, which also records a batch's progress.
 
-Lines are written whole and in row order, so their count says where to resume. Beside them a small manifest
-says which job they belong to.
+Lines are written whole and in row order, so their count says where to resume. A manifest, `NAME.resume`,
+identifies the job that wrote them.
 """
 
 import json
@@ -15,7 +15,7 @@ from forkwright.protocol.errors import InputError
 FORMAT_VERSION = 1
 
 Job = dict[str, Any]
-"""All that decides the results, by what a message would call it."""
+"""Every setting that affects the results, keyed by the name that error messages use for it."""
 
 
 class OutputFile:
@@ -42,7 +42,7 @@ class OutputFile:
     def write(self, record: dict[str, Any]) -> None:
         line = json.dumps({"row": self.rows + 1} | record, ensure_ascii=False) + "\n"
         try:
-            # A lone surrogate comes out as the JSON escape that it is.
+            # `backslashreplace` writes a lone surrogate as a valid JSON escape.
             self._file.write(line.encode(errors="backslashreplace"))
             self._file.flush()
         except OSError as error:
@@ -65,14 +65,16 @@ class OutputFile:
             manifest = json.loads(self._manifest.read_bytes())
             version, stored = manifest["version"], dict(manifest["job"])
         except (OSError, ValueError, KeyError, TypeError):
-            raise self._refusal(f"it has no readable {self._manifest.name} to say what wrote it") from None
+            raise self._resume_error(
+                f"it has no readable {self._manifest.name} to say what wrote it"
+            ) from None
         if version != FORMAT_VERSION:
-            raise self._refusal(f"its format, version {version}, is from a later Forkwright")
+            raise self._resume_error(f"its format, version {version}, is from a later Forkwright")
         if changed := [name for name in stored if stored[name] != job.get(name)]:
-            raise self._refusal(f"it was written with another {' and '.join(changed)}")
+            raise self._resume_error(f"it was written with another {' and '.join(changed)}")
 
     def _resume(self) -> None:
-        """A last line without its newline was cut off by a crash, and is written again."""
+        """Counts the finished rows. A last line without a newline was cut off by a crash, and is removed."""
         self._file.seek(0)
         length = 0
         for line in self._file:
@@ -87,11 +89,11 @@ class OutputFile:
         except ValueError:
             record = None
         if not isinstance(record, dict) or record.get("row") != self.rows + 1:
-            raise self._refusal(f"it has been edited: line {self.rows + 1} does not hold that row")
+            raise self._resume_error(f"it has been edited: line {self.rows + 1} does not hold that row")
         self.rows += 1
         self.failures += "error" in record
 
-    def _refusal(self, reason: str) -> InputError:
+    def _resume_error(self, reason: str) -> InputError:
         return InputError(
             f"Cannot add to {self._path}: {reason}. Choose another --output, or pass --overwrite"
         )

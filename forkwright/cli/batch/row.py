@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 class Row(NamedTuple):
     line: int
-    """Where it begins in its file."""
+    """The line of the input file on which the row starts."""
     data: Any = None
     fault: str | None = None
-    """Why it has no data."""
+    """Why the row could not be read, in which case it has no data."""
     is_text: bool = False
-    """Whether its fields are a table's cells, which are text whatever they stand for."""
+    """Whether the fields are CSV cells, which are strings even if they represent numbers or lists."""
 
 
-def folded(name: str) -> str:
-    """Alike for "Order ID", "order-id" and "orderId"."""
+def normalize_name(name: str) -> str:
+    """Drops case and punctuation, so that "Order ID", "order-id" and "orderId" are equal."""
     return re.sub(r"[\W_]+", "", name).casefold()

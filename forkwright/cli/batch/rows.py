@@ -15,10 +15,10 @@ class InputFile(NamedTuple):
     path: Path
     encoding: str | None
     wanted: Collection[str]
-    """Names that a table's header is expected to have, which tell it from a title."""
+    """Expected column names, used to tell a CSV file's header from a title above it."""
 
     def rows(self) -> Iterator[Row]:
-        """A row that cannot be read says why. Only a fault that leaves the rest in doubt is raised."""
+        """Yields an unreadable row with its `fault` set. Raises only if an error affects later rows too."""
         with open_text(self.path, self.encoding) as file:
             try:
                 start = file.read(65536).lstrip()[:1]

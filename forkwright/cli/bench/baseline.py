@@ -1,4 +1,4 @@
-"""Scripts as one padded batch for transformers' `generate`, in fp32."""
+"""The baseline target: runs scripts as one padded batch through transformers' `generate`, in fp32."""
 
 from typing import Any
 
@@ -18,29 +18,31 @@ class Baseline:
         self._model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     def run(self, scripts: list[Script]) -> list[Timing] | None:
-        """None for scripts with schemas or forks, which `generate` has no way to run."""
-        asks = [ask for script in scripts for stage in script.stages for ask in stage]
-        if len(asks) > len(scripts) or any(ask.schema for ask in asks):
+        """Returns None for scripts with schemas or forks, which `generate` cannot run."""
+        requests = [request for script in scripts for stage in script.stages for request in stage]
+        if len(requests) > len(scripts) or any(request.schema for request in requests):
             return None
-        clock, length = _Clock(), asks[0].max_tokens
-        inputs = self._tokenizer([ask.text for ask in asks], return_tensors="pt", padding=True)
+        streamer, length = _TimingStreamer(), requests[0].max_tokens
+        inputs = self._tokenizer([request.text for request in requests], return_tensors="pt", padding=True)
         self._model.generate(
             **inputs,
             **{name: SAMPLING[name] for name in ("temperature", "top_k", "top_p")},
             do_sample=True,
             min_new_tokens=length,
             max_new_tokens=length,
-            streamer=clock,
+            streamer=streamer,
         )
-        steps = clock.timing.arrivals[1:]  # The first thing put is the prompt.
-        return [Timing(clock.timing.asked, steps, int(row.sum()), length) for row in inputs["attention_mask"]]
+        steps = streamer.timing.arrivals[1:]  # `generate` passes the prompt to the streamer first.
+        return [
+            Timing(streamer.timing.sent_at, steps, int(row.sum()), length) for row in inputs["attention_mask"]
+        ]
 
     def close(self) -> None:
         del self._model
 
 
-class _Clock:
-    """A streamer, as `generate` understands one."""
+class _TimingStreamer:
+    """A streamer for `generate` that records the time of each decode step."""
 
     def __init__(self) -> None:
         self.timing = Timing()

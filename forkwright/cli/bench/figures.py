@@ -1,4 +1,4 @@
-"""What is measured of each model call, and the figures that follow."""
+"""The timing of each model call, and the throughput and latency computed from those timings."""
 
 import time
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from itertools import pairwise
 
 @dataclass
 class Timing:
-    asked: float = field(default_factory=time.perf_counter)
+    sent_at: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)
-    """When each piece of the output came."""
+    """When each chunk of the output arrived."""
     prompt_tokens: int = 0
     output_tokens: int = 0
 
@@ -23,7 +23,7 @@ class Figures:
     target: str
     seconds: float
     output_tokens_per_second: float
-    """Over the whole run."""
+    """Output tokens over the wall time of the whole run."""
     prefill_tokens_per_second: float
     """All prompt tokens, cached or not, over the time in which any call awaited its first token."""
     decode_tokens_per_second: float
@@ -35,31 +35,32 @@ class Figures:
 
     @classmethod
     def of(cls, workload: str, target: str, seconds: float, timings: list[Timing]) -> "Figures":
-        answered = [timing for timing in timings if timing.arrivals]
-        waits = [(timing.asked, timing.arrivals[0]) for timing in answered]
-        streams = [(timing.arrivals[0], timing.arrivals[-1]) for timing in answered]
-        gaps = [gap for timing in answered for gap in pairwise(timing.arrivals)]
-        output_tokens = sum(timing.output_tokens for timing in answered)
+        with_output = [timing for timing in timings if timing.arrivals]
+        waits = [(timing.sent_at, timing.arrivals[0]) for timing in with_output]
+        streams = [(timing.arrivals[0], timing.arrivals[-1]) for timing in with_output]
+        gaps = [gap for timing in with_output for gap in pairwise(timing.arrivals)]
+        output_tokens = sum(timing.output_tokens for timing in with_output)
         return cls(
             workload,
             target,
             seconds,
             output_tokens / seconds,
-            _rate(sum(timing.prompt_tokens for timing in answered), waits),
-            _rate(output_tokens - len(answered), streams),
+            _rate(sum(timing.prompt_tokens for timing in with_output), waits),
+            _rate(output_tokens - len(with_output), streams),
             *_percentiles(waits),
             *_percentiles(gaps),
         )
 
 
-def _rate(tokens: int, spans: list[tuple[float, float]]) -> float:
+def _rate(tokens: int, intervals: list[tuple[float, float]]) -> float:
+    """Tokens a second, over the union of the intervals."""
     covered, reached = 0.0, float("-inf")
-    for start, end in sorted(spans):
+    for start, end in sorted(intervals):
         covered += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return tokens / covered if covered else 0.0
 
 
-def _percentiles(spans: list[tuple[float, float]]) -> tuple[float, float]:
-    lengths = sorted(1000 * (end - start) for start, end in spans) or [0.0]
+def _percentiles(intervals: list[tuple[float, float]]) -> tuple[float, float]:
+    lengths = sorted(1000 * (end - start) for start, end in intervals) or [0.0]
     return lengths[len(lengths) // 2], lengths[len(lengths) * 99 // 100]

@@ -1,4 +1,4 @@
-"""Scripts as Forkwright programs."""
+"""The in-process target: runs each script as a Forkwright program."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,29 +18,29 @@ class InProcess:
 
     def run(self, scripts: list[Script]) -> list[Timing] | None:
         with ThreadPoolExecutor(len(scripts)) as pool:
-            return [timing for timings in pool.map(self._follow, scripts) for timing in timings]
+            return [timing for timings in pool.map(self._time_script, scripts) for timing in timings]
 
     def close(self) -> None:
         self._runtime.close()
 
-    def _follow(self, script: Script) -> list[Timing]:
+    def _time_script(self, script: Script) -> list[Timing]:
         timings: Timings = {}
-        for event in self._runtime.stream(_play(script, timings), logprobs=False):
+        for event in self._runtime.stream(_script_program(script, timings), logprobs=False):
             if event.kind == "text":
                 timings[event.name].mark()
         return list(timings.values())
 
 
 @fw.program
-def _play(s: fw.State, script: Script, timings: Timings) -> None:
+def _script_program(s: fw.State, script: Script, timings: Timings) -> None:
     if script.system:
         s += fw.system(script.system)
     for number, stage in enumerate(script.stages):
         names = [f"{number}.{index}" for index in range(len(stage))]
         branches = s.fork(len(stage)) if len(stage) > 1 else [s]
-        for branch, name, ask in zip(branches, names, stage, strict=True):
+        for branch, name, request in zip(branches, names, stage, strict=True):
             timings[name] = Timing()
-            _ask(branch, name, ask)
+            _send(branch, name, request)
         for branch, name in zip(branches, names, strict=True):
             details = branch.details(name)
             timings[name].prompt_tokens = details.usage.prompt_tokens
@@ -49,9 +49,9 @@ def _play(s: fw.State, script: Script, timings: Timings) -> None:
                 s += f"\n{details.text}"
 
 
-def _ask(s: fw.State, name: str, ask: BenchRequest) -> None:
-    if ask.schema:
-        s += fw.user(ask.text)
-        s += fw.assistant(fw.gen(name, schema=ask.schema, max_tokens=ask.max_tokens, temperature=0))
+def _send(s: fw.State, name: str, request: BenchRequest) -> None:
+    if request.schema:
+        s += fw.user(request.text)
+        s += fw.assistant(fw.gen(name, schema=request.schema, max_tokens=request.max_tokens, temperature=0))
     else:
-        s += ask.text + fw.gen(name, max_tokens=ask.max_tokens, **SAMPLING)
+        s += request.text + fw.gen(name, max_tokens=request.max_tokens, **SAMPLING)

@@ -1,4 +1,4 @@
-"""Scripts as streamed requests to any OpenAI-compatible server."""
+"""The HTTP target: runs scripts as streamed requests to any OpenAI-compatible server."""
 
 import json
 import os
@@ -28,20 +28,25 @@ class OverHttp:
 
     def run(self, scripts: list[Script]) -> list[Timing] | None:
         with ThreadPoolExecutor(len(scripts)) as pool:
-            return [timing for timings in pool.map(self._play, scripts) for timing in timings]
+            return [timing for timings in pool.map(self._time_script, scripts) for timing in timings]
 
     def close(self) -> None:
         self._http.close()
 
-    def _play(self, script: Script) -> list[Timing]:
+    def _time_script(self, script: Script) -> list[Timing]:
         timings: list[Timing] = []
         trunk, messages = "", [{"role": "system", "content": script.system}] if script.system else []
         for stage in script.stages:
             with ThreadPoolExecutor(len(stage)) as pool:
-                answers = list(pool.map(self._stream, [_body(ask, trunk, messages) for ask in stage]))
-            for ask, (text, timing) in zip(stage, answers, strict=True):
-                trunk += f"\n{text}" if len(stage) > 1 else ask.text + text
-                messages += [{"role": "user", "content": ask.text}, {"role": "assistant", "content": text}]
+                responses = list(
+                    pool.map(self._stream, [_body(request, trunk, messages) for request in stage])
+                )
+            for request, (text, timing) in zip(stage, responses, strict=True):
+                trunk += f"\n{text}" if len(stage) > 1 else request.text + text
+                messages += [
+                    {"role": "user", "content": request.text},
+                    {"role": "assistant", "content": text},
+                ]
                 timings.append(timing)
         return timings
 
@@ -79,13 +84,16 @@ class OverHttp:
             ) from error
 
 
-def _body(ask: BenchRequest, trunk: str, messages: list[dict[str, str]]) -> Body:
-    if not ask.schema:
-        return {"prompt": trunk + ask.text, "max_tokens": ask.max_tokens, **SAMPLING}
+def _body(request: BenchRequest, trunk: str, messages: list[dict[str, str]]) -> Body:
+    if not request.schema:
+        return {"prompt": trunk + request.text, "max_tokens": request.max_tokens, **SAMPLING}
     return {
-        "messages": [*messages, {"role": "user", "content": ask.text}],
-        "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": ask.schema}},
-        "max_tokens": ask.max_tokens,
+        "messages": [*messages, {"role": "user", "content": request.text}],
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "schema": request.schema},
+        },
+        "max_tokens": request.max_tokens,
         "temperature": 0,
     }
 

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
-"""For free text. Ignoring the end token makes every target write the same number of tokens."""
+"""For free text. Ignoring EOS makes every target generate the same number of tokens."""
 
 
 @dataclass(frozen=True)
 class BenchRequest:
-    """With a schema, a user's turn and a greedy answer; without, plain text and its continuation."""
+    """One model call: a chat turn with a greedy JSON reply if it has a schema, or else a text completion."""
 
     text: str
     max_tokens: int
@@ -21,7 +21,7 @@ class BenchRequest:
 
 @dataclass(frozen=True)
 class Script:
-    """One program. A stage of several asks is a fork, whose answers are joined onto the trunk."""
+    """One program. A stage with several requests is a fork, whose outputs are appended to the trunk."""
 
     stages: list[list[BenchRequest]]
     system: str | None = None
@@ -72,17 +72,17 @@ def agent(rng: random.Random) -> list[Script]:
 WORKLOADS: dict[str, Workload] = {work.__name__: work for work in (solo, shared, batch, tree, extract, agent)}
 
 
-def _record(**fields: dict[str, Any]) -> dict[str, Any]:
+def _object_schema(**fields: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
-_DESCRIPTION = _record(
+_DESCRIPTION = _object_schema(
     main_subject={"type": "string", "maxLength": 30},
     intended_reader={"enum": ["beginner", "practitioner", "specialist"]},
     contains_example={"type": "boolean"},
     difficulty_rating={"type": "integer", "minimum": 1, "maximum": 10},
 )
-_LOOKUP = _record(
+_LOOKUP = _object_schema(
     source={"enum": ["glossary", "reference_manual"]},
     query={"type": "string", "maxLength": 20},
     result_count={"type": "integer", "minimum": 1, "maximum": 9},
@@ -90,7 +90,7 @@ _LOOKUP = _record(
 
 
 def _prose(rng: random.Random, length: int) -> str:
-    """It opens with a random number, so that no cache has seen it."""
+    """`length` words of English, after a random number that keeps them from hitting a prefix cache."""
     words = _words()
     start = rng.randrange(len(words) - length)
     return " ".join([str(rng.randrange(10**5)), *words[start : start + length]])
