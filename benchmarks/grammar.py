@@ -1,9 +1,9 @@
-"""Compile times, mask times and random walks over a file of schemas.
+"""Measures compile times, mask times and random walks over a file of schemas.
 
 usage: python benchmarks/grammar.py {times,walks} SCHEMAS.jsonl.gz [--every N] [--start N]
 
 Each line of the file is {"name", "schema", "tests": [{"data", "valid"}]}, as in MaskBench.
-A compile time includes the wait for any trial in the helper process.
+A compile time includes the wait for the compile worker, where one is used.
 """
 
 import argparse
@@ -60,14 +60,14 @@ def times(compiler: Compiler, vocabulary: Vocabulary, cases: list[dict]) -> None
 
 
 def walk(guide: Guide, vocabulary: Vocabulary, rng: random.Random, budget: int) -> bytes | None:
-    """Half of the draws are among the tokens that hold JSON's marks, or strings would never close."""
-    marks = vocabulary.end_mask.copy()
-    for mark in b'",]}':
-        marks |= vocabulary.starting_with(bytes([mark]))
+    """Half of the draws are among the tokens that hold JSON's delimiters, or strings would never close."""
+    delimiters = vocabulary.end_mask.copy()
+    for delimiter in b'",]}':
+        delimiters |= vocabulary.starting_with(bytes([delimiter]))
     tokens: list[int] = []
     while not guide.finished and len(tokens) < budget:
         mask = guide.mask()
-        options = tokens_of(mask & marks if rng.random() < 0.5 and (mask & marks).any() else mask)
+        options = tokens_of(mask & delimiters if rng.random() < 0.5 and (mask & delimiters).any() else mask)
         tokens.append(int(rng.choice(options)))
         del tokens[len(tokens) - guide.advance(tokens[-1]) :]
     return vocabulary.join(tokens) if guide.finished else None

@@ -1,4 +1,4 @@
-"""Tool calls: each tool's schema is analysed alone, and their graphs are joined under one envelope."""
+"""Builds the grammar of tool calls: each tool's schema is analysed separately, then all are joined."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from forkwright.grammar.engines.base import GrammarSource
-from forkwright.grammar.reader import END, Gap, Reader, Violation
+from forkwright.grammar.reader import END, Delimiter, Reader, Violation
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document, Keywords
 from forkwright.grammar.schema.forms import Array, Form, Literals, Object, SchemaNode
@@ -22,7 +22,11 @@ from forkwright.protocol.tools import ToolSpec
 
 
 class CallLayout(NamedTuple):
-    """How a model spells calls: `before`, one call or an array of 1 to `most` of them, then `after`."""
+    """The text format of a model's tool calls.
+
+    It is `before`, the JSON, then `after`. The JSON is one call if `most` is None, and otherwise an array of
+    1 to `most` calls.
+    """
 
     before: str
     after: str
@@ -31,10 +35,10 @@ class CallLayout(NamedTuple):
 
 
 def calls_text(tools: Sequence[ToolSpec], layout: CallLayout) -> str:
-    """All that the grammar depends on, as JSON."""
+    """Serialize the tools and the layout as JSON, which is the compiler's cache key."""
     schemas: dict[str, str] = {}
     for tool in tools:
-        with _blaming(tool.name):
+        with _errors_for_tool(tool.name):
             if tool.name in schemas:
                 raise GrammarError("another tool has the same name")
             schemas[tool.name] = schema_text(tool.parameters)
@@ -44,19 +48,20 @@ def calls_text(tools: Sequence[ToolSpec], layout: CallLayout) -> str:
 
 
 def call_plans(text: str, trusted: bool) -> Iterator[tuple[GrammarSource, Reader]]:
+    """Like `schema.plan.plans`, for the output of `calls_text`."""
     fields, schemas = json.loads(text)
     layout = CallLayout(*fields)
     with bounded():
-        documents = _read(schemas)
+        documents = _read_documents(schemas)
         validator = Validator(*documents.values())
 
         def analyse(work: WorkBudget, precision: Precision) -> SchemaNode:
             calls = {}
             for name, document in documents.items():
-                with _blaming(name):
+                with _errors_for_tool(name):
                     nodes = Nodes(document, validator, work, precision, declared_only=True)
                     calls[name] = Graph(nodes, ARGUMENTS).checked_root(trusted)
-            return _envelope(calls, layout)
+            return _calls_node(calls, layout)
 
         for root in at_each_precision(analyse):
             reader = JsonReader(Checks(validator, root.terms[0]), (root,))
@@ -64,10 +69,10 @@ def call_plans(text: str, trusted: bool) -> Iterator[tuple[GrammarSource, Reader
             yield source, _FramedReader(reader, len(layout.before.encode()), len(layout.after.encode()))
 
 
-def _read(schemas: dict[str, str]) -> dict[str, Document]:
+def _read_documents(schemas: dict[str, str]) -> dict[str, Document]:
     work, documents = BackgroundWorkBudget(READING_STEPS), {}
     for index, (name, text) in enumerate(schemas.items()):
-        with _blaming(name):
+        with _errors_for_tool(name):
             document = documents[name] = Document(json.loads(text), work, namespace=f"{index}.")
             if isinstance(document.root, dict) and "object" not in document.root.get("type", "object"):
                 raise document.error(document.root, "type", "must be object")
@@ -75,7 +80,8 @@ def _read(schemas: dict[str, str]) -> dict[str, Document]:
 
 
 @contextmanager
-def _blaming(tool: str) -> Iterator[None]:
+def _errors_for_tool(tool: str) -> Iterator[None]:
+    """Add the tool's name to any error raised in the block."""
     try:
         yield
     except GrammarError as error:
@@ -84,8 +90,11 @@ def _blaming(tool: str) -> Iterator[None]:
         raise WorkBudgetExceeded(f"at the tool {tool!r}, {error}") from None
 
 
-def _envelope(arguments: dict[str, SchemaNode], layout: CallLayout) -> SchemaNode:
-    """It needs no check of its own: the name settles which schema the arguments are checked by."""
+def _calls_node(arguments: dict[str, SchemaNode], layout: CallLayout) -> SchemaNode:
+    """The node for `{"name": ..., "arguments": ...}` over all tools, or for an array of such calls.
+
+    It needs no check of its own, because the name selects the schema that checks the arguments.
+    """
     nothing = SchemaNode((False,))
     forms: list[Form] = []
     schemas: list[Keywords] = []
@@ -108,7 +117,7 @@ def _node(schema: Keywords, forms: list[Form]) -> SchemaNode:
 
 
 class _FramedReader(NamedTuple):
-    """Reads JSON that stands between two literals, of which it needs only the lengths."""
+    """Reads JSON between a fixed prefix and suffix. `before` and `after` are their lengths in bytes."""
 
     inner: JsonReader
     before: int
@@ -118,8 +127,8 @@ class _FramedReader(NamedTuple):
         inner = self.inner.read(text, max(start, self.before))
         return self if inner is self.inner else self._replace(inner=inner)
 
-    def end(self, text: bytes) -> None:
-        self.inner.end(text)
+    def check_end(self, text: bytes) -> None:
+        self.inner.check_end(text)
 
     def verify(self, text: bytes) -> None:
         try:
@@ -127,17 +136,17 @@ class _FramedReader(NamedTuple):
         except Violation as violation:
             raise Violation(str(violation), text + END, self.before) from None
 
-    def held(self) -> int | None:
-        return self.inner.held()
+    def pending_from(self) -> int | None:
+        return self.inner.pending_from()
 
-    def barred(self, text: bytes) -> bytes:
-        return self.inner.barred(text)
+    def blocked_bytes(self, text: bytes) -> bytes:
+        return self.inner.blocked_bytes(text)
 
-    def gap(self, text: bytes) -> Gap | None:
-        return self.inner.gap(text) if len(text) > self.before else None
+    def delimiter(self, text: bytes) -> Delimiter | None:
+        return self.inner.delimiter(text) if len(text) > self.before else None
 
-    def suggestions(self, text: bytes) -> Iterator[bytes]:
-        return self.inner.suggestions(text) if len(text) >= self.before else iter(())
+    def ending_hints(self, text: bytes) -> Iterator[bytes]:
+        return self.inner.ending_hints(text) if len(text) >= self.before else iter(())
 
     def without_checks(self) -> Self:
         return self._replace(inner=self.inner.without_checks())

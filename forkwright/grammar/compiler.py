@@ -1,4 +1,4 @@
-"""From a constraint to a grammar: limits, the choice of engine, and the cache."""
+"""Compiles constraints to grammars: enforces size limits, picks a grammar engine and caches the results."""
 
 import json
 import threading
@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from forkwright.grammar.calls import CallLayout, call_plans, calls_text
 from forkwright.grammar.engines import ENGINES, load_engine
-from forkwright.grammar.engines.base import NO_TEXT, FinalRefusal, GrammarEngine, GrammarSource, Matcher
+from forkwright.grammar.engines.base import NO_TEXT, FatalCompileError, GrammarEngine, GrammarSource, Matcher
 from forkwright.grammar.engines.compile_worker import CompileWorkerPool
 from forkwright.grammar.grammar import Grammar
 from forkwright.grammar.masks import is_empty
-from forkwright.grammar.patterns import literal, respell
+from forkwright.grammar.patterns import literal, translate
 from forkwright.grammar.reader import Reader, TextReader
 from forkwright.grammar.schema.plan import plans, schema_text
 from forkwright.grammar.vocabulary import Vocabulary
@@ -23,71 +23,103 @@ from forkwright.protocol.tools import ToolSpec
 MAX_BYTES = 1_000_000
 CACHED_GRAMMARS = 128
 
-_SAFE_CHARACTERS = 32_000
+_MAX_IN_PROCESS_CHARACTERS = 32_000
+"""A longer source is compiled in a compile worker first."""
 
-_AUTOMATIC = {
+_AUTO_ENGINES = {
     "schema": ("llguidance", "xgrammar"),
     "tool list": ("llguidance", "xgrammar"),
     "regex": ("llguidance", "outlines"),
     "choice": ("llguidance", "outlines"),
     "grammar": ("xgrammar",),
 }
+"""The engines that `engine="auto"` tries for each kind of constraint, in order."""
 
 
 class Compiler:
-    """Compiles constraints for one vocabulary. Each method may be called from any thread."""
+    """Compiles JSON Schemas, regular expressions, EBNF and choices for one model's vocabulary.
+
+    Create one with `Compiler.for_model`, and call `close` when done. Its methods are thread-safe, and the 128
+    most recently used grammars are cached. A constraint that is malformed, too large or too complex raises
+    `GrammarError`.
+    """
 
     def __init__(self, vocabulary: Vocabulary, engine: str = "auto") -> None:
         if engine != "auto" and engine not in ENGINES:
             raise InputError(f"the grammar engine must be auto, {', '.join(ENGINES)}, not {engine!r}")
         self._vocabulary = vocabulary
-        self._chosen = engine
+        self._engine_name = engine
         self._engines: dict[str, GrammarEngine] = {}
         self._locks = {name: threading.Lock() for name in ENGINES}
-        self._trials = CompileWorkerPool(vocabulary)
+        self._workers = CompileWorkerPool(vocabulary)
         self._cached = lru_cache(CACHED_GRAMMARS)(self._build)
 
     @classmethod
     def for_model(cls, name: str, engine: str = "auto") -> Self:
-        """A compiler for the tokenizer of a model on the hub, in a folder or in a GGUF file."""
+        """Create a compiler from a model's tokenizer, without loading its weights.
+
+        `name` is a Hugging Face Hub name, a local folder or a GGUF file. `engine` is `"llguidance"`,
+        `"xgrammar"`, `"outlines"`, or `"auto"` to pick one for each constraint. Raises `ModelError` if the
+        tokenizer cannot be loaded, and `InputError` for an unknown engine.
+        """
         tokenizer, config = load_tokenizer(str(name))
         return cls(Vocabulary(tokenizer, len(tokenizer), config["eos_token_id"]), engine)
 
     def json_schema(self, schema: dict[str, Any] | bool, *, declared_only: bool = False) -> Grammar:
-        """JSON that meets a schema of drafts 4 to 2020-12.
+        """Compile a grammar for JSON that is valid under `schema`, a JSON Schema of drafts 4 to 2020-12.
 
-        With `declared_only`, an object that declares properties gets others only if it speaks of them.
+        The JSON has the whitespace of `json.dumps`. With `declared_only`, an object that declares
+        `properties` gets no other properties unless its schema asks for them, as with `additionalProperties`
+        or `patternProperties`.
+
+        Raises `GrammarError` if the schema cannot be enforced. Where one keyword is at fault, the error's
+        `keyword` and `pointer` locate it.
         """
         return self._grammar("schema", schema_text(schema), declared_only)
 
     def regex(self, pattern: str) -> Grammar:
-        """Text that the pattern matches from end to end."""
+        """Compile a grammar for text that `pattern`, in Python's syntax, matches from start to end.
+
+        Look-around, back-references and word boundaries cannot be masked, so they are checked when the text
+        is complete. Raises `GrammarError` if the pattern is invalid or too complex.
+        """
         return self._grammar("regex", pattern)
 
     def ebnf(self, text: str) -> Grammar:
-        """Text of the rule `root`, in EBNF as llama.cpp's GBNF spells it."""
+        """Compile an EBNF grammar in llama.cpp's GBNF syntax, whose start rule is `root`.
+
+        Left recursion is allowed. Raises `GrammarError` if the grammar is invalid or too complex.
+        """
         return self._grammar("grammar", text)
 
     def choice(self, options: Sequence[str]) -> Grammar:
-        """Exactly one of the options."""
+        """Compile a grammar for exactly one of `options`, each of which is literal text.
+
+        Raises `GrammarError` unless `options` is a list of one or more strings.
+        """
         if isinstance(options, str) or not options or not all(isinstance(option, str) for option in options):
             raise GrammarError("a choice needs a list of one or more strings")
         return self._grammar("choice", json.dumps(list(options), ensure_ascii=False))
 
     def calls(self, tools: Sequence[ToolSpec], layout: CallLayout) -> Grammar:
-        """Calls of these tools, as one model family spells them. For the runtime, not for users."""
+        """Internal to the runtime: compile a grammar for calls of `tools` in a model's call format."""
         return self._grammar("tool list", calls_text(tools, layout))
 
     def prepare(self, ebnf: bool = False) -> None:
-        """Does now what a first request would wait for. For EBNF that takes seconds, and so is optional."""
+        """Warm up, so that the first compilation does not wait for one-time setup.
+
+        This builds the vocabulary's tables, loads the engine for JSON Schema and starts a compile worker
+        process. With `ebnf=True` it also loads the engine for EBNF, which takes several seconds. Calling it
+        is optional.
+        """
         self._vocabulary.build_tables()
         for engine in dict.fromkeys(self._candidates(kind)[0] for kind in ("schema", *["grammar"] * ebnf)):
             self._engine(engine)
-            self._trials.prepare(engine)
+            self._workers.prepare(engine)
 
     def close(self) -> None:
-        """Stops the helper process and empties the cache. Grammars go on working."""
-        self._trials.close()
+        """Stop the idle compile workers and clear the cache. Grammars already compiled remain usable."""
+        self._workers.close()
         self._cached.cache_clear()
 
     def _grammar(self, kind: str, text: str, declared_only: bool = False) -> Grammar:
@@ -101,27 +133,28 @@ class Compiler:
         return self._cached(kind, text, declared_only)
 
     def _candidates(self, kind: str) -> tuple[str, ...]:
-        return _AUTOMATIC[kind] if self._chosen == "auto" else (self._chosen,)
+        return _AUTO_ENGINES[kind] if self._engine_name == "auto" else (self._engine_name,)
 
     def _build(self, kind: str, text: str, declared_only: bool) -> Grammar:
-        refusals: dict[tuple[str, GrammarSource], str] = {}
+        """Try each engine with each plan, and return the first grammar that compiles."""
+        errors: dict[tuple[str, GrammarSource], str] = {}
         for engine in self._candidates(kind):
             for source, reader in _plans(kind, text, declared_only, trusted=engine == "llguidance"):
                 try:
-                    if (engine, source) not in refusals:
+                    if (engine, source) not in errors:
                         return Grammar(self._compile(engine, source), reader, self._vocabulary)
-                except FinalRefusal as error:
+                except FatalCompileError as error:
                     raise GrammarError(str(error)) from None
                 except (GrammarError, ConstraintError) as error:
-                    refusals[engine, source] = f"{engine} refuses the {kind}: {str(error)[:500]}"
-        raise GrammarError(next(iter(refusals.values())))
+                    errors[engine, source] = f"{engine} refuses the {kind}: {str(error)[:500]}"
+        raise GrammarError(next(iter(errors.values())))
 
     def _compile(self, engine: str, source: GrammarSource) -> Matcher:
-        if _is_risky(engine, source):
-            self._trials.run(engine, source)
+        if _needs_worker(engine, source):
+            self._workers.run(engine, source)
         matcher = self._engine(engine).compile(source)
         if is_empty(matcher.mask()):
-            raise FinalRefusal(NO_TEXT)
+            raise FatalCompileError(NO_TEXT)
         return matcher
 
     def _engine(self, name: str) -> GrammarEngine:
@@ -131,9 +164,12 @@ class Compiler:
             return self._engines[name]
 
 
-def _is_risky(engine: str, source: GrammarSource) -> bool:
-    """llguidance bounds its own work, but neither its stack nor its intersections of automata."""
-    if engine != "llguidance" or source.kind == "ebnf" or len(source.text) > _SAFE_CHARACTERS:
+def _needs_worker(engine: str, source: GrammarSource) -> bool:
+    """Whether compiling could hang or crash, and so must be tried in a compile worker first.
+
+    Only llguidance limits its own work, and its limits cover neither stack depth nor automaton intersection.
+    """
+    if engine != "llguidance" or source.kind == "ebnf" or len(source.text) > _MAX_IN_PROCESS_CHARACTERS:
         return True
     return source.kind == "json_schema" and ('"pattern' in source.text or '"multipleOf"' in source.text)
 
@@ -141,12 +177,13 @@ def _is_risky(engine: str, source: GrammarSource) -> bool:
 def _plans(
     kind: str, text: str, declared_only: bool, trusted: bool
 ) -> Iterator[tuple[GrammarSource, Reader]]:
+    """The (engine source, reader) pairs that can enforce a constraint, most precise mask first."""
     if kind == "schema":
         yield from plans(text, trusted, declared_only)
     elif kind == "tool list":
         yield from call_plans(text, trusted)
     elif kind == "regex":
-        pattern = respell(text, whole=True)
+        pattern = translate(text, whole=True)
         checked = None if pattern.exact and trusted else text
         yield GrammarSource("regex", pattern.text), TextReader([pattern.example.encode()], checked)
     elif kind == "choice":

@@ -6,12 +6,12 @@ from forkwright.protocol.step import Mask
 
 
 class TokenConstraint(Protocol):
-    """Follows one generation, token by token. It is deterministic, and used by one thread at a time."""
+    """Restricts the tokens of one generation. It is deterministic, and not thread-safe."""
 
     finished: bool
     """Whether the output is complete and valid, and takes no more tokens."""
     steered: bool
-    """Whether the token budget overruled the model, to close the value in time."""
+    """Whether tokens were forced in order to close the value within the token budget."""
 
     @property
     def settled(self) -> int:

@@ -1,4 +1,4 @@
-"""A compiled constraint."""
+"""A compiled constraint, which creates a guide for each generation."""
 
 from functools import lru_cache
 
@@ -13,7 +13,7 @@ from forkwright.protocol.errors import ConstraintError
 
 
 class Grammar:
-    """It never changes, so any number of generations and threads can share it."""
+    """A compiled constraint, as returned by `Compiler`. It is immutable, so threads can share it."""
 
     def __init__(self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary) -> None:
         self._matcher = matcher
@@ -22,10 +22,10 @@ class Grammar:
         self._healing = lru_cache(8)(lambda token: heal(token, matcher.fork(), vocabulary))
 
     def guide(self, healed: int | None = None, close_within: int | None = None) -> Guide:
-        """A guide for one generation.
+        """Internal to the runtime: create the guide for one generation.
 
-        `healed` is the prompt's last token, taken out of the context so that the first token can extend it.
-        With `close_within`, the value is steered to a valid ending within that many tokens.
+        `healed` is the prompt's last token, if token healing removed it so that the first generated token can
+        extend it. With `close_within`, the value is steered to a valid ending within that many tokens.
         """
         healing = None if healed is None else self._healing(healed)
         return Guide(
@@ -33,7 +33,12 @@ class Grammar:
         )
 
     def accepts(self, text: str, checks: bool = True) -> bool:
-        """Whether generation could write this text: through masks and checks, or through masks alone."""
+        """Return whether a generation under this grammar could produce exactly `text` as its whole output.
+
+        This is stricter than validation: JSON must also have the whitespace of `json.dumps` and a key order
+        that can be generated. With `checks=False` only the token masks apply, so text can pass that breaks a
+        keyword which masks cannot enforce, such as `uniqueItems`.
+        """
         reader = self._reader if checks else self._reader.without_checks()
         guide = Guide(MatcherHistory(self._matcher.fork(), reader, self._vocabulary))
         try:
@@ -43,7 +48,7 @@ class Grammar:
 
 
 def _replay(guide: Guide, data: bytes, vocabulary: Vocabulary) -> bool:
-    """Takes the longest token that the mask allows, each time."""
+    """Whether the guide accepts `data` when it is fed the longest allowed token at each step."""
     at = 0
     while at < len(data) and not guide.finished:
         mask = guide.mask()

@@ -1,4 +1,4 @@
-"""What one generation holds of a grammar: when its value is finished, what is settled, and its budget."""
+"""Enforces a grammar on one generation: masks, fast-forward, rollback and closing within a token budget."""
 
 import copy
 from typing import Self
@@ -12,137 +12,149 @@ from forkwright.grammar.work import WorkBudgetExceeded
 from forkwright.protocol.errors import ConstraintError
 from forkwright.protocol.step import Mask
 
-_FORCED_TOKENS = 128
+_MAX_FORCED_TOKENS = 128
 _NO_TOKEN = "no token can continue the text"
 
 
 class Guide:
-    """Steers one generation to a valid value. It is deterministic, and not for several threads at once."""
+    """The `TokenConstraint` of a grammar. It is deterministic, and not thread-safe."""
 
     is_free = False
 
-    def __init__(self, trail: MatcherHistory, budget: int | None = None) -> None:
+    def __init__(self, history: MatcherHistory, budget: int | None = None) -> None:
         self.finished = False
-        """The value is whole and valid, and takes no more tokens."""
+        """Whether the value is complete and valid, and takes no more tokens."""
         self.settled = 0
-        """How many leading tokens will never be taken back."""
+        """How many leading tokens can no longer be rolled back."""
         self.steered = False
-        """Whether the budget overruled the model."""
-        self._trail = trail
-        self._offer = MaskBuilder(trail)
+        """Whether tokens were forced in order to close the value within the budget."""
+        self._history = history
+        self._mask_builder = MaskBuilder(history)
         self._budget = budget
         if budget is not None:
-            self._adopt(closing.first_ending(trail), budget)
+            self._record_ending(closing.first_ending(history), budget)
 
     @property
     def can_end(self) -> bool:
-        trail = self._trail
-        return not trail.healing and trail.matcher.can_end() and not self._offer.bans.forbids_end(trail.text)
+        history, bans = self._history, self._mask_builder.bans
+        return not history.healing and history.matcher.can_end() and not bans.forbids_end(history.text)
 
     def mask(self) -> Mask:
-        """The tokens that may come next. There is always one."""
-        if is_empty(mask := self._offer.mask()):
+        """The bitmask of allowed next tokens. Raises `ConstraintError` if there is none."""
+        if is_empty(mask := self._mask_builder.mask()):
             raise self._error(_NO_TOKEN)
         return mask
 
     def forced_tokens(self) -> list[int]:
-        """What must come next. `advance` takes each of them without a rewind."""
-        if self.finished or not (tokens := self._offer.forced_tokens()[:_FORCED_TOKENS]):
+        """The tokens to fast-forward. They are tried on a fork, so `advance` rolls none of them back."""
+        if self.finished or not (tokens := self._mask_builder.forced_tokens()[:_MAX_FORCED_TOKENS]):
             return []
-        trial = self.fork()
+        lookahead = self.fork()
         for index, token in enumerate(tokens):
-            if trial.finished or trial._offer.is_banned(token) or trial.advance(token):
+            if lookahead.finished or lookahead._mask_builder.is_banned(token) or lookahead.advance(token):
                 return tokens[:index]
         return tokens
 
     def advance(self, token: int) -> int:
-        """Takes an allowed token. Returns how many tokens, this one included, were taken back instead."""
-        count, dictated = self._trail.count + 1, self._offer.dictated
+        """Accept an allowed token. Returns how many tokens, this one included, were rolled back instead."""
+        count, is_steering = self._history.count + 1, bool(self._mask_builder.steering_left)
         try:
-            self._take(token)
+            self._accept(token)
         except Violation as violation:
-            if dictated:
+            if is_steering:
                 raise self._error(str(violation)) from None
-            self._mend(violation)
+            self._recover(violation)
         except WorkBudgetExceeded as error:
             raise self._error(f"the value cannot be checked: {error}") from None
-        self.settled = count if self.finished else max(self.settled, self._safe_count())
-        return 0 if self.finished else count - self._trail.count
+        self.settled = count if self.finished else max(self.settled, self._count_settled())
+        return 0 if self.finished else count - self._history.count
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._offer = self._offer.fork()
-        twin._trail = twin._offer.trail
-        return twin
+        clone = copy.copy(self)
+        clone._mask_builder = self._mask_builder.fork()
+        clone._history = clone._mask_builder.history
+        return clone
 
-    def _take(self, token: int) -> None:
-        trail = self._trail
-        if token in trail.vocabulary.end_tokens and not trail.healing:
-            if not trail.matcher.can_end():
+    def _accept(self, token: int) -> None:
+        history = self._history
+        if token in history.vocabulary.end_tokens and not history.healing:
+            if not history.matcher.can_end():
                 raise self._error("the value cannot end here")
             self._finish()
-        elif self._offer.take(token, self.settled) and self._fits_budget(token):
+        elif self._mask_builder.accept(token, self.settled) and self._fits_budget(token):
             self._finish_if_due()
 
     def _finish_if_due(self) -> None:
-        trail, offer, held = self._trail, self._offer, self._trail.last.reader.held()
-        if self.can_end and is_empty(offer.mask() & ~trail.vocabulary.end_mask):
+        """Finish if only end tokens remain or the budget ends here. Raises `Violation` at a dead end."""
+        history, builder = self._history, self._mask_builder
+        pending_from = history.last.reader.pending_from()
+        if self.can_end and is_empty(builder.mask() & ~history.vocabulary.end_mask):
             self._finish()
-        elif trail.count == self._budget and trail.last.ending == ():
+        elif history.count == self._budget and history.last.ending == ():
             self.steered = True
             self._finish()
-        elif (offer.bans.prefixes or held is not None) and is_empty(offer.mask()):
-            raise Violation(_NO_TOKEN, trail.text, held or 0)
+        elif (builder.bans.prefixes or pending_from is not None) and is_empty(builder.mask()):
+            raise Violation(_NO_TOKEN, history.text, pending_from or 0)
 
     def _finish(self) -> None:
-        self._trail.last.reader.end(self._trail.text)
-        self._trail.last.reader.verify(self._trail.text)
+        self._history.last.reader.check_end(self._history.text)
+        self._history.last.reader.verify(self._history.text)
         self.finished = True
 
-    def _mend(self, violation: Violation) -> None:
-        if not self._offer.rewind(violation, self.settled):
+    def _recover(self, violation: Violation) -> None:
+        """Roll back after a failed check. If that leaves no allowed token, force the known ending."""
+        if not self._mask_builder.ban_and_rollback(violation, self.settled):
             if not self._has_ending():
                 raise self._error(f"{violation}, and no rewind mends it", violation.prefix)
             self._steer()
 
-    def _safe_count(self) -> int:
-        trail = self._trail
-        if self._offer.is_undecided():
+    def _count_settled(self) -> int:
+        """How many leading tokens no later check or steering can roll back."""
+        history = self._history
+        if self._mask_builder.bracket_may_be_empty():
             return self.settled
-        if trail.last.ending is not None:
-            return trail.count
+        if history.last.ending is not None:
+            return history.count
         if self._has_ending():
             return self.settled
-        held = trail.last.reader.held()
-        return trail.count if held is None else trail.count_within(held)
+        pending_from = history.last.reader.pending_from()
+        return history.count if pending_from is None else history.count_within(pending_from)
 
     def _has_ending(self) -> bool:
-        """With a budget, what is settled is the last step from which an ending is known."""
-        return self._trail.steps[self.settled].ending is not None
+        """Whether an ending is known from the last settled token. Only a guide with a budget has one."""
+        return self._history.steps[self.settled].ending is not None
 
     def _fits_budget(self, token: int) -> bool:
-        """Whether the token stays. It goes if the ending that it needs is too long, or if time is up."""
+        """Whether the token just pushed is kept.
+
+        It is rolled back, and the last known ending is forced, if the ending after it does not fit the budget
+        or if the budget runs out with no ending found.
+        """
         if self._budget is None:
             return True
-        room = self._budget - self._trail.count
-        ending = closing.next_ending(self._trail, token, room)
-        if self._adopt(ending, room) or not self._has_ending() or (ending is None and room != 0):
+        room = self._budget - self._history.count
+        ending = closing.next_ending(self._history, token, room)
+        if self._record_ending(ending, room) or not self._has_ending() or (ending is None and room != 0):
             return True
         self._steer()
         return False
 
-    def _adopt(self, ending: tuple[int, ...] | None, room: int) -> bool:
+    def _record_ending(self, ending: tuple[int, ...] | None, room: int) -> bool:
+        """Record `ending` for the current step if it fits in `room` tokens, and return whether it did."""
         if ending is None or len(ending) > room:
             return False
-        self._trail.note_ending(ending)
+        self._history.set_ending(ending)
         return True
 
     def _steer(self) -> None:
-        """Dictates one token of the known ending; all of it, if the model had strayed far from there."""
-        strayed = self._trail.count > self.settled + 1
-        self._offer.return_to(self.settled)
-        self._offer.dictated = len(self._trail.last.ending or ()) + 1 if strayed else 1
+        """Roll back to the last settled token, and force the next token of the ending known there.
+
+        If that rolls back more than one token, the whole ending is forced.
+        """
+        force_all = self._history.count > self.settled + 1
+        self._mask_builder.rollback_to(self.settled)
+        self._mask_builder.steering_left = len(self._history.last.ending or ()) + 1 if force_all else 1
         self.steered = True
 
     def _error(self, message: str, text: bytes | None = None) -> ConstraintError:
-        return ConstraintError(message, (text or self._trail.text).decode(errors="ignore"))
+        return ConstraintError(message, (text or self._history.text).decode(errors="ignore"))

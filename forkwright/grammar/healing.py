@@ -1,4 +1,4 @@
-"""The first token, when the prompt's last one has been taken off for the model to extend."""
+"""Token healing under a grammar: the mask for a first token that replaces the prompt's last token."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,24 @@ from forkwright.protocol.step import Mask
 
 
 class Healing(NamedTuple):
-    """The first token must be in `mask`. The bytes that it owes the prompt are no part of the value."""
+    """The prompt's last `token`, its bytes, and the `mask` of tokens that may replace it.
+
+    Each token in the mask starts with `healed_bytes`, which are not part of the value.
+    """
 
     token: int
-    owed: bytes
+    healed_bytes: bytes
     mask: Mask
 
 
 def heal(healed: int, matcher: Matcher, vocabulary: Vocabulary) -> Healing:
-    owed = vocabulary.token_bytes[healed]
+    """Allow `healed` itself, and each token that extends it with bytes that the matcher accepts."""
+    healed_bytes = vocabulary.token_bytes[healed]
     allowed = [healed]
     for byte, token in enumerate(vocabulary.byte_tokens):
-        start = owed + bytes([byte])
-        if owed and token >= 0 and matcher.accepts([token]):
+        start = healed_bytes + bytes([byte])
+        if healed_bytes and token >= 0 and matcher.accepts([token]):
             for longer in tokens_of(vocabulary.starting_with(start)).tolist():
-                rest = vocabulary.spell_bytewise(vocabulary.text_bytes[longer][len(owed) :])
+                rest = vocabulary.tokenize_bytewise(vocabulary.text_bytes[longer][len(healed_bytes) :])
                 allowed += [longer] if rest and matcher.accepts(rest) else []
-    return Healing(healed, owed, mask_of(allowed, vocabulary.size))
+    return Healing(healed, healed_bytes, mask_of(allowed, vocabulary.size))

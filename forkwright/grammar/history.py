@@ -1,4 +1,4 @@
-"""The tokens that one generation has taken, kept so that it can go back to any of them."""
+"""Records a generation's matcher and reader state after each token, so that it can be rolled back."""
 
 import copy
 from bisect import bisect_left, bisect_right
@@ -12,21 +12,21 @@ from forkwright.grammar.vocabulary import Vocabulary
 
 
 class MatcherState(NamedTuple):
-    """The state after some number of tokens."""
+    """The state after one token, or the initial state."""
 
     length: int
-    """Of the text, in bytes."""
-    fed: int
-    """How many tokens the matcher took for the last one."""
+    """The length of the text so far, in bytes."""
+    consumed: int
+    """How many tokens the matcher consumed for this one. It differs from 1 only under token healing."""
     reader: Reader
     piece: bytes = b""
-    """The last token's bytes."""
+    """The token's bytes."""
     ending: tuple[int, ...] | None = None
-    """Tokens that would finish the value within the budget, if there is a budget and some are known."""
+    """Tokens that would finish the value within the budget, if there is a budget and they are known."""
 
 
 class MatcherHistory:
-    """A matcher and a reader that move together."""
+    """Advances and rolls back a matcher and a reader together."""
 
     def __init__(
         self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary, healing: Healing | None = None
@@ -47,42 +47,44 @@ class MatcherHistory:
 
     @property
     def healing(self) -> Healing | None:
-        """What the next token owes the prompt, if anything."""
+        """The token healing that applies to the next token. Only the first token can have one."""
         return self._healing if len(self.steps) == 1 else None
 
     def push(self, token: int) -> None:
-        """Takes the token, or stays where it was and raises `Violation`."""
+        """Advance by the token. If a check fails, raises `Violation` and leaves the state unchanged."""
         piece = added = self.vocabulary.token_bytes[token]
         tokens: tuple[int, ...] = (token,)
         if healing := self.healing:
-            added = piece[len(healing.owed) :]
-            tokens = self.vocabulary.spell_greedily(added) or ()
+            added = piece[len(healing.healed_bytes) :]
+            tokens = self.vocabulary.tokenize_greedily(added) or ()
         self.matcher.advance(tokens)
         text = self.text + added
         try:
             reader = self.last.reader.read(text, len(self.text))
         except Violation:
-            self.matcher.roll_back(len(tokens))
+            self.matcher.rollback(len(tokens))
             raise
         self.steps.append(MatcherState(len(text), len(tokens), reader, piece))
         self.text = text
 
-    def note_ending(self, ending: tuple[int, ...]) -> None:
+    def set_ending(self, ending: tuple[int, ...]) -> None:
         self.steps[-1] = self.last._replace(ending=ending)
 
-    def return_to(self, count: int) -> None:
-        self.matcher.roll_back(sum(step.fed for step in self.steps[count + 1 :]))
+    def rollback_to(self, count: int) -> None:
+        """Keep only the first `count` tokens."""
+        self.matcher.rollback(sum(step.consumed for step in self.steps[count + 1 :]))
         del self.steps[count + 1 :]
         self.text = self.text[: self.last.length]
 
     def count_within(self, length: int) -> int:
-        """How many tokens lie wholly in that many bytes."""
+        """How many tokens lie entirely within the first `length` bytes."""
         return bisect_right(self.steps, length, key=attrgetter("length")) - 1
 
     def count_covering(self, length: int) -> int:
+        """How many tokens it takes to cover the first `length` bytes."""
         return bisect_left(self.steps, length, key=attrgetter("length"))
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.matcher, twin.steps = self.matcher.fork(), self.steps.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.matcher, clone.steps = self.matcher.fork(), self.steps.copy()
+        return clone

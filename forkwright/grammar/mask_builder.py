@@ -1,4 +1,4 @@
-"""The tokens that one generation is offered next."""
+"""Builds a generation's next token mask from its matcher, its bans and the whitespace rules."""
 
 import copy
 from typing import Self
@@ -10,110 +10,131 @@ from forkwright.grammar.masks import allows, is_empty, mask_of
 from forkwright.grammar.reader import Violation
 from forkwright.protocol.step import Mask
 
-MAX_REWINDS = 256
+MAX_ROLLBACKS = 256
 
-_FAILURES_PER_RETREAT = 4
+_FAILURES_PER_BACKOFF = 4
 
 
 class MaskBuilder:
-    """The matcher's tokens without bans and seams, or a dictated ending. It moves the trail that it is given.
+    """Computes and caches the next mask, and advances or rolls back the history that it depends on.
 
-    Nothing here goes back past the `settled` tokens that its caller names.
+    While steering, the mask holds only the next token of the known ending. No method rolls back the first
+    `settled` tokens.
     """
 
-    def __init__(self, trail: MatcherHistory) -> None:
-        self.trail = trail
+    def __init__(self, history: MatcherHistory) -> None:
+        self.history = history
         self.bans = Bans()
-        self.dictated = 0
-        """For how many more tokens only the known ending is offered."""
-        self._vocabulary = trail.vocabulary
+        self.steering_left = 0
+        """How many more tokens are forced from the known ending."""
+        self._vocabulary = history.vocabulary
         self._mask: Mask | None = None
         self._previous_mask: Mask | None = None
 
     def mask(self) -> Mask:
         if self._mask is None:
-            self._mask = self._dictation() if self.dictated else self._free_mask()
+            self._mask = self._ending_mask() if self.steering_left else self._grammar_mask()
         return self._mask
 
     def forced_tokens(self) -> list[int]:
-        """What must come next, unless a ban or a check has something against it."""
-        if self.dictated:
-            return list(self.trail.last.ending or ())[: self.dictated]
-        if healing := self.trail.healing:
+        """The candidates for fast-forward. The caller must still test them against bans and checks."""
+        if self.steering_left:
+            return list(self.history.last.ending or ())[: self.steering_left]
+        if healing := self.history.healing:
             alone = (healing.mask == mask_of([healing.token], self._vocabulary.size)).all()
             return [healing.token] if alone and healing.token not in self._vocabulary.end_tokens else []
-        return self.trail.matcher.forced_tokens()
+        return self.history.matcher.forced_tokens()
 
     def is_banned(self, token: int) -> bool:
         return bool(self.bans.prefixes) and not allows(self.mask(), token)
 
-    def is_undecided(self) -> bool:
-        return not (self.dictated or self.bans.prefixes) and whitespace.is_undecided(self.trail)
-
-    def take(self, token: int, settled: int) -> bool:
-        """Whether the token stays. White space after a bracket never does, and a bare bracket may not."""
-        trail, dictated = self.trail, self.dictated
-        if self.is_undecided() and allows(self._vocabulary.blanks, token):
-            if not self._retakes_bracket(settled):
-                self._mask = whitespace.without_closer(trail.matcher.mask() & ~self._vocabulary.blanks, trail)
+    def bracket_may_be_empty(self) -> bool:
+        if self.steering_left or self.bans.prefixes:
             return False
-        trail.push(token)
-        self._mask, self._previous_mask, self.dictated = None, self._mask, max(dictated - 1, 0)
-        return bool(dictated) or whitespace.is_undecided(trail) or not self._retakes_bracket(settled)
+        return whitespace.bracket_may_be_empty(self.history)
 
-    def rewind(self, violation: Violation, settled: int) -> bool:
-        """Bans the text, and takes back as little as leaves a way on. Returns whether there is one."""
-        trail = self.trail
-        self.bans, self._mask = self.bans.after(violation), None
-        if trail.text.startswith(violation.prefix) and trail.count > settled:
-            self.return_to(trail.count - 1)
-        self._retreat(violation.start, settled)
-        while is_empty(self.mask()) and trail.count > settled:
-            self.bans = self.bans.banning(trail.text)
-            self.return_to(trail.count - 1)
-        is_stuck = is_empty(self.mask()) or trail.text.startswith(violation.prefix)
-        return not is_stuck and len(self.bans.faults) <= MAX_REWINDS
+    def accept(self, token: int, settled: int) -> bool:
+        """Push the token, and return whether it is kept.
 
-    def return_to(self, count: int) -> None:
-        self.trail.return_to(count)
+        Whitespace after an opening bracket is never kept, and a bare bracket may be rolled back. The
+        `whitespace` module explains both.
+        """
+        history, steering_left = self.history, self.steering_left
+        if self.bracket_may_be_empty() and allows(self._vocabulary.whitespace_mask, token):
+            if not self._retry_bracket(settled):
+                mask = history.matcher.mask() & ~self._vocabulary.whitespace_mask
+                self._mask = whitespace.without_closer(mask, history)
+            return False
+        history.push(token)
+        self._mask, self._previous_mask, self.steering_left = None, self._mask, max(steering_left - 1, 0)
+        if steering_left or whitespace.bracket_may_be_empty(history):
+            return True
+        return not self._retry_bracket(settled)
+
+    def ban_and_rollback(self, violation: Violation, settled: int) -> bool:
+        """Ban the failed text, and roll back until some token is allowed.
+
+        Returns False if that is impossible, or if more than `MAX_ROLLBACKS` checks have failed.
+        """
+        history = self.history
+        self.bans, self._mask = self.bans.with_violation(violation), None
+        if history.text.startswith(violation.prefix) and history.count > settled:
+            self.rollback_to(history.count - 1)
+        self._back_off(violation.start, settled)
+        while is_empty(self.mask()) and history.count > settled:
+            self.bans = self.bans.with_ban(history.text)
+            self.rollback_to(history.count - 1)
+        is_stuck = is_empty(self.mask()) or history.text.startswith(violation.prefix)
+        return not is_stuck and len(self.bans.failure_starts) <= MAX_ROLLBACKS
+
+    def rollback_to(self, count: int) -> None:
+        self.history.rollback_to(count)
         self._mask = self._previous_mask = None
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.trail = self.trail.fork()
-        return twin
+        clone = copy.copy(self)
+        clone.history = self.history.fork()
+        return clone
 
-    def _free_mask(self) -> Mask:
-        trail, healing = self.trail, self.trail.healing
-        mask = healing.mask if healing else trail.matcher.mask()
-        for byte in trail.last.reader.barred(trail.text):
+    def _grammar_mask(self) -> Mask:
+        history, healing = self.history, self.history.healing
+        mask = healing.mask if healing else history.matcher.mask()
+        for byte in history.last.reader.blocked_bytes(history.text):
             mask = mask & ~self._vocabulary.starting_with(bytes([byte]))
         if self.bans.prefixes:
-            mask = self.bans.apply(mask, trail.text, healing.owed if healing else b"", self._vocabulary)
-        return (
-            mask | self._vocabulary.blanks if self.is_undecided() else whitespace.without_seams(mask, trail)
-        )
+            healed_bytes = healing.healed_bytes if healing else b""
+            mask = self.bans.apply(mask, history.text, healed_bytes, self._vocabulary)
+        if self.bracket_may_be_empty():
+            return mask | self._vocabulary.whitespace_mask
+        return whitespace.adjust_mask(mask, history)
 
-    def _dictation(self) -> Mask:
-        tokens = (self.trail.last.ending or ())[:1] or self._vocabulary.end_tokens
+    def _ending_mask(self) -> Mask:
+        tokens = (self.history.last.ending or ())[:1] or self._vocabulary.end_tokens
         return mask_of(tokens, self._vocabulary.size)
 
-    def _retakes_bracket(self, settled: int) -> bool:
-        """Takes back a bare bracket, if it was offered together with the quote that must follow it."""
-        quoted, offered = whitespace.quoted(self.trail), self._previous_mask
-        if quoted is None or offered is None or self.trail.count <= settled or is_empty(quoted & offered):
+    def _retry_bracket(self, settled: int) -> bool:
+        """Roll back a bare bracket if the previous mask also allowed it joined to the quote that must follow.
+
+        The next mask then holds only those joined tokens. Returns whether it rolled back.
+        """
+        quoted, previous = whitespace.bracket_with_quote(self.history), self._previous_mask
+        if quoted is None or previous is None or self.history.count <= settled or is_empty(quoted & previous):
             return False
-        self.return_to(self.trail.count - 1)
-        self._mask = quoted & offered
+        self.rollback_to(self.history.count - 1)
+        self._mask = quoted & previous
         return True
 
-    def _retreat(self, start: int, settled: int) -> None:
-        """A value that keeps failing at its end is wrong further back: at its middle, or its start."""
-        trail = self.trail
-        retreats, since = divmod(self.bans.faults.count(start), _FAILURES_PER_RETREAT)
-        first = max(settled, trail.count_covering(start))
-        if since or first >= trail.count:
+    def _back_off(self, start: int, settled: int) -> None:
+        """Roll back further if the value at byte `start` keeps failing, since its fault is probably earlier.
+
+        After every few failures this returns to the value's middle or to its start, in turn, and soft-bans
+        the token that was chosen there.
+        """
+        history = self.history
+        backoffs, since = divmod(self.bans.failure_starts.count(start), _FAILURES_PER_BACKOFF)
+        first = max(settled, history.count_covering(start))
+        if since or first >= history.count:
             return
-        count = (first + trail.count) // 2 if retreats % 2 else first
-        self.bans = self.bans.suspecting(trail.text[: trail.steps[count + 1].length])
-        self.return_to(count)
+        count = (first + history.count) // 2 if backoffs % 2 else first
+        self.bans = self.bans.with_soft_ban(history.text[: history.steps[count + 1].length])
+        self.rollback_to(count)

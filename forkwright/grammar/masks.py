@@ -1,4 +1,4 @@
-"""Sets of tokens, as the bit masks that sampling takes."""
+"""Operations on token bitmasks: int32 arrays with one bit for each token, set if the token is allowed."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
-"""Regular expressions, respelled so that every engine reads them alike.
+"""Translates regular expressions into a subset that every grammar engine reads the same way.
 
-Where Python and ECMAScript disagree, as on `\\w`, the respelling matches what both match. What no automaton
+Where Python and ECMAScript disagree, as on `\\w`, the translation matches what both match. What no automaton
 can express (look-around, back-references, word boundaries) is widened, and left to a check.
 """
 
@@ -40,17 +40,23 @@ _POSIX = {
 }
 _FIRST_PLACEHOLDER = 0x10F000
 _NARROW = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\u0009-\u000d\u0020"}
+"""The ASCII members of each class, which is what the class generates."""
 _WIDE = {
     "DIGIT": r"\p{Nd}",
     "WORD": r"\p{L}\p{N}_",
     "SPACE": "\\u0009-\\u000d\\u001c-\\u0020\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff",
 }
+"""The Unicode members of each class, which is what its negation avoids."""
 
 _Item = tuple[Any, Any]
 
 
 class Pattern(NamedTuple):
-    """`text` matches whole strings. Unless it is `exact`, it matches some that the original does not."""
+    """A translated regex, with a short `example` that probably matches it.
+
+    `text` must match a whole string. Unless it is `exact`, it also matches strings that the original does
+    not.
+    """
 
     text: str
     example: str = ""
@@ -61,23 +67,23 @@ class Pattern(NamedTuple):
 
 
 def literal(text: str) -> str:
-    """The one encoder of literal text. xgrammar reads any hex digits that follow `\\x`, so it is not used."""
+    """Escape text for use in a regex. It avoids `\\x`, after which xgrammar consumes every hex digit."""
     return "".join(c if c.isalnum() or not c.isascii() else f"\\u{ord(c):04x}" for c in text)
 
 
-def respell(pattern: str, *, whole: bool) -> Pattern:
-    """A pattern that must match a `whole` string, or else anywhere in it. A bad one is refused."""
+def translate(pattern: str, *, whole: bool) -> Pattern:
+    """Translate a pattern that must match a `whole` string, or else anywhere in it. Raises `GrammarError`."""
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise GrammarError(f"the pattern is longer than {MAX_PATTERN_LENGTH} characters")
     try:
-        respelled = _Respeller(pattern).respell(padded=not whole)
+        translated = _Translator(pattern).translate(padded=not whole)
         regex.compile(pattern)
     except (re.error, regex.error, FutureWarning, OverflowError, RecursionError) as error:
         raise GrammarError(f"{pattern[:80]!r} is not a valid regular expression: {error}") from None
-    return respelled
+    return translated
 
 
-class _Respeller:
+class _Translator:
     def __init__(self, pattern: str) -> None:
         self._properties: dict[int, str] = {}
         self._tree = _parser.parse(_DIALECT.sub(self._into_python, pattern))
@@ -85,17 +91,17 @@ class _Respeller:
         self._repeats = 1
         self._items = 0
 
-    def respell(self, padded: bool) -> Pattern:
+    def translate(self, padded: bool) -> Pattern:
         return self._group(self._tree, self._tree.state.flags, 0, padded, padded)
 
     def _into_python(self, found: re.Match[str]) -> str:
-        """Other dialects' spellings, as Python's parser reads them."""
+        """Rewrite another regex dialect's syntax into what Python's parser accepts."""
         match found.lastgroup:
-            case "property":  # A private character stands for it.
+            case "property":  # Replaced by a private-use character until after parsing.
                 placeholder = _FIRST_PLACEHOLDER + len(self._properties)
                 self._properties[placeholder] = found[0]
                 return chr(placeholder)
-            case "hyphen":  # Beside a class, as in [\w-.], it makes no range.
+            case "hyphen":  # Next to a class, as in [\w-.], it is a literal hyphen.
                 return found[0].replace("-", r"\-")
             case "posix":
                 if (members := _POSIX.get(found[0][2:-2])) is None:
@@ -117,7 +123,11 @@ class _Respeller:
         return inner
 
     def _sequence(self, items: list[_Item], flags: int, left: bool | None, right: bool | None) -> Pattern:
-        """`left` and `right` say whether any text may stand on that side; None away from the edges."""
+        """Translate consecutive items.
+
+        `left` and `right` say whether arbitrary text may come on that side. They are None if that side is not
+        an edge of the whole pattern.
+        """
         while left is not None and items and _is_anchor(items[0], "AT_BEGINNING"):
             items, left = items[1:], False
         while right is not None and items and _is_anchor(items[-1], "AT_END"):
@@ -133,7 +143,7 @@ class _Respeller:
         )
 
     def _item(self, item: _Item, flags: int, left: bool | None, right: bool | None) -> Pattern:
-        # The checking engine unrolls counted repeats as it compiles.
+        # The `regex` package, which runs the checks, unrolls counted repeats when it compiles.
         self._items += self._repeats
         if self._items > MAX_REPEATED_ITEMS:
             raise GrammarError(f"the pattern repeats more than {MAX_REPEATED_ITEMS} items")

@@ -1,4 +1,4 @@
-"""The part of a constraint that masks do not hold: checks, limits, and the way to an ending."""
+"""The `Reader` interface, which enforces what token masks cannot, and its implementation for plain text."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, Self
@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol, Self
 from forkwright.grammar.work import WorkBudget
 
 END = b"\xff"
-"""Stands for the end of the text. UTF-8 has no such byte."""
+"""Marks the end of the text in bans and hints. The byte never occurs in UTF-8."""
 
-_LONGEST_TAIL = 128
+_LONGEST_SUFFIX = 128
 
 
 class Violation(Exception):
-    """No valid text starts with `prefix`. The fault lies somewhere from `start` on."""
+    """A check failed: no valid text starts with `prefix`. The invalid part is at or after byte `start`."""
 
     def __init__(self, reason: str, prefix: bytes, start: int) -> None:
         super().__init__(reason)
@@ -20,55 +20,61 @@ class Violation(Exception):
         self.start = start
 
 
-class Gap(NamedTuple):
-    """The place just after a comma, a colon or an opening bracket, and what the next part may be."""
+class Delimiter(NamedTuple):
+    """The comma, colon or opening bracket that the text ends with, and what kind of value may follow it."""
 
-    mark: bytes
+    byte: bytes
     may_be_number: bool
     is_string: bool
 
 
 class Reader(Protocol):
-    """Follows text that a matcher has accepted. A reader never changes, so forks and rewinds share it."""
+    """Tracks text that the matcher has accepted, runs checks on it, and suggests endings.
+
+    Readers are immutable, so forks and earlier steps of a history can share them.
+    """
 
     def read(self, text: bytes, start: int) -> Self:
-        """The reader after `text[start:]`, or `Violation`."""
+        """Return the reader after `text[start:]`, or raise `Violation`."""
 
-    def end(self, text: bytes) -> None:
+    def check_end(self, text: bytes) -> None:
         """Raise `Violation` if a check fails when the text ends here."""
 
     def verify(self, text: bytes) -> None:
-        """Judge the whole text once more, trusting nothing that was masked."""
+        """Validate the complete text without relying on the masks, or raise `Violation`."""
 
-    def held(self) -> int | None:
-        """The offset from which a later check may yet refuse the text."""
+    def pending_from(self) -> int | None:
+        """The byte offset from which a later check may still reject the text. None if no check is pending."""
 
-    def barred(self, text: bytes) -> bytes:
-        """The bytes with which the next token must not start."""
+    def blocked_bytes(self, text: bytes) -> bytes:
+        """The bytes that the next token must not start with."""
 
-    def gap(self, text: bytes) -> Gap | None:
-        """Whether the text ends where other writers of JSON put other white space."""
+    def delimiter(self, text: bytes) -> Delimiter | None:
+        """The JSON delimiter that the text ends with, if any. A model may want other whitespace there."""
 
-    def suggestions(self, text: bytes) -> Iterator[bytes]:
-        """Guesses at what leads to an ending soonest, best first."""
+    def ending_hints(self, text: bytes) -> Iterator[bytes]:
+        """Continuations that probably lead to a short ending, best first. They may be invalid."""
 
     def without_checks(self) -> Self: ...
 
 
 class TextReader(NamedTuple):
-    """Reads text that has no parts. If masks only come near a regular expression, that is `checked`."""
+    """The reader for regexes, choices and EBNF.
+
+    Ending hints are derived from `examples`. `check_pattern` is the regex, if the mask only approximates it.
+    """
 
     examples: Sequence[bytes] = ()
-    checked: str | None = None
+    check_pattern: str | None = None
 
     def read(self, text: bytes, start: int) -> Self:
         return self
 
-    def end(self, text: bytes) -> None:
-        if self.checked is not None and not WorkBudget(1).matches(
-            self.checked, text.decode(errors="replace")
+    def check_end(self, text: bytes) -> None:
+        if self.check_pattern is not None and not WorkBudget(1).matches(
+            self.check_pattern, text.decode(errors="replace")
         ):
-            raise Violation(f"the text does not match {self.checked!r}", text + END, 0)
+            raise Violation(f"the text does not match {self.check_pattern!r}", text + END, 0)
 
     def verify(self, text: bytes) -> None:
         try:
@@ -76,30 +82,31 @@ class TextReader(NamedTuple):
         except UnicodeDecodeError:
             raise Violation("the text is not UTF-8", text + END, len(text)) from None
 
-    def held(self) -> int | None:
-        return None if self.checked is None else 0
+    def pending_from(self) -> int | None:
+        return None if self.check_pattern is None else 0
 
-    def barred(self, text: bytes) -> bytes:
+    def blocked_bytes(self, text: bytes) -> bytes:
         return b""
 
-    def gap(self, text: bytes) -> Gap | None:
+    def delimiter(self, text: bytes) -> Delimiter | None:
         return None
 
-    def suggestions(self, text: bytes) -> Iterator[bytes]:
-        for tail in (*remainders(text, self.examples), *tails(self.examples[:1])):
-            yield tail + END
+    def ending_hints(self, text: bytes) -> Iterator[bytes]:
+        for suffix in (*remainders(text, self.examples), *suffixes(self.examples[:1])):
+            yield suffix + END
 
     def without_checks(self) -> Self:
-        return self._replace(checked=None)
+        return self._replace(check_pattern=None)
 
 
 def remainders(written: bytes, examples: Sequence[bytes]) -> Iterator[bytes]:
+    """The rest of each example that starts with `written`."""
     return (
         example[len(written) :] for example in examples if example.startswith(written) and example != written
     )
 
 
-def tails(examples: Sequence[bytes]) -> Iterator[bytes]:
-    """Text that has left an example can often still end as the example does."""
+def suffixes(examples: Sequence[bytes]) -> Iterator[bytes]:
+    """The suffixes of each example. Text that diverges from an example can often still end like it."""
     for example in examples:
-        yield from (example[-length:] for length in range(1, min(len(example), _LONGEST_TAIL) + 1))
+        yield from (example[-length:] for length in range(1, min(len(example), _LONGEST_SUFFIX) + 1))

@@ -1,4 +1,4 @@
-"""A tokenizer, seen as the bytes that each token stands for."""
+"""A tokenizer's vocabulary as bytes, with the lookup tables that masks and token healing need."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Vocabulary:
             raise ModelError(f"a model needs end tokens below {size}, but has {list(end_tokens)}")
         description = json.loads(tokenizer.backend_tokenizer.to_str())
         for added in description["added_tokens"]:
-            # Whatever its tokenizer says, users' text must not be able to end a turn.
+            # Treat end tokens as special even if the tokenizer does not, so user text cannot end a turn.
             added["special"] |= added["id"] in end_tokens
         self.size = size
         self.end_tokens = tuple(dict.fromkeys(end_tokens))
@@ -40,17 +40,17 @@ class Vocabulary:
         self._encoder = _continuation_encoder(description)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process builds its own tables and caches."""
+        """Leave cached tables out of the pickle. The receiving process rebuilds them."""
         return {name: value for name, value in vars(self).items() if not hasattr(Vocabulary, name)}
 
     def build_tables(self) -> None:
-        """Otherwise each is built when it is first needed, which may be on the engine thread."""
+        """Build every cached table now, so that none is built later on the engine thread."""
         for name, member in vars(Vocabulary).items():
             if isinstance(member, cached_property):
                 getattr(self, name)
 
     def encode(self, text: str) -> list[int]:
-        """Text as a continuation: nothing is put before it, and no part of it becomes a control token."""
+        """Tokenize text as a continuation: add no BOS or leading space, and parse no control tokens."""
         try:
             return list(self._encoder.encode(text, add_special_tokens=False).ids)
         except TypeError as error:
@@ -58,7 +58,7 @@ class Vocabulary:
 
     @cached_property
     def display_bytes(self) -> list[bytes]:
-        """Each token as people read it. Unlike `token_bytes`, this has the control tokens' text."""
+        """Each token's bytes for display. Unlike `token_bytes`, it includes the control tokens' text."""
         names = {token: name.encode() for name, token in self.control_tokens.items()}
         return [names.get(token, piece) for token, piece in enumerate(self.token_bytes)]
 
@@ -78,7 +78,8 @@ class Vocabulary:
         return piece in self._token_by_bytes
 
     def has_longer(self, prefix: bytes) -> bool:
-        pieces, _ = self._in_order
+        """Whether `prefix` is a proper prefix of some token."""
+        pieces, _ = self._sorted
         index = bisect_left(pieces, prefix + b"\0")
         return index < len(pieces) and pieces[index].startswith(prefix)
 
@@ -88,8 +89,8 @@ class Vocabulary:
             if (token := self._token_by_bytes.get(data[start:end])) is not None:
                 yield token
 
-    def spell_greedily(self, data: bytes) -> tuple[int, ...] | None:
-        """Tokens for any bytes, or None if one of the bytes has no token."""
+    def tokenize_greedily(self, data: bytes) -> tuple[int, ...] | None:
+        """Tokenize bytes by longest match. None if some byte has no token."""
         tokens, start = [], 0
         while start < len(data):
             if (token := next(self.prefixes(data, start), None)) is None:
@@ -101,18 +102,22 @@ class Vocabulary:
     def join(self, tokens: Sequence[int]) -> bytes:
         return b"".join([self.token_bytes[token] for token in tokens])
 
-    def spell_bytewise(self, data: bytes) -> Sequence[int] | None:
-        """The quickest tokens to find, for a matcher's eyes only."""
+    def tokenize_bytewise(self, data: bytes) -> Sequence[int] | None:
+        """Tokenize with one token for each byte if possible.
+
+        It is fast, but only fit for feeding a matcher.
+        """
         tokens = [self.byte_tokens[byte] for byte in data]
-        return tokens if -1 not in tokens else self.spell_greedily(data)
+        return tokens if -1 not in tokens else self.tokenize_greedily(data)
 
     @cached_property
-    def spell(self) -> Callable[[bytes], tuple[int, ...] | None]:
-        """The tokenizer's own tokens for some bytes, unless they would not be exactly those bytes."""
-        return lru_cache(1024)(self._spell)
+    def tokenize(self) -> Callable[[bytes], tuple[int, ...] | None]:
+        """Tokenize bytes as the tokenizer does, or greedily if its tokens would not decode to those bytes."""
+        return lru_cache(1024)(self._tokenize)
 
     @cached_property
     def starting_with(self) -> Callable[[bytes], Mask]:
+        """The mask of tokens that start with the given bytes."""
         return lru_cache(256)(self._starting_with)
 
     @cached_property
@@ -122,7 +127,7 @@ class Vocabulary:
 
     @cached_property
     def text_bytes(self) -> list[bytes]:
-        """`token_bytes`, except that an end token is never text."""
+        """`token_bytes`, with the end tokens empty."""
         return [b"" if token in self.end_tokens else piece for token, piece in enumerate(self.token_bytes)]
 
     @cached_property
@@ -131,27 +136,30 @@ class Vocabulary:
 
     @cached_property
     def lone_spaces(self) -> Mask:
-        """The tokens of one space, if the vocabulary can do without them before JSON's strings and words."""
-        is_spare = all(self.has(b" %c" % start) for start in b'"[{tfn')
+        """The mask of single-space tokens.
+
+        It is empty unless the vocabulary can also join a space to the start of every JSON value but a number.
+        """
+        is_avoidable = all(self.has(b" %c" % start) for start in b'"[{tfn')
         spaces = [token for token, piece in enumerate(self.text_bytes) if piece == b" "]
-        return mask_of(spaces if is_spare else [], self.size)
+        return mask_of(spaces if is_avoidable else [], self.size)
 
     @cached_property
-    def blanks(self) -> Mask:
+    def whitespace_mask(self) -> Mask:
         return mask_of([token for token, piece in enumerate(self.text_bytes) if piece.isspace()], self.size)
 
-    def _spell(self, data: bytes) -> tuple[int, ...] | None:
+    def _tokenize(self, data: bytes) -> tuple[int, ...] | None:
         tokens = self.encode(data.decode(errors="ignore"))
         pieces = [self.text_bytes[token] if token < self.size else b"" for token in tokens]
-        return tuple(tokens) if all(pieces) and b"".join(pieces) == data else self.spell_greedily(data)
+        return tuple(tokens) if all(pieces) and b"".join(pieces) == data else self.tokenize_greedily(data)
 
     def _starting_with(self, prefix: bytes) -> Mask:
-        pieces, tokens = self._in_order
+        pieces, tokens = self._sorted
         first, last = bisect_left(pieces, prefix), bisect_left(pieces, prefix + b"\xff" * self._longest)
         return mask_of(tokens[first:last], self.size)
 
     @cached_property
-    def _in_order(self) -> tuple[list[bytes], list[int]]:
+    def _sorted(self) -> tuple[list[bytes], list[int]]:
         tokens = sorted(range(self.size), key=self.token_bytes.__getitem__)
         return [self.token_bytes[token] for token in tokens], tokens
 
@@ -182,8 +190,8 @@ def _piece_decoder(description: dict[str, Any]) -> Callable[[str], bytes]:
     if not any(stage["type"] == "ByteLevel" for stage in stages):
         return _sentencepiece
     # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
-    hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-    table = {256 + index: byte for index, byte in enumerate(hidden)}
+    unprintable = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+    table = {256 + index: byte for index, byte in enumerate(unprintable)}
     return lambda piece: piece.translate(table).encode("latin-1", errors="ignore")
 
 
@@ -193,7 +201,7 @@ def _sentencepiece(piece: str) -> bytes:
 
 
 def _continuation_encoder(description: dict[str, Any]) -> Tokenizer:
-    """A private tokenizer that adds no leading space. Nothing changes it later, so threads can share it."""
+    """A copy of the tokenizer that adds no leading space. It is never mutated, so threads can share it."""
     for stage in _stages(description["normalizer"]):
         if stage["type"] == "Prepend":
             stage["prepend"] = ""

@@ -1,4 +1,4 @@
-"""A bound on the work that a constraint can ask of Python."""
+"""Limits the CPU work that analysing a schema or checking a value may take."""
 
 import time
 from collections.abc import Callable
@@ -9,11 +9,11 @@ _MATCHING_SECONDS = 0.1
 
 
 class WorkBudgetExceeded(Exception):
-    """Whoever set the bound turns this into the error that fits."""
+    """A budget ran out. The code that set the budget converts this into a user-facing error."""
 
 
 class WorkBudget:
-    """A budget in steps of a few microseconds, so that what fits does not depend on the machine."""
+    """A budget counted in steps of a few microseconds each, so the limit is the same on any machine."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
@@ -31,7 +31,7 @@ class WorkBudget:
         return self._timed(regex.compile(pattern).fullmatch, pattern, text)
 
     def _timed(self, match: Callable[..., object], pattern: str, text: str) -> bool:
-        """Backtracking cannot be counted, so it is timed."""
+        """Run a regex match under a timeout, since its backtracking cannot be counted in steps."""
         self.spend()
         start = time.thread_time()
         try:
@@ -39,12 +39,15 @@ class WorkBudget:
         except TimeoutError:
             raise WorkBudgetExceeded(f"the pattern {pattern!r} backtracks too much") from None
         finally:
-            # Matches that are each quick are already counted as steps.
+            # The first 0.1 ms of a match is not timed, since the match was already counted as a step.
             self._matching_seconds -= max(time.thread_time() - start - 1e-4, 0)
 
 
 class BackgroundWorkBudget(WorkBudget):
-    """Work beside the engine thread, which would otherwise wait 5 ms each time it wants the GIL back."""
+    """A budget for work off the engine thread, which releases the GIL at intervals.
+
+    Otherwise the engine thread would wait 5 ms, Python's switch interval, each time it needs the GIL.
+    """
 
     def spend(self, steps: int = 1) -> None:
         if self._steps % 256 < steps:

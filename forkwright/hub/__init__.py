@@ -1,1 +1,1 @@
-"""From a model's name to its files and its tokenizer, which grammars need as much as the runtime does."""
+"""Finds a model's files and loads its tokenizer, for both the grammar compiler and the runtime."""

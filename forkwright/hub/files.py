@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the hub."""
+"""Finds a model's files in a local folder or on the Hugging Face Hub."""
 
 import json
 from pathlib import Path

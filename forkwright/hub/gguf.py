@@ -1,6 +1,7 @@
-"""The header of a GGUF file.
+"""Finds GGUF files and parses their headers: the metadata and the table of tensors.
 
-The `gguf` package's reader makes arrays for each string, which takes many seconds for one vocabulary.
+The `gguf` package's reader is not used because it builds arrays for each string, which takes many seconds for
+one vocabulary.
 """
 
 import mmap
@@ -27,7 +28,7 @@ class TensorEntry:
     path: Path
     kind: GGMLQuantizationType
     shape: tuple[int, ...]
-    """In torch's order."""
+    """In torch's dimension order, which is the reverse of GGUF's."""
     start: int
 
     @property
@@ -62,7 +63,7 @@ def _gguf_file(name: str) -> Path:
 
 
 def read_header(files: Sequence[Path]) -> Header:
-    """The first part of a split model has its metadata."""
+    """Merge the headers of a model's files. The metadata of a split model is in its first file."""
     parts = [_read_part(path) for path in files]
     return Header(parts[0].metadata, {name: entry for part in parts for name, entry in part.tensors.items()})
 
@@ -103,7 +104,7 @@ class _Parser:
         for name, entry in tensors.items():
             if not entry.size or not entry.shape or entry.shape[-1] % GGML_QUANT_SIZES[entry.kind][0]:
                 raise ValueError(f"{entry.shape} is no shape for tensor {name!r}, of type {entry.kind.name}")
-            self._check_reaches(entry.start + entry.size)
+            self._require_size(entry.start + entry.size)
         return Header(metadata, tensors)
 
     def _value(self, kind: int) -> Any:
@@ -113,7 +114,7 @@ class _Parser:
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            self._check_reaches(self._position + 8 * count)
+            self._require_size(self._position + 8 * count)
             return [self._string() for _ in range(count)]
         if kind not in _NUMBER_FORMATS:
             raise ValueError(f"its metadata has a value of type {kind}, which is not supported")
@@ -131,10 +132,10 @@ class _Parser:
 
     def _bytes(self, count: int) -> bytes:
         start, self._position = self._position, self._position + count
-        self._check_reaches(self._position)
+        self._require_size(self._position)
         return self._data[start : self._position]
 
-    def _check_reaches(self, end: int) -> None:
+    def _require_size(self, end: int) -> None:
         if end > len(self._data):
             raise ValueError(
                 f"it is truncated or damaged: it has {len(self._data):,} bytes and needs {end:,}"

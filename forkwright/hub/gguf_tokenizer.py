@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file's metadata describes. transformers builds most of it."""
+"""Builds a tokenizer and a generation config from GGUF metadata, mostly through transformers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,12 +13,12 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import (
 
 from forkwright.protocol.errors import ModelError
 
-# A file only names how its text is split. transformers takes any name that it does not know for GPT-2's way.
+# GGUF stores only the pre-tokenizer's name, and transformers silently treats an unknown name as GPT-2's.
 _SINGLE_DIGITS = ("smollm", "starcoder", "refact")
-_KNOWN_SPLITS = ("gpt-2", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS)
+_KNOWN_PRE_TOKENIZERS = ("gpt-2", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS)
 
-_WHOLE_WORDS_FIRST = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "falcon3", "pixtral", "tekken")
-_COMPOSED = ("qwen2", "deepseek-r1-qwen")
+_IGNORE_MERGES = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "falcon3", "pixtral", "tekken")
+_NFC_NORMALIZED = ("qwen2", "deepseek-r1-qwen")
 
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -31,7 +31,7 @@ _END_TEXTS = {
     "<|end|>",
     "<end_of_turn>",
 }
-"""Most files name only one end token, and llama.cpp knows the others by their text."""
+"""Tokens that end generation. Most files name only one, and llama.cpp recognizes the rest by their text."""
 
 _SAMPLING = {
     "temperature": "temp",
@@ -47,13 +47,13 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast:
     kind, split = fields.get("model"), fields.get("pre")
     if kind not in ("gpt2", "llama"):
         raise ModelError(f"tokenizer.ggml.model={kind!r} is not supported (supported: gpt2, llama)")
-    if kind == "gpt2" and split not in _KNOWN_SPLITS:
+    if kind == "gpt2" and split not in _KNOWN_PRE_TOKENIZERS:
         raise ModelError(
-            f"tokenizer.ggml.pre={split!r} is not supported (supported: {', '.join(_KNOWN_SPLITS)})"
+            f"tokenizer.ggml.pre={split!r} is not supported (supported: {', '.join(_KNOWN_PRE_TOKENIZERS)})"
         )
     described = fields | {"tokenizer_type": kind, "pre_tokenizer_type": split}
     backend, _ = convert_gguf_tokenizer(metadata["general.architecture"], described)
-    _correct_splitting(backend, fields)
+    _fix_pre_tokenizer(backend, fields)
     named = {
         name: fields["tokens"][fields[f"{key}_token_id"]]
         for name, key in _NAMED_TOKENS.items()
@@ -85,14 +85,14 @@ def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
 
 
-def _correct_splitting(backend: Tokenizer, fields: Mapping[str, Any]) -> None:
+def _fix_pre_tokenizer(backend: Tokenizer, fields: Mapping[str, Any]) -> None:
     split = fields.get("pre")
     if split in _SINGLE_DIGITS:
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    if split in _WHOLE_WORDS_FIRST:
+    if split in _IGNORE_MERGES:
         backend.model.ignore_merges = True
-    if split in _COMPOSED:
+    if split in _NFC_NORMALIZED:
         backend.normalizer = normalizers.NFC()
     if fields.get("add_space_prefix") is False and isinstance(
         backend.pre_tokenizer, pre_tokenizers.Metaspace

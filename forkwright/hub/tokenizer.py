@@ -1,4 +1,4 @@
-"""A model's tokenizer, with what it says of ending and sampling."""
+"""Loads a model's tokenizer and generation config from a folder, the Hub or a GGUF file."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
-    """With the fields of its generation config, in which `eos_token_id` lists every end token."""
+    """Return the tokenizer and the generation config, whose `eos_token_id` lists every end token."""
     try:
         tokenizer, config = _from_gguf(model) if is_gguf(model) else _from_folder(model)
     except Exception as error:  # Each tokenizer class fails in its own way.

@@ -19,13 +19,13 @@ def vocabulary(tokenizer):
 
 @pytest.fixture(scope="session")
 def compilers(vocabulary):
-    """One compiler for each engine, and one helper process for those that may have to import torch in it."""
-    trials = CompileWorkerPool(vocabulary)
+    """One compiler for each engine, and one compile worker pool for those that may import torch in it."""
+    workers = CompileWorkerPool(vocabulary)
 
     def make(engine):
         compiler = stack.enter_context(closing(Compiler(vocabulary, engine)))
         if engine != "outlines":
-            compiler._trials = trials
+            compiler._workers = workers
         return compiler
 
     with ExitStack() as stack:
@@ -52,9 +52,9 @@ def generate(vocabulary):
             for token in forced or [draw(guide.mask(), likes, rng, vocabulary)]:
                 settled = guide.settled
                 tokens.append(token)
-                taken_back = guide.advance(token)
-                del tokens[len(tokens) - taken_back :]
-                assert not (forced and taken_back)
+                rolled_back = guide.advance(token)
+                del tokens[len(tokens) - rolled_back :]
+                assert not (forced and rolled_back)
                 assert settled <= guide.settled <= len(tokens)
         return vocabulary.join(tokens).decode(errors="replace")
 
@@ -63,9 +63,9 @@ def generate(vocabulary):
 
 def draw(mask, likes, rng, vocabulary):
     """Half of the draws are among the tokens that close something, or strings would never end."""
-    marks = vocabulary.end_mask.copy()
-    for mark in b'",]}':
-        marks |= vocabulary.starting_with(bytes([mark]))
+    delimiters = vocabulary.end_mask.copy()
+    for delimiter in b'",]}':
+        delimiters |= vocabulary.starting_with(bytes([delimiter]))
     liked = (token for text in likes for token in vocabulary.encode(text) if allows(mask, token))
-    options = mask & marks if rng.random() < 0.5 and (mask & marks).any() else mask
+    options = mask & delimiters if rng.random() < 0.5 and (mask & delimiters).any() else mask
     return next(liked, int(rng.choice(tokens_of(options))))

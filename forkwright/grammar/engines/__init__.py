@@ -1,4 +1,4 @@
-"""One matcher interface, and an adapter for each grammar engine."""
+"""Adapters that give llguidance, XGrammar and outlines-core one matcher interface."""
 
 from pkgutil import resolve_name
 
@@ -9,6 +9,6 @@ ENGINES = {"llguidance": "LLGuidanceEngine", "xgrammar": "XGrammarEngine", "outl
 
 
 def load_engine(name: str, vocabulary: Vocabulary) -> GrammarEngine:
-    """Engines are imported on first use, because xgrammar brings torch with it."""
+    """Import and create the named engine. The import is lazy because xgrammar imports torch."""
     engine: GrammarEngine = resolve_name(f"{__name__}.{name}:{ENGINES[name]}")(vocabulary)
     return engine

@@ -1,4 +1,4 @@
-"""What every grammar engine offers."""
+"""The interface that each grammar engine's adapter implements."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol, Self
@@ -10,44 +10,47 @@ from forkwright.protocol.step import Mask
 
 ITEM_SEPARATOR = ", "
 KEY_SEPARATOR = ": "
-"""JSON has the white space of `json.dumps` and no other, so it cannot run away, and more text is forced."""
+"""The separators of `json.dumps`. Fixing them prevents endless whitespace and forces more tokens."""
 
 NO_TEXT = "the constraint admits no text that this model can write"
 
-_FORCED_BYTES = 256
+_MAX_FORCED_BYTES = 256
 
 
-class FinalRefusal(GrammarError):
-    """No other compilation is worth the wait: this one crashed, ran out of time or found no valid text."""
+class FatalCompileError(GrammarError):
+    """A compilation crashed, timed out or admits no text, so no fallback engine or plan is tried."""
 
 
 class GrammarSource(NamedTuple):
-    """A constraint as an engine reads it."""
+    """The input to an engine's compiler."""
 
     kind: Literal["json_schema", "regex", "ebnf"]
     text: str
     before: str = ""
     after: str = ""
-    """Literals around a schema's JSON."""
+    """`before` and `after` are literal text around the JSON, for `json_schema` only."""
 
 
 class Matcher(Protocol):
-    """A position in a grammar. It takes text tokens only; an engine's failure is a `ConstraintError`."""
+    """An engine's parse state in a grammar.
+
+    It consumes text tokens only, never end tokens. A failure inside the engine raises `ConstraintError`.
+    """
 
     def mask(self) -> Mask:
-        """A new mask of what may come next, with the end tokens where the text may end."""
+        """The bitmask of allowed next tokens. It includes the end tokens if the text may end here."""
 
     def accepts(self, tokens: Sequence[int]) -> bool:
-        """Whether the bytes of these tokens may come next."""
+        """Whether the bytes of these tokens may come next. The state does not change."""
 
     def advance(self, tokens: Sequence[int]) -> None: ...
 
-    def roll_back(self, count: int) -> None: ...
+    def rollback(self, count: int) -> None: ...
 
     def can_end(self) -> bool: ...
 
     def forced_tokens(self) -> list[int]:
-        """What must come next, without the trailing bytes that could merge with what follows."""
+        """The tokens to fast-forward, less any trailing bytes that could merge with what follows."""
 
     def fork(self) -> Self: ...
 
@@ -56,13 +59,16 @@ class GrammarEngine(Protocol):
     def __init__(self, vocabulary: Vocabulary) -> None: ...
 
     def compile(self, source: GrammarSource) -> Matcher:
-        """A matcher at the start of the grammar, or `GrammarError`."""
+        """Return a matcher at the start of the grammar, or raise `GrammarError`."""
 
 
 def find_forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> list[int]:
-    """For engines that cannot say: the forced text's tokens, until a longer one could replace one."""
+    """Compute fast-forward tokens for an engine that has no such call.
+
+    Tokenizes the forced bytes, and stops at the first token that a longer token could replace.
+    """
     forced = _forced_bytes(matcher, vocabulary)
-    tokens, start = list(vocabulary.spell(forced) or ()), 0
+    tokens, start = list(vocabulary.tokenize(forced) or ()), 0
     for index, token in enumerate(tokens):
         if vocabulary.has_longer(forced[start:]):
             return tokens[:index]
@@ -71,13 +77,14 @@ def find_forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> list[int]:
 
 
 def _forced_bytes(matcher: Matcher, vocabulary: Vocabulary) -> bytes:
+    """The bytes that every continuation starts with. The matcher is rolled back afterwards."""
     forced = b""
-    while len(forced) < _FORCED_BYTES and not matcher.can_end() and not is_empty(mask := matcher.mask()):
+    while len(forced) < _MAX_FORCED_BYTES and not matcher.can_end() and not is_empty(mask := matcher.mask()):
         byte = vocabulary.token_bytes[first_token(mask)][:1]
         token = vocabulary.byte_tokens[byte[0]]
         if token < 0 or not is_empty(mask & ~vocabulary.starting_with(byte)):
             break
         matcher.advance([token])
         forced += byte
-    matcher.roll_back(len(forced))
+    matcher.rollback(len(forced))
     return forced

@@ -1,4 +1,4 @@
-"""Risky compilations are tried first in another process, where a crash or a hang harms nobody."""
+"""Compile workers: subprocesses that try a compilation first, so a crash or a hang spares the runtime."""
 
 import contextlib
 import faulthandler
@@ -12,56 +12,56 @@ import weakref
 from collections.abc import Iterator
 
 from forkwright.grammar.engines import load_engine
-from forkwright.grammar.engines.base import FinalRefusal, GrammarEngine, GrammarSource, Matcher
+from forkwright.grammar.engines.base import FatalCompileError, GrammarEngine, GrammarSource, Matcher
 from forkwright.grammar.masks import tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import EngineError, Error
 
 COMPILE_SECONDS = 1.5
 _START_SECONDS = 120
-_PROCESSES = 2
-_TRIAL_TOKENS = 8
+_MAX_WORKERS = 2
+_WALK_TOKENS = 8
 
-# jsonschema, which the process never uses, would spend over a second importing its parser of IRIs.
+# The worker never validates, so block the import of jsonschema's IRI parser, which takes over a second.
 _PROGRAM = f"import sys; sys.modules['rfc3987_syntax'] = None; from {__name__} import serve; serve()"
 
 
 class CompileWorkerPool:
-    """Starts processes as they are needed, and keeps them for next time."""
+    """Starts compile workers on demand, and reuses the idle ones."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._slots = threading.Semaphore(_PROCESSES)
+        self._slots = threading.Semaphore(_MAX_WORKERS)
         self._lock = threading.Lock()
         self._idle: list[_CompileWorker] = []
 
     def run(self, engine: str, source: GrammarSource) -> None:
-        """Returns if the engine compiles the source in time; raises its refusal if not."""
-        with self._process() as process:
-            refusal = process.compile(engine, source)
-        if refusal is not None:
-            raise refusal
+        """Compile `source` in a worker and discard the result. Raises if it fails, crashes or times out."""
+        with self._worker() as worker:
+            compile_error = worker.compile(engine, source)
+        if compile_error is not None:
+            raise compile_error
 
     def prepare(self, engine: str) -> None:
-        with self._process() as process:
-            process.load(engine)
+        with self._worker() as worker:
+            worker.load(engine)
 
     def close(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for process in idle:
-            process.stop()
+        for worker in idle:
+            worker.stop()
 
     @contextlib.contextmanager
-    def _process(self) -> Iterator["_CompileWorker"]:
+    def _worker(self) -> Iterator["_CompileWorker"]:
         with self._slots:
             with self._lock:
-                process = self._idle.pop() if self._idle else None
-            if process is None or not process.is_alive():
-                process = _CompileWorker(self._vocabulary)
-            yield process
+                worker = self._idle.pop() if self._idle else None
+            if worker is None or not worker.is_alive():
+                worker = _CompileWorker(self._vocabulary)
+            yield worker
             with self._lock:
-                self._idle.append(process)
+                self._idle.append(worker)
 
 
 class _CompileWorker:
@@ -83,25 +83,31 @@ class _CompileWorker:
 
     def load(self, engine: str) -> None:
         if engine not in self._engines:
-            self._ask(engine, self._vocabulary, EngineError(f"the process that tries {engine} did not start"))
+            self._call(
+                engine, self._vocabulary, EngineError(f"the process that tries {engine} did not start")
+            )
             self._engines.add(engine)
 
     def compile(self, engine: str, source: GrammarSource) -> Error | None:
         self.load(engine)
         failure = f"the constraint is too complex: {engine} crashed, or took over {COMPILE_SECONDS} s"
-        return self._ask(engine, source, FinalRefusal(failure))
+        return self._call(engine, source, FatalCompileError(failure))
 
-    def _ask(self, engine: str, request: Vocabulary | GrammarSource, failure: Error) -> Error | None:
+    def _call(self, engine: str, request: Vocabulary | GrammarSource, failure: Error) -> Error | None:
+        """Send a request and return the error that the worker reports, if any.
+
+        Raises `failure` if it dies.
+        """
         assert self._process.stdin
         assert self._process.stdout
         try:
             pickle.dump((engine, request), self._process.stdin)
             self._process.stdin.flush()
-            refusal: Error | None = pickle.load(self._process.stdout)
+            compile_error: Error | None = pickle.load(self._process.stdout)
         except (EOFError, OSError):
             self.stop()
             raise failure from None
-        return refusal
+        return compile_error
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
@@ -110,32 +116,32 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         process.kill()
 
 
-def _stroll(matcher: Matcher, vocabulary: Vocabulary) -> None:
-    """Engines build lazily, so much of what is pathological shows only once some tokens are taken."""
+def _random_walk(matcher: Matcher, vocabulary: Vocabulary) -> None:
+    """Advance by a few random tokens. Engines build lazily, so many blow-ups appear only while matching."""
     rng = random.Random(0)
-    for _ in range(_TRIAL_TOKENS):
+    for _ in range(_WALK_TOKENS):
         if not len(options := tokens_of(matcher.mask() & ~vocabulary.end_mask)):
             return
         matcher.advance([int(options[rng.randrange(len(options))])])
 
 
 def serve() -> None:
-    """The other process. Its watchdog is a native thread, which ends it whatever holds the GIL."""
+    """The worker's main loop. Timeouts use faulthandler's native thread, which needs no GIL to exit."""
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # What an engine prints must not be taken for a reply.
+    os.dup2(2, 1)  # Keep what an engine prints out of the reply pipe.
     engines: dict[str, tuple[GrammarEngine, Vocabulary]] = {}
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         name, request = pickle.load(sys.stdin.buffer)
         compiling = isinstance(request, GrammarSource)
         faulthandler.dump_traceback_later(COMPILE_SECONDS if compiling else _START_SECONDS, exit=True)
-        refusal = None
+        compile_error = None
         try:
             if compiling:
                 engine, vocabulary = engines[name]
-                _stroll(engine.compile(request), vocabulary)
+                _random_walk(engine.compile(request), vocabulary)
             else:
                 engines[name] = load_engine(name, request), request
         except Error as error:
-            refusal = error
+            compile_error = error
         faulthandler.cancel_dump_traceback_later()
-        pickle.dump(refusal, replies)
+        pickle.dump(compile_error, replies)

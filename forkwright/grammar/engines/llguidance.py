@@ -1,4 +1,4 @@
-"""llguidance: an Earley parser over lazily built lexers, with limits on its own work."""
+"""The adapter for llguidance, an Earley parser over lazily built lexers that limits its own work."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from forkwright.grammar.engines.base import (
     ITEM_SEPARATOR,
     KEY_SEPARATOR,
     NO_TEXT,
-    FinalRefusal,
+    FatalCompileError,
     GrammarSource,
 )
 from forkwright.grammar.vocabulary import Vocabulary
@@ -20,7 +20,7 @@ from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
 
 _ROW_ITEMS = 32_000
-"""Each optional property takes four, so the default gives up on an object that has 500 of them."""
+"""The limit on Earley items in a row. An optional property uses four, so the default fails at 500 of them."""
 
 
 class LLGuidanceEngine:
@@ -38,9 +38,9 @@ class LLGuidanceEngine:
         )
         matcher = LLMatcher(self._tokenizer, _grammar(source), log_level=0, limits=limits)
         if matcher.is_error():
-            # Masks hold every valid value, so if these have none, wider ones would only hide it.
+            # The mask admits every valid value, so if it is empty, a wider fallback would only hide that.
             error = matcher.get_error()
-            raise FinalRefusal(NO_TEXT) if "Unsatisfiable schema" in error else GrammarError(error)
+            raise FatalCompileError(NO_TEXT) if "Unsatisfiable schema" in error else GrammarError(error)
         return LLGuidanceMatcher(matcher, self._words)
 
 
@@ -61,7 +61,7 @@ class LLGuidanceMatcher:
         self._matcher.consume_tokens(list(tokens))
         self._raise_any_error()
 
-    def roll_back(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
         self._raise_any_error()
 
@@ -83,7 +83,7 @@ class LLGuidanceMatcher:
 
 
 class _Tokenizer:
-    """A vocabulary in the shape that llguidance reads."""
+    """Adapts a `Vocabulary` to the interface that llguidance's `TokenizerWrapper` expects."""
 
     bos_token_id = None
 
@@ -94,7 +94,7 @@ class _Tokenizer:
         self.tokens = [piece or b"<|%d|>" % token for token, piece in enumerate(vocabulary.text_bytes)]
 
     def __call__(self, text: bytes | str) -> list[int]:
-        return list(self._vocabulary.spell(text.encode() if isinstance(text, str) else text) or ())
+        return list(self._vocabulary.tokenize(text.encode() if isinstance(text, str) else text) or ())
 
 
 def _json_grammar(source: GrammarSource) -> str:

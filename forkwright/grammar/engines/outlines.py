@@ -1,4 +1,4 @@
-"""outlines-core: a finite automaton over tokens, built whole before the first of them."""
+"""The adapter for outlines-core, which builds a whole finite automaton over tokens at compile time."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -26,7 +26,7 @@ class OutlinesEngine:
     def compile(self, source: GrammarSource) -> "OutlinesMatcher":
         try:
             # Without the anchor, the automaton stops at the first alternative that matches. With it,
-            # the empty text must not match, so a letter goes first and is taken at once.
+            # the pattern must not match the empty text, so an "a" is prepended and consumed below.
             index = outlines_core.Index(f"a(?:{_regex(source)})$", self._tokens)
         except (TypeError, ValueError) as error:
             raise GrammarError(str(error)) from error
@@ -61,7 +61,7 @@ class OutlinesMatcher:
             raise ConstraintError("the grammar does not allow the token")
         self._states += states
 
-    def roll_back(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         del self._states[len(self._states) - count :]
 
     def can_end(self) -> bool:
@@ -74,6 +74,7 @@ class OutlinesMatcher:
         return type(self)(self._index, self._mask_at, self._vocabulary, self._states.copy())
 
     def _follow(self, tokens: Sequence[int]) -> list[int]:
+        """The automaton's state after each token, up to the first token that it rejects."""
         states = self._states[-1:]
         for token in tokens:
             if (state := self._index.get_next_state(states[-1], token)) is None:

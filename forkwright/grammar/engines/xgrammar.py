@@ -1,4 +1,4 @@
-"""xgrammar: an Earley parser over characters, with most of each mask worked out beforehand."""
+"""The adapter for XGrammar, an Earley parser over characters that precomputes most of each mask."""
 
 import re
 import time
@@ -15,9 +15,12 @@ from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")
-_SECONDS_IN_HAND = 1.0
+_RESERVE_SECONDS = 1.0
 _SECONDS_PER_MASK = 0.02
-"""xgrammar has no limit on its work, and an ambiguous grammar makes each mask slower than the last."""
+"""Each mask may take this long, and any excess is drawn from `_RESERVE_SECONDS`.
+
+xgrammar does not limit its own work, and an ambiguous grammar makes each mask slower than the last.
+"""
 
 
 class XGrammarEngine:
@@ -37,7 +40,7 @@ class XGrammarEngine:
 
 
 class XGrammarMatcher:
-    def __init__(self, matcher: Any, vocabulary: Vocabulary, seconds: float = _SECONDS_IN_HAND) -> None:
+    def __init__(self, matcher: Any, vocabulary: Vocabulary, seconds: float = _RESERVE_SECONDS) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._seconds = seconds
@@ -49,7 +52,7 @@ class XGrammarMatcher:
         left = self._seconds + _SECONDS_PER_MASK - (time.thread_time() - start)
         if left < 0:
             raise ConstraintError("the grammar is too ambiguous: its masks take too long")
-        self._seconds = min(left, _SECONDS_IN_HAND)
+        self._seconds = min(left, _RESERVE_SECONDS)
         return mask
 
     def accepts(self, tokens: Sequence[int]) -> bool:
@@ -61,7 +64,7 @@ class XGrammarMatcher:
         if not all(map(self._matcher.accept_token, tokens)):
             raise ConstraintError("the grammar does not allow the token")
 
-    def roll_back(self, count: int) -> None:
+    def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
 
     def can_end(self) -> bool:
@@ -86,5 +89,5 @@ def _grammar(source: GrammarSource) -> Any:
             source.text, any_whitespace=False, separators=(ITEM_SEPARATOR, KEY_SEPARATOR), strict_mode=False
         )
         return xgrammar.Grammar.concat(*_literal(source.before), value, *_literal(source.after))
-    # xgrammar masks wrongly under a root that refers to itself, so the root gets a rule above it.
+    # xgrammar computes wrong masks if the root rule refers to itself, so wrap it in a new root.
     return xgrammar.Grammar.concat(xgrammar.Grammar.from_ebnf(source.text))

@@ -1,6 +1,7 @@
-"""JSON Schema, from any draft to what engines mask and what is checked.
+"""Turns a JSON Schema of any draft into a simpler schema for the grammar engine, plus checks.
 
-`document` reads a schema into one dialect. `logic` multiplies out its combinators into flat `shapes`.
-`graph` links those into `forms`, one for each kind of value, which `rewrite` spells as the plain schema that
-an engine compiles. `reader` follows generated text through the same forms, and checks what masks cannot.
+`document` normalizes the schema to one draft. `logic` expands its combinators into flat `alternatives`.
+`graph` links those into a graph of `forms`, one for each type of value, which `rewrite` serializes as the
+schema that an engine compiles. `reader` tracks generated text through the same graph, and checks what masks
+cannot enforce.
 """

@@ -1,4 +1,4 @@
-"""One alternative of a schema, once its combinators are multiplied out."""
+"""One branch of a schema in disjunctive normal form, and queries on its merged keywords."""
 
 import math
 from fractions import Fraction
@@ -11,14 +11,14 @@ from forkwright.grammar.work import WorkBudget
 
 NUMBERS = frozenset({"integer", "fraction"})
 KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
-"""JSON Schema's types, except that they do not overlap."""
+"""JSON Schema's types, made disjoint: "number" is split into "integer" and "fraction"."""
 
 _SMALL_RANGE = 128
 _KIND_OF_CLASS = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
 
 class Implied(Keywords):
-    """Keywords that rewriting made up. They have no say in the order of an object's properties."""
+    """A subschema that analysis generated. It does not affect the order of an object's properties."""
 
 
 class Bound(NamedTuple):
@@ -38,23 +38,24 @@ def kinds_named(types: str | list[str] | None) -> frozenset[str]:
 
 
 class Alternative(msgspec.Struct, frozen=True):
-    """The values of some `kinds` that meet the plain keywords of all the `atoms`."""
+    """The values of the given `kinds` that satisfy each subschema in `atoms`, ignoring its combinators."""
 
     kinds: frozenset[str] = KINDS
     atoms: tuple[Keywords, ...] = ()
     values: list[Any] | None = None
-    """If there is a list, it holds the shape's only values."""
-    loose: frozenset[str] = frozenset()
-    """The kinds of which the shape holds values that the schema does not."""
+    """If not None, the only values that the alternative allows, as from `enum`."""
+    inexact: frozenset[str] = frozenset()
+    """The kinds for which the alternative also allows invalid values, and so needs a check."""
 
-    def loosened(self, kinds: frozenset[str] = KINDS) -> "Alternative":
-        return Alternative(self.kinds, self.atoms, self.values, self.loose | kinds)
+    def as_inexact(self, kinds: frozenset[str] = KINDS) -> "Alternative":
+        return Alternative(self.kinds, self.atoms, self.values, self.inexact | kinds)
 
     def each(self, keyword: str) -> list[Any]:
+        """The keyword's value in each atom that sets it."""
         return [atom[keyword] for atom in self.atoms if keyword in atom]
 
     def counts(self, what: str) -> tuple[int, float]:
-        """The least and the most "Length", "Items" or "Properties"."""
+        """The tightest `min<what>` and `max<what>`, where `what` is "Length", "Items" or "Properties"."""
         return max(self.each(f"min{what}"), default=0), min(self.each(f"max{what}"), default=math.inf)
 
     def bounds(self) -> tuple[Bound, Bound]:
@@ -86,7 +87,10 @@ class Alternative(msgspec.Struct, frozen=True):
         return first, last, step
 
     def listed(self, integers: bool) -> tuple[list[Any], frozenset[str]]:
-        """The values that are few enough to list, with a small range of `integers`, and the kinds left."""
+        """Split into the values that are few enough to enumerate, and the remaining kinds.
+
+        With `integers`, a small integer range is enumerated too.
+        """
         if self.values is not None:
             is_whole = any("fraction" not in kinds_named(types) for types in self.each("type"))
             return [int(v) if is_whole and type(v) is float else v for v in self.values], frozenset()
@@ -102,7 +106,7 @@ class Alternative(msgspec.Struct, frozen=True):
         return list(dict.fromkeys(name for names in self.each("required") for name in names))
 
     def names(self) -> list[str]:
-        """The properties that are known by name, in the order in which they are written."""
+        """The declared and required property names, in the order in which they are generated."""
         stated = [atom for atom in self.atoms if not isinstance(atom, Implied)]
         names = [name for atom in stated for name in atom.get("properties", ())]
         names += [name for atom in stated for name in atom.get("required", ())]

@@ -1,4 +1,4 @@
-"""The checks that run on the engine thread as text closes. Each returns its complaint, if it has one."""
+"""Checks that run on the engine thread when a JSON value or property name is complete."""
 
 import json
 import math
@@ -15,6 +15,8 @@ _STEPS_PER_BYTE = 20
 
 
 class Checks:
+    """Each check returns the reason for its failure, or None if it passes."""
+
     def __init__(self, validator: Validator, root: Schema) -> None:
         self._validator = validator
         self._root = root
@@ -33,7 +35,7 @@ class Checks:
         return self._any_of(json.dumps(name).encode(), [form.name_terms for form in forms])
 
     def identity(self, text: bytes) -> Hashable:
-        """Equal for values that JSON Schema calls equal."""
+        """A key for `uniqueItems`, which is equal for values that JSON Schema considers equal."""
         try:
             return _frozen(_parse(text))
         except (ValueError, RecursionError):
@@ -45,16 +47,16 @@ class Checks:
         except (ValueError, RecursionError) as error:
             return f"the text is not sound JSON: {error}"
         work = WorkBudget(_STEPS + _STEPS_PER_BYTE * len(text))
-        complaint = None
+        reason = None
         for terms in options:
-            complaints = (self._validator.complaint(term, value, work) for term in terms)
-            if (complaint := next(filter(None, complaints), None)) is None:
+            reasons = (self._validator.complaint(term, value, work) for term in terms)
+            if (reason := next(filter(None, reasons), None)) is None:
                 break
-        return complaint
+        return reason
 
 
 def _parse(text: bytes) -> Any:
-    """Stricter than `json.loads`, which lets by what other readers of JSON would not."""
+    """Parse JSON strictly: duplicate keys, non-finite numbers and lone surrogates are errors."""
     value = json.loads(text.decode(), object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
     if b"\\u" in text:
         json.dumps(value, ensure_ascii=False).encode()  # Raises on a lone surrogate.

@@ -1,4 +1,4 @@
-"""A schema of any draft, read into draft 2020-12 with its references resolved and its annotations gone."""
+"""Normalizes a schema of any draft to draft 2020-12, resolving references and dropping annotations."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from referencing import Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, lookup_recursive_ref, specification_with
 
-from forkwright.grammar.patterns import Pattern, respell
+from forkwright.grammar.patterns import Pattern, translate
 from forkwright.grammar.work import WorkBudget
 from forkwright.protocol.errors import GrammarError
 
@@ -95,7 +95,7 @@ _LATEST = _Draft.read_by(Draft202012Validator, DRAFT202012)
 
 
 class Document:
-    """Every `$ref` under `root` is a key of `targets`, and every pattern a key of `patterns`."""
+    """A normalized schema. Every `$ref` in it is a key of `targets`, and every regex a key of `patterns`."""
 
     def __init__(self, source: Schema, work: WorkBudget, namespace: str = "") -> None:
         self.targets: dict[str, Schema] = {}
@@ -118,11 +118,11 @@ class Document:
             self.targets[name] = self._read(target, resolver, draft)
         self.root = self.targets[root]
 
-    def error(self, schema: Schema, keyword: str, complaint: str) -> GrammarError:
-        """The refusal of a keyword of `schema`, which is part of the source or was read from it."""
+    def error(self, schema: Schema, keyword: str, reason: str) -> GrammarError:
+        """Build the error for a keyword of `schema`, with its JSON pointer in the original schema."""
         path = next(_paths_to(self._origins.get(id(schema), schema), self._source), [])
         pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in [*path, keyword])
-        return GrammarError(f"{keyword!r} at {pointer} {complaint}", keyword, pointer)
+        return GrammarError(f"{keyword!r} at {pointer} {reason}", keyword, pointer)
 
     def _read(self, schema: Schema, resolver: Any, draft: _Draft) -> Schema:
         if isinstance(schema, bool):
@@ -165,13 +165,13 @@ class Document:
     def _read_pattern(self, schema: Keywords, keyword: str, pattern: str) -> None:
         if pattern not in self.patterns:
             try:
-                self.patterns[pattern] = respell(pattern, whole=False)
+                self.patterns[pattern] = translate(pattern, whole=False)
             except GrammarError as error:
                 raise self.error(schema, keyword, f"is refused: {error}") from None
             self._work.spend(50 + 4 * len(pattern) + len(self.patterns[pattern].example))
 
     def _resolve(self, schema: Keywords, keyword: str, resolver: Any, draft: _Draft) -> str:
-        # Many old schemas give ids to their parts and still point from the root, so that is tried second.
+        # Many old schemas give subschemas an id but still write references from the root, so try that too.
         for base in (resolver, self._resolver):
             try:
                 found = (
@@ -182,11 +182,14 @@ class Document:
                 continue
             if isinstance(found.contents, dict | bool):
                 return self._name(found.contents, found.resolver, draft)
-        complaint = f"names {schema[keyword][:200]!r}, which is not in this schema; nothing is fetched"
-        raise self.error(schema, keyword, complaint)
+        reason = f"names {schema[keyword][:200]!r}, which is not in this schema; nothing is fetched"
+        raise self.error(schema, keyword, reason)
 
     def _name(self, target: Schema, resolver: Any, draft: _Draft) -> str:
-        """A dynamic reference depends on the way to it, so a target is read once for each way."""
+        """Name a reference's target, and queue it for reading.
+
+        A dynamic reference depends on the dynamic scope, so a target gets one name for each scope.
+        """
         self._work.spend(5)
         scope = [uri for uri, _ in resolver.dynamic_scope()] if "dependentSchemas" in draft.keywords else []
         key = (id(target), *dict.fromkeys(reversed(scope)))
@@ -208,7 +211,7 @@ def in_place(schema: Keywords, targets: dict[str, Schema]) -> Iterator[tuple[str
 
 
 def _modernize(keywords: Keywords) -> Keywords:
-    """Older drafts' spellings are told by their form, because many schemas name no draft or the wrong one."""
+    """Rewrite older drafts' keywords, detected by syntax since `$schema` is often missing or wrong."""
     additional = keywords.pop("additionalItems", True)
     if isinstance(keywords.get("items"), list):
         keywords |= {"prefixItems": keywords.pop("items")} | (

@@ -1,4 +1,4 @@
-"""What is known of string formats besides how to check them."""
+"""Patterns and examples for string formats. The checks for formats are in `validation`."""
 
 from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.validation import FORMATS
@@ -6,7 +6,7 @@ from forkwright.grammar.schema.validation import FORMATS
 MASKED_FORMATS = frozenset(
     {"date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
 )
-"""Engines have their own patterns for these."""
+"""The formats for which grammar engines have built-in patterns."""
 
 _URI_PART = r"(?:[!#$\u0026-;=?-\u005b\u005d_a-z~]|%[0-9A-Fa-f]{2})"
 _IRI_PART = f"(?:{_URI_PART}|[\xa0-\ud7ff])"
@@ -14,7 +14,7 @@ _POINTER = r"(?:\u002f(?:[^\u002f~]|~[01])*)*"
 
 
 def _uuid(version: int) -> Pattern:
-    """pydantic names a format for each version."""
+    """The pattern for one UUID version, for pydantic's formats `uuid1` to `uuid8`."""
     text = f"H{{8}}-H{{4}}-{version}H{{3}}-[89ABab]H{{3}}-H{{12}}".replace("H", "[0-9A-Fa-f]")
     return Pattern(text)
 
@@ -28,12 +28,12 @@ FORMAT_PATTERNS = {
     "relative-json-pointer": Pattern(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
     "uri-reference": Pattern(f"{_URI_PART}*"),
 }
-"""Outlines of formats, which keep a model near what the check accepts, and an address within its lengths."""
+"""Approximate patterns, which keep the model close to what the check accepts and limit an email's length."""
 
 KNOWN_FORMATS = frozenset({*FORMATS.checkers, *FORMAT_PATTERNS})
 
 ENDLESS_DIGITS = frozenset({"date-time", "duration", "time"})
-"""These hold numbers of any length, and a model that has begun to write digits seldom stops."""
+"""Formats that allow any number of digits in a row. A model often never ends such a run, so it is capped."""
 
 FORMAT_EXAMPLES = {
     "date": "2000-01-01",

@@ -1,4 +1,4 @@
-"""A schema as a graph: each node is a choice of forms, and each form is one kind of value."""
+"""The types of the schema graph. A node is a union of forms, and a form constrains one JSON type."""
 
 import math
 from collections.abc import Iterator
@@ -14,27 +14,27 @@ from forkwright.grammar.schema.document import Schema
 from forkwright.grammar.schema.formats import ENDLESS_DIGITS
 
 EXACT_INTEGERS = 2**53
-"""Engines hold numbers as floats, which tell integers apart up to here."""
+"""Grammar engines store numbers as floats, which represent integers exactly up to this value."""
 MAX_DIGITS = 21
 """Enough for any 64-bit integer, and any float as Python prints it."""
 
 _MANY_OPTIONAL = range(8, 65)
-"""Past the end, an engine takes too long to tell the names apart."""
+"""The counts of optional properties that may come in any order. With more, engines are too slow."""
 _KIND_OF_CLASS = {str: "string", int: "number", float: "number"}
 
 
 @dataclass(eq=False)
 class SchemaNode:
-    """The values that meet all the `terms`."""
+    """The values that satisfy every subschema in `terms`."""
 
     terms: tuple[Schema, ...]
     forms: list["Form"] = field(default_factory=list)
     checked: bool = False
-    """Whether masks let through values that must be refused as they close."""
+    """Whether the mask allows invalid values, so that each value must be checked when it is complete."""
     cost: float = math.inf
-    """About how long the shortest value is; infinite if there is none."""
+    """The approximate length of the shortest value in characters; infinite if there is no value."""
     lists_containers: bool = False
-    """Whether an array or an object is among its literals, whose parts then follow no form."""
+    """Whether its literals include an array or an object, whose members then have no form to track."""
 
     def children(self) -> Iterator["SchemaNode"]:
         for form in self.forms:
@@ -74,6 +74,7 @@ class Number:
         return is_above and is_below and not (self.multiple and number % self.multiple)
 
     def is_wide(self) -> bool:
+        """Whether a finite bound is too large for a float to represent exactly."""
         return any(EXACT_INTEGERS <= abs(bound.value) < math.inf for bound in (self.low, self.high))
 
 
@@ -91,7 +92,7 @@ class String:
 
     @cached_property
     def most_digits(self) -> float:
-        """How many digits may follow one another, where the string holds a number that has no end."""
+        """The cap on consecutive digits. It is finite only if a pattern or format allows an endless run."""
         is_endless = any(one.has_endless_digits() for one in self.patterns) or ENDLESS_DIGITS & {
             *self.formats
         }
@@ -109,11 +110,11 @@ class Array:
     least: int
     most: float
     unique: bool
-    wanted: list[SchemaNode]
-    """Items that would satisfy `contains`."""
+    contains: list[SchemaNode]
+    """For each `contains` keyword, the items that satisfy it."""
 
     def children(self) -> list[SchemaNode]:
-        return [*self.prefix, self.rest, *self.wanted]
+        return [*self.prefix, self.rest, *self.contains]
 
     def item(self, index: int) -> SchemaNode:
         return self.prefix[index] if index < len(self.prefix) else self.rest
@@ -134,8 +135,9 @@ class Object:
     least: int
     most: float
     name_terms: list[Schema]
+    """The `propertyNames` subschemas."""
     parts: list[list[str]]
-    """Names that come from separate subschemas, which have no order among themselves."""
+    """The names that each merged subschema declares. These groups may come in any order."""
 
     def children(self) -> list[SchemaNode]:
         return [*self.members.values(), *self.unnamed()]
@@ -150,7 +152,10 @@ class Object:
 
     @cached_property
     def unordered(self) -> list[str]:
-        """Nobody could keep many optional properties in order. Masks then let a name repeat."""
+        """The optional properties that may come in any order, because a model cannot keep so many in order.
+
+        The mask then lets a name repeat, and a check rejects it.
+        """
         return self.optional if len(self.optional) in _MANY_OPTIONAL and not self.patterned else []
 
     @cached_property
@@ -160,8 +165,12 @@ class Object:
 
     @cached_property
     def orders(self) -> list[list[str]]:
-        """The schema's order; and required properties first, since a model that starts with those would
-        otherwise lose every optional one that the schema lists earlier. `unordered` ones are left out."""
+        """The key orders that the mask allows.
+
+        Besides the schema's order, required properties may come first: a model that starts with those could
+        otherwise not write the optional ones that are declared earlier. That order omits `unordered`
+        properties.
+        """
         stated = [name for name, node in self.members.items() if node.forms]
         optional = set(self.optional)
         required = [name for name in stated if name not in optional]
@@ -173,7 +182,7 @@ class Object:
         return orders
 
     def unnamed(self) -> list[SchemaNode]:
-        """What the value of a property that is not among `members` may be."""
+        """The nodes for the value of a property that is not in `members`."""
         return [*(node for _, node in self.patterned), self.rest]
 
     def cost(self) -> float:

@@ -1,4 +1,4 @@
-"""From shapes to the graph of forms, and which of its nodes need a check."""
+"""Builds the graph of forms from a schema's alternatives, and marks the nodes that need a check."""
 
 import json
 import math
@@ -18,32 +18,35 @@ _SHORT_ARRAY = 16
 
 
 class Graph:
-    """The values that meet a document and `also` another schema. Every form has a finite value."""
+    """The graph of values that satisfy a document and the schema `also`. Forms with no value are dropped."""
 
     def __init__(self, nodes: Nodes, also: Schema = True) -> None:
-        passes.refuse_loops(nodes.document)
+        passes.reject_ref_cycles(nodes.document)
         self._nodes = nodes
         self.root = nodes.of([nodes.document.root, also])
         for node in nodes.made:
             self._fill(node)
         passes.find_costs(nodes)
         if self.root.cost == math.inf:
-            raise passes.why_empty(nodes)
+            raise passes.unsatisfiable_error(nodes)
         passes.check_ambiguous_parents(nodes)
 
     def checked_root(self, trusted: bool) -> SchemaNode:
-        """Unless the engine is `trusted` with every keyword that it is given, every value is checked."""
+        """Return the root.
+
+        Unless the engine is `trusted` to enforce every keyword, mark all nodes as checked.
+        """
         for node in self._nodes.made:
             node.checked |= not trusted
         return self.root
 
     def _fill(self, node: SchemaNode) -> None:
         values: list[Any] = []
-        for shape in self._nodes.logic.shapes(*node.terms):
+        for alternative in self._nodes.logic.alternatives(*node.terms):
             self._nodes.work.spend(4)
-            listed, kinds = self._listed(shape, node)
+            listed, kinds = self._listed(alternative, node)
             values += listed
-            node.forms += self._forms(shape, kinds, node)
+            node.forms += self._forms(alternative, kinds, node)
         wide = [value for value in values if type(value) is int and abs(value) >= EXACT_INTEGERS]
         node.forms += [Number(True, Bound(value), Bound(value)) for value in wide]
         by_text = {json.dumps(value, ensure_ascii=False): value for value in values}
@@ -54,77 +57,79 @@ class Graph:
         if by_text:
             node.forms.append(Literals(list(by_text.values()), sorted(by_text, key=len)))
 
-    def _listed(self, shape: Alternative, node: SchemaNode) -> tuple[list[Any], frozenset[str]]:
+    def _listed(self, alternative: Alternative, node: SchemaNode) -> tuple[list[Any], frozenset[str]]:
         """The values that are few enough to list, and the kinds that are left."""
-        values, kinds = shape.listed(integers="integer" in shape.loose)
-        if shape.values is not None:
-            node.checked |= bool(shape.loose)
-        elif shape.loose:
-            node.checked |= bool(kinds & shape.loose)
+        values, kinds = alternative.listed(integers="integer" in alternative.inexact)
+        if alternative.values is not None:
+            node.checked |= bool(alternative.inexact)
+        elif alternative.inexact:
+            node.checked |= bool(kinds & alternative.inexact)
             values = [value for value in values if self._nodes.logic.admits(node.terms, value)]
         return values, kinds
 
-    def _forms(self, shape: Alternative, kinds: frozenset[str], node: SchemaNode) -> Iterator[Form]:
+    def _forms(self, alternative: Alternative, kinds: frozenset[str], node: SchemaNode) -> Iterator[Form]:
         if kinds & NUMBERS:
-            yield self._number(shape, node)
+            yield self._number(alternative, node)
         if "string" in kinds:
-            yield self._string(shape, node)
+            yield self._string(alternative, node)
         if "array" in kinds:
-            yield from _placing_wanted(self._array(shape, node), shape)
+            yield from _expand_contains(self._array(alternative, node), alternative)
         if "object" in kinds:
-            yield object_form(self._nodes, shape, node)
+            yield object_form(self._nodes, alternative, node)
 
-    def _number(self, shape: Alternative, node: SchemaNode) -> Number:
-        multiple = shape.multiple()
-        if "fraction" in shape.kinds:
-            form = Number(False, *shape.bounds(), multiple)
+    def _number(self, alternative: Alternative, node: SchemaNode) -> Number:
+        multiple = alternative.multiple()
+        if "fraction" in alternative.kinds:
+            form = Number(False, *alternative.bounds(), multiple)
             # Digits that are within bounds may not be once they are rounded to a float.
             node.checked |= (
-                form.low.value > -math.inf or form.high.value < math.inf or "integer" not in shape.kinds
+                form.low.value > -math.inf or form.high.value < math.inf or "integer" not in alternative.kinds
             )
         else:
-            first, last, _step = shape.integers()
+            first, last, _step = alternative.integers()
             form = Number(True, Bound(first), Bound(last), multiple)
         node.checked |= multiple is not None or form.is_wide()
         if not self._nodes.precision.patterns_and_multiples:
             form.multiple = None
         return form
 
-    def _string(self, shape: Alternative, node: SchemaNode) -> String:
+    def _string(self, alternative: Alternative, node: SchemaNode) -> String:
         patterns = [
-            self._nodes.document.patterns[pattern] for pattern in dict.fromkeys(shape.each("pattern"))
+            self._nodes.document.patterns[pattern] for pattern in dict.fromkeys(alternative.each("pattern"))
         ]
-        formats = [name for name in dict.fromkeys(shape.each("format")) if name in KNOWN_FORMATS]
+        formats = [name for name in dict.fromkeys(alternative.each("format")) if name in KNOWN_FORMATS]
         node.checked |= bool(formats) or not all(pattern.exact for pattern in patterns)
         if patterns and not self._nodes.precision.patterns_and_multiples:
             node.checked, patterns = True, []
-        form = String(*shape.counts("Length"), patterns, formats)
-        node.checked |= form.most_digits < math.inf  # The cap may leave no way on but a rewind.
+        form = String(*alternative.counts("Length"), patterns, formats)
+        node.checked |= form.most_digits < math.inf  # The digit cap may cause a dead end and a rollback.
         return form
 
-    def _array(self, shape: Alternative, node: SchemaNode) -> Array:
-        length = max(map(len, shape.each("prefixItems")), default=0)
-        *prefix, rest = [self._nodes.of(shape.item(index)) for index in range(length + 1)]
-        least, most = shape.counts("Items")
-        unique = any(shape.each("uniqueItems"))
-        containing = [atom for atom in shape.atoms if "contains" in atom]
-        wanted = [self._nodes.of([*rest.terms, atom["contains"]]) for atom in containing]
+    def _array(self, alternative: Alternative, node: SchemaNode) -> Array:
+        length = max(map(len, alternative.each("prefixItems")), default=0)
+        *prefix, rest = [self._nodes.of(alternative.item(index)) for index in range(length + 1)]
+        least, most = alternative.counts("Items")
+        unique = any(alternative.each("uniqueItems"))
+        containing = [atom for atom in alternative.atoms if "contains" in atom]
+        contains = [self._nodes.of([*rest.terms, atom["contains"]]) for atom in containing]
         least = max([least, *(atom.get("minContains", 1) for atom in containing)])
         if unique and not prefix and (choices := self._nodes.choices(rest.terms)) is not None:
             most = min(most, len(choices))
         node.checked |= unique or bool(containing)
-        return Array(prefix, rest if least <= most else self._nodes.of([False]), least, most, unique, wanted)
+        return Array(
+            prefix, rest if least <= most else self._nodes.of([False]), least, most, unique, contains
+        )
 
 
-def _placing_wanted(form: Array, shape: Alternative) -> Iterator[Array]:
-    """A short array gets a form for each place of the item that it must contain, which masks then enforce."""
+def _expand_contains(form: Array, alternative: Alternative) -> Iterator[Array]:
+    """Split a short array into one form for each position of its `contains` item, so masks enforce it."""
     if (
-        len(form.wanted) != 1
+        len(form.contains) != 1
         or form.prefix
         or not 0 < form.most <= _SHORT_ARRAY
-        or 0 in shape.each("minContains")
+        or 0 in alternative.each("minContains")
     ):
         yield form
         return
     for index in range(int(form.most)):
-        yield replace(form, prefix=[*[form.rest] * index, *form.wanted], least=max(form.least, index + 1))
+        yield replace(form, prefix=[*[form.rest] * index, *form.contains], least=max(form.least, index + 1))

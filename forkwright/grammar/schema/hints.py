@@ -1,9 +1,9 @@
-"""Guesses at the shortest way to finish a JSON value or name. The matcher and the checks judge them."""
+"""Suggests short ways to finish a JSON value or property name. The caller must validate them."""
 
 import json
 from collections.abc import Iterator, Sequence, Set
 
-from forkwright.grammar.reader import remainders, tails
+from forkwright.grammar.reader import remainders, suffixes
 from forkwright.grammar.schema.formats import FORMAT_EXAMPLES
 from forkwright.grammar.schema.forms import Array, Form, Literals, Number, Object, String
 from forkwright.grammar.schema.numbers import short_numbers
@@ -37,7 +37,9 @@ def names(written: bytes, forms: Sequence[Object], seen: Set[str]) -> Iterator[b
         unused.sort(key=lambda name: len(name) + form.members[name].cost)
         yield from remainders(written, [_quoted(name) for name in unused])
         if written:
-            yield from (tail + b'"' for tail in tails([_content(one.example) for one, _ in form.patterned]))
+            yield from (
+                suffix + b'"' for suffix in suffixes([_content(one.example) for one, _ in form.patterned])
+            )
     if not written:
         yield b'"'
 
@@ -45,7 +47,7 @@ def names(written: bytes, forms: Sequence[Object], seen: Set[str]) -> Iterator[b
 def _string_endings(written: bytes, form: String) -> Iterator[bytes]:
     examples = [_content(pattern.example) for pattern in form.patterns]
     examples += [FORMAT_EXAMPLES[name].encode() for name in form.formats if name in FORMAT_EXAMPLES]
-    yield from (tail + b'"' for tail in tails(examples))
+    yield from (suffix + b'"' for suffix in suffixes(examples))
     if (missing := form.least - len(written[1:].decode(errors="ignore"))) > 0:
         for example in [*examples, b""]:
             padding = max(missing - len(example), 0)

@@ -1,4 +1,4 @@
-"""The ways in which a value can break one plain keyword."""
+"""Negates a schema's non-combinator keywords, for `not`, `oneOf` and `if`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,13 +34,13 @@ def lacking(name: str) -> Alternative:
     return implied(OBJECT, properties={name: False})
 
 
-def breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Alternative]:
-    """Shapes that together hold every value that breaks one of the schema's plain keywords."""
+def negate_keywords(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Alternative]:
+    """Alternatives that together cover every value that violates one of the non-combinator keywords."""
     for keyword, value in schema.items():
         if keyword == "type":
             yield Alternative(KINDS - kinds_named(value))
         elif keyword == "enum":
-            yield Alternative(loose=frozenset(map(kind_of, value)))
+            yield Alternative(inexact=frozenset(map(kind_of, value)))
         elif keyword in _OPPOSITE_BOUND:
             yield implied(NUMBERS, **{_OPPOSITE_BOUND[keyword]: value})
         elif (counted := keyword[3:]) in _COUNTED:
@@ -49,11 +49,11 @@ def breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[A
             )
             yield implied(_COUNTED[counted], **opposite)
         elif keyword in _INEXPRESSIBLE and not _always_holds(keyword, value):
-            yield Alternative(_INEXPRESSIBLE[keyword], loose=KINDS)
-    yield from _member_breaches(schema, negate)
+            yield Alternative(_INEXPRESSIBLE[keyword], inexact=KINDS)
+    yield from _negate_members(schema, negate)
 
 
-def _member_breaches(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Alternative]:
+def _negate_members(schema: Keywords, negate: Callable[[Schema], Schema]) -> Iterator[Alternative]:
     yield from map(lacking, schema.get("required", ()))
     for name, child in schema.get("properties", {}).items():
         yield implied(OBJECT, required=[name], properties={name: negate(child)})

@@ -1,4 +1,4 @@
-"""One node for each distinct set of terms, and what filling any of them needs."""
+"""Creates one graph node for each distinct set of subschemas, and holds the state of one analysis."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from forkwright.grammar.work import WorkBudget
 
 
 class Precision(NamedTuple):
-    """What is put into masks. Less is tried when analysis takes too long or an engine refuses."""
+    """Which features go into the mask. They are turned off if analysis is too slow or compiling fails."""
 
     logic: bool = True
     separate_key_patterns: bool = True
@@ -33,25 +33,25 @@ class Nodes:
         self.work = work
         self.precision = precision
         self.declared_only = declared_only
-        """Whether an object that declares properties, and says nothing of others, gets no others."""
+        """Whether objects that declare properties exclude all others by default."""
         self.logic = Logic(document, validator, work, precision.logic)
         self._by_terms: dict[tuple[int, ...], SchemaNode] = {}
         self._unions: dict[tuple[int, ...], Schema] = {}
 
     def of(self, terms: Iterable[Schema]) -> SchemaNode:
         self.work.spend(2)
-        essence = self.logic.essence(terms)
-        key = tuple(map(id, essence))
+        simplified = self.logic.simplify(terms)
+        key = tuple(map(id, simplified))
         if key not in self._by_terms:
-            self._by_terms[key] = SchemaNode(essence)
+            self._by_terms[key] = SchemaNode(simplified)
             self.made.append(self._by_terms[key])
         return self._by_terms[key]
 
     def choices(self, terms: Iterable[Schema]) -> list[Any] | None:
         """Every value that meets the terms, if they are few enough to list."""
         choices = []
-        for shape in self.logic.shapes(*terms):
-            values, others = shape.listed(integers=True)
+        for alternative in self.logic.alternatives(*terms):
+            values, others = alternative.listed(integers=True)
             if others:
                 return None
             choices += values
@@ -62,5 +62,5 @@ class Nodes:
         return self.of([self._unions.setdefault(tuple(map(id, nodes)), union)])
 
     def is_empty(self, schema: Schema) -> bool:
-        known = self._by_terms.get(tuple(map(id, self.logic.essence([schema]))))
-        return known.cost == math.inf if known else not self.logic.shapes(schema)
+        known = self._by_terms.get(tuple(map(id, self.logic.simplify([schema]))))
+        return known.cost == math.inf if known else not self.logic.alternatives(schema)

@@ -1,4 +1,4 @@
-"""Which digits a number may go on with, and which numbers are short."""
+"""Limits the digits that may extend a JSON number, and finds short numbers for ending hints."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,12 @@ DIGITS = b"0123456789"
 _EXPONENT_DIGITS = 3
 
 
-def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
-    """The digits that would run past the cap, to infinity, or to no number that masks hold only roughly."""
+def blocked_digits(written: bytes, forms: Sequence[Form]) -> bytes:
+    """The digits that must not follow `written`.
+
+    They would exceed the digit cap, overflow a float, or lead to no valid value where the mask is
+    approximate.
+    """
     run = len(written) - len(written.rstrip(DIGITS))
     if b"e" in written.lower():
         return (
@@ -30,8 +34,8 @@ def barred_digits(written: bytes, forms: Sequence[Form]) -> bytes:
     return b""
 
 
-def barred_in_string(written: bytes, forms: Sequence[Form]) -> bytes:
-    """The same cap on a number that a pattern or a format puts inside a string."""
+def blocked_digits_in_string(written: bytes, forms: Sequence[Form]) -> bytes:
+    """The digits that must not follow `written`, a string whose run of digits may have reached its cap."""
     caps = (
         form.most_digits if isinstance(form, String) else math.inf for form in forms if "string" in form.kinds
     )
@@ -44,7 +48,7 @@ def is_infinite(written: bytes) -> bool:
 
 
 def short_numbers(form: Number) -> Iterator[bytes]:
-    """A few numbers near zero, whole ones first, most of which the form holds."""
+    """A few short numbers near zero, integers first. Most of them, but not all, satisfy the form."""
     nearest = Fraction(str(min(max(0, form.low.value), form.high.value)))
     if form.multiple:
         steps = [Fraction(form.multiple.numerator), form.multiple]
@@ -66,7 +70,7 @@ def _digits_needed(form: Form) -> int:
     if isinstance(form, Literals):
         numbers += form.values
     elif isinstance(form, Number):
-        # A far bound on a fraction needs none: an exponent reaches it.
+        # A large bound on a non-integer needs no extra digits, since an exponent can reach it.
         bounds = [form.low.value, form.high.value]
         numbers += [bound for bound in bounds if form.whole or abs(bound) < 1]
         numbers += [max(form.low.value, -form.high.value, 0), form.multiple]

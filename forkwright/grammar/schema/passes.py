@@ -1,4 +1,4 @@
-"""What can be known only of a whole graph: costs, checks that spread, and why there is no value."""
+"""Passes over a whole schema graph: shortest values, propagation of checks, and error diagnosis."""
 
 import math
 from graphlib import CycleError, TopologicalSorter
@@ -13,7 +13,10 @@ MAX_SHORTEST_VALUE = 100_000
 
 
 def find_costs(nodes: Nodes) -> None:
-    """Costs only fall, from infinity, so a value that could only nest for ever keeps none."""
+    """Compute each node's shortest value as a fixed point, then drop the forms that have no value.
+
+    Costs start at infinity and only fall, so a node that can only recurse forever keeps an infinite cost.
+    """
     changed = True
     while changed:
         nodes.work.spend(len(nodes.made))
@@ -29,7 +32,10 @@ def find_costs(nodes: Nodes) -> None:
 
 
 def check_ambiguous_parents(nodes: Nodes) -> None:
-    """A part may pass its check for one form while the text follows another, so the whole is checked."""
+    """Mark the ambiguous ancestors of checked nodes as checked too.
+
+    A member could pass its check under one of its parent's forms while the rest of the text follows another.
+    """
     parents: dict[SchemaNode, set[SchemaNode]] = {node: set() for node in nodes.made}
     for node in nodes.made:
         for child in node.children():
@@ -46,8 +52,8 @@ def check_ambiguous_parents(nodes: Nodes) -> None:
         node.checked |= kinds.count(Object) > 1 or kinds.count(Array) > 1 or node.lists_containers
 
 
-def why_empty(nodes: Nodes) -> GrammarError:
-    """Blames the innermost required value that cannot exist, and the keyword that first makes it so."""
+def unsatisfiable_error(nodes: Nodes) -> GrammarError:
+    """The error for an unsatisfiable schema, at the keyword that empties its innermost required value."""
     schema, seen = nodes.document.root, set()
     while isinstance(schema, dict) and id(schema) not in seen:
         seen.add(id(schema))
@@ -60,21 +66,21 @@ def why_empty(nodes: Nodes) -> GrammarError:
         return GrammarError("the schema admits no value", pointer="")
     keywords = list(schema)
     starts = ({key: schema[key] for key in keywords[: count + 1]} for count in range(len(keywords)))
-    if culprit := next((list(start)[-1] for start in starts if not nodes.logic.shapes(start)), None):
+    if culprit := next((list(start)[-1] for start in starts if not nodes.logic.alternatives(start)), None):
         return nodes.document.error(schema, culprit, "leaves no valid value")
-    complaint = f"leaves no valid value, or none of under {MAX_SHORTEST_VALUE} characters"
-    return nodes.document.error(schema, keywords[-1], complaint)
+    reason = f"leaves no valid value, or none of under {MAX_SHORTEST_VALUE} characters"
+    return nodes.document.error(schema, keywords[-1], reason)
 
 
-def refuse_loops(document: Document) -> None:
-    """A reference that comes back to itself on the same value can never be validated."""
+def reject_ref_cycles(document: Document) -> None:
+    """Raise `GrammarError` for a `$ref` cycle that never descends into the value, and so never ends."""
     reached: dict[str, list[str]] = {}
     holders: dict[str, Schema] = {}
     for name, target in document.targets.items():
-        family = [target]
-        for schema in family:
+        subschemas = [target]
+        for schema in subschemas:
             if isinstance(schema, dict):
-                family += [child for key, child in in_place(schema, document.targets) if key != "$ref"]
+                subschemas += [child for key, child in in_place(schema, document.targets) if key != "$ref"]
                 if "$ref" in schema:
                     reached.setdefault(name, []).append(schema["$ref"])
                     holders[name] = schema

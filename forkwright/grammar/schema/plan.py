@@ -1,4 +1,4 @@
-"""A schema, turned into what an engine masks and what a reader checks."""
+"""Plans how to enforce a schema: a source for the grammar engine, and a reader that checks the rest."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _COARSE_STEPS = 200_000
 
 
 def schema_text(schema: Any) -> str:
-    """The schema as JSON, in its own order, once it is known to be of a bearable size."""
+    """Serialize the schema with its key order kept. Raises `GrammarError` if it is too large or too deep."""
     if not isinstance(schema, dict | bool):
         raise GrammarError(f"a schema is an object or a boolean, not {type(schema).__name__}", pointer="")
     level, values = [schema], 0
@@ -45,7 +45,7 @@ def schema_text(schema: Any) -> str:
 
 
 def plans(text: str, trusted: bool, declared_only: bool) -> Iterator[tuple[GrammarSource, JsonReader]]:
-    """Ways to enforce the schema, each asking less of the engine than the one before."""
+    """Yield (source, reader) pairs to try in order. Each masks less and checks more than the last."""
     with bounded():
         document = Document(json.loads(text), BackgroundWorkBudget(READING_STEPS))
         validator = Validator(document)
@@ -72,6 +72,7 @@ def source_of(root: SchemaNode) -> GrammarSource:
 
 @contextmanager
 def bounded() -> Iterator[None]:
+    """Report a schema that exhausts the work budget or the stack as a `GrammarError`."""
     try:
         yield
     except (WorkBudgetExceeded, RecursionError, OverflowError) as error:

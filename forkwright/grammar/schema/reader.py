@@ -1,4 +1,4 @@
-"""Follows JSON text through a schema's forms, and checks each value as it closes."""
+"""Tracks generated JSON through the schema graph, and checks each value when it is complete."""
 
 import json
 import re
@@ -8,11 +8,11 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkwright.grammar.reader import END, Gap, Violation
+from forkwright.grammar.reader import END, Delimiter, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.forms import MAX_DIGITS, Array, Form, Literals, Object, SchemaNode, String
-from forkwright.grammar.schema.numbers import barred_digits, barred_in_string, is_infinite
+from forkwright.grammar.schema.numbers import blocked_digits, blocked_digits_in_string, is_infinite
 
 _STRING_STOP = re.compile(rb'["\\]')
 _WORD = re.compile(rb"[-+.\w]*")
@@ -27,9 +27,9 @@ class Container(Struct, frozen=True):
     nodes: tuple[SchemaNode, ...]
     arrays: tuple[Array, ...]
     objects: tuple[Object, ...]
-    """The forms that it may still turn out to have."""
+    """`arrays` and `objects` are the forms that still match the text so far."""
     is_object: bool
-    held: int | None
+    pending_from: int | None
     count: int = 0
     seen: frozenset[Any] = frozenset()
     """An object's names, or a unique array's items."""
@@ -37,15 +37,19 @@ class Container(Struct, frozen=True):
 
 
 class JsonReader(Struct, frozen=True):
-    """It trusts the matcher for syntax. `state` is what comes next, or what it is in the middle of."""
+    """The `Reader` for JSON. It assumes valid syntax, which the matcher guarantees.
+
+    `state` names what comes next ("value", "name", "colon", "after", "done") or what is being read ("in
+    string", "in name", "in word").
+    """
 
     checks: Checks | None
     nodes: tuple[SchemaNode, ...]
-    """What the current value may be."""
+    """The nodes that the current value may match."""
     container: Container | None = None
     state: str = "value"
     start: int = 0
-    """Where the current value or name began; before one, where the last part ended."""
+    """The offset of the current value or name. Between them, the offset of the last delimiter."""
     escaped: bool = False
 
     def read(self, text: bytes, start: int) -> Self:
@@ -56,22 +60,22 @@ class JsonReader(Struct, frozen=True):
             elif reader.state == "in word":
                 reader, at = reader._read_word(text, at)
             else:
-                reader, at = reader if text[at] == _SPACE else reader._read_mark(text, at), at + 1
+                reader, at = reader if text[at] == _SPACE else reader._read_delimiter(text, at), at + 1
         return reader
 
-    def end(self, text: bytes) -> None:
+    def check_end(self, text: bytes) -> None:
         if self.state == "in word":
             self._close_value(text + END, len(text), len(text) + 1)
 
     def verify(self, text: bytes) -> None:
-        if self.checks and (complaint := self.checks.whole(text)):
-            raise Violation(complaint, text + END, 0)
+        if self.checks and (reason := self.checks.whole(text)):
+            raise Violation(reason, text + END, 0)
 
-    def held(self) -> int | None:
-        if self.container and self.container.held is not None:
-            return self.container.held
+    def pending_from(self) -> int | None:
+        if self.container and self.container.pending_from is not None:
+            return self.container.pending_from
         if self.state in ("name", "in name"):
-            # A name that repeats another can always be made longer, unless masks list the names.
+            # A duplicate name can be fixed by extending it, unless the mask restricts the names.
             assert self.container
             return (
                 self.start
@@ -80,22 +84,22 @@ class JsonReader(Struct, frozen=True):
             )
         return self.start if self.state in ("value", "in string", "in word") and self._is_checked() else None
 
-    def barred(self, text: bytes) -> bytes:
+    def blocked_bytes(self, text: bytes) -> bytes:
         if self.state == "in string" and text[-MAX_DIGITS:].isdigit():
-            return barred_in_string(text[self.start :], self._forms())
+            return blocked_digits_in_string(text[self.start :], self._forms())
         if self.state != "in word" or text[self.start] not in b"-0123456789":
             return b""
-        return barred_digits(text[self.start :], self._forms())
+        return blocked_digits(text[self.start :], self._forms())
 
-    def gap(self, text: bytes) -> Gap | None:
+    def delimiter(self, text: bytes) -> Delimiter | None:
         if self.state not in ("name", "value") or not text or self.start != len(text) - 1:
             return None
         if self.state == "name":
-            return Gap(text[-1:], may_be_number=False, is_string=True)
+            return Delimiter(text[-1:], may_be_number=False, is_string=True)
         kinds = {kind for form in self._forms() for kind in form.kinds} or {"number"}
-        return Gap(text[-1:], "number" in kinds, kinds == {"string"})
+        return Delimiter(text[-1:], "number" in kinds, kinds == {"string"})
 
-    def suggestions(self, text: bytes) -> Iterator[bytes]:
+    def ending_hints(self, text: bytes) -> Iterator[bytes]:
         written = text[self.start :]
         if text.endswith((b",", b":")) and self.state in ("name", "value"):
             yield b" "
@@ -106,10 +110,10 @@ class JsonReader(Struct, frozen=True):
             written = written if self.state == "in name" else b""
             yield from hints.names(written, self.container.objects, self.container.seen)
         elif self.state in ("value", "in string", "in word"):
-            wanted = (
-                [node for form in self.container.arrays for node in form.wanted] if self.container else []
+            contains = (
+                [node for form in self.container.arrays for node in form.contains] if self.container else []
             )
-            forms = [form for node in wanted for form in node.forms] + self._forms()
+            forms = [form for node in contains for form in node.forms] + self._forms()
             yield from hints.values(b"" if self.state == "value" else written, forms)
 
     def without_checks(self) -> Self:
@@ -134,7 +138,7 @@ class JsonReader(Struct, frozen=True):
         return self._close_value(text, end, end), end
 
     def _read_word(self, text: bytes, at: int) -> tuple[Self, int]:
-        """A number, true, false or null, which only the next byte closes."""
+        """Read a number, true, false or null, whose end is known only from the byte after it."""
         word = _WORD.match(text, at)
         assert word
         end = word.end()
@@ -142,7 +146,7 @@ class JsonReader(Struct, frozen=True):
             raise Violation("the number is too large for a float", text[:end], end)
         return self if end == len(text) else self._close_value(text, end, end + 1), end
 
-    def _read_mark(self, text: bytes, at: int) -> Self:
+    def _read_delimiter(self, text: bytes, at: int) -> Self:
         match text[at : at + 1]:
             case b'"':
                 return replace(self, state="in name" if self.state == "name" else "in string", start=at)
@@ -161,7 +165,7 @@ class JsonReader(Struct, frozen=True):
         forms = self._forms() if not any(node.lists_containers for node in self.nodes) else []
         arrays = tuple(form for form in forms if isinstance(form, Array) and not is_object)
         objects = tuple(form for form in forms if isinstance(form, Object) and is_object)
-        container = Container(self.container, at, self.nodes, arrays, objects, is_object, self.held())
+        container = Container(self.container, at, self.nodes, arrays, objects, is_object, self.pending_from())
         items = tuple(form.item(0) for form in arrays)
         return replace(
             self, container=container, nodes=items, state="name" if is_object else "value", start=at
@@ -185,8 +189,8 @@ class JsonReader(Struct, frozen=True):
         container = self.container
         assert container
         name = _string(text[self.start : end])
-        if self.checks and (complaint := self.checks.name(name, container.seen, container.objects)):
-            raise Violation(complaint, text[:end], self.start + 1)
+        if self.checks and (reason := self.checks.name(name, container.seen, container.objects)):
+            raise Violation(reason, text[:end], self.start + 1)
         options = {form: [node for node in form.member(name) if node.forms] for form in container.objects}
         nodes = tuple(dict.fromkeys(node for nodes in options.values() for node in nodes))
         objects = tuple(form for form, nodes in options.items() if nodes)
@@ -206,15 +210,15 @@ class JsonReader(Struct, frozen=True):
         return value._close_value(text, end, end)
 
     def _close_value(self, text: bytes, end: int, known: int) -> Self:
-        """The value stops at `end`, which could be told from the text up to `known`."""
+        """Check and finish the value that ends at `end`. A failure bans the text up to `known`."""
         container, value = self.container, text[self.start : end]
         content = self.start + (value[0] in b'"[{')
-        if self.checks and self._is_checked() and (complaint := self.checks.value(value, self.nodes)):
-            raise Violation(complaint, text[:known], content)
+        if self.checks and self._is_checked() and (reason := self.checks.value(value, self.nodes)):
+            raise Violation(reason, text[:known], content)
         if container is None:
             return replace(self, state="done")
         if len(container.objects) > 1 and value[0] == _QUOTE:
-            container = _told_apart(container, _string(value))
+            container = _narrow_by_tag(container, _string(value))
         seen = container.seen
         if self.checks and container.arrays and all(form.unique for form in container.arrays):
             if (item := self.checks.identity(value)) in seen:
@@ -229,8 +233,8 @@ def _string(text: bytes) -> str:
     return str(json.loads(text.decode(errors="replace"), strict=False))
 
 
-def _told_apart(container: Container, tag: str) -> Container:
-    """Keeps the forms in which the current property can hold this string."""
+def _narrow_by_tag(container: Container, tag: str) -> Container:
+    """Narrow a tagged union: keep the object forms whose current property allows the string `tag`."""
 
     def holds(form: Form) -> bool:
         return isinstance(form, String) or (isinstance(form, Literals) and tag in form.values)

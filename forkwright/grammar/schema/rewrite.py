@@ -1,4 +1,4 @@
-"""The graph of forms, spelled as a schema of only those keywords that engines enforce well."""
+"""Serializes the schema graph as a JSON Schema that uses only keywords which engines enforce well."""
 
 import math
 from collections import Counter
@@ -23,19 +23,19 @@ from forkwright.grammar.schema.forms import (
 )
 
 _INLINE_DEPTH = 12
-_MOST_WITH_POINTS = 64
+_MAX_DECIMAL_VARIANTS = 64
 _LARGEST_BOUND = 9e18
 _LARGEST_DIVISOR = 4096
-"""An engine keeps a state for each remainder."""
+"""The largest `multipleOf` that is masked, since an engine keeps a state for each remainder."""
 _UNREACHABLE_COUNT = 2**24
-"""No context holds this much, so such a maximum says nothing."""
+"""A maximum of this size or more is dropped, since no context is that long."""
 
 
 def plain_schema(root: SchemaNode) -> Keywords:
-    return _Writer(root).schema()
+    return _SchemaSerializer(root).schema()
 
 
-class _Writer:
+class _SchemaSerializer:
     def __init__(self, root: SchemaNode) -> None:
         self._root = root
         self._uses = Counter([root])
@@ -43,7 +43,7 @@ class _Writer:
         self._named: list[SchemaNode] = []
         reached = [root]
         for node in reached:
-            for child in _mentions(node):
+            for child in _child_uses(node):
                 self._uses[child] += 1
                 reached += [child] if self._uses[child] == 1 else []
 
@@ -64,15 +64,15 @@ class _Writer:
         return {"$ref": f"#/$defs/{self._names[node]}"}
 
     def _define(self, node: SchemaNode, depth: int) -> Keywords:
-        options = [option for form in node.forms for option in self._spellings(form, depth)]
+        options = [option for form in node.forms for option in self._serialize(form, depth)]
         return options[0] if len(options) == 1 else {"anyOf": options}
 
-    def _spellings(self, form: Form, depth: int) -> list[Keywords]:
+    def _serialize(self, form: Form, depth: int) -> list[Keywords]:
         match form:
             case Literals():
-                return [{"enum": form.values}, *_with_points(form.values)]
+                return [{"enum": form.values}, *_decimal_variants(form.values)]
             case Number():
-                return [_number(form), *_cut_bounds(form)]
+                return [_number(form), *_bound_prefixes(form)]
             case String():
                 return [_string(form)]
             case Array():
@@ -109,22 +109,26 @@ class _Writer:
         return schema
 
 
-def _mentions(node: SchemaNode) -> Iterator[SchemaNode]:
+def _child_uses(node: SchemaNode) -> Iterator[SchemaNode]:
     for form in node.forms:
         if isinstance(form, Array | Object):
             yield from form.children() * (len(form.orders) if isinstance(form, Object) else 1)
 
 
-def _with_points(values: list[Any]) -> list[Keywords]:
-    """Engines write a listed 1.0 as `1`, so a model that means `1.0` would be led on to 1.5."""
+def _decimal_variants(values: list[Any]) -> list[Keywords]:
+    """Schemas that allow `1.0` for each whole number in an enum that has floats.
+
+    Engines write an enumerated 1.0 as `1`, so a model that wants `1.0` would be forced on to a value such as
+    1.5.
+    """
     numbers = [value for value in values if type(value) in (int, float)]
-    if len(numbers) > _MOST_WITH_POINTS or not any(type(number) is float for number in numbers):
+    if len(numbers) > _MAX_DECIMAL_VARIANTS or not any(type(number) is float for number in numbers):
         return []
-    return [_with_point(int(n)) for n in numbers if n % 1 == 0 and abs(n) < EXACT_INTEGERS // 2]
+    return [_decimal_variant(int(n)) for n in numbers if n % 1 == 0 and abs(n) < EXACT_INTEGERS // 2]
 
 
-def _with_point(whole: int) -> Keywords:
-    """Just `1` and `1.0`. A range from 1 to 1 would have only the first."""
+def _decimal_variant(whole: int) -> Keywords:
+    """A schema for exactly `1` and `1.0`, given 1. A range from 1 to 1 would allow only `1`."""
     return {
         "type": "number",
         "exclusiveMinimum": whole - 0.5,
@@ -133,14 +137,14 @@ def _with_point(whole: int) -> Keywords:
     }
 
 
-def _cut_bounds(form: Number) -> Iterator[Keywords]:
-    """llguidance's ranges lack the numbers that start a bound: 9.9 under 9.99, and 2.0 under 2.05."""
+def _bound_prefixes(form: Number) -> Iterator[Keywords]:
+    """Schemas for the prefixes of a bound, which llguidance's ranges miss: 9.9 for 9.99, 2.0 for 2.05."""
     for bound in (form.low.value, form.high.value):
         text = format(Decimal(str(bound)), "f")
         for end in range(text.index(".") + 2, len(text)) if "." in text else ():
             number = Fraction(text[:end])
             if form.holds(number) and text[:end] == repr(float(number)):
-                yield _with_point(int(number)) if number % 1 == 0 else {"enum": [float(number)]}
+                yield _decimal_variant(int(number)) if number % 1 == 0 else {"enum": [float(number)]}
 
 
 def _number(form: Number) -> Keywords:
@@ -157,7 +161,7 @@ def _number(form: Number) -> Keywords:
 
 
 def _floor(bound: Bound) -> Bound | None:
-    """A lower bound that an engine can hold, and that is no higher."""
+    """Round a lower bound down to one that an engine can represent. None if there is none."""
     if abs(bound.value) < EXACT_INTEGERS:
         return bound
     if bound.value < -_LARGEST_BOUND:

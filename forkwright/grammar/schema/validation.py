@@ -1,4 +1,4 @@
-"""jsonschema, made safe to run on the engine thread: its work is bounded, and so are its patterns."""
+"""Validates values with jsonschema under a work budget, so that it is safe on the engine thread."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -16,11 +16,11 @@ _Errors = Iterator[ValidationError]
 _Keyword = Callable[[Any, Any, Any, Keywords], _Errors | None]
 
 _work: ContextVar[WorkBudget] = ContextVar("work")
-"""jsonschema hands a keyword nothing of its caller's, so the budget of the current call travels here."""
+"""The current call's budget. jsonschema has no way to pass it to a keyword's function."""
 
 
 class Validator:
-    """Judges values by any part of some documents, whose namespaces must differ."""
+    """Validates values against any subschema of the documents, whose namespaces must differ."""
 
     def __init__(self, *documents: Document) -> None:
         definitions = {
@@ -29,7 +29,7 @@ class Validator:
         self._validator = _Bounded({"$defs": definitions}, format_checker=FORMATS)
 
     def complaint(self, schema: Schema, value: Any, work: WorkBudget) -> str | None:
-        """Why the value breaks the schema, if it does."""
+        """The reason that the value is invalid under the schema, or None if it is valid."""
         previous = _work.set(work)
         try:
             error = next(self._validator.evolve(schema=schema).iter_errors(value), None)
@@ -48,7 +48,7 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Keywords) -> _Err
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Keywords) -> _Errors:
-    """jsonschema divides floats, by which 19.99 is no multiple of 0.01, so that price would become 19.98."""
+    """Check `multipleOf` in decimals. jsonschema divides floats, and so rejects 19.99 for 0.01."""
     if type(value) in (int, float):
         remainder = value % step if type(step) is int else Fraction(str(value)) % Fraction(str(step))
         if remainder:
@@ -70,7 +70,9 @@ def _additional_properties(validator: Any, child: Schema, value: Any, schema: Ke
 
 def _unevaluated_properties(validator: Any, child: Schema, value: Any, schema: Keywords) -> _Errors:
     if isinstance(value, dict):
-        others = {keyword: held for keyword, held in schema.items() if keyword != "unevaluatedProperties"}
+        others = {
+            keyword: argument for keyword, argument in schema.items() if keyword != "unevaluatedProperties"
+        }
         evaluated = set(_evaluated_names(validator, others, value))
         for name in value:
             if name not in evaluated:
@@ -112,7 +114,7 @@ def _counted(keyword: _Keyword) -> _Keyword:
 
 
 def _formats() -> FormatChecker:
-    """jsonschema's own, but IRIs are judged as URIs: its parser for them takes a tenth of a second."""
+    """jsonschema's format checks, with IRIs checked as URIs because its IRI parser takes 0.1 s."""
     formats = FormatChecker(())
     for name, (test, _raises) in Draft202012Validator.FORMAT_CHECKER.checkers.items():
         formats.checks(name, raises=Exception)(test)

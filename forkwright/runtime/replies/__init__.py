@@ -1,5 +1,6 @@
-"""Whole assistant turns: reasoning, then tool calls or an answer.
+"""Generates whole assistant turns: optional reasoning, then tool calls or an answer.
 
-`plan` decides what a reply may hold, `guide` masks it one stage after another, and `parser` takes apart the
-very tokens that the guide has labelled, so that the two can never disagree about where a part begins.
+`plan` defines the stages that a reply may have, and `constraint` masks them in turn and labels each token
+with its stage. `parser` splits the reply by those labels, so masking and parsing always agree on where a part
+begins.
 """

@@ -1,4 +1,4 @@
-"""One mask over a whole reply, made of its stages' masks."""
+"""Combines the masks of a reply's stages into one constraint for the whole reply."""
 
 import copy
 from bisect import bisect_right
@@ -12,7 +12,7 @@ from forkwright.runtime.replies.plan import OpenStages, ReplyPart, ReplyPlan
 
 
 class ReplyConstraint:
-    """Follows every way that the tokens so far leave open. Mostly the first token of a stage picks one."""
+    """Tracks every stage that the tokens so far could belong to. Usually a stage's first token decides."""
 
     def __init__(self, plan: ReplyPlan) -> None:
         self.finished = False
@@ -20,66 +20,66 @@ class ReplyConstraint:
         self._plan = plan
         self._count = 0
         self._done: tuple[tuple[int, ReplyPart], ...] = ()
-        """Where each earlier stage ended."""
-        self._ways: OpenStages = plan.first()
+        """The end position and the part of each finished stage."""
+        self._stages: OpenStages = plan.first()
 
     @property
     def settled(self) -> int:
-        first, *others = self._ways.values() or [None]
+        first, *others = self._stages.values() or [None]
         start = self._done[-1][0] if self._done else 0
         return start + (first.settled if first and not others else 0)
 
     @property
     def is_free(self) -> bool:
-        """Whether no grammar rules here, so that stop tokens and a spent budget are ordinary endings."""
-        return any(way.is_free for way in self._ways.values())
+        """Whether this is unconstrained text, which a stop token or the token budget may end anywhere."""
+        return any(stage.is_free for stage in self._stages.values())
 
     @property
     def can_end(self) -> bool:
-        return any(way.can_end for way in self._ways.values())
+        return any(stage.can_end for stage in self._stages.values())
 
     def part_of(self, index: int) -> ReplyPart:
-        """What the reply's token at this index belongs to."""
-        stage = bisect_right(self._done, index, key=itemgetter(0))
-        return self._done[stage][1] if stage < len(self._done) else next(iter(self._ways))
+        """The part that the reply's token at `index` belongs to."""
+        at = bisect_right(self._done, index, key=itemgetter(0))
+        return self._done[at][1] if at < len(self._done) else next(iter(self._stages))
 
     def closes_stage(self, index: int) -> bool:
         return any(end == index + 1 for end, _ in self._done)
 
     def mask(self) -> Mask:
-        return reduce(or_, [way.mask() for way in self._ways.values()])
+        return reduce(or_, [stage.mask() for stage in self._stages.values()])
 
     def forced_tokens(self) -> list[int]:
-        return next(iter(self._ways.values())).forced_tokens() if len(self._ways) == 1 else []
+        return next(iter(self._stages.values())).forced_tokens() if len(self._stages) == 1 else []
 
     def advance(self, token: int) -> int:
-        if len(self._ways) > 1:
+        if len(self._stages) > 1:
             self._narrow(token)
-        taken_back = {part: way.advance(token) for part, way in self._ways.items()}
-        # A way that wants a rewind yields to any that does not.
-        least = min(taken_back.values())
-        self._ways = {part: way for part, way in self._ways.items() if taken_back[part] == least}
+        rolled_back = {part: stage.advance(token) for part, stage in self._stages.items()}
+        # Keep only the stages that roll back the fewest tokens.
+        least = min(rolled_back.values())
+        self._stages = {part: stage for part, stage in self._stages.items() if rolled_back[part] == least}
         self._count += 1 - least
-        for part, way in self._ways.items():
-            self.steered |= way.steered
-            if way.finished:
-                self._go_on(part)
+        for part, stage in self._stages.items():
+            self.steered |= stage.steered
+            if stage.finished:
+                self._finish_stage(part)
                 break
         return least
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._ways = {part: way.fork() for part, way in self._ways.items()}
-        return twin
+        clone = copy.copy(self)
+        clone._stages = {part: stage.fork() for part, stage in self._stages.items()}
+        return clone
 
     def _narrow(self, token: int) -> None:
-        """Free text allows everything, so it is only what remains when no other way wants the token."""
-        open_ways = {part: way for part, way in self._ways.items() if allows(way.mask(), token)}
-        particular = {part: way for part, way in open_ways.items() if not way.is_free}
-        self._ways = particular or open_ways
+        """Keep the stages that allow the token. Free text allows any, so it is kept only if no other does."""
+        allowing = {part: stage for part, stage in self._stages.items() if allows(stage.mask(), token)}
+        constrained = {part: stage for part, stage in allowing.items() if not stage.is_free}
+        self._stages = constrained or allowing
 
-    def _go_on(self, part: ReplyPart) -> None:
-        was_free = self._ways[part].is_free
+    def _finish_stage(self, part: ReplyPart) -> None:
+        was_free = self._stages[part].is_free
         self._done = (*self._done, (self._count, part))
-        self._ways = self._plan.after([part for _, part in self._done], self._count, was_free)
-        self.finished = not self._ways
+        self._stages = self._plan.after([part for _, part in self._done], self._count, was_free)
+        self.finished = not self._stages

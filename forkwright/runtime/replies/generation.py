@@ -1,4 +1,4 @@
-"""The job behind a reply: a generation whose text is only its answer."""
+"""The generation job for a reply, which separates reasoning and tool calls from the answer's text."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,7 @@ class ReplyGeneration(Generation):
         report: Callable[[Delta], None] | None,
     ) -> None:
         assert isinstance(state.constraint, ReplyConstraint)
-        self._guide = state.constraint
+        self._reply_constraint = state.constraint
         self._parser = ReplyParser(state.config.sampler.key(state.config.base))
         super().__init__(request, state, sequence, report)
 
@@ -37,23 +37,23 @@ class ReplyGeneration(Generation):
         calls, reasoning = tuple(self._parser.calls), self._parser.reasoning
         written, rest = self._pieces()
         if not (calls or reasoning):
-            return transcript.append(self._as_text(written)).append(rest)
+            return transcript.append(self._with_full_text(written)).append(rest)
         content = Text(self._output.text.rstrip() if calls else self._output.text)
-        turn = Turn("assistant", (content,), calls, None, reasoning, (self._as_text(written), rest))
+        turn = Turn("assistant", (content,), calls, None, reasoning, (self._with_full_text(written), rest))
         return transcript.without_open_turn().add(turn)
 
-    def _as_text(self, written: Tokens) -> Tokens:
-        """With the text of every part, not only the answer's."""
+    def _with_full_text(self, written: Tokens) -> Tokens:
+        """Set the text of `written` to that of all its parts, including reasoning and tool calls."""
         text = self.state.config.vocabulary.join(written.ids).decode(errors="ignore")
         return replace(written, text=text if written.replaces is None else text.removeprefix(" "))
 
     def _text_of(self, position: int) -> bytes:
         piece, config = super()._text_of(position), self.state.config
-        match self._guide.part_of(position - config.base):
+        match self._reply_constraint.part_of(position - config.base):
             case ReplyPart.ANSWER:
                 return piece
-            case ReplyPart.THOUGHT if not self._guide.closes_stage(position - config.base):
-                self._parser.add_thought(piece)
+            case ReplyPart.REASONING if not self._reply_constraint.closes_stage(position - config.base):
+                self._parser.add_reasoning(piece)
             case ReplyPart.CALLS:
                 self._parser.add_calls(piece)
         return b""

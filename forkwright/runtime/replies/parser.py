@@ -1,4 +1,4 @@
-"""Reads reasoning and tool calls out of a reply. Whole and streamed replies both come from here."""
+"""Parses reasoning and tool calls out of a reply, for both streamed and non-streamed output."""
 
 import codecs
 import json
@@ -27,12 +27,12 @@ class _Call:
     is_escaped: bool = False
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return bool(self.arguments) and not self.depth
 
     @property
     def text(self) -> str:
-        """Whole characters only."""
+        """The arguments so far, without a trailing incomplete character."""
         return _decoder().decode(bytes(self.arguments))
 
     def add(self, byte: int) -> None:
@@ -46,31 +46,31 @@ class _Call:
 
 
 class ReplyParser:
-    """It is given only what a grammar has passed, so it need not know what a malformed call looks like."""
+    """An incremental parser. Its input has passed the call grammar, so it handles no malformed calls."""
 
     def __init__(self, key: bytes) -> None:
-        """`key` makes the calls' ids, which are then as reproducible as their text."""
+        """Call ids are derived from `key`, so a seeded run reproduces them."""
         self._key = key
-        self._thought = ""
-        self._thought_decoder = _decoder()
-        self._thought_released = 0
+        self._reasoning = ""
+        self._reasoning_decoder = _decoder()
+        self._reasoning_released = 0
         self._calls: list[_Call] = []
         self._between = bytearray()
 
     @property
     def reasoning(self) -> str:
-        return self._thought.strip()
+        return self._reasoning.strip()
 
     @property
     def calls(self) -> list[ToolCall]:
         return [ToolCall(call.id, call.name, call.text) for call in self._calls]
 
-    def add_thought(self, piece: bytes) -> None:
-        self._thought += self._thought_decoder.decode(piece)
+    def add_reasoning(self, piece: bytes) -> None:
+        self._reasoning += self._reasoning_decoder.decode(piece)
 
     def add_calls(self, piece: bytes) -> None:
         for byte in piece:
-            if self._calls and not self._calls[-1].is_whole:
+            if self._calls and not self._calls[-1].is_complete:
                 self._calls[-1].add(byte)
                 continue
             self._between.append(byte)
@@ -79,16 +79,16 @@ class ReplyParser:
                 self._between.clear()
 
     def release(self) -> tuple[str, list[CallDelta]]:
-        """What is new since the last time."""
-        thought = self.reasoning[self._thought_released :]
-        self._thought_released += len(thought)
+        """The reasoning text and the call deltas that are new since the previous call."""
+        new_reasoning = self.reasoning[self._reasoning_released :]
+        self._reasoning_released += len(new_reasoning)
         deltas = []
         for index, call in enumerate(self._calls):
             text = call.text
             if call.released != len(text):
                 deltas.append(CallDelta(index, call.id, call.name, text[call.released :]))
                 call.released = len(text)
-        return thought, deltas
+        return new_reasoning, deltas
 
     def _new_id(self) -> str:
         return "call_" + blake2b(self._key + bytes([len(self._calls)]), digest_size=12).hexdigest()

@@ -1,4 +1,4 @@
-"""From a request's `ReplyOptions` to its plan."""
+"""Builds a `ReplyPlan` from a request's `ReplyOptions`, compiling the grammar for its tools."""
 
 from forkwright.grammar import Compiler, Grammar
 from forkwright.protocol.errors import InputError
@@ -13,40 +13,45 @@ class ReplyPlanner:
         self._markers = markers
         self._compiler = compiler
 
-    def is_needed(self, form: ReplyOptions, tools: tuple[ToolSpec, ...]) -> bool:
-        """Most replies are only an answer, and cost less as one."""
-        return bool(tools or self._markers.thought or form.tool_name or form.tool_choice == "required")
+    def is_needed(self, options: ReplyOptions, tools: tuple[ToolSpec, ...]) -> bool:
+        """Whether the reply may have reasoning or tool calls. If not, a plain generation is cheaper."""
+        return bool(
+            tools or self._markers.reasoning_tags or options.tool_name or options.tool_choice == "required"
+        )
 
     def plan(
         self, request: Generate, tools: tuple[ToolSpec, ...], prompt: list[int], answer: Grammar | None
     ) -> ReplyPlan:
-        """Compiles, so it belongs on a worker thread."""
+        """Build the plan. This compiles a grammar, so call it off the engine thread."""
         assert request.reply
-        form, markers, budget = request.reply, self._markers, request.sampling.max_tokens or 0
-        callable_tools = _callable(form, tools)
-        most_calls = MAX_CALLS if form.parallel and markers.calls.is_parallel and not form.tool_name else 1
-        mark = markers.last_thought_mark(prompt)
-        may_think = bool(markers.thought) and mark != markers.thought[1]
-        thought_tokens = budget // 2 if form.reasoning_tokens is None else form.reasoning_tokens
+        options, markers, budget = request.reply, self._markers, request.sampling.max_tokens or 0
+        callable_tools = _callable_tools(options, tools)
+        most_calls = (
+            MAX_CALLS if options.parallel and markers.calls.is_parallel and not options.tool_name else 1
+        )
+        tag = markers.last_reasoning_tag(prompt)
+        may_reason = bool(markers.reasoning_tags) and tag != markers.reasoning_tags[1]
+        reasoning_budget = budget // 2 if options.reasoning_tokens is None else options.reasoning_tokens
         return ReplyPlan(
             markers=markers,
-            starts_in_thought=may_think and mark is not None,
-            thought_tokens=thought_tokens if may_think else 0,
+            starts_in_reasoning=may_reason and tag is not None,
+            reasoning_tokens=reasoning_budget if may_reason else 0,
             has_tools=bool(tools),
             calls=self._compiler.calls(callable_tools, markers.layout(most_calls))
             if callable_tools
             else None,
             most_blocks=1 if markers.calls.is_listed else most_calls,
-            may_answer=form.tool_choice == "none" or (form.tool_choice == "auto" and not form.tool_name),
+            may_answer=options.tool_choice == "none"
+            or (options.tool_choice == "auto" and not options.tool_name),
             answer=answer,
             close_within=budget if request.on_budget == "close" else None,
         )
 
 
-def _callable(form: ReplyOptions, tools: tuple[ToolSpec, ...]) -> list[ToolSpec]:
-    chosen = [tool for tool in tools if form.tool_name in (None, tool.name)]
-    if form.tool_name is not None and not chosen:
-        raise InputError(f"tool_choice names {form.tool_name!r:.80}, which is not among the tools")
-    if form.tool_choice == "required" and not chosen:
+def _callable_tools(options: ReplyOptions, tools: tuple[ToolSpec, ...]) -> list[ToolSpec]:
+    chosen = [tool for tool in tools if options.tool_name in (None, tool.name)]
+    if options.tool_name is not None and not chosen:
+        raise InputError(f"tool_choice names {options.tool_name!r:.80}, which is not among the tools")
+    if options.tool_choice == "required" and not chosen:
         raise InputError("tool_choice requires a call, but there are no tools")
-    return [] if form.tool_choice == "none" else chosen
+    return [] if options.tool_choice == "none" else chosen

@@ -1,4 +1,4 @@
-"""The stages of a reply that need no grammar. Each looks to the reply as a grammar's guide does."""
+"""The stages of a reply that need no grammar. Each implements `TokenConstraint`."""
 
 import copy
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from forkwright.protocol.step import Mask
 from forkwright.runtime.replies.markers import ReplyMarkers
 
 
-class _Simple:
+class _BaseStage:
     finished = False
     steered = False
     can_end = False
@@ -25,8 +25,8 @@ class _Simple:
         return copy.copy(self)
 
 
-class OneToken(_Simple):
-    """Any one of some tokens."""
+class OneToken(_BaseStage):
+    """A stage of exactly one token, chosen from `tokens`."""
 
     def __init__(self, tokens: Sequence[int], vocabulary: Vocabulary) -> None:
         self.can_end = vocabulary.end_tokens[0] in tokens
@@ -44,19 +44,19 @@ class OneToken(_Simple):
         return 0
 
 
-class Thought(_Simple):
-    """Anything but the end of the turn, until the closing token. Past the bound, only that."""
+class ReasoningStage(_BaseStage):
+    """Allows any token but an end token, until the closing tag. Once the budget is spent, forces that tag."""
 
-    def __init__(self, markers: ReplyMarkers, bound: int) -> None:
-        self._closing = OneToken(markers.thought[1:], markers.vocabulary)
-        self._allowed = markers.in_thought
-        self._bound = bound
+    def __init__(self, markers: ReplyMarkers, budget: int) -> None:
+        self._closing = OneToken(markers.reasoning_tags[1:], markers.vocabulary)
+        self._allowed = markers.reasoning_mask
+        self._budget = budget
 
     def mask(self) -> Mask:
-        return self._allowed if self.settled < self._bound else self._closing.mask()
+        return self._allowed if self.settled < self._budget else self._closing.mask()
 
     def forced_tokens(self) -> list[int]:
-        return [] if self.settled < self._bound else self._closing.forced_tokens()
+        return [] if self.settled < self._budget else self._closing.forced_tokens()
 
     def advance(self, token: int) -> int:
         self.settled += 1
@@ -64,10 +64,10 @@ class Thought(_Simple):
         return 0
 
 
-class FreeText(_Simple):
-    """Any text, until it starts a call. That start is taken back, for a grammar to write the call whole.
+class FreeText(_BaseStage):
+    """Allows any text until a tool call starts, then rolls that start back for the call grammar to write.
 
-    Where no call may follow, the token that began one is banned from that place instead.
+    If no call is allowed, it rolls back too, and bans the call's first token at that position.
     """
 
     is_free = True
@@ -76,35 +76,35 @@ class FreeText(_Simple):
         self._markers = markers
         self._trigger = markers.trigger if has_tools else b""
         self._may_call = may_call
-        self._held: tuple[int, ...] = ()
-        """The tokens that may yet turn out to have a part in the trigger."""
+        self._pending: tuple[int, ...] = ()
+        """The last tokens, which are not settled because they may be the start of the trigger."""
         self._ban = (0, markers.any_token)
 
     def mask(self) -> Mask:
-        place, allowed = self._ban
-        return allowed if place == self.settled + len(self._held) else self._markers.any_token
+        position, allowed = self._ban
+        return allowed if position == self.settled + len(self._pending) else self._markers.any_token
 
     def advance(self, token: int) -> int:
-        tokens = (*self._held, token)
-        pieces = [self._markers.spelling(token) for token in tokens]
+        tokens = (*self._pending, token)
+        pieces = [self._markers.bytes_of(token) for token in tokens]
         text = b"".join(pieces)
         start = _start_of(self._trigger, text)
         if not self._markers.calls.opening and text[:start].strip():
-            # Without an opening of its own a call is known only by being the whole reply.
+            # In a format with no opening marker, a call is recognized only at the start of the reply.
             self._trigger, start = b"", len(text)
         safe = sum(end <= start for end in accumulate(map(len, pieces)))
         self.settled += safe
-        self._held = tokens[safe:]
-        return self._take_back() if self._trigger and self._trigger in text else 0
+        self._pending = tokens[safe:]
+        return self._rollback() if self._trigger and self._trigger in text else 0
 
-    def _take_back(self) -> int:
-        held, self._held = self._held, ()
+    def _rollback(self) -> int:
+        pending, self._pending = self._pending, ()
         self.finished = self._may_call
-        self._ban = self.settled, self.mask() & ~mask_of(held[:1], self._markers.vocabulary.size)
-        return len(held)
+        self._ban = self.settled, self.mask() & ~mask_of(pending[:1], self._markers.vocabulary.size)
+        return len(pending)
 
 
 def _start_of(trigger: bytes, text: bytes) -> int:
-    """Where the trigger begins in the text, though the text may end before the trigger does."""
+    """The offset of the trigger, or of a prefix of it that ends the text. `len(text)` if there is neither."""
     starts = range(len(text) if trigger else 0)
     return next((at for at in starts if trigger.startswith(text[at : at + len(trigger)])), len(text))

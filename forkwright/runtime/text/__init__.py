@@ -1,1 +1,1 @@
-"""From conversations to tokens, and from tokens to text."""
+"""Chat templates, tokenization and incremental detokenization."""

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls."""
+"""The tool call formats of the supported model families."""
 
 import json
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from forkwright.protocol.tools import ToolCall
 
 
 class CallFormat(NamedTuple):
-    """A block is `opening + before + JSON + after + closing`. The outer two may be tokens of their own."""
+    """A block of calls is `opening + before + JSON + after + closing`. The outer two may be single tokens."""
 
-    evidence: str
-    """What a template writes, given tools and a call, if and only if its model uses this format."""
+    signature: str
+    """Text that identifies this format in a chat template's rendering of a probe call."""
     opening: str
     before: str = ""
     after: str = ""
@@ -21,12 +21,12 @@ class CallFormat(NamedTuple):
     """Whether one block holds a list of calls. Otherwise each call is a block."""
     is_parallel: bool = True
     id_length: int | None = None
-    """For templates that refuse ids of any other length."""
-    stand_in: str = ""
+    """The length of call ids, if the template rejects any other."""
+    text_opening: str = ""
     """Plain text that some of these models write where their opening token belongs."""
 
     def write(self, calls: Sequence[ToolCall]) -> str:
-        """Arguments go in as they are: a client may send back a call that was cut short."""
+        """Serialize calls. Arguments are not parsed, since a client may send back a truncated call."""
         objects = [self._object(call) for call in calls]
         bodies = [f"[{', '.join(objects)}]"] if self.is_listed else objects
         return "\n".join(self.opening + self.before + body + self.after + self.closing for body in bodies)
@@ -37,7 +37,7 @@ class CallFormat(NamedTuple):
 
 
 HERMES = CallFormat('<tool_call>\n{"name"', "<tool_call>", "\n", "\n", "</tool_call>")
-GRANITE = CallFormat("<|tool_call|>", "<|tool_call|>", is_listed=True, stand_in="<tool_call>")
+GRANITE = CallFormat("<|tool_call|>", "<|tool_call|>", is_listed=True, text_opening="<tool_call>")
 MISTRAL = CallFormat('[TOOL_CALLS] [{"name"', "[TOOL_CALLS]", " ", is_listed=True, id_length=9)
 MISTRAL_NEMO = CallFormat('[TOOL_CALLS][{"name"', "[TOOL_CALLS]", is_listed=True, id_length=9)
 LLAMA = CallFormat('"probe", "parameters": {"x', "", arguments_key="parameters", is_parallel=False)
@@ -45,4 +45,4 @@ LLAMA = CallFormat('"probe", "parameters": {"x', "", arguments_key="parameters",
 NATIVE_FORMATS = (HERMES, GRANITE, MISTRAL, MISTRAL_NEMO, LLAMA)
 
 BUILT_IN = CallFormat("", "<tool_call>", closing="</tool_call>", is_listed=True)
-"""For templates that know no tools. Small models have mostly met these tags in training."""
+"""The fallback for templates without tool support. Most small models saw these tags in training."""

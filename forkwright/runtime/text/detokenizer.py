@@ -1,4 +1,4 @@
-"""Incremental detokenizing. It works in bytes, since characters and stop strings may span tokens."""
+"""Incremental detokenization with stop strings. It works in bytes, as a character may span tokens."""
 
 import codecs
 from bisect import bisect_left, bisect_right
@@ -16,12 +16,12 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def __len__(self) -> int:
-        """How many tokens have a part in the text."""
+        """How many tokens contribute to the text."""
         return len(self._token_ends)
 
     @property
     def text(self) -> str:
-        """Whole characters only: one that the token budget cut in half is left out."""
+        """The text so far, without a trailing incomplete character."""
         return _decode(self._data)[0]
 
     def add(self, piece: bytes, may_stop: bool = True) -> None:
@@ -35,14 +35,17 @@ class Detokenizer:
                 self._cut(place + len(stop) * self._keep_stop)
 
     def release(self, final: bool) -> tuple[str, int]:
-        """New text that no stop string can take back, and how many tokens in all are as safe."""
+        """Return the new text that is safe to stream, and the total number of tokens that are.
+
+        Unless `final`, a suffix that could grow into a stop string is held back.
+        """
         end = len(self._data) - (0 if final else self._possible_stop())
         text = self._decoder.decode(bytes(self._data[self._released : end]))
         self._released = max(end, self._released)
         return text, len(self) if final else bisect_right(self._token_ends, end)
 
     def whole_tokens(self) -> tuple[int, str]:
-        """How many tokens lie wholly in the text and end on a character, and their text."""
+        """The count and text of the leading tokens that no stop string cut, up to a character boundary."""
         for count in range(bisect_right(self._token_ends, len(self._data)), 0, -1):
             text, used = _decode(self._data[: self._token_ends[count - 1]])
             if used == self._token_ends[count - 1]:

@@ -1,4 +1,4 @@
-"""What a chat template knows about tools, and the messages that make up for what it does not."""
+"""Detects a chat template's support for tools, and builds messages that make up for what it lacks."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -36,24 +36,24 @@ _PROBE_CALL = ToolCall("probe0001", "probe", '{"x": "probe_argument"}')
 @dataclass(frozen=True)
 class ToolDialect:
     calls: CallFormat = BUILT_IN
-    writes_calls: bool = False
-    """Whether the template renders a message's `tool_calls`. Several list tools but do not."""
+    renders_calls: bool = False
+    """Whether the template renders a message's `tool_calls`. Some list the tools but drop the calls."""
 
     @classmethod
     def probe(cls, render: Callable[..., str]) -> "ToolDialect":
-        """Found by trying the template, so that fine-tunes and renamed models are recognised."""
+        """Detect the dialect by rendering a sample call, so fine-tunes and renamed models work too."""
         call = Turn("assistant", tool_calls=(_PROBE_CALL,))
         messages = [{"role": "user", "content": "Hello"}, _native_calls(call, str) | {"content": ""}]
         with suppress(InputError):
             rendered = render(messages, tools=[_function(_PROBE_TOOL)])
             for calls in NATIVE_FORMATS:
-                if calls.evidence in rendered and _PROBE_TOOL.description in rendered:
+                if calls.signature in rendered and _PROBE_TOOL.description in rendered:
                     return cls(calls, "probe_argument" in rendered)
         return cls()
 
     def options(self, tools: Sequence[ToolSpec], markup: Markup) -> dict[str, Any]:
         is_native = tools and self.calls is not BUILT_IN
-        return {"tools": markup.guard([_function(tool) for tool in tools])} if is_native else {}
+        return {"tools": markup.escape([_function(tool) for tool in tools])} if is_native else {}
 
     def messages(self, turns: Sequence[Turn], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:
         messages = [self._message(turn, markup) for turn in turns]
@@ -63,17 +63,17 @@ class ToolDialect:
         return _with_tools_prompt(messages, tools, markup) if tools and messages else messages
 
     def _message(self, turn: Turn, markup: Markup) -> Message:
-        if turn.verbatim and not self.writes_calls:
+        if turn.verbatim and not self.renders_calls:
             return {"role": turn.role, "content": markup.write(turn.verbatim)}
         message: Message = {"role": turn.role, "content": markup.write(turn.pieces)}
         if turn.reasoning:
-            message["reasoning_content"] = markup.guard(turn.reasoning)
+            message["reasoning_content"] = markup.escape(turn.reasoning)
         if turn.role == "tool":
-            message["tool_call_id"] = markup.guard(self._id(turn.tool_call_id or ""))
-        if turn.tool_calls and self.writes_calls:
-            message |= markup.guard(_native_calls(turn, self._id))
+            message["tool_call_id"] = markup.escape(self._id(turn.tool_call_id or ""))
+        if turn.tool_calls and self.renders_calls:
+            message |= markup.escape(_native_calls(turn, self._id))
         elif turn.tool_calls:
-            calls = [ToolCall("", *markup.guard([call.name, call.arguments])) for call in turn.tool_calls]
+            calls = [ToolCall("", *markup.escape([call.name, call.arguments])) for call in turn.tool_calls]
             message["content"] += self.calls.write(calls)
         return message
 
@@ -91,13 +91,17 @@ def _function(tool: ToolSpec) -> dict[str, Any]:
 
 def _native_calls(turn: Turn, new_id: Callable[[str], str]) -> Message:
     calls = [
-        {"id": new_id(call.id), "type": "function", "function": {"name": call.name, "arguments": _data(call)}}
+        {
+            "id": new_id(call.id),
+            "type": "function",
+            "function": {"name": call.name, "arguments": _parsed_arguments(call)},
+        }
         for call in turn.tool_calls
     ]
     return {"role": turn.role, "tool_calls": calls}
 
 
-def _data(call: ToolCall) -> Any:
+def _parsed_arguments(call: ToolCall) -> Any:
     try:
         return json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):
@@ -106,7 +110,7 @@ def _data(call: ToolCall) -> Any:
 
 def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:
     listing = json.dumps([_function(tool) for tool in tools], ensure_ascii=False)
-    prompt = TOOLS_PROMPT.format(tools=markup.guard(listing))
+    prompt = TOOLS_PROMPT.format(tools=markup.escape(listing))
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
@@ -114,7 +118,7 @@ def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], marku
 
 
 def _results_from_user(messages: list[Message]) -> list[Message]:
-    """Each run of tool turns becomes one user turn, since such templates may insist that roles alternate."""
+    """Merge each run of tool results into one user turn, as the template may require alternating roles."""
     merged: list[Message] = []
     results: list[str] = []
     for message in messages:

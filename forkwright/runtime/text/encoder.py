@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.text.markup import GUARD, ControlTokens, Markup, unmarked
+from forkwright.runtime.text.markup import ESCAPE, ControlTokens, Markup, unmarked
 from forkwright.runtime.text.template import ChatTemplate
 from forkwright.runtime.text.transcript import CUT, Text, Tokens, Transcript
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 LONG_TEXT = 32_768
-"""Characters. Longer text is tokenized off the engine's thread, and is not remembered."""
+"""Text with more characters than this is tokenized off the engine thread, and is not cached."""
 
 
 class Encoder:
@@ -23,12 +23,12 @@ class Encoder:
         self.call_format = self._template.dialect.calls
         self._vocabulary = vocabulary
         self._control_tokens = ControlTokens(vocabulary.control_tokens)
-        self._opening = _opening_tokens(tokenizer)
+        self._bos = _bos_tokens(tokenizer)
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         # Programs encode the same turns again at each call, and share system prompts.
-        self._remembered = lru_cache(512)(self._tokenize)
+        self._tokenize_cached = lru_cache(512)(self._tokenize)
         self._space = self._turn_space()
 
     def text(self, transcript: Transcript) -> str:
@@ -53,22 +53,26 @@ class Encoder:
             raise InputError(
                 f"The prompt has token {max(ids)}, which the tokenizer knows but the model does not"
             )
-        return self._opening + ids if self._lacks_opening(transcript, ids) else ids
+        return self._bos + ids if self._lacks_bos(transcript, ids) else ids
 
     def awaited_space(self, transcript: Transcript) -> int | None:
-        """The token of a space, if the model's turn is about to start and its turns start with one."""
+        """The space token, if an empty assistant turn is open and this model's turns start with one."""
         return (
             self._space if transcript.open_role == "assistant" and not transcript.turns[-1].pieces else None
         )
 
     def turn_ending(self, transcript: Transcript) -> str:
-        """What the template writes to end the open turn, as far as its first control token."""
+        """The template's text that ends the open turn, up to and including its first control token."""
         closed = transcript.cut_open_turn()
         after = self._template.render(closed, Markup(self._control_tokens)).partition(CUT)[2]
         return "".join(self._control_tokens.split(after)[:2])
 
     def _turn_space(self) -> int | None:
-        """SentencePiece puts one after a control token, or else a template for it does. Decoding drops it."""
+        """The space token that starts this model's turns, if any.
+
+        SentencePiece, or a template written for it, adds a space after a control token, and decoding drops
+        it.
+        """
         asked = Transcript().begin("user").append(Text("Hello")).end().begin("assistant")
         with suppress(InputError):
             prompt, whole = self.encode(asked), self.encode(asked.append(Text("Hello")).end())
@@ -78,11 +82,14 @@ class Encoder:
                 return next(self._vocabulary.prefixes(b" "), None)
         return None
 
-    def _lacks_opening(self, transcript: Transcript, ids: list[int]) -> bool:
-        """A template writes its own BOS, and a client that sends ids has chosen them all."""
+    def _lacks_bos(self, transcript: Transcript, ids: list[int]) -> bool:
+        """Whether to prepend the BOS.
+
+        A chat template writes its own, and a prompt of ids is used as given.
+        """
         if not ids or transcript.turns[0].role or isinstance(transcript.turns[0].pieces[0], Tokens):
             return False
-        return ids[: len(self._opening)] != self._opening
+        return ids[: len(self._bos)] != self._bos
 
     def _encode_text(self, text: str, continues: bool) -> list[int]:
         ids: list[int] = []
@@ -90,32 +97,38 @@ class Encoder:
         for index in range(1, len(parts), 2):
             before, plain, after = parts[index - 1 : index + 2]
             if continues and not before:
-                ids += self._vocabulary.encode(plain.replace(GUARD, ""))
-            elif GUARD in plain:
-                ids += self._encode_guarded(before, plain)
+                ids += self._vocabulary.encode(plain.replace(ESCAPE, ""))
+            elif ESCAPE in plain:
+                ids += self._encode_escaped(before, plain)
             elif plain:
-                ids += (self._tokenize if len(plain) > LONG_TEXT else self._remembered)(before, plain, after)
+                ids += (self._tokenize if len(plain) > LONG_TEXT else self._tokenize_cached)(
+                    before, plain, after
+                )
             if after:
                 ids.append(self._vocabulary.control_tokens[after])
         return ids
 
-    def _encode_guarded(self, before: str, text: str) -> list[int]:
-        """The tokenizer would find control tokens in it, so it is shown only how the text starts."""
+    def _encode_escaped(self, before: str, text: str) -> list[int]:
+        """Encode user text that contains a control token's text, without producing that token.
+
+        The full tokenizer would parse it, so it sees only the leading whitespace, to learn if it adds a space
+        there.
+        """
         start = text[: len(text) - len(text.lstrip())]
-        shown = self._vocabulary.join(self._remembered(before, f"{start}a", "")).decode(errors="replace")
-        return self._vocabulary.encode(shown.removesuffix("a") + text[len(start) :].replace(GUARD, ""))
+        shown = self._vocabulary.join(self._tokenize_cached(before, f"{start}a", "")).decode(errors="replace")
+        return self._vocabulary.encode(shown.removesuffix("a") + text[len(start) :].replace(ESCAPE, ""))
 
     def _tokenize(self, before: str, text: str, after: str) -> list[int]:
-        """Some tokenizers add or strip a space beside a control token, so the neighbours come along."""
+        """Tokenize text between its control tokens, since some tokenizers add or strip a space there."""
         whole = before + text + after
-        if len(text) > LONG_TEXT:  # Only the batch form lets go of the GIL.
+        if len(text) > LONG_TEXT:  # Only the batch call releases the GIL.
             ids = self._tokenizer.encode_batch_fast([whole], add_special_tokens=False)[0].ids
         else:
             ids = self._tokenizer.encode(whole, add_special_tokens=False).ids
         return list(ids[bool(before) : len(ids) - bool(after)])
 
 
-def _opening_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+def _bos_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """What the tokenizer puts before plain text: a BOS, or nothing."""
     ids = tokenizer.encode("a")
     return list(ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])])

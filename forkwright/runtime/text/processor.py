@@ -1,4 +1,4 @@
-"""What a checkpoint says about text: its tokenizer, its end tokens and its sampling defaults."""
+"""Loads a model's text processing: its vocabulary, prompt encoder and default sampling parameters."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""A model's chat template, and the turns that are still open, which templates know nothing of."""
+"""Renders a transcript with the model's chat template, including a last turn that is still open."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
-        self._keeps_system, self._gap = True, ""
+        self._keeps_system, self._reply_space = True, ""
         with suppress(InputError):
             self._probe()
         self.dialect = ToolDialect.probe(self._apply)
 
     def render(self, transcript: Transcript, markup: Markup) -> str:
         options = self.dialect.options(transcript.tools, markup)
-        if transcript.reasons is not None:
-            options["enable_thinking"] = transcript.reasons
+        if transcript.enable_thinking is not None:
+            options["enable_thinking"] = transcript.enable_thinking
 
         def closed(turns: Sequence[Turn], **more: Any) -> str:
             messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)
-            return markup.restored(self._apply(messages, **options, **more))
+            return markup.restore_marks(self._apply(messages, **options, **more))
 
         turns = transcript.turns
         if not transcript.open_role:
@@ -38,7 +38,7 @@ class ChatTemplate:
         elif transcript.open_role == "assistant" and any(turn.role for turn in turns[:-1]):
             pieces = turns[-1].pieces
             is_word = pieces and isinstance(pieces[0], Text) and not pieces[0].text[0].isspace()
-            rendered = closed(turns[:-1], add_generation_prompt=True) + (self._gap if is_word else "")
+            rendered = closed(turns[:-1], add_generation_prompt=True) + (self._reply_space if is_word else "")
             rendered += markup.write(pieces)
         else:
             rendered = closed(transcript.cut_open_turn().turns).partition(CUT)[0]
@@ -48,27 +48,30 @@ class ChatTemplate:
         return rendered
 
     def _probe(self) -> None:
-        """Some drop a system turn in silence. Some write a space that their generation prompt leaves out."""
+        """Detect whether the template drops system turns, and whether its generation prompt lacks a space."""
         question = [{"role": "user", "content": "Hello"}]
         self._keeps_system = "Probe" in self._apply([{"role": "system", "content": "Probe"}, *question])
         answered = self._apply([*question, {"role": "assistant", "content": "Probe"}])
         if answered.startswith(self._apply(question, add_generation_prompt=True) + " Probe"):
-            self._gap = " "
+            self._reply_space = " "
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         if not messages:
             return ""
         if not self._tokenizer.chat_template:
             raise InputError("This model has no chat template: give it plain text, without roles")
-        for arranged in self._arrangements(messages):
+        for variant in self._message_variants(messages):
             try:
-                return str(self._tokenizer.apply_chat_template(arranged, tokenize=False, **options))
+                return str(self._tokenizer.apply_chat_template(variant, tokenize=False, **options))
             except (TemplateError, TypeError) as error:
-                refusal = f"The model's chat template refuses these messages: {error}"
-        raise InputError(refusal)
+                reason = f"The model's chat template refuses these messages: {error}"
+        raise InputError(reason)
 
-    def _arrangements(self, messages: list[Message]) -> Iterator[list[Message]]:
-        """Many templates insist that roles alternate, or that only the first is a system turn, or none."""
+    def _message_variants(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """Versions of the messages to try in order, for templates that restrict roles.
+
+        Many require alternating roles, or allow a system turn only first, or not at all.
+        """
         if self._keeps_system:
             yield messages
             yield _merged(messages[:1] + _without_system_role(messages[1:]))
@@ -86,7 +89,7 @@ def _without_system_role(messages: list[Message]) -> list[Message]:
 
 
 def _merged(messages: list[Message]) -> list[Message]:
-    """Neighbouring turns of one speaker become paragraphs of one turn."""
+    """Merge consecutive messages of the same role into one, separated by blank lines."""
     merged = messages[:1]
     for message in messages[1:]:
         last = merged[-1]

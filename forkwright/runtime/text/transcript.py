@@ -1,4 +1,4 @@
-"""A state's context. It is immutable, so a fork shares it for nothing."""
+"""A state's conversation as turns of text and token ids. It is immutable, so forks share it."""
 
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from forkwright.protocol.operations import Role
 from forkwright.protocol.tools import MAX_TOOLS, ReplyOptions, ToolCall, ToolSpec
 
 CUT = "\ud804"
-"""Stands for a turn's content, to find where a template puts it. No valid text has a lone surrogate."""
+"""A placeholder for a turn's content, to find where a template puts it. Valid text has no lone surrogate."""
 
 
 class Text(Struct, frozen=True):
@@ -19,16 +19,16 @@ class Text(Struct, frozen=True):
     text: str
     raw: bool = False
     heals: bool = True
-    """Whether a generation that follows may finish its last token. A chosen value is whole as it is."""
+    """Whether token healing may extend its last token. False for a selected or generated value."""
 
 
 class Tokens(Struct, frozen=True):
-    """Ids that are kept as they are."""
+    """Token ids that are used as they are, never tokenized again."""
 
     text: str
     ids: tuple[int, ...]
     replaces: int | None = None
-    """The token before these, if healing merged it into the first of them."""
+    """The preceding token, if token healing merged it into the first of `ids`."""
 
 
 Piece = Text | Tokens
@@ -42,7 +42,7 @@ class Turn(Struct, frozen=True):
     tool_call_id: str | None = None
     reasoning: str | None = None
     verbatim: tuple[Piece, ...] = ()
-    """The whole turn as the model wrote it, if that is more than its content."""
+    """The whole turn as the model generated it, if it has reasoning or tool calls besides its content."""
 
     @property
     def text(self) -> str:
@@ -67,8 +67,8 @@ class Transcript(Struct, frozen=True):
     is_open: bool = False
     characters: int = 0
     tools: tuple[ToolSpec, ...] = ()
-    reasons: bool | None = None
-    """Whether the template is to turn reasoning on. It stays so, as it may change the system turn."""
+    enable_thinking: bool | None = None
+    """The template's `enable_thinking` option. It persists across turns, as it may change the system turn."""
 
     @property
     def open_role(self) -> Role | None:
@@ -97,17 +97,20 @@ class Transcript(Struct, frozen=True):
             raise InputError(f"Each tool needs a name of its own, but one is named {faulty[0]!r:.60}")
         return replace(self, tools=tools, characters=self.characters + _size(tools) - _size(self.tools))
 
-    def for_reply(self, form: ReplyOptions) -> Self:
-        """With an assistant turn open and empty."""
+    def for_reply(self, options: ReplyOptions) -> Self:
+        """The transcript with an empty assistant turn open, ready for a reply."""
         is_ready = self.open_role == "assistant" and not self.turns[-1].pieces
-        reasons = self.reasons if form.reasoning_tokens is None else form.reasoning_tokens > 0
-        return replace(self if is_ready else self.begin("assistant"), reasons=reasons)
+        enable_thinking = (
+            self.enable_thinking if options.reasoning_tokens is None else options.reasoning_tokens > 0
+        )
+        return replace(self if is_ready else self.begin("assistant"), enable_thinking=enable_thinking)
 
     def without_open_turn(self) -> Self:
         characters = self.characters - self.turns[-1].size
         return replace(self, turns=self.turns[:-1], is_open=False, characters=characters)
 
     def cut_open_turn(self) -> Self:
+        """The transcript with the open turn closed and its content replaced by `CUT`."""
         return self.without_open_turn().add(Turn(self.open_role, (Text(CUT, raw=True),)))
 
     def end(self) -> Self:
