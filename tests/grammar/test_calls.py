@@ -79,10 +79,10 @@ def test_a_list_holds_from_one_call_to_the_most(compiler):
         ({"required": ["x"]}, True),
     ],
 )
-def test_undeclared_arguments_need_the_schemas_word(compiler, parameters, is_open):
+def test_undeclared_arguments_are_allowed_only_if_the_schema_asks(compiler, parameters, is_open):
     grammar = compiler.calls([tool("f", **parameters)], BARE)
     assert grammar.accepts(call("f", {"x": 1})) == is_open
-    assert is_open or grammar.accepts(call("f", {}))
+    assert grammar.accepts(call("f", {})) == parameters.keys().isdisjoint({"minProperties", "required"})
     assert not grammar.accepts(call("f", 1))
 
 

@@ -31,8 +31,17 @@ def in_every_order(value):
     ]
 
 
-def is_reachable(grammar, value):
-    return any(grammar.accepts(json.dumps(one, ensure_ascii=False)) for one in in_every_order(value))
+def reachable(compiler, schema, values):
+    """The values that can be generated in some key order. A schema that is refused has none."""
+    try:
+        grammar = compiler.json_schema(schema)
+    except GrammarError:
+        return []
+    return [
+        value
+        for value in values
+        if any(grammar.accepts(json.dumps(one, ensure_ascii=False)) for one in in_every_order(value))
+    ]
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -40,17 +49,12 @@ def test_exactly_the_valid_values_are_reachable(compiler, seed):
     rng = random.Random(seed)
     schema, values = random_schema(rng), [random_value(rng) for _ in range(30)]
     valid = list(filter(Draft202012Validator(schema).is_valid, values))
-    try:
-        grammar = compiler.json_schema(schema)
-    except GrammarError:
-        assert not valid
-    else:
-        assert [value for value in values if is_reachable(grammar, value)] == valid
+    assert reachable(compiler, schema, values) == valid
 
 
 @pytest.mark.parametrize(("engine", "count"), [("llguidance", 50), ("xgrammar", 10), ("outlines", 6)])
 def test_walks_finish_only_on_valid_values(compilers, generate, engine, count):
-    walks = finished = 0
+    walks, finished = 0, []
     for seed in range(count):
         schema = random_schema(random.Random(seed))
         if engine == "outlines":  # It unrolls open containers and strings into automata of many seconds.
@@ -65,9 +69,7 @@ def test_walks_finish_only_on_valid_values(compilers, generate, engine, count):
                 text = generate(guide, seed=seed, budget=32)
             except ConstraintError:
                 continue
-            finished += guide.finished
-            assert not guide.finished or Draft202012Validator(schema).is_valid(json.loads(text)), (
-                schema,
-                text,
-            )
-    assert finished > 0.7 * walks
+            finished += [(schema, text)] if guide.finished else []
+    assert len(finished) > 0.7 * walks
+    for schema, text in finished:
+        assert Draft202012Validator(schema).is_valid(json.loads(text)), (schema, text)

@@ -33,7 +33,7 @@ def after(compiler, vocabulary):
 
 
 @pytest.fixture
-def offered(vocabulary):
+def allowed(vocabulary):
     return lambda guide: {vocabulary.token_bytes[token] for token in tokens_of(guide.mask())}
 
 
@@ -54,9 +54,9 @@ def test_forced_tokens_are_the_tokenizers_own(compilers, vocabulary, engine, nam
     assert forced_count >= 8
 
 
-def test_a_lone_space_is_offered_only_before_a_number(after, offered):
-    assert b" " not in offered(after(record(a=STRING), '{"a":'))
-    assert b" " in offered(after(record(a=INTEGER), '{"a":'))
+def test_a_lone_space_is_allowed_only_before_a_number(after, allowed):
+    assert b" " not in allowed(after(record(a=STRING), '{"a":'))
+    assert b" " in allowed(after(record(a=INTEGER), '{"a":'))
 
 
 @pytest.mark.parametrize(
@@ -69,21 +69,21 @@ def test_a_lone_space_is_offered_only_before_a_number(after, offered):
     ],
 )
 def test_a_bare_bracket_is_taken_again_with_its_quote(
-    after, offered, vocabulary, schema, before, bare, quoted
+    after, allowed, vocabulary, schema, before, bare, quoted
 ):
     guide = after(schema, before)
-    assert bare.encode() in offered(guide)
+    assert bare.encode() in allowed(guide)
     assert guide.advance(*vocabulary.encode(bare)) == 1 + bare.isspace()
-    assert all(piece.startswith(quoted) for piece in offered(guide))
+    assert all(piece.startswith(quoted) for piece in allowed(guide))
 
 
-def test_an_array_is_empty_only_if_the_model_means_it(after, offered, vocabulary):
+def test_an_array_is_empty_only_if_the_model_means_it(after, allowed, vocabulary):
     assert after(array(INTEGER), "[]").finished
     assert after(record(a=array(INTEGER)), '{"a":', " []", "}").finished
-    assert b"]" not in offered(after(record(a=array(INTEGER)), '{"a":', " ["))
+    assert b"]" not in allowed(after(record(a=array(INTEGER)), '{"a":', " ["))
     guide = after(array(INTEGER), "[")
     assert guide.advance(*vocabulary.encode("\n")) == 1
-    assert not {b"]", b"\n"} & offered(guide)
+    assert not {b"]", b"\n"} & allowed(guide)
 
 
 @pytest.mark.parametrize(
@@ -116,13 +116,13 @@ def test_a_stubborn_model_still_ends_on_a_valid_value(compiler, generate, schema
     )
 
 
-def test_rewinding_has_a_bound(compiler, generate):
+def test_rollbacks_are_limited(compiler, generate):
     with pytest.raises(ConstraintError, match="no rewind mends it") as failure:
         generate(compiler.regex("(?!.)[a-z]{3}").guide())
     assert failure.value.text
 
 
-def test_what_may_be_rewound_is_not_settled(after, vocabulary):
+def test_what_may_be_rolled_back_is_not_settled(after, vocabulary):
     schema = record(a=STRING, b=array(INTEGER, uniqueItems=True))
     guide = after(schema, '{"a": "x", "b": [1, 2, 3')
     assert guide.settled == len(vocabulary.encode('{"a": "x", "b'))
@@ -143,17 +143,17 @@ def test_an_ample_budget_changes_nothing(compiler, generate):
     assert not guide.steered
 
 
-def test_a_fork_goes_its_own_way(after, vocabulary):
+def test_a_fork_is_independent(after, vocabulary):
     guide = after(array(INTEGER, uniqueItems=True), "[1, ")
-    twin = guide.fork()
-    assert [twin.advance(token) for token in vocabulary.encode("1]")] == [0, 1]
+    clone = guide.fork()
+    assert [clone.advance(token) for token in vocabulary.encode("1]")] == [0, 1]
     assert [guide.advance(token) for token in vocabulary.encode("2]")] == [0, 0]
-    assert (guide.finished, twin.finished) == (True, False)
+    assert (guide.finished, clone.finished) == (True, False)
 
 
-def test_a_healed_token_is_no_part_of_the_value(compiler, vocabulary, offered):
+def test_a_healed_token_is_no_part_of_the_value(compiler, vocabulary, allowed):
     guide = compiler.choice(["hot", "cold"]).guide(healed=vocabulary.encode(" ")[0])
-    assert {b" ", b" hot", b" cold"} <= offered(guide)
-    assert not {b"hot", b" dog"} & offered(guide)
+    assert {b" ", b" hot", b" cold"} <= allowed(guide)
+    assert not {b"hot", b" dog"} & allowed(guide)
     guide.advance(*vocabulary.encode(" hot"))
     assert guide.finished

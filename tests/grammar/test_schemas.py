@@ -150,7 +150,7 @@ def nested(depth):
 
 
 @pytest.mark.parametrize(
-    ("schema", "complaint"),
+    ("schema", "message"),
     [
         (False, "no value"),
         ("{}", "object or a boolean"),
@@ -164,6 +164,6 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_enforced_is_refused(compiler, schema, complaint):
-    with pytest.raises(GrammarError, match=complaint):
+def test_what_cannot_be_enforced_is_refused(compiler, schema, message):
+    with pytest.raises(GrammarError, match=message):
         compiler.json_schema(schema)

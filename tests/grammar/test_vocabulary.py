@@ -30,7 +30,7 @@ def pieces():
 
 
 @pytest.mark.parametrize("text", ["hi hi", " hi", "é🦔\n", "</s>", "<|im_end|>"])
-def test_text_is_spelled_exactly(pieces, vocabulary, text):
+def test_encoding_round_trips(pieces, vocabulary, text):
     for one in (pieces, vocabulary):
         assert one.join(one.encode(text)) == text.encode()
 

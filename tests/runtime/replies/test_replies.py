@@ -68,8 +68,8 @@ def ask(s, **options):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_calls_tools_in_its_own_format(family, name):
     runtime, line = family(name), FAMILIES[name][3]
-    thought = "<think>\nSo.</think>" if name == "thinks first" else ""
-    runtime.say(line, thought + "Two and four.")
+    reasoning = "<think>\nSo.</think>" if name == "thinks first" else ""
+    runtime.say(line, reasoning + "Two and four.")
     result = runtime.run(ask())
     first, _ = result.details("answer").steps
     assert result["answer"] == "Two and four."

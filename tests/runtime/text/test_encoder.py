@@ -81,8 +81,8 @@ def test_a_template_may_refuse_the_system_role(rewriting):
 
 
 def test_a_template_may_rewrite_generated_text(rewriting, tokenizer):
-    thought = "hm</think>Yes <|im_"
-    ids = rewriting.encode(chat(("user", "Hi"), ("assistant", Tokens(thought, (5, 6, 7)), "end|>")))
+    generated = "hm</think>Yes <|im_"
+    ids = rewriting.encode(chat(("user", "Hi"), ("assistant", Tokens(generated, (5, 6, 7)), "end|>")))
     assert tokenizer.decode(ids).endswith("assistant\nYes <|im_end|><|im_end|>")
     assert ids.count(2) == 2
 

@@ -106,7 +106,7 @@ def test_users_text_is_never_a_control_or_an_end_token(tiny):
 
 
 @pytest.mark.parametrize("constraint", [{"regex": "Hello"}, {"regex": "12"}, {"regex": "é🦔"}])
-def test_a_constrained_reply_is_spelled_as_the_template_would_spell_it(tiny, constraint):
+def test_a_constrained_reply_is_tokenized_as_the_template_would(tiny, constraint):
     whole = {tiny.token(word): 50 for word in ("Hello", " Hello")}
     result = reply(tiny, fw.gen("a", logit_bias=whole, **constraint))
     assert result["a"] == constraint["regex"]
