@@ -100,4 +100,5 @@ def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Runner
         if kind == "reference"
         else setup.triton(cache, graphs=kind == "graphs")
     )
-    return kernels.runner(Decoder(setup.architecture, weights, kernels).forward, pages)
+    decoder = Decoder(setup.architecture, weights, kernels)
+    return kernels.runner(decoder.hidden_states, decoder.head, pages)

@@ -70,7 +70,7 @@ def _paged_attention(setup: Setup, count: int, rows: int, is_shared: bool) -> fl
     cache = replace(setup.architecture.cache, layers=len(layers))
     kernels = setup.triton(cache)
     table = kernels.vocabulary_matrix(setup.random(1, layers[0].heads * cache.head_size))
-    runner = kernels.runner(lambda: kernels.embed(table), count * pages)
+    runner = kernels.runner(lambda: kernels.embed(table), lambda rows: rows, count * pages)
     kernels.page_memory().view(setup.dtype).normal_()
     tables = [list(range(first, first + pages)) for first in range(0, count * pages, pages)]
     if is_shared:

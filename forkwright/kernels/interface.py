@@ -129,13 +129,16 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         """Causal attention over each row's pages."""
 
     def keep_logit_rows(self, rows: Rows) -> Rows:
-        """Drop the rows that need no logits."""
+        """Drop the rows that need no logits. A back end may defer this until just before `head`."""
 
     def logits(self, rows: Rows, table: Matrix, soft_cap: float | None = None) -> Rows:
         """Score the vocabulary. A back end may leave out scores that no question can depend on."""
 
-    def runner(self, forward: Callable[[], Rows], page_count: int) -> Runner:
-        """Make a pool, and a runner that computes each step's logits by `forward`."""
+    def runner(self, body: Callable[[], Rows], head: Callable[[Rows], Rows], page_count: int) -> Runner:
+        """Allocate the KV pool, and return a runner that computes each step's logits as `head(body())`.
+
+        The two are separate so that a back end can capture `body` in a CUDA graph, and run `head` outside it.
+        """
 
     def page_memory(self) -> Tensor:
         """The runner's pool itself, as pages by bytes."""

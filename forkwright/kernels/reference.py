@@ -122,7 +122,9 @@ class ReferenceKernels:
         logits = self.linear(rows, table)
         return torch.tanh(logits / soft_cap) * soft_cap if soft_cap else logits
 
-    def runner(self, forward: Callable[[], Tensor], page_count: int) -> "ReferenceRunner":
+    def runner(
+        self, body: Callable[[], Tensor], head: Callable[[Tensor], Tensor], page_count: int
+    ) -> "ReferenceRunner":
         self._pool = self._new_pool(page_count)
 
         def step(plan: StepPlan) -> Tensor:
@@ -131,7 +133,7 @@ class ReferenceKernels:
             self._plan = plan
             for source, destination in plan.page_copies:
                 self._pool[destination] = self._pool[source]
-            return forward() if plan.chunks else torch.empty(0)
+            return head(body()) if plan.chunks else torch.empty(0)
 
         return ReferenceRunner(step, page_count)
 

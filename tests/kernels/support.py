@@ -36,7 +36,7 @@ class Bench:
             self._output = compute(kernels.embed(table))
             return self._output
 
-        self.runner = kernels.runner(forward, pages)
+        self.runner = kernels.runner(forward, lambda rows: rows, pages)
 
     def __call__(self, plan):
         self.runner.forward(plan)

@@ -199,19 +199,24 @@ class CpuKernels:
             )
         return out
 
-    def visit(self, rows: Buffer, visitor: Callable[[Tensor], None]) -> None:
-        """Pause each step here, unless it has no such rows, for `visitor` to read or change them in place."""
+    def add_callback(self, rows: Buffer, callback: Callable[[Tensor], None]) -> None:
+        """Pause each step here, unless it has no such rows, for `callback` to read or change them in place."""
         memory = torch.as_tensor(rows.grid.start.owner).view(-1, rows.grid.stride)[:, : rows.width]
         places = rows.places
         assert isinstance(places, StepList)
 
-        def interlude() -> None:
+        def call_with_rows() -> None:
             if places.length:
-                visitor(memory[: places.length])
+                callback(memory[: places.length])
 
-        self._recorder.recording.pauses.append((len(self._recorder.recording.calls), interlude))
+        self._recorder.recording.pauses.append((len(self._recorder.recording.calls), call_with_rows))
 
-    def runner(self, forward: Callable[[], Buffer], page_count: int) -> CpuRunner:
+    def runner(
+        self, body: Callable[[], Buffer], head: Callable[[Buffer], Buffer], page_count: int
+    ) -> CpuRunner:
+        def forward() -> Buffer:
+            return head(body())
+
         self.pool.allocate(page_count)
         self._inputs = CpuStepInputs(self._options.step_tokens, page_count)
         for _ in self._adapters:

@@ -52,8 +52,7 @@ class TritonKernels:
         self._pool = pages.TritonPagePool(cache, options.dtype, options.kv_cache_dtype)
         self._adapters = LoraStacks(options.step_tokens, device, options.dtype)
         self._uses_graphs = options.graphs
-        self._soft_cap: float | None = None
-        self._head: Matrix
+        self._vocabulary_size = 0
         self._bucket: Bucket
         self._step: Sections
         self.page_bytes = self._pool.page_bytes
@@ -77,9 +76,9 @@ class TritonKernels:
         return self.matrix(Projection.stack(gate, up))
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
+        self._vocabulary_size = weight.shape[0]
         # Errors here reach the logits undamped, so it never goes below eight bits.
-        self._head = self._keep(Projection(weight), self._options.quantize and "int8")
-        return self._head
+        return self._keep(Projection(weight), self._options.quantize and "int8")
 
     def mixture(
         self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
@@ -134,25 +133,22 @@ class TritonKernels:
         return rows
 
     def logits(self, rows: Tensor, table: Matrix, soft_cap: float | None = None) -> Tensor:
-        """Left to the runner too, which is told how."""
-        self._head, self._soft_cap = table, soft_cap
-        return rows
+        logits = table.multiply(rows)
+        return logits.float().div_(soft_cap).tanh_().mul_(soft_cap) if soft_cap else logits
 
-    def runner(self, forward: Callable[[], Tensor], page_count: int) -> TritonRunner:
-        def body(bucket: Bucket, step: Sections) -> Tensor:
+    def runner(
+        self, body: Callable[[], Tensor], head: Callable[[Tensor], Tensor], page_count: int
+    ) -> TritonRunner:
+        def run_body(bucket: Bucket, step: Sections) -> Tensor:
             self._bucket, self._step = bucket, step
-            return forward()
+            return body()
 
         self._pool.allocate(page_count, self._options.device)
-        model = Model(self._pool, body, self._score, self._head.outputs, self._adapters)
+        model = Model(self._pool, run_body, head, self._vocabulary_size, self._adapters)
         return TritonRunner(model, self._buckets, self._uses_graphs)
 
     def page_memory(self) -> Tensor:
         return self._pool.memory
-
-    def _score(self, rows: Tensor) -> Tensor:
-        logits, cap = self._head.multiply(rows), self._soft_cap
-        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _keep(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype

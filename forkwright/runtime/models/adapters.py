@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.errors import InputError, ModelError
-from forkwright.runtime.models import Checkpoint
+from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.lora import CONFIG, WEIGHTS, read_lora
 
 MAX_ADAPTERS = 256

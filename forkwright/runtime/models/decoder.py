@@ -52,25 +52,35 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         self._layers = [self._load_layer(weights, attention) for attention in architecture.attention]
         self._final_norm = self._load_norm(weights, "norm", factor=architecture.logit_scale)
         tied = architecture.tied_embeddings and f"{head}.weight" not in weights
-        self._head = self._embeddings if tied else self._load_table(weights, head)
+        self._lm_head = self._embeddings if tied else self._load_table(weights, head)
 
-    def forward(self) -> Rows:
-        """Write the step's keys and values, and return the logits of its logit rows."""
-        kernels, architecture = self._kernels, self._architecture
-        ropes = zip(self._frequencies, architecture.ropes, strict=True)
-        rotations = [kernels.rope_cos_sin(frequencies, rope.scale) for frequencies, rope in ropes]
-        hidden = kernels.embed(self._embeddings)
-        if architecture.embedding_scale != 1:
-            hidden = kernels.scale(hidden, architecture.embedding_scale)
+    def hidden_states(self) -> Rows:
+        """Run the step up to `head`: write its keys and values, and return its logit rows' hidden states."""
+        return self.layers(self.embed())
+
+    def embed(self) -> Rows:
+        hidden, scale = self._kernels.embed(self._embeddings), self._architecture.embedding_scale
+        return hidden if scale == 1 else self._kernels.scale(hidden, scale)
+
+    def layers(self, hidden: Rows, keep_all_rows: bool = False) -> Rows:
+        """Run every layer. Only the logit rows are returned, unless `keep_all_rows` is set."""
+        kernels = self._kernels
+        ropes = zip(self._frequencies, self._architecture.ropes, strict=True)
+        cos_sin = [kernels.rope_cos_sin(frequencies, rope.scale) for frequencies, rope in ropes]
         for layer in self._layers:
-            queries = self._queries(hidden, layer, rotations[layer.attention.rope])
-            if layer is self._layers[-1]:
-                # Every key and value is written by now, so the other rows have nothing more to give.
+            queries = self._queries(hidden, layer, cos_sin[layer.attention.rope])
+            if layer is self._layers[-1] and not keep_all_rows:
+                # All keys and values are written by now, so rows without logits can skip the rest.
                 hidden, queries = kernels.keep_logit_rows(hidden), kernels.keep_logit_rows(queries)
             attended = kernels.attend(queries, layer.attention)
             hidden = self._project_onto(hidden, attended, layer.attention_output, layer.attention_norms)
             hidden = self._feed_forward(hidden, layer)
-        return kernels.logits(self._norm(hidden, self._final_norm), self._head, architecture.logit_cap)
+        return hidden
+
+    def head(self, hidden: Rows) -> Rows:
+        """Apply the final norm and the LM head, and return the logits."""
+        normed = self._norm(hidden, self._final_norm)
+        return self._kernels.logits(normed, self._lm_head, self._architecture.logit_cap)
 
     def add_adapter(self, updates: Mapping[str, LoraWeights]) -> None:
         """`updates` are by module, as `modules` names them."""

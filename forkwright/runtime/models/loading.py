@@ -84,7 +84,9 @@ def load_runner(
         host_tokens = options.host_cache_tokens or 0
         host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
         pages = _page_count(kernels, device, options.kv_cache_tokens, memory_share)
-        runner = kernels.runner(decoder.forward, part.page_count(pages) if part else pages)
+        runner = kernels.runner(
+            decoder.hidden_states, decoder.head, part.page_count(pages) if part else pages
+        )
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{checkpoint.name!r} does not fit on {device}: quantize, or lower kv_cache_tokens or step_tokens"
@@ -164,7 +166,7 @@ def _free_memory(device: torch.device) -> int:
 
 
 def _page_count(
-    kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None, memory_share: float
+    kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None, memory_share: float = 1.0
 ) -> int:
     # Only the Triton kernels say what a step takes, so only they can be given nearly all the rest.
     working = getattr(kernels, "working_bytes", 0) if device.type == "cuda" else 0

@@ -35,7 +35,6 @@ class Shard:
                 replace(each, layer=layer, heads=len(self.heads)) for layer, each in enumerate(attention)
             ),
             mixture=whole.mixture and replace(whole.mixture, layers=mixed),
-            embedding_scale=1 if self.layers.start else whole.embedding_scale,
         )
 
 

@@ -10,9 +10,9 @@ from forkwright.kernels.interface import Kernels, LoraWeights
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import Runner
 from forkwright.runtime.models import load_runner
-from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.resources import available_cores
 from forkwright.runtime.models.weights import Weights
+from forkwright.runtime.parallel.decoder import ShardedDecoder
 from forkwright.runtime.parallel.groups import GlooGroup, join_group
 from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor
 from forkwright.runtime.parallel.kernels import ShardedKernels
@@ -32,7 +32,7 @@ class Rank:
         self._device = self._own_device()
         self._groups: list[GlooGroup] = []
         self._everyone: GlooGroup
-        self._decoder: Decoder[Any, Any, Any]
+        self._decoder: ShardedDecoder
 
     def load(self, memory_share: float = 1.0) -> Runner:
         checkpoint, options = self._setup.checkpoint(), self._setup.options
@@ -44,12 +44,10 @@ class Rank:
             memory_share=memory_share,
         )
 
-    def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]:
+    def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> ShardedDecoder:
         own_weights = ShardedWeights(weights, self._cuts, self._roster.check)
         own_kernels = ShardedKernels(kernels, self._share)
-        self._decoder = Decoder(
-            self._architecture, cast(Weights, own_weights), cast("Kernels[Any, Any, Any]", own_kernels)
-        )
+        self._decoder = ShardedDecoder(self._architecture, own_weights, own_kernels)
         # Back ends order and pad their rows differently, so a mixture would add up the wrong ones.
         editions = self._roster.gather("edition", f"{type(kernels).__name__} {version('forkwright')}")
         if len(set(editions)) > 1:
@@ -98,12 +96,12 @@ class Rank:
         # Plans are read by the host, and an idle rank then sleeps on a socket, not on its GPU.
         self._everyone = self._join("everyone", list(range(layout.size)), torch.device("cpu"))
         if layout.tensor > 1:
-            kernels.add_up.append(self._join(f"team/{team}", list(layout.team(team)), self._device).add_up)
+            kernels.all_reduce = self._join(f"team/{team}", list(layout.team(team)), self._device).add_up
         for number in range(layout.pipeline):
             relay = layout.relay(number)
             if rank in relay:
                 is_after_layers = rank == relay[0] != 0
-                moment = kernels.after_layers if is_after_layers else kernels.before_layers
+                moment = self._decoder.after_layers if is_after_layers else self._decoder.before_layers
                 moment.append(self._join(f"relay/{number}", relay, self._device).broadcast)
 
     def _join(self, name: str, members: list[int], device: torch.device) -> GlooGroup:

@@ -43,7 +43,7 @@ class Bench:
             self._output = compute(kernels.embed(table))
             return self._output
 
-        self.runner = kernels.runner(forward, pages)
+        self.runner = kernels.runner(forward, lambda rows: rows, pages)
         kernels.page_memory().fill_(0xFF)  # As any float, this is not a number.
 
     def __call__(self, *chunks, copies=()):

@@ -83,7 +83,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
             attended = kernels.attend(queries, attention)
         return attended
 
-    runner = kernels.runner(forward, 32)
+    runner = kernels.runner(forward, lambda rows: rows, 32)
     for count, rows in enumerate(sizes, 1):
         runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
         draw_tokens(torch.ones(count, 3008, dtype=dtype), [TokenSamplingParams(0, top_k=count - 1)] * count)

@@ -117,7 +117,7 @@ def test_pages_past_what_32_bits_can_address():
         return outputs[-1]
 
     last = 2**31 // kernels.page_bytes + 1
-    runner = kernels.runner(forward, last + 1)
+    runner = kernels.runner(forward, lambda rows: rows, last + 1)
     for page in (0, last):
         runner.forward(StepPlan([Chunk([1, 2], 0, [page])], [], []))
     assert torch.equal(*outputs)

@@ -1,0 +1,32 @@
+"""The decoder of one rank, with the broadcasts that pass hidden states from one pipeline stage to the next."""
+
+from typing import Any, cast
+
+from forkwright.kernels.interface import Kernels
+from forkwright.runtime.models.architecture import Architecture
+from forkwright.runtime.models.decoder import Decoder
+from forkwright.runtime.models.weights import Weights
+from forkwright.runtime.parallel.kernels import Collective, ShardedKernels
+from forkwright.runtime.parallel.weights import ShardedWeights
+
+
+class ShardedDecoder(Decoder[Any, Any, Any]):
+    """Only rank 0 has real embeddings. On the others, `embed` just provides rows to receive into."""
+
+    def __init__(self, architecture: Architecture, weights: ShardedWeights, kernels: ShardedKernels) -> None:
+        super().__init__(architecture, cast(Weights, weights), cast("Kernels[Any, Any, Any]", kernels))
+        self.before_layers: list[Collective] = []
+        """The broadcast that receives this stage's input. On rank 0, the one that sends the embeddings too."""
+        self.after_layers: list[Collective] = []
+        """The broadcast that sends this stage's output, if this rank is its source."""
+        self._run_collective = kernels.run_collective
+
+    def hidden_states(self) -> Any:
+        hidden = self.embed()
+        for broadcast in self.before_layers:
+            self._run_collective(broadcast, hidden)
+        # Only rank 0 knows the logit rows, and every rank must bring the same rows to a collective.
+        hidden = self.layers(hidden, keep_all_rows=True)
+        for broadcast in self.after_layers:
+            self._run_collective(broadcast, hidden)
+        return self._kernels.keep_logit_rows(hidden)
