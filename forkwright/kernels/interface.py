@@ -1,7 +1,7 @@
-"""What a decoder may ask of a back end.
+"""The operations that a kernel back end provides to the decoder.
 
-A back end chooses its own types for activations (`Rows`, one for each token of the step) and for weights.
-It may run each operation at once or record it, so a decoder never looks inside them.
+Each back end chooses its own types for activations (`Rows`, one row for each token of the step) and weights.
+It may run an operation at once or record it for replay, so the decoder never inspects those values.
 """
 
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class CacheShape:
-    """What the KV pool holds for each token."""
+    """The dimensions of one token's keys, and of its values, in the KV cache."""
 
     layers: int
     kv_heads: int
@@ -42,10 +42,10 @@ class Attention:
     heads: int
     scale: float
     window: int | None = None
-    """How many positions a query sees, its own included."""
+    """The sliding window: how many positions a query attends to, its own included."""
     soft_cap: float | None = None
     rope: int = 0
-    """Which of the model's rotations it takes."""
+    """An index into `Architecture.ropes`, since layers may differ in their RoPE parameters."""
 
 
 class FeedForward(NamedTuple):
@@ -58,15 +58,18 @@ class FeedForward(NamedTuple):
 
 @dataclass(frozen=True)
 class Routing:
-    """A row takes the `chosen` experts that score highest, each weighted by the softmax of the scores."""
+    """Top-k routing: each row goes to its `chosen` highest-scoring experts, weighted by softmax."""
 
     chosen: int
     normalizes: bool
-    """Whether that softmax is over the chosen alone."""
+    """Whether the chosen experts' weights are renormalized to sum to one."""
 
 
 class LoraWeights(NamedTuple):
-    """An adapter adds `up @ down` to a matrix. For a gated one, `up` has the gate's outputs first."""
+    """One matrix's LoRA weights: `down` is A, and `up` is B with the adapter's scale multiplied in.
+
+    The adapted matrix is `W + up @ down`. For a gated matrix, `up` has the gate's outputs first.
+    """
 
     down: Tensor
     up: Tensor
@@ -77,27 +80,27 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     """The memory that one KV page takes, over all layers."""
 
     def vector(self, values: Tensor) -> Vector:
-        """Keep a copy of `values`."""
+        """Copy a norm's weights or RoPE's frequencies into the back end's format."""
 
     def matrix(self, projection: Projection) -> Matrix:
-        """Keep a copy of a projection, for `linear`."""
+        """Copy a projection into the back end's format, for `linear`."""
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
-        """Keep a copy of two projections, for `gated`."""
+        """Copy an MLP's gate and up projections into one fused matrix, for `gated`."""
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
-        """Keep a copy of a table with one line for each token, for `embed`, `logits` or both."""
+        """Copy an embedding table or an LM head, for `embed`, `logits` or both."""
 
     def mixture(
         self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Rows], Rows]:
-        """Keep a copy of a mixture of experts, and return the operation that computes it."""
+        """Copy a mixture of experts' weights, and return the operation that computes it."""
 
-    def add_adapter(self, updates: Iterable[tuple[Matrix, LoraWeights]]) -> None:
-        """Adapters are numbered from 1, as chunks name them. One may be added between a runner's steps."""
+    def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
+        """Load a LoRA adapter, at start-up or between steps. `Chunk.adapter` numbers them from 1."""
 
     def embed(self, table: Matrix) -> Rows:
-        """Look up the step's tokens."""
+        """Look up the embeddings of the step's tokens."""
 
     def rope_cos_sin(self, frequencies: Vector, scale: float) -> Rows:
         """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`."""
@@ -120,9 +123,9 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         """`activation(gate(rows)) * up(rows)`."""
 
     def rotate_and_store(self, projected: Rows, cos_sin: Rows, attention: Attention) -> Rows:
-        """Given queries, keys and values side by side: apply RoPE, write the pages, return the queries.
+        """Apply RoPE to a fused QKV projection, write the keys and values to the cache, return the queries.
 
-        Only as many of a head's first dimensions turn as `cos_sin` is wide.
+        RoPE rotates only the first dimensions of each head, as many as `cos_sin` has columns.
         """
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
@@ -132,7 +135,7 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         """Drop the rows that need no logits. A back end may defer this until just before `head`."""
 
     def logits(self, rows: Rows, table: Matrix, soft_cap: float | None = None) -> Rows:
-        """Score the vocabulary. A back end may leave out scores that no question can depend on."""
+        """Compute the logits. A back end may skip those that cannot affect a `LogitsRequest`'s result."""
 
     def runner(self, body: Callable[[], Rows], head: Callable[[Rows], Rows], page_count: int) -> Runner:
         """Allocate the KV pool, and return a runner that computes each step's logits as `head(body())`.
@@ -141,4 +144,4 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         """
 
     def page_memory(self) -> Tensor:
-        """The runner's pool itself, as pages by bytes."""
+        """A writable view of the KV pool, as bytes, with one row for each page."""

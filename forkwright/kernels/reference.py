@@ -17,7 +17,7 @@ from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput, 
 
 
 class ReferenceKernels:
-    """Activations are float32. Pages are `dtype`, as are weights that did not come quantized."""
+    """Activations are float32. The KV cache and unquantized weights are `dtype`."""
 
     def __init__(self, cache: CacheShape, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self._cache = cache
@@ -49,20 +49,22 @@ class ReferenceKernels:
         def expert(gate_and_up: Projection, down: Projection, rows: Tensor) -> Tensor:
             return self.linear(self.gated(rows, gate_and_up, activation), down)
 
-        scorer = self.matrix(router)
-        kept = [partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
-        return lambda rows: mix(rows, self.linear(rows, scorer), routing, kept)
+        router_matrix = self.matrix(router)
+        networks = [
+            partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts
+        ]
+        return lambda rows: mix(rows, self.linear(rows, router_matrix), routing, networks)
 
-    def add_adapter(self, updates: Iterable[tuple[Projection, LoraWeights]]) -> None:
-        kept = {id(matrix): LoraWeights(*map(self.vector, update)) for matrix, update in updates}
-        self._adapters[len(self._adapters)] = kept
+    def add_adapter(self, loras: Iterable[tuple[Projection, LoraWeights]]) -> None:
+        by_matrix = {id(matrix): LoraWeights(*map(self.vector, lora)) for matrix, lora in loras}
+        self._adapters[len(self._adapters)] = by_matrix
 
     def embed(self, table: Projection) -> Tensor:
         tokens = torch.tensor([token for chunk in self._plan.chunks for token in chunk.tokens])
         return dense(table.take_outputs(tokens).weight).float()
 
     def rope_cos_sin(self, frequencies: Tensor, scale: float) -> Tensor:
-        positions = [position for _, position in self._places()]
+        positions = [position for _, position in self._pages_and_positions()]
         angles = torch.outer(torch.tensor(positions, device=self._device).float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
@@ -83,10 +85,10 @@ class ReferenceKernels:
         result = functional.linear(rows.to(self._dtype), dense(matrix.weight).to(self._dtype)).float()
         if matrix.bias is not None:
             result += matrix.bias
-        for adapter, updates in self._adapters.items():
-            if update := updates.get(id(matrix)):
-                own = self._rows_of(adapter, len(rows))
-                result[own] += rows[own] @ update.down.T @ update.up.T
+        for adapter, loras in self._adapters.items():
+            if lora := loras.get(id(matrix)):
+                indices = self._rows_of(adapter, len(rows))
+                result[indices] += rows[indices] @ lora.down.T @ lora.up.T
         return result if residual is None else result + residual
 
     def gated(self, rows: Tensor, matrix: Projection, activation: Activation) -> Tensor:
@@ -97,22 +99,22 @@ class ReferenceKernels:
 
     def rotate_and_store(self, projected: Tensor, cos_sin: Tensor, attention: Attention) -> Tensor:
         queries, keys, values = self._split_heads(projected, attention)
-        pages = [table[position // PAGE_TOKENS] for table, position in self._places()]
-        slots = [position % PAGE_TOKENS for _, position in self._places()]
+        pages = [table[position // PAGE_TOKENS] for table, position in self._pages_and_positions()]
+        slots = [position % PAGE_TOKENS for _, position in self._pages_and_positions()]
         entries = torch.stack([_rotate(keys, cos_sin), values], dim=1)
         self._pool[:, attention.layer][pages, slots] = entries.to(self._dtype)
         return _rotate(queries, cos_sin).flatten(1)
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
-        places, rows = self._places(), self._row_numbers(len(queries))
+        pages_and_positions, rows = self._pages_and_positions(), self._row_numbers(len(queries))
         result = torch.empty_like(queries)
         first_row = 0
         for chunk in self._plan.chunks:
-            own = [index for index, row in enumerate(rows) if 0 <= row - first_row < len(chunk.tokens)]
+            indices = [index for index, row in enumerate(rows) if 0 <= row - first_row < len(chunk.tokens)]
             first_row += len(chunk.tokens)
-            if own:
-                positions = [places[rows[index]][1] for index in own]
-                result[own] = self._attend_sequence(queries[own], positions, chunk.pages, attention)
+            if indices:
+                positions = [pages_and_positions[rows[index]][1] for index in indices]
+                result[indices] = self._attend_sequence(queries[indices], positions, chunk.pages, attention)
         return result
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
@@ -144,14 +146,14 @@ class ReferenceKernels:
         shape = (page_count, self._cache.layers, PAGE_TOKENS, 2, self._cache.kv_heads, self._cache.head_size)
         return torch.empty(shape, device=self._device, dtype=self._dtype)
 
-    def _places(self) -> list[tuple[list[int], int]]:
+    def _pages_and_positions(self) -> list[tuple[list[int], int]]:
         """Each row's page table and position."""
         chunks = self._plan.chunks
         return [(chunk.pages, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))]
 
     def _row_numbers(self, count: int) -> Sequence[int]:
-        """Rows that were thinned by `keep_logit_rows` are told apart by their count."""
-        return range(count) if count == len(self._places()) else self._plan.logit_rows
+        """Which of the step's rows a tensor of `count` rows holds: all, or else the logit rows."""
+        return range(count) if count == len(self._pages_and_positions()) else self._plan.logit_rows
 
     def _rows_of(self, adapter: int, count: int) -> list[int]:
         adapters = [chunk.adapter for chunk in self._plan.chunks for _ in chunk.tokens]
@@ -170,9 +172,9 @@ class ReferenceKernels:
         scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * attention.scale
         if attention.soft_cap:
             scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
-        age = (torch.tensor(positions)[:, None] - torch.arange(length)).to(self._device)
-        hidden = (age < 0) | (age >= (attention.window or length))
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        distance = (torch.tensor(positions)[:, None] - torch.arange(length)).to(self._device)
+        masked = (distance < 0) | (distance >= (attention.window or length))
+        weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
         return torch.einsum("hgrp,phd->rhgd", weights, values).flatten(1)
 
 
@@ -196,5 +198,5 @@ class ReferenceRunner:
 def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
     cosines, sines = cos_sin[:, None].chunk(2, dim=-1)
     first, second = heads[..., : cos_sin.shape[1]].chunk(2, dim=-1)
-    still = heads[..., cos_sin.shape[1] :]
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, still], dim=-1)
+    unrotated = heads[..., cos_sin.shape[1] :]
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, unrotated], dim=-1)

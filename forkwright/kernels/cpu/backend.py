@@ -1,4 +1,4 @@
-"""The kernel interface on the CPU. Operations are not run but recorded, with their buffers, for replay."""
+"""The CPU back end. It records each operation and its buffers once, and every step replays the recording."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -46,10 +46,10 @@ class CpuKernels:
         self._weights = Arena()
         self._recorder = GraphRecorder(options.step_tokens)
         self._inputs: CpuStepInputs
-        self._running: tuple[CpuRunner, Callable[[], Buffer]] | None = None
+        self._runner_and_forward: tuple[CpuRunner, Callable[[], Buffer]] | None = None
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
         self._ones = Pointer(np.ones(options.step_tokens, np.float32))
-        self._ranks = Pointer(np.zeros(options.step_tokens, np.int64))
+        self._row_order = Pointer(np.zeros(options.step_tokens, np.int64))
         self.pool = pages.CpuPagePool(cache, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
         self.page_bytes = self.pool.page_bytes
 
@@ -65,32 +65,32 @@ class CpuKernels:
         return replace(self.matrix(Projection.join(_interleave, gate, up)), is_gated=True)
 
     def vocabulary_matrix(self, weight: Weight) -> PackedMatrix:
-        # Errors here reach the logits undamped, so it never goes below eight bits.
+        # Rounding errors in the LM head go straight into the logits, so it keeps at least eight bits.
         return self._pack(Projection(weight), self._options.quantize and "int8")
 
     def mixture(
         self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Buffer], Buffer]:
-        # A small error in a score can change the choice, and the router is too small to be worth quantizing.
-        scorer = self._pack(router, None)
-        kept = [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
+        # The router is never quantized: it is tiny, and a small error can select another expert.
+        router_matrix = self._pack(router, None)
+        networks = [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
 
         def mix(rows: Buffer) -> Buffer:
-            chosen = self._recorder.route(self.linear(rows, scorer), routing)
-            sums = self._recorder.new_sums(rows.width, rows.places, None)
-            for subset, (gate_and_up, down) in zip(chosen, kept, strict=True):
+            chosen = self._recorder.route(self.linear(rows, router_matrix), routing)
+            sums = self._recorder.accumulator(rows.width, rows.places, None)
+            for subset, (gate_and_up, down) in zip(chosen, networks, strict=True):
                 inner = self.gated(self._recorder.gather(rows, subset.items, subset), gate_and_up, activation)
                 self._recorder.scatter(self.linear(inner, down), subset, sums)
             return sums
 
         return mix
 
-    def add_adapter(self, updates: Iterable[tuple[PackedMatrix, LoraWeights]]) -> None:
-        self._adapters.append({id(matrix): self._pack_update(matrix, update) for matrix, update in updates})
-        if self._running:
-            runner, forward = self._running
+    def add_adapter(self, loras: Iterable[tuple[PackedMatrix, LoraWeights]]) -> None:
+        self._adapters.append({id(matrix): self._pack_lora(matrix, lora) for matrix, lora in loras})
+        if self._runner_and_forward:
+            runner, forward = self._runner_and_forward
             self._inputs.add_adapter()
-            runner.replace_program(self._record(forward)[0])
+            runner.replace_graph(self._record(forward)[0])
 
     def embed(self, table: PackedMatrix) -> Buffer:
         self._inputs.token_count = table.outputs
@@ -174,7 +174,7 @@ class CpuKernels:
             soft_cap=float(attention.soft_cap or 0),
             out=out.grid,
         )
-        # Each claim reads a shared prefix once more, so even the last are kept large.
+        # Each batch of rows that a thread takes reads the shared prefix again, so batches stay large.
         work = WorkSize(places.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
         scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
         self._recorder.add(attention_kernel.attend, job, work, scratch)
@@ -184,23 +184,28 @@ class CpuKernels:
         return self._recorder.gather(rows, self._inputs.logit_row_numbers.items, self._inputs.logit_rows)
 
     def logits(self, rows: Buffer, table: PackedMatrix, soft_cap: float | None = None) -> Buffer:
-        asks, panels = self._inputs.asks, round_up(table.outputs, PANEL) // PANEL
+        # Sort the rows by how much of the vocabulary they need, so that masked-out logits can be skipped.
+        requests, panels = self._inputs.requests, round_up(table.outputs, PANEL) // PANEL
         row_counts = Pointer(np.zeros(panels, np.int64))
-        ranking = sampling.Ranking(asks.items, asks.count, panels, self._ranks, row_counts)
-        self._recorder.add(sampling.rank_rows, ranking, WorkSize(asks.count, 0, 1), self._options.step_tokens)
-        ranked = self._recorder.gather(rows, self._ranks, self._inputs.logit_rows)
+        ranking = sampling.Ranking(requests.items, requests.count, panels, self._row_order, row_counts)
+        self._recorder.add(
+            sampling.rank_rows, ranking, WorkSize(requests.count, 0, 1), self._options.step_tokens
+        )
+        sorted_rows = self._recorder.gather(rows, self._row_order, self._inputs.logit_rows)
         out = self._recorder.buffer(table.outputs, rows.places)
         self._recorder.multiply(
-            self._recorder.product(ranked, table, out)._replace(row_counts=Grid(row_counts, 1)), table, out
+            self._recorder.product(sorted_rows, table, out)._replace(row_counts=Grid(row_counts, 1)),
+            table,
+            out,
         )
         if soft_cap:
             self._recorder.add(
-                rowwise.cap, rowwise.Cap(out.grid, out.width, float(soft_cap)), WorkSize(asks.count)
+                rowwise.cap, rowwise.Cap(out.grid, out.width, float(soft_cap)), WorkSize(requests.count)
             )
         return out
 
     def add_callback(self, rows: Buffer, callback: Callable[[Tensor], None]) -> None:
-        """Pause each step here, unless it has no such rows, for `callback` to read or change them in place."""
+        """Record a call to `callback`, which may change `rows` in place. A step without rows skips it."""
         memory = torch.as_tensor(rows.grid.start.owner).view(-1, rows.grid.stride)[:, : rows.width]
         places = rows.places
         assert isinstance(places, StepList)
@@ -221,31 +226,29 @@ class CpuKernels:
         self._inputs = CpuStepInputs(self._options.step_tokens, page_count)
         for _ in self._adapters:
             self._inputs.add_adapter()
-        program, vocabulary_size = self._record(forward)
-        runner = CpuRunner(
-            program, self._inputs, vocabulary_size, Headroom(self.pool.memory, self.page_bytes)
-        )
-        self._running = runner, forward
+        graph, vocabulary_size = self._record(forward)
+        runner = CpuRunner(graph, self._inputs, vocabulary_size, Headroom(self.pool.memory, self.page_bytes))
+        self._runner_and_forward = runner, forward
         return runner
 
     def page_memory(self) -> Tensor:
         return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
 
     def _record(self, forward: Callable[[], Buffer]) -> tuple[KernelGraph, int]:
-        """A whole step, and the width of its logits."""
+        """Record page copies, the forward pass and sampling. Return the graph and the vocabulary size."""
         inputs, self._recorder.recording = self._inputs, Recording()
         copies = pages.PageCopies(self.pool.whole_pages(), inputs.page_copies.items)
         self._recorder.add(pages.copy_pages, copies, WorkSize(inputs.page_copies.count))
         logits = forward()
-        job = sampling.Sample(logits.grid, logits.width, inputs.asks.items, self._ranks)
+        job = sampling.Sample(logits.grid, logits.width, inputs.requests.items, self._row_order)
         self._recorder.add(
-            sampling.sample, job, WorkSize(inputs.asks.count), sampling.scratch_floats(logits.width)
+            sampling.sample, job, WorkSize(inputs.requests.count), sampling.scratch_floats(logits.width)
         )
         return KernelGraph(self._recorder.recording, self._options.threads), logits.width
 
-    def _pack_update(self, matrix: PackedMatrix, update: LoraWeights) -> tuple[PackedMatrix, PackedMatrix]:
-        up = _interleave(*update.up.chunk(2)) if matrix.is_gated else update.up
-        return self._pack(Projection(update.down), None), self._pack(Projection(up), None)
+    def _pack_lora(self, matrix: PackedMatrix, lora: LoraWeights) -> tuple[PackedMatrix, PackedMatrix]:
+        up = _interleave(*lora.up.chunk(2)) if matrix.is_gated else lora.up
+        return self._pack(Projection(lora.down), None), self._pack(Projection(up), None)
 
     def _pack(self, projection: Projection, kind: str | None) -> PackedMatrix:
         weight, order = projection.weight, None
@@ -259,27 +262,24 @@ class CpuKernels:
         panels = matmul.pack(weight, layout, self._weights)
         return PackedMatrix(panels, layout, projection.outputs, projection.inputs, bias, order)
 
-    def _adapt(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None) -> Buffer | None:
-        """`residual`, and what each row's adapter adds to its product with `matrix`."""
-        if not any(id(matrix) in updates for updates in self._adapters):
+    def _add_loras(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None) -> Buffer | None:
+        """Return `residual` plus each row's LoRA term for `matrix`, for the matmul to add to its output."""
+        if not any(id(matrix) in loras for loras in self._adapters):
             return residual
         assert isinstance(rows.places, StepList)
-        sums = self._recorder.new_sums(matrix.outputs, rows.places, residual)
-        for updates, lists in zip(self._adapters, self._inputs.adapter_rows, strict=True):
-            if id(matrix) in updates:
-                (down, up), own = updates[id(matrix)], lists[rows.places]
-                subset = Subset(own.items, own.count, self._ones)
-                self._recorder.scatter(
-                    self.linear(self.linear(self._recorder.gather(rows, own.items, subset), down), up),
-                    subset,
-                    sums,
-                )
+        sums = self._recorder.accumulator(matrix.outputs, rows.places, residual)
+        for loras, adapter_rows in zip(self._adapters, self._inputs.adapter_rows, strict=True):
+            if id(matrix) in loras:
+                (lora_a, lora_b), row_numbers = loras[id(matrix)], adapter_rows[rows.places]
+                subset = Subset(row_numbers.items, row_numbers.count, self._ones)
+                low_rank = self.linear(self._recorder.gather(rows, row_numbers.items, subset), lora_a)
+                self._recorder.scatter(self.linear(low_rank, lora_b), subset, sums)
         return sums
 
     def _project(
         self, rows: Buffer, matrix: PackedMatrix, activation: int, residual: Buffer | None
     ) -> Buffer:
-        addend = self._adapt(rows, matrix, residual)
+        addend = self._add_loras(rows, matrix, residual)
         out = self._recorder.buffer(matrix.outputs // 2 if activation else matrix.outputs, rows.places)
         product = self._recorder.product(rows, matrix, out)._replace(activation=activation)
         self._recorder.multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
@@ -290,12 +290,12 @@ def _layout_name(dtype: torch.dtype) -> str:
     return "int16" if dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS else str(dtype).removeprefix("torch.")
 
 
-def _integer_layout(groups: QuantizedWeight) -> str:
-    return "int4" if groups.bits == 4 else "int8" if groups.offsets is None else "int8+offsets"
+def _integer_layout(weight: QuantizedWeight) -> str:
+    return "int4" if weight.bits == 4 else "int8" if weight.offsets is None else "int8+offsets"
 
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """Half a panel of each in turn, so that one tile has both factors of its outputs."""
+    """Alternate half-panels of gate and up, so that one matmul tile can apply the activation itself."""
     padding = (0, 0) * (gate.dim() - 1) + (0, -len(gate) % BLOCK)
     halves = [torch.unflatten(functional.pad(part, padding), 0, (-1, LANES)) for part in (gate, up)]
     return torch.stack(halves, dim=1).flatten(0, 2)

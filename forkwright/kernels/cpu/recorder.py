@@ -1,4 +1,4 @@
-"""Buffers for activations, and the recorded kernels of which the back end makes its operations."""
+"""Allocates activation buffers, and records the kernel calls that the back end's operations consist of."""
 
 import weakref
 from collections import defaultdict
@@ -19,17 +19,17 @@ from forkwright.kernels.cpu.subsets import Subset
 from forkwright.kernels.interface import Routing
 
 _ROW_GRAIN = 8
-"""The small kernels take less time over fewer rows than a hand-off does."""
+"""Rows that a thread takes at a time. For fewer, dispatching costs more than a row-wise kernel does."""
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Activations. When the decoder lets go of one, its memory serves a later operation."""
+    """Activations. Once the decoder drops its last reference to one, later operations reuse the memory."""
 
     grid: Grid
     width: int
     places: StepList | Subset
-    """All the step's rows, its logit rows, or some of either."""
+    """The rows that it holds: all of the step's, its logit rows, or an expert's or adapter's subset."""
 
 
 class GraphRecorder:
@@ -37,7 +37,7 @@ class GraphRecorder:
         self.recording = Recording()
         self._step_tokens = step_tokens
         self._activations = Arena()
-        self._spare: defaultdict[int, list[Grid]] = defaultdict(list)
+        self._free_grids: defaultdict[int, list[Grid]] = defaultdict(list)
         self._zeros: dict[int, Pointer] = {}
         self._rounded: dict[tuple[int, int], Grid] = {}
         self._once = WorkSize(Pointer(np.ones(1, np.int64)))
@@ -46,18 +46,18 @@ class GraphRecorder:
         self.recording.add(kernel, job, work, scratch_floats)
 
     def buffer(self, width: int, places: StepList | Subset) -> Buffer:
-        # An odd number of cache lines from row to row keeps a tile's rows out of one cache set.
+        # A stride of an odd number of cache lines spreads a tile's rows over different cache sets.
         stride = round_up(width, BLOCK) + LANES
-        spare = self._spare[stride]
-        if not spare:
-            spare.append(Grid(Pointer(self._activations.zeros(self._step_tokens * stride)), stride))
-        buffer = Buffer(spare.pop(), width, places)
-        weakref.finalize(buffer, spare.append, buffer.grid)
+        free = self._free_grids[stride]
+        if not free:
+            free.append(Grid(Pointer(self._activations.zeros(self._step_tokens * stride)), stride))
+        buffer = Buffer(free.pop(), width, places)
+        weakref.finalize(buffer, free.append, buffer.grid)
         return buffer
 
-    def gather(self, rows: Buffer, chosen: Pointer, places: StepList | Subset) -> Buffer:
+    def gather(self, rows: Buffer, indices: Pointer, places: StepList | Subset) -> Buffer:
         out = self.buffer(rows.width, places)
-        self.add(rowwise.gather, rowwise.Gather(rows.grid, chosen, out.grid), each_row(out))
+        self.add(rowwise.gather, rowwise.Gather(rows.grid, indices, out.grid), each_row(out))
         return out
 
     def scale(self, rows: Grid, factor: float, residual: Buffer | None, out: Buffer) -> Buffer:
@@ -66,7 +66,7 @@ class GraphRecorder:
         self.add(rowwise.scale, job, each_row(out))
         return out
 
-    def new_sums(self, width: int, places: StepList | Subset, start: Buffer | None) -> Buffer:
+    def accumulator(self, width: int, places: StepList | Subset, start: Buffer | None) -> Buffer:
         return self.scale(self._zero_rows(width), 0.0, start, self.buffer(width, places))
 
     def route(self, scores: Buffer, routing: Routing) -> list[Subset]:
@@ -77,12 +77,12 @@ class GraphRecorder:
         self.add(subsets.route, job, self._once, scores.width)
         return chosen
 
-    def scatter(self, part: Buffer, subset: Subset, sums: Buffer) -> None:
-        job = subsets.Scatter(part.grid, subset.items, subset.shares, part.width, sums.grid)
-        self.add(subsets.scatter, job, each_row(part))
+    def scatter(self, rows: Buffer, subset: Subset, sums: Buffer) -> None:
+        job = subsets.Scatter(rows.grid, subset.items, subset.shares, rows.width, sums.grid)
+        self.add(subsets.scatter, job, each_row(rows))
 
     def product(self, rows: Buffer, matrix: PackedMatrix, out: Buffer) -> matmul.Product:
-        """The plainest product: all rows, no activation and no residual."""
+        """The arguments for a matmul of all rows, with no activation or residual, for callers to amend."""
         grid, row_floats, block_floats = rows.grid, rows.grid.stride, BLOCK
         if matrix.layout.has_scales:
             grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix)

@@ -1,4 +1,4 @@
-"""Puts each step's plan and questions where the recorded program reads them."""
+"""Validates each step's plan and logits requests, and writes them where the kernel graph reads them."""
 
 from array import array
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, SamplerO
 
 
 class StepList:
-    """Records that change with every step, at an address that does not."""
+    """Records that are rewritten in each step. Their address is fixed, so recorded calls can hold it."""
 
     def __init__(self, example: Any, capacity: int) -> None:
         self._records = Records(example, capacity)
@@ -43,9 +43,9 @@ class CpuStepInputs:
         self.logit_rows = StepList(place, step_tokens)
         self.logit_row_numbers = StepList(0, step_tokens)
         self.page_copies = StepList((0, 0), page_count)
-        self.asks = StepList(RequestEncoder(1).ask(LogitsRequest()), step_tokens)
+        self.requests = StepList(RequestEncoder(1).ask(LogitsRequest()), step_tokens)
         self.adapter_rows: list[dict[StepList, StepList]] = []
-        """For each adapter, the numbers of its own among `rows`, and among `logit_rows`."""
+        """For each adapter, the indices of the rows that use it, within `rows` and within `logit_rows`."""
 
     def add_adapter(self) -> None:
         self.adapter_rows.append(
@@ -53,83 +53,85 @@ class CpuStepInputs:
         )
 
     def write_adapters(self, rows: StepList, adapters: list[int]) -> None:
-        own: list[list[int]] = [[] for _ in range(len(self.adapter_rows) + 1)]
+        rows_by_adapter: list[list[int]] = [[] for _ in range(len(self.adapter_rows) + 1)]
         for row, adapter in enumerate(adapters):
-            own[adapter].append(row)
-        for lists, numbers in zip(self.adapter_rows, own[1:], strict=True):
-            lists[rows].write(numbers)
+            rows_by_adapter[adapter].append(row)
+        for adapter_rows, numbers in zip(self.adapter_rows, rows_by_adapter[1:], strict=True):
+            adapter_rows[rows].write(numbers)
 
 
 class CpuRunner:
-    """A step with logit rows runs in `answer`, where the masks are known: it takes the GIL back only once."""
+    """Defers a step with logit rows to `sample`, where its masks are known, so it releases the GIL once."""
 
     def __init__(
-        self, program: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int, headroom: Headroom
+        self, graph: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int, headroom: Headroom
     ) -> None:
         self.page_count = inputs.page_count
         self._headroom = headroom
         self.shares_prefixes = True
         """Turn this off to measure what shared-prefix attention contributes. No result changes."""
-        self._program: KernelGraph | None = program
+        self._graph: KernelGraph | None = graph
         self._inputs = inputs
-        self._asker = RequestEncoder(vocabulary_size)
-        self._waiting: list[int] = []
-        """For each logit row of a step that has yet to run, the number of its question."""
+        self._encoder = RequestEncoder(vocabulary_size)
+        self._pending: list[int] = []
+        """For each logit row of a deferred step, the index of its `LogitsRequest`."""
 
     def forward(self, plan: StepPlan) -> None:
-        if self._waiting:
-            self.sample([LogitsRequest()] * len(self._waiting))
+        if self._pending:
+            self.sample([LogitsRequest()] * len(self._pending))
         self._check(plan)
         self._headroom.note_step(max((chunk.pages[-1] for chunk in plan.chunks if chunk.pages), default=0))
-        # In the order of their page tables, chunks that share a prefix are neighbours, as attention wants.
-        firsts = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
-        requests = {row: number for number, row in enumerate(plan.logit_rows)}
+        # Sorting by page table makes chunks with a shared prefix adjacent, which attention relies on.
+        first_rows = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
+        request_of_row = {row: number for number, row in enumerate(plan.logit_rows)}
         places: list[Place] = []
-        kept: dict[int, int] = {}
-        ordered = sorted(zip(plan.chunks, firsts, strict=False), key=lambda pair: pair[0].pages)
-        for chunk, first in ordered:
+        request_of_logit_row: dict[int, int] = {}
+        ordered = sorted(zip(plan.chunks, first_rows, strict=False), key=lambda pair: pair[0].pages)
+        for chunk, first_row in ordered:
             pages = Pointer(array("I", chunk.pages + [0] * TABLE_PADDING))
-            family = chunk.pages[0] if self.shares_prefixes and chunk.pages else first
+            prefix_group = chunk.pages[0] if self.shares_prefixes and chunk.pages else first_row
             for index, token in enumerate(chunk.tokens):
-                if first + index in requests:
-                    kept[len(places)] = requests[first + index]
-                places.append(Place(token, chunk.start + index, pages, family))
+                if first_row + index in request_of_row:
+                    request_of_logit_row[len(places)] = request_of_row[first_row + index]
+                places.append(Place(token, chunk.start + index, pages, prefix_group))
         self._inputs.rows.write(places)
-        self._inputs.logit_rows.write([places[row] for row in kept])
-        self._inputs.logit_row_numbers.write(list(kept))
+        self._inputs.logit_rows.write([places[row] for row in request_of_logit_row])
+        self._inputs.logit_row_numbers.write(list(request_of_logit_row))
         self._inputs.page_copies.write([tuple(pair) for pair in plan.page_copies])
         if self._inputs.adapter_rows:
             adapters = [chunk.adapter for chunk, _ in ordered for _ in chunk.tokens]
             self._inputs.write_adapters(self._inputs.rows, adapters)
-            self._inputs.write_adapters(self._inputs.logit_rows, [adapters[row] for row in kept])
-        self._waiting = list(kept.values())
-        if not self._waiting:
+            self._inputs.write_adapters(
+                self._inputs.logit_rows, [adapters[row] for row in request_of_logit_row]
+            )
+        self._pending = list(request_of_logit_row.values())
+        if not self._pending:
             self._run([])
 
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
-        if len(requests) != len(self._waiting):
-            raise EngineError(f"The step has {len(self._waiting)} logit rows, but {len(requests)} questions")
-        asks = [self._asker.ask(request) for request in requests]
-        if asks:
-            self._run([asks[number] for number in self._waiting])
-        return [read_answer(request, ask) for request, ask in zip(requests, asks, strict=True)]
+        if len(requests) != len(self._pending):
+            raise EngineError(f"The step has {len(self._pending)} logit rows, but {len(requests)} requests")
+        records = [self._encoder.ask(request) for request in requests]
+        if records:
+            self._run([records[number] for number in self._pending])
+        return [read_answer(request, record) for request, record in zip(requests, records, strict=True)]
 
-    def replace_program(self, program: KernelGraph | None) -> None:
-        earlier, self._program = self._program, program
-        if earlier:
-            earlier.close()
+    def replace_graph(self, graph: KernelGraph | None) -> None:
+        previous, self._graph = self._graph, graph
+        if previous:
+            previous.close()
 
     def close(self) -> None:
-        self.replace_program(None)
+        self.replace_graph(None)
         self._headroom.close()
 
-    def _run(self, asks: list[RequestRecord]) -> None:
-        if self._program is None:
+    def _run(self, records: list[RequestRecord]) -> None:
+        if self._graph is None:
             raise EngineError("The runner is closed")
-        self._waiting = []
-        self._inputs.asks.write(asks)
+        self._pending = []
+        self._inputs.requests.write(records)
         self._headroom.is_in_step = True
-        self._program.run()
+        self._graph.run()
         self._headroom.is_in_step = False
 
     def _check(self, plan: StepPlan) -> None:

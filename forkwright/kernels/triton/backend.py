@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU, or on the CPU under Triton's interpreter."""
+"""The Triton back end, for a GPU, or for the CPU under Triton's interpreter."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.inputs import Bucket, Sections, buckets
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
-from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, Model, TritonRunner
+from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, TritonModel, TritonRunner
 
 Matrix = DenseMatrix | QuantizedMatrix
 
 _SAMPLING_BYTES = 48
-"""For each logit: itself, its score, and a sort's keys, indices and scratch."""
+"""Sampling's memory for each logit: the logit, its score, and a sort's keys, indices and scratch."""
 
 _LIVE_ACTIVATIONS = 6
-"""A generous count of how many of the widest exist at once, in the graphs' memory and outside it."""
+"""A generous estimate of how many of the widest activations are alive at once, in and out of CUDA graphs."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TritonOptions:
 
 
 class TritonKernels:
-    """Activations have a bucket's rows, padding included. `heads` is the most that any layer has."""
+    """Activations are padded to the step's bucket size. `heads` is the most query heads of any layer."""
 
     def __init__(self, cache: CacheShape, heads: int, options: TritonOptions) -> None:
         device = options.device
@@ -48,7 +48,7 @@ class TritonKernels:
         self._options = options
         self._buckets = buckets(options.step_tokens, heads, cache, options.dtype, processors)
         self._query_size = heads * cache.head_size
-        self._widest = 0
+        self._widest_activation = 0
         self._pool = pages.TritonPagePool(cache, options.dtype, options.kv_cache_dtype)
         self._adapters = LoraStacks(options.step_tokens, device, options.dtype)
         self._uses_graphs = options.graphs
@@ -59,43 +59,47 @@ class TritonKernels:
 
     @property
     def working_bytes(self) -> int:
-        """The memory that the largest step needs beside the weights kept so far and the pool."""
+        """The memory that the largest step needs, beside the weights loaded so far and the KV pool."""
         largest = self._buckets[-1]
         results = largest.division.most_results(largest.rows) * self._query_size * torch.float32.itemsize
-        activations = _LIVE_ACTIVATIONS * largest.rows * self._widest * self._options.dtype.itemsize
+        activations = (
+            _LIVE_ACTIVATIONS * largest.rows * self._widest_activation * self._options.dtype.itemsize
+        )
         return 2 * results + activations + LOGITS_AT_ONCE * _SAMPLING_BYTES
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self._options.device, torch.float32, copy=True)
 
     def matrix(self, projection: Projection) -> Matrix:
-        self._widest = max(self._widest, projection.outputs)
-        return self._keep(projection, self._options.quantize)
+        self._widest_activation = max(self._widest_activation, projection.outputs)
+        return self._upload(projection, self._options.quantize)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         return self.matrix(Projection.stack(gate, up))
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
         self._vocabulary_size = weight.shape[0]
-        # Errors here reach the logits undamped, so it never goes below eight bits.
-        return self._keep(Projection(weight), self._options.quantize and "int8")
+        # Rounding errors in the LM head go straight into the logits, so it keeps at least eight bits.
+        return self._upload(Projection(weight), self._options.quantize and "int8")
 
     def mixture(
         self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Tensor], Tensor]:
-        """Which experts are launched depends on the step's values, so no graph can hold them."""
+        """Turns CUDA graphs off, because the kernels launched depend on each step's routing."""
 
         def expert(gate_and_up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
             return self.linear(self.gated(rows, gate_and_up, activation), down)
 
         self._uses_graphs = False
-        self._widest = max(self._widest, routing.chosen * router.inputs)
-        scorer = self._keep(router, None)
-        kept = [partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
-        return lambda rows: mix(rows, scorer.multiply(rows), routing, kept)
+        self._widest_activation = max(self._widest_activation, routing.chosen * router.inputs)
+        router_matrix = self._upload(router, None)
+        networks = [
+            partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts
+        ]
+        return lambda rows: mix(rows, router_matrix.multiply(rows), routing, networks)
 
-    def add_adapter(self, updates: Iterable[tuple[Matrix, LoraWeights]]) -> None:
-        self._adapters.add(updates)
+    def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
+        self._adapters.add(loras)
 
     def embed(self, table: Matrix) -> Tensor:
         return table.lines(self._step.tokens[: self._bucket.rows], self._options.dtype)
@@ -129,7 +133,7 @@ class TritonKernels:
         return attend(queries, attention, self._pool.layer(attention.layer), self._bucket, self._step)
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
-        """Left to the runner, which picks the rows once the graph has run."""
+        """Deferred: the runner selects the logit rows before `head`, so graphs do not depend on them."""
         return rows
 
     def logits(self, rows: Tensor, table: Matrix, soft_cap: float | None = None) -> Tensor:
@@ -144,13 +148,13 @@ class TritonKernels:
             return body()
 
         self._pool.allocate(page_count, self._options.device)
-        model = Model(self._pool, run_body, head, self._vocabulary_size, self._adapters)
+        model = TritonModel(self._pool, run_body, head, self._vocabulary_size, self._adapters)
         return TritonRunner(model, self._buckets, self._uses_graphs)
 
     def page_memory(self) -> Tensor:
         return self._pool.memory
 
-    def _keep(self, projection: Projection, kind: str | None) -> Matrix:
+    def _upload(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype
         bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
         if kind or isinstance(projection.weight, QuantizedWeight):

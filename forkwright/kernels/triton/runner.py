@@ -1,4 +1,4 @@
-"""Runs steps on the device. Everything joins one stream, so nothing but its order keeps work apart."""
+"""Runs steps on the GPU. All work goes to one CUDA stream, whose order is the only synchronization."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -21,29 +21,29 @@ from forkwright.protocol.step import Chunk, LogitsRequest, SamplerOutput, StepPl
 LOGITS_AT_ONCE = 2**24
 """Bounds the memory for sampling, however many rows want logits."""
 
-_MOST_GRAPH_ROWS = 512
-"""A larger step keeps the device busy for longer than its launches take."""
+_MAX_GRAPH_ROWS = 512
+"""Larger steps run without a CUDA graph, since their compute already hides the launch overhead."""
 
 
 @dataclass(frozen=True)
-class Model:
+class TritonModel:
     pool: TritonPagePool
     body: Callable[[Bucket, Sections], Tensor]
-    """Gives every row's last activations."""
+    """Computes the final hidden states of every row. This is the part that CUDA graphs capture."""
     head: Callable[[Tensor], Tensor]
-    """Gives logits. It stays out of the graphs, which then need not know how many rows want them."""
+    """Computes logits. It runs outside the graphs, so that they do not depend on the number of logit rows."""
     vocabulary_size: int
     adapters: LoraStacks
 
 
 class TritonRunner:
-    def __init__(self, model: Model, buckets: list[Bucket], uses_graphs: bool) -> None:
+    def __init__(self, model: TritonModel, buckets: list[Bucket], uses_graphs: bool) -> None:
         self.page_count = len(model.pool.memory)
         self._model = model
         self._buckets = buckets
         self._device = model.pool.memory.device
         self._inputs = TritonStepInputs(buckets[-1], self.page_count, model.vocabulary_size, self._device)
-        self._activations = torch.empty(0)
+        self._hidden_states = torch.empty(0)
         self._logit_rows = np.empty(0, np.int64)
         self._is_busy = False
         self._graphs: Graphs | None = None
@@ -53,21 +53,21 @@ class TritonRunner:
                 self._warm_up()
 
     def forward(self, plan: StepPlan) -> None:
-        rows, most = sum(len(chunk.tokens) for chunk in plan.chunks), self._buckets[-1].rows
-        if rows > most:
-            raise EngineError(f"The step has {rows} rows, but step_tokens is {most}")
+        rows, max_rows = sum(len(chunk.tokens) for chunk in plan.chunks), self._buckets[-1].rows
+        if rows > max_rows:
+            raise EngineError(f"The step has {rows} rows, but step_tokens is {max_rows}")
         bucket = self._buckets[bisect_left(self._buckets, rows, key=attrgetter("rows"))]
         logit_rows = within(np.array(plan.logit_rows, np.int64), rows, "logit row")
         copies = within(np.array(plan.page_copies, np.int64), self.page_count, "page")
         with self._on_device():
             self._model.adapters.check(plan.chunks)
-            numbers = self._inputs.lay_out(plan.chunks, bucket)
-            self._wait()
+            packed = self._inputs.lay_out(plan.chunks, bucket)
+            self._synchronize()
             self._model.adapters.begin_step(plan.chunks)
             self._logit_rows, self._is_busy = logit_rows, True
             if len(copies):
                 self._model.pool.copy(upload(copies, self._device))
-            if self._inputs.send(numbers) and self._graphs:
+            if self._inputs.send(packed) and self._graphs:
                 self._graphs = Graphs()
             if rows:
                 self._run(bucket)
@@ -75,35 +75,35 @@ class TritonRunner:
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         if len(requests) != len(self._logit_rows):
             raise EngineError(
-                f"The step has {len(self._logit_rows)} logit rows, but {len(requests)} questions"
+                f"The step has {len(self._logit_rows)} logit rows, but {len(requests)} requests"
             )
         if not requests:
             return []
         with self._on_device():
             rows = upload(self._logit_rows, self._device)
-            most = max(LOGITS_AT_ONCE // self._model.vocabulary_size, 1)
-            parts = [slice(first, first + most) for first in range(0, len(requests), most)]
-            answers = fetch([DeviceOutputs(self._logits(rows[part]), requests[part]) for part in parts])
+            batch_size = max(LOGITS_AT_ONCE // self._model.vocabulary_size, 1)
+            batches = [slice(first, first + batch_size) for first in range(0, len(requests), batch_size)]
+            outputs = fetch([DeviceOutputs(self._logits(rows[batch]), requests[batch]) for batch in batches])
         self._is_busy = False
-        return answers
+        return outputs
 
     def close(self) -> None:
         if not hasattr(self, "_model"):
             return
         with self._on_device():
-            self._wait()
+            self._synchronize()
             self._graphs = None
-            del self._model, self._inputs, self._activations
+            del self._model, self._inputs, self._hidden_states
             torch.cuda.empty_cache()
 
     def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the thread's current device, not on its tensors'. The CPU's -1 sets none."""
+        """Select the device, since Triton launches on the thread's current one. On the CPU, a no-op."""
         if not hasattr(self, "_model"):
             raise EngineError("The runner is closed")
         return torch.cuda.device(self._model.pool.memory.get_device())
 
-    def _wait(self) -> None:
-        """For a step without questions. The next is planned meanwhile, but the host gets no further."""
+    def _synchronize(self) -> None:
+        """Wait for a step that sampled nothing, so that the host stays at most one step ahead."""
         if self._is_busy and self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
@@ -111,18 +111,18 @@ class TritonRunner:
         def compute() -> Tensor:
             return self._model.body(bucket, bucket.carve(self._inputs.array))
 
-        if self._graphs and bucket.rows <= _MOST_GRAPH_ROWS:
-            self._activations = self._graphs.run((bucket.rows, self._model.adapters.in_play), compute)
+        if self._graphs and bucket.rows <= _MAX_GRAPH_ROWS:
+            self._hidden_states = self._graphs.run((bucket.rows, self._model.adapters.in_play), compute)
         else:
-            self._activations = compute()
+            self._hidden_states = compute()
 
     def _logits(self, rows: Tensor) -> Tensor:
-        return self._model.head(self._activations.index_select(0, rows))
+        return self._model.head(self._hidden_states.index_select(0, rows))
 
     def _warm_up(self) -> None:
-        """Capture and compile now, not under a request. The rest fit in the memory of the largest."""
+        """Compile and capture before the first request. Smaller graphs reuse the largest one's memory."""
         for bucket in reversed(self._buckets):
-            if bucket.rows <= _MOST_GRAPH_ROWS:
+            if bucket.rows <= _MAX_GRAPH_ROWS:
                 self._inputs.send(self._inputs.lay_out([], bucket))
                 self._run(bucket)
         self.forward(StepPlan([Chunk([0], 0, [0])], [0], [(0, 0)]))
