@@ -21,6 +21,7 @@ from tests.runtime.models.adapters import (
 )
 from tests.runtime.models.families import tiny_model
 from tests.runtime.models.support import load
+from tests.runtime.parallel.support import followers
 from tests.runtime.text.tiny_tokenizers import byte_level
 from tests.serving import serving
 
@@ -116,6 +117,31 @@ def test_a_folder_is_opened_when_it_is_first_used_and_again_when_it_changes(mode
     with pytest.raises(fw.InputError, match=r"'three'.*'one', 'two'.*adapters="):
         adapted.run(carry_on(), adapter="three")
     assert_follows(oracles["two"], adapted.run(carry_on(), adapter="two").value)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"tensor_parallel": 2}, pytest.param({"pipeline_parallel": 2}, marks=pytest.mark.slow)],
+    ids=["tensor", "pipeline"],
+)
+def test_named_adapters_and_a_new_folder_match_peft_across_rank_processes(models, tmp_path, layout):
+    """Adapter "two" targets only the last layer, so the first pipeline stage has no part of it."""
+    root, oracles = models
+    adapters = {name: root / name for name in ("one", "two")}
+    options = {"device": "cpu", "threads": 1, "kv_cache_tokens": 1024}
+    with fw.Runtime(root / "base", adapters=adapters, **options, **layout) as runtime:
+        assert len(followers()) == 1
+        with ThreadPoolExecutor(3) as pool:
+            results = list(pool.map(lambda name: runtime.run(carry_on(), adapter=name), [None, "one", "two"]))
+        for result, oracle in zip(results, oracles.values(), strict=True):
+            assert_follows(oracle, result.value)
+        oracle = save_adapter(oracles["base"], tmp_path, seed=2, **EVERYTHING)
+        assert_follows(oracle, runtime.run(carry_on(), adapter=tmp_path).value)
+        (tmp_path / "adapter_model.safetensors").write_text("damaged")
+        with pytest.raises(fw.ModelError, match="cannot be read"):
+            runtime.run(carry_on(), adapter=tmp_path)
+        recomputed = runtime.run(carry_on(), adapter="one", cache_salt="no hits")
+        assert recomputed.value.logprobs == results[1].value.logprobs
 
 
 def edited(models, folder, **fields):

@@ -1,4 +1,4 @@
-"""From a model's name to a runner: its checkpoint, its architecture and the one decoder."""
+"""Model loading: checkpoints, architectures, LoRA adapters, and the decoder that all families share."""
 
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.loading import default_step_tokens, load_runner

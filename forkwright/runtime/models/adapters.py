@@ -1,4 +1,4 @@
-"""The LoRA adapters of one runtime: from what a session calls one to its number and its content."""
+"""A runtime's LoRA adapters. Loads them, and resolves a request's adapter name to a number and a digest."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -15,19 +15,19 @@ from forkwright.runtime.models.lora import CONFIG, WEIGHTS, read_lora
 
 MAX_ADAPTERS = 256
 
-Updates = dict[str, LoraWeights]
+AdapterWeights = dict[str, LoraWeights]
 
 
 class Adaptable(Protocol):
-    """A decoder, or the leader of several."""
+    """What adapters are loaded into: a `Decoder`, or under parallelism the `Leader`."""
 
-    def add_adapter(self, updates: Updates) -> None: ...
+    def add_adapter(self, loras: AdapterWeights) -> None: ...
 
 
 class Adapter(NamedTuple):
     number: int = 0
     digest: str | None = None
-    """Of its arithmetic. The cache is keyed on this, so no name can reach another adapter's pages."""
+    """A hash of the scaled weights. It keys the prefix cache, so reusing a name cannot hit stale pages."""
 
 
 class AdapterRegistry:
@@ -36,29 +36,29 @@ class AdapterRegistry:
     ) -> None:
         """Reads and checks the adapters, so that a bad one is refused before the model's weights load."""
         self._opens_folders = opens_folders
-        """Whether a session may give a folder for a name. Never on a server, whose clients are strangers."""
+        """Whether a request may name an adapter by its folder. Never on a server: clients are untrusted."""
         self._checkpoint = checkpoint
-        self._waiting = {name: self._read(source) for name, source in sources.items()}
-        self._add: Callable[[Updates], None] | None = None
+        self._unloaded = {name: self._read(source) for name, source in sources.items()}
+        self._add: Callable[[AdapterWeights], None] | None = None
         self._named: dict[str, Adapter] = {}
-        self._opened: dict[object, Adapter] = {}
+        self._by_folder_version: dict[object, Adapter] = {}
         self._by_digest: dict[str, Adapter] = {}
 
     def attach(self, decoder: Adaptable) -> None:
         self._add = decoder.add_adapter
-        self._named = {name: self._keep(updates) for name, updates in self._waiting.items()}
-        self._waiting = {}
+        self._named = {name: self._load(loras) for name, loras in self._unloaded.items()}
+        self._unloaded = {}
 
     def find(self, name: str | None) -> Adapter:
-        """On the engine's thread, between steps."""
+        """Resolve a request's adapter. It may load one, so call it on the engine's thread, between steps."""
         if name is None:
             return Adapter()
         if name in self._named:
             return self._named[name]
-        if self._opens_folders and (edition := _edition(name)):
-            if edition not in self._opened:
-                self._opened[edition] = self._keep(self._read(name))
-            return self._opened[edition]
+        if self._opens_folders and (version := _folder_version(name)):
+            if version not in self._by_folder_version:
+                self._by_folder_version[version] = self._load(self._read(name))
+            return self._by_folder_version[version]
         remedy = "give its folder, or name it in fw.Runtime(adapters={NAME: PATH})"
         raise InputError(
             f"Unknown adapter {name!r:.200}: this runtime has {list(self._named) or 'none'}. To use another, "
@@ -68,20 +68,20 @@ class AdapterRegistry:
     def close(self) -> None:
         self._add = None
 
-    def _read(self, source: str | Path) -> Updates:
+    def _read(self, source: str | Path) -> AdapterWeights:
         try:
             return read_lora(_folder(source), self._checkpoint.architecture)
         except ModelError as error:
             raise ModelError(f"Cannot use the adapter {str(source)!r}: {error}") from error.__cause__
 
-    def _keep(self, updates: Updates) -> Adapter:
-        digest = _digest(updates)
+    def _load(self, loras: AdapterWeights) -> Adapter:
+        digest = _digest(loras)
         if digest not in self._by_digest:
-            assert self._add, "Adapters are kept only between `attach` and `close`"
+            assert self._add, "Adapters are loaded only between `attach` and `close`"
             if len(self._by_digest) == MAX_ADAPTERS:
                 raise InputError(f"A runtime may hold {MAX_ADAPTERS} adapters")
             try:
-                self._add(updates)
+                self._add(loras)
             except torch.OutOfMemoryError as error:
                 raise ModelError("The adapter does not fit in memory: lower kv_cache_tokens") from error
             self._by_digest[digest] = Adapter(len(self._by_digest) + 1, digest)
@@ -98,8 +98,8 @@ def _folder(source: str | Path) -> Path:
         raise ModelError(f"it is no folder, and cannot be had from the hub: {reason}") from error
 
 
-def _edition(name: str) -> object:
-    """Changes when the folder is saved to again. None if there is no such folder."""
+def _folder_version(name: str) -> object:
+    """A key that changes whenever the folder's adapter is saved again. None if there is no such folder."""
     try:
         folder = Path(name).expanduser().resolve()
         files = [file.stat() for file in (folder / CONFIG, folder / WEIGHTS) if file.is_file()]
@@ -109,10 +109,10 @@ def _edition(name: str) -> object:
         return None
 
 
-def _digest(updates: Updates) -> str:
+def _digest(loras: AdapterWeights) -> str:
     digest = hashlib.sha256()
-    for name, update in sorted(updates.items()):
-        digest.update(f"{name} {len(update.down)}".encode())
-        for part in update:
-            digest.update(part.contiguous().numpy().data)
+    for name, lora in sorted(loras.items()):
+        digest.update(f"{name} {len(lora.down)}".encode())
+        for matrix in lora:
+            digest.update(matrix.contiguous().numpy().data)
     return digest.hexdigest()

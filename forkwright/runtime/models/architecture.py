@@ -77,15 +77,17 @@ def read_architecture(fields: Mapping[str, Any]) -> Architecture:
     return architecture
 
 
-def _describe(whole: Any, family: Family) -> Architecture:
-    """In transformers' config, defaults and old spellings are already settled."""
-    config = whole.text_config if family.has_vision else whole
+def _describe(top_level: Any, family: Family) -> Architecture:
+    """`top_level` is a transformers config, which has already applied defaults and renamed legacy fields."""
+    config = top_level.text_config if family.has_vision else top_level
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = _layer_types(config)
-    # Despite its name, `no_rope_layers` has 1 for a layer that turns.
-    turns = setting(config, "no_rope_layers") or [1] * len(kinds)
-    styles = [kind if turns[layer] else None for layer, kind in enumerate(kinds)]
-    ropes = {style: _rope(config, family, head_size, style) for style in dict.fromkeys(styles)}
+    # Despite its name, `no_rope_layers` has 1 for a layer that uses RoPE.
+    uses_rope = setting(config, "no_rope_layers") or [1] * len(kinds)
+    rope_kinds = [kind if uses_rope[layer] else None for layer, kind in enumerate(kinds)]
+    ropes = {
+        rope_kind: _rope(config, family, head_size, rope_kind) for rope_kind in dict.fromkeys(rope_kinds)
+    }
     return Architecture(
         family=family,
         vocabulary_size=config.vocab_size,
@@ -94,14 +96,14 @@ def _describe(whole: Any, family: Family) -> Architecture:
         feed_forward_size=config.intermediate_size,
         cache=CacheShape(len(kinds), config.num_key_value_heads, head_size),
         attention=tuple(
-            _attention(config, head_size, layer, kind, list(ropes).index(styles[layer]))
+            _attention(config, head_size, layer, kind, list(ropes).index(rope_kinds[layer]))
             for layer, kind in enumerate(kinds)
         ),
         ropes=tuple(ropes.values()),
         mixture=_mixture(config) if family.has_experts else None,
         activation=_activation(config, "hidden_activation" if family.is_gemma else "hidden_act"),
         norm_epsilon=config.rms_norm_eps,
-        tied_embeddings=whole.tie_word_embeddings,
+        tied_embeddings=top_level.tie_word_embeddings,
         attention_bias=setting(config, "attention_bias"),
         feed_forward_bias=setting(config, "mlp_bias"),
         embedding_scale=config.hidden_size**0.5
@@ -144,8 +146,8 @@ def _rope(config: Any, family: Family, head_size: int, layer_type: str | None) -
 
 
 def _mixture(config: Any) -> Mixture:
-    step, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
-    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(plain)
+    step, dense_layers = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(dense_layers)
     experts, chosen = config.num_local_experts, config.num_experts_per_tok
     if not 0 < chosen <= experts:
         raise ModelError(f"its config is not valid: num_experts_per_tok is {chosen}, of {experts} experts")

@@ -1,4 +1,4 @@
-"""A model that has been found and understood, before its weights are read."""
+"""Locates a model's files and reads its config, without loading its weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model that can be run. Only a GGUF file's weights are fetched before `weight_files` is called."""
+    """A supported model. Weights are not downloaded until `weight_files` is called, except for GGUF files."""
 
     name: str
     architecture: Architecture
@@ -41,14 +41,14 @@ class Checkpoint:
             )
         fields = read_object(config)
         quantization = fields.pop("quantization_config", None)
-        with _naming(name):
+        with _errors_naming(name):
             index = read_scheme(quantization).index if quantization else index_safetensors
             return cls(name, read_architecture(fields), index)
 
     @classmethod
     def _open_gguf(cls, name: str) -> "Checkpoint":
         header = read_header(gguf_files(name))
-        with _naming(name):
+        with _errors_naming(name):
             architecture = read_architecture(read_config(header))
         return cls(name, architecture, Gguf(architecture).index)
 
@@ -62,14 +62,14 @@ class Checkpoint:
         return self.architecture.max_context
 
     def is_float16(self) -> bool:
-        """GGUF's F16 says nothing of how the model was trained."""
+        """Whether the weights are float16. Never for GGUF, whose F16 says nothing about training."""
         return not is_gguf(self.name) and has_float16(self.weight_files())
 
     def weight_files(self) -> list[Path]:
         if is_gguf(self.name):
             return gguf_files(self.name)
-        if whole := find_file(self.name, _WEIGHTS):
-            return [whole]
+        if single_file := find_file(self.name, _WEIGHTS):
+            return [single_file]
         index = find_file(self.name, _SHARD_INDEX)
         if index is None:
             raise ModelError(f"The model {self.name!r} has no {_WEIGHTS}; only safetensors weights are read")
@@ -86,7 +86,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _naming(model: str) -> Iterator[None]:
+def _errors_naming(model: str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:

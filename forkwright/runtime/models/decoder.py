@@ -1,4 +1,4 @@
-"""The one decoder, written once for every family and every back end."""
+"""The transformer decoder. One implementation serves every model family and every kernel back end."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ from forkwright.runtime.models.weights import Weights
 
 
 @dataclass(frozen=True)
-class Block(Generic[Vector]):
-    """The norms around attention, or around a feed-forward network."""
+class BlockNorms(Generic[Vector]):
+    """The norms before and, in Gemma, after an attention or MLP block."""
 
     before: Vector
     after: Vector | None
 
 
 @dataclass(frozen=True)
-class Dense(Generic[Matrix]):
+class DenseMlp(Generic[Matrix]):
     gate_and_up: Matrix
     down: Matrix
 
@@ -31,12 +31,12 @@ class Dense(Generic[Matrix]):
 @dataclass(frozen=True)
 class Layer(Generic[Rows, Matrix, Vector]):
     attention: Attention
-    attention_norms: Block[Vector]
+    attention_norms: BlockNorms[Vector]
     query_key_value: Matrix
     head_norms: tuple[Vector, Vector] | None
     attention_output: Matrix
-    feed_forward_norms: Block[Vector]
-    feed_forward: Dense[Matrix] | Callable[[Rows], Rows]
+    feed_forward_norms: BlockNorms[Vector]
+    feed_forward: DenseMlp[Matrix] | Callable[[Rows], Rows]
 
 
 class Decoder(Generic[Rows, Matrix, Vector]):
@@ -73,7 +73,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
                 # All keys and values are written by now, so rows without logits can skip the rest.
                 hidden, queries = kernels.keep_logit_rows(hidden), kernels.keep_logit_rows(queries)
             attended = kernels.attend(queries, layer.attention)
-            hidden = self._project_onto(hidden, attended, layer.attention_output, layer.attention_norms)
+            hidden = self._project_and_add(hidden, attended, layer.attention_output, layer.attention_norms)
             hidden = self._feed_forward(hidden, layer)
         return hidden
 
@@ -82,12 +82,12 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         normed = self._norm(hidden, self._final_norm)
         return self._kernels.logits(normed, self._lm_head, self._architecture.logit_cap)
 
-    def add_adapter(self, updates: Mapping[str, LoraWeights]) -> None:
-        """`updates` are by module, as `modules` names them."""
+    def add_adapter(self, loras: Mapping[str, LoraWeights]) -> None:
+        """Load a LoRA adapter, whose weights are keyed by module, as in "layers.0.self_attn.q_proj"."""
         self._kernels.add_adapter(
-            (matrix, _side_by_side(updates, parts))
-            for matrix, parts in self._adaptable
-            if any(name in updates for name in parts.outputs)
+            (matrix, _fuse_loras(loras, fused))
+            for matrix, fused in self._adaptable
+            if any(name in loras for name in fused.outputs)
         )
 
     def _queries(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector], cos_sin: Rows) -> Rows:
@@ -100,17 +100,17 @@ class Decoder(Generic[Rows, Matrix, Vector]):
     def _feed_forward(self, hidden: Rows, layer: Layer[Rows, Matrix, Vector]) -> Rows:
         network, norms = layer.feed_forward, layer.feed_forward_norms
         normed = self._norm(hidden, norms.before)
-        if not isinstance(network, Dense):
-            return self._add_onto(hidden, network(normed), norms)
+        if not isinstance(network, DenseMlp):
+            return self._add_residual(hidden, network(normed), norms)
         inner = self._kernels.gated(normed, network.gate_and_up, self._architecture.activation)
-        return self._project_onto(hidden, inner, network.down, norms)
+        return self._project_and_add(hidden, inner, network.down, norms)
 
-    def _project_onto(self, hidden: Rows, rows: Rows, matrix: Matrix, norms: Block[Vector]) -> Rows:
+    def _project_and_add(self, hidden: Rows, rows: Rows, matrix: Matrix, norms: BlockNorms[Vector]) -> Rows:
         if norms.after is None and self._architecture.residual_scale == 1:
             return self._kernels.linear(rows, matrix, residual=hidden)
-        return self._add_onto(hidden, self._kernels.linear(rows, matrix), norms)
+        return self._add_residual(hidden, self._kernels.linear(rows, matrix), norms)
 
-    def _add_onto(self, hidden: Rows, result: Rows, norms: Block[Vector]) -> Rows:
+    def _add_residual(self, hidden: Rows, result: Rows, norms: BlockNorms[Vector]) -> Rows:
         result = result if norms.after is None else self._norm(result, norms.after)
         return self._kernels.scale(result, self._architecture.residual_scale, residual=hidden)
 
@@ -124,11 +124,11 @@ class Decoder(Generic[Rows, Matrix, Vector]):
             return self._load_norm(weights, f"layers.{attention.layer}.{name}", size)
 
         first, second = norm("input_layernorm"), norm("post_attention_layernorm")
-        blocks = Block(first, None), Block(second, None)
+        blocks = BlockNorms(first, None), BlockNorms(second, None)
         if family.is_gemma:
             blocks = (
-                Block(first, second),
-                Block(norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")),
+                BlockNorms(first, second),
+                BlockNorms(norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")),
             )
         size = architecture.cache.head_size
         inputs, output = modules.attention_modules(architecture, attention.layer)
@@ -144,7 +144,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
             feed_forward=self._load_feed_forward(weights, attention.layer),
         )
 
-    def _load_feed_forward(self, weights: Weights, layer: int) -> Dense[Matrix] | Callable[[Rows], Rows]:
+    def _load_feed_forward(self, weights: Weights, layer: int) -> DenseMlp[Matrix] | Callable[[Rows], Rows]:
         architecture = self._architecture
         if mixture := architecture.mixture_at(layer):
             source = weights, f"{self._root}.layers.{layer}", mixture, architecture.hidden_size
@@ -154,7 +154,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         parts = inputs.read(weights, self._root)
         gate_and_up = self._kernels.gated_matrix(*(parts if len(parts) == 2 else modules.halves(*parts)))
         self._adaptable.append((gate_and_up, inputs))
-        return Dense(gate_and_up, self._load_matrix(weights, down))
+        return DenseMlp(gate_and_up, self._load_matrix(weights, down))
 
     def _load_matrix(self, weights: Weights, source: Modules) -> Matrix:
         parts = source.read(weights, self._root)
@@ -171,11 +171,14 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         return self._kernels.vocabulary_matrix(weights.projection(name, *shape, bias=False).weight)
 
 
-def _side_by_side(updates: Mapping[str, LoraWeights], parts: Modules) -> LoraWeights:
-    """A module that the adapter leaves alone has an update of rank zero."""
-    each = [
-        updates.get(name) or LoraWeights(torch.empty(0, parts.inputs), torch.empty(outputs, 0))
-        for name, outputs in parts.outputs.items()
+def _fuse_loras(loras: Mapping[str, LoraWeights], fused: Modules) -> LoraWeights:
+    """Combine the LoRAs of a fused matrix's modules: A is concatenated, and B is block-diagonal.
+
+    A module that the adapter does not target counts as rank zero.
+    """
+    per_module = [
+        loras.get(name) or LoraWeights(torch.empty(0, fused.inputs), torch.empty(outputs, 0))
+        for name, outputs in fused.outputs.items()
     ]
-    up = torch.block_diag(*(own.up for own in each))  # type: ignore[no-untyped-call]
-    return LoraWeights(torch.cat([own.down for own in each]), up)
+    up = torch.block_diag(*(lora.up for lora in per_module))  # type: ignore[no-untyped-call]
+    return LoraWeights(torch.cat([lora.down for lora in per_module]), up)

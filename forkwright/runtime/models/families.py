@@ -1,4 +1,4 @@
-"""The families of model that the decoder can be: how each differs from Llama."""
+"""The supported model families, each described by how it differs from Llama."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,16 +11,16 @@ from forkwright.protocol.errors import ModelError
 class Family:
     model_class: str
     fields: tuple[str, ...] = ()
-    """Those of `_NEUTRAL` that it has."""
+    """The config fields in `_OFF_VALUES` that this family supports."""
     query_key_value_bias: bool = False
     norms_heads: bool = False
     is_fused: bool = False
     """Queries, keys and values are stored as one matrix, and so are gate and up."""
     is_gemma: bool = False
-    """Embeddings are scaled, each block's result is normed too, and norms store their weights less one."""
+    """Embeddings are scaled, each block's output is normalized too, and norms store `weight - 1`."""
     has_experts: bool = False
     has_vision: bool = False
-    """The text model is a part of the config and of the checkpoint, and the rest is left out."""
+    """The checkpoint is multimodal. Only its text model is loaded."""
 
 
 _WINDOWS = ("sliding_window", "layer_types")
@@ -51,8 +51,8 @@ FAMILIES = {
     ),
 }
 
-# Fields that change the arithmetic, each with the value that turns it off. Some belong to no family here.
-_NEUTRAL = {
+# Config fields that change the computation, each with the value that turns it off. Some no family supports.
+_OFF_VALUES = {
     "attention_bias": False,
     "attention_chunk_size": None,
     "attention_multiplier": None,
@@ -83,7 +83,7 @@ _NEUTRAL = {
 
 
 def find_family(fields: Mapping[str, Any]) -> Family:
-    """The family of the model whose `config.json` holds `fields`, if it can honour them all."""
+    """Find the family for a `config.json`. Raises if it turns on a field that the family does not support."""
     model_type, classes = str(fields.get("model_type")), fields.get("architectures")
     family = FAMILIES.get(model_type)
     if family is None or classes not in (None, [family.model_class]):
@@ -98,15 +98,15 @@ def find_family(fields: Mapping[str, Any]) -> Family:
 
 
 def setting(config: Any, field: str) -> Any:
-    """One of the fields that only some families have."""
+    """Read a config field that only some families have. If it is absent, return its off value."""
     value = getattr(config, field, None)
-    return _NEUTRAL[field] if value is None else value
+    return _OFF_VALUES[field] if value is None else value
 
 
 def _check_fields(fields: Mapping[str, Any], family: Family) -> None:
-    for field, neutral in _NEUTRAL.items():
+    for field, off in _OFF_VALUES.items():
         value = fields.get(field)
         if field == "layer_types" and isinstance(value, list) and not fields.get("sliding_window"):
             value = [kind for kind in value if kind != "full_attention"] or None
-        if field not in family.fields and value not in (None, neutral):
+        if field not in family.fields and value not in (None, off):
             raise ModelError(f"{field}={fields[field]!r:.200} is not supported in {family.model_class}")

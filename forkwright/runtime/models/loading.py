@@ -22,17 +22,17 @@ from forkwright.runtime.models.resources import available_cores, available_memor
 from forkwright.runtime.models.weights import Weights, read_weights
 from forkwright.runtime.options import RunnerOptions
 
-_POOL_SHARE = 0.5
-"""Of the memory left after the weights. The rest is for the user's programs and for other processes."""
+_CPU_POOL_FRACTION = 0.5
+"""The KV pool's default fraction of the memory left after the weights. Other processes need the rest."""
 
-_GPU_POOL_SHARE = 0.9
-"""Of what a GPU has left after the weights and a step's own needs."""
+_GPU_POOL_FRACTION = 0.9
+"""The same on a GPU, of the memory left after the weights and a step's working memory."""
 
 _CPU_STEP_TOKENS = 256
 _GPU_STEP_TOKENS = 2048
 
-_MOST_DEFAULT_PAGES = 2**17
-"""Pages of a tiny model are so small that their bookkeeping would otherwise outweigh them."""
+_MAX_DEFAULT_PAGES = 2**17
+"""Caps the default pool, since a tiny model's pages are smaller than their bookkeeping."""
 
 # For each back end, the options that it does not support, or supports with only some values.
 _RESTRICTIONS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -41,14 +41,14 @@ _RESTRICTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "reference": {"quantize": (), "kv_cache_dtype": ()},
 }
 
-_NEEDS = {
+_REQUIREMENTS = {
     "cpu": "device='cpu', Linux or macOS, and a processor with AVX2 or NEON",
     "triton": "Triton and a GPU of compute capability 8.0 or more, or TRITON_INTERPRET=1 on the CPU",
 }
 
 
 class ModelShard(Protocol):
-    """One process's part in a model that is spread over several."""
+    """A rank's hooks into `load_runner`: to build a sharded decoder, and to agree on the pool's size."""
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]: ...
 
@@ -56,7 +56,7 @@ class ModelShard(Protocol):
 
 
 def default_step_tokens(options: RunnerOptions) -> int:
-    """A GPU does a long step in the time that a CPU takes for a short one, and needs it to be kept busy."""
+    """The default token budget of a step. A GPU needs a much larger one than a CPU to stay busy."""
     back_end = _back_end(choose_device(options.device, options.kernels), options.kernels)
     return _GPU_STEP_TOKENS if back_end == "triton" else _CPU_STEP_TOKENS
 
@@ -64,29 +64,30 @@ def default_step_tokens(options: RunnerOptions) -> int:
 def load_runner(
     checkpoint: Checkpoint,
     options: RunnerOptions,
-    part: ModelShard | None = None,
+    shard: ModelShard | None = None,
     adapt: Callable[[Decoder[Any, Any, Any]], None] = lambda decoder: None,
     memory_share: float = 1.0,
 ) -> Runner:
-    """`adapt` gets the decoder before the KV pool takes the memory that is left.
+    """Load the weights, call `adapt` to load any adapters, and size the KV pool from the memory left.
 
     `memory_share` scales a CPU's default pool, for a process that shares its machine with other replicas.
     """
     device = choose_device(options.device, options.kernels)
     try:
         with _one_torch_thread(), read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
-            # Collectives inside a captured graph are untried.
-            kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not part)
+            # Shards use no CUDA graphs, since capturing collectives is untested.
+            kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not shard)
             decoder = (
-                part.decoder(weights, kernels) if part else Decoder(checkpoint.architecture, weights, kernels)
+                shard.decoder(weights, kernels)
+                if shard
+                else Decoder(checkpoint.architecture, weights, kernels)
             )
         adapt(decoder)
         host_tokens = options.host_cache_tokens or 0
         host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
         pages = _page_count(kernels, device, options.kv_cache_tokens, memory_share)
-        runner = kernels.runner(
-            decoder.hidden_states, decoder.head, part.page_count(pages) if part else pages
-        )
+        pages = shard.page_count(pages) if shard else pages
+        runner = kernels.runner(decoder.hidden_states, decoder.head, pages)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{checkpoint.name!r} does not fit on {device}: quantize, or lower kv_cache_tokens or step_tokens"
@@ -106,7 +107,7 @@ def _one_torch_thread() -> Iterator[None]:
 
 
 def choose_device(name: str | None, kernels: str | None) -> torch.device:
-    """Of the accelerators only CUDA, which ROCm passes for, is chosen unasked: the rest lack fast kernels."""
+    """Default to CUDA (which includes ROCm) or the CPU. Other accelerators have no fast kernels."""
     name = name or ("cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu")
     try:
         return torch.zeros(1, device=name).device
@@ -124,7 +125,7 @@ def _back_end(device: torch.device, wanted: str | None) -> str:
         return next((name for name, runs in fast.items() if runs), "reference")
     is_interpreted = has_triton and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if not fast.get(wanted, True) and not (wanted == "triton" and is_interpreted):
-        raise InputError(f"kernels={wanted!r} needs {_NEEDS[wanted]}")
+        raise InputError(f"kernels={wanted!r} needs {_REQUIREMENTS[wanted]}")
     return wanted
 
 
@@ -137,17 +138,17 @@ def _kernels(
         if value and value not in supported:
             raise InputError(f"{name}={value!r} is not supported by the {back_end} kernels")
     step_tokens = options.step_tokens or default_step_tokens(options)
-    compact = options.quantize, options.kv_cache_dtype
+    quantization = options.quantize, options.kv_cache_dtype
     if back_end == "cpu":
         threads = options.threads or available_cores()
-        return CpuKernels(architecture.cache, CpuOptions(step_tokens, threads, *compact))
+        return CpuKernels(architecture.cache, CpuOptions(step_tokens, threads, *quantization))
     dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(checkpoint, device)
     if back_end == "reference":
         return ReferenceKernels(architecture.cache, device, dtype)
     from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 
     heads = max(attention.heads for attention in architecture.attention)
-    triton_options = TritonOptions(device, dtype, step_tokens, *compact, graphs=graphs)
+    triton_options = TritonOptions(device, dtype, step_tokens, *quantization, graphs=graphs)
     return TritonKernels(architecture.cache, heads, triton_options)
 
 
@@ -168,13 +169,14 @@ def _free_memory(device: torch.device) -> int:
 def _page_count(
     kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None, memory_share: float = 1.0
 ) -> int:
-    # Only the Triton kernels say what a step takes, so only they can be given nearly all the rest.
+    # Only the Triton kernels report a step's working memory, so only they can fill nearly all the rest.
     working = getattr(kernels, "working_bytes", 0) if device.type == "cuda" else 0
     free = max(_free_memory(device) - working, 0)
     if tokens is not None:
         return _pages_within(free, kernels.page_bytes, "kv_cache_tokens", tokens)
-    share = _GPU_POOL_SHARE if working else _POOL_SHARE * (memory_share if device.type == "cpu" else 1)
-    pages = min(int(free * share) // kernels.page_bytes, _MOST_DEFAULT_PAGES)
+    share = memory_share if device.type == "cpu" else 1
+    fraction = _GPU_POOL_FRACTION if working else _CPU_POOL_FRACTION * share
+    pages = min(int(free * fraction) // kernels.page_bytes, _MAX_DEFAULT_PAGES)
     if pages == 0:
         raise ModelError(f"The weights leave no memory for the KV cache: {free:,} bytes are free")
     return pages

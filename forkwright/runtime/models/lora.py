@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it."""
+"""Reads and validates a LoRA adapter in PEFT's format."""
 
 import re
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _LAYER = re.compile(r"layers\.(\d+)\..*")
 
-# Labels, settings for training, and settings that matter only beside an option that is refused.
-_INERT = {
+# Metadata, training settings, and settings that matter only together with an unsupported option.
+_IGNORED_FIELDS = {
     "auto_mapping",
     "base_model_name_or_path",
     "ensure_weight_tying",
@@ -43,7 +43,7 @@ class _Config(msgspec.Struct):
     task_type: Literal["CAUSAL_LM"] | None = None
     bias: Literal["none"] = "none"
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
-    """Other ways to start change the base model's weights as well."""
+    """Other initializations, such as PiSSA, also change the base model's weights."""
     r: int = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -61,43 +61,45 @@ class _Config(msgspec.Struct):
         return float(alpha / (rank**0.5 if self.use_rslora else rank))
 
     def targets(self, module: str) -> bool:
-        """PEFT passes over the tensors of any other module."""
+        """Whether the config applies to `module`. PEFT ignores saved tensors of any other module."""
         wanted, layers, layer = self.target_modules, self.layers_to_transform, _LAYER.search(module)
-        if _names(self.exclude_modules or [], module):
+        if _matches(self.exclude_modules or [], module):
             return False
         if wanted is None or wanted == "all-linear":
             return True
         if isinstance(wanted, str) or module in wanted or not layer or layers is None or layers == []:
-            return _names(wanted, module)
-        return _names(wanted, module) and int(layer[1]) in (layers if isinstance(layers, list) else [layers])
+            return _matches(wanted, module)
+        return _matches(wanted, module) and int(layer[1]) in (
+            layers if isinstance(layers, list) else [layers]
+        )
 
 
 def read_lora(folder: Path, architecture: Architecture) -> dict[str, LoraWeights]:
-    """Its updates by module, scaled and in float32."""
+    """Return the adapter's weights by module, in float32, with the scale multiplied into B."""
     for file in (CONFIG, WEIGHTS):
         if not (folder / file).is_file():
             raise ModelError(f"it has no {file}" + "; only safetensors weights are read" * (file == WEIGHTS))
     try:
         config = _read_config(msgspec.json.decode((folder / CONFIG).read_bytes(), type=dict[str, Any]))
-        updates = dict(_updates(config, load_file(folder / WEIGHTS), architecture))
+        loras = dict(_read_modules(config, load_file(folder / WEIGHTS), architecture))
     except (msgspec.DecodeError, re.error) as error:
         raise ModelError(f"its {CONFIG} is not valid or not supported: {error}") from error
     except (OSError, SafetensorError) as error:
         raise ModelError(f"its files cannot be read: {error}") from error
-    if not updates:
+    if not loras:
         raise ModelError("it changes none of the model's layers")
-    return updates
+    return loras
 
 
 def _read_config(fields: dict[str, Any]) -> _Config:
     """PEFT keeps gaining options, so one that is set and is not known here is refused."""
-    for name in sorted(fields.keys() - _INERT - set(_Config.__struct_fields__)):
+    for name in sorted(fields.keys() - _IGNORED_FIELDS - set(_Config.__struct_fields__)):
         if fields[name]:
             raise ModelError(f"{name}={fields[name]!r:.100} is not supported")
     return msgspec.convert(fields, _Config)
 
 
-def _updates(
+def _read_modules(
     config: _Config, tensors: dict[str, Tensor], architecture: Architecture
 ) -> Iterator[tuple[str, LoraWeights]]:
     sizes = {
@@ -106,7 +108,7 @@ def _updates(
         for name, outputs in modules.outputs.items()
     }
     for module in sorted(set(map(_module, tensors))):
-        if not config.targets(module) or any(part in module for part in VISION_PARTS):
+        if not config.targets(module) or any(matrix in module for matrix in VISION_PARTS):
             continue
         layer = _LAYER.search(module)
         if not layer or layer[0] not in sizes:
@@ -114,11 +116,11 @@ def _updates(
                 f"it adapts {module}, which is none of the model's attention or dense MLP projections"
             )
         (outputs, inputs), rank = sizes[layer[0]], config.rank(module)
-        down, up = _take(tensors, module, "A", rank, inputs), _take(tensors, module, "B", outputs, rank)
-        update = LoraWeights(down, up * config.scale(module))
-        if not all(part.isfinite().all() for part in update):
+        lora_a, lora_b = _take(tensors, module, "A", rank, inputs), _take(tensors, module, "B", outputs, rank)
+        lora = LoraWeights(lora_a, lora_b * config.scale(module))
+        if not all(matrix.isfinite().all() for matrix in lora):
             raise ModelError(f"its weights for {module} are not all finite")
-        yield layer[0], update
+        yield layer[0], lora
 
 
 def _module(tensor: str) -> str:
@@ -138,7 +140,7 @@ def _take(tensors: dict[str, Tensor], module: str, side: str, *shape: int) -> Te
     return tensors[name].float().clone()
 
 
-def _names(wanted: str | list[str], module: str) -> bool:
+def _matches(wanted: str | list[str], module: str) -> bool:
     if isinstance(wanted, str):
         return bool(re.fullmatch(wanted, module))
     return any(f".{module}".endswith(f".{ending}") for ending in wanted)

@@ -1,4 +1,4 @@
-"""What checkpoints and adapters call the decoder's matrices."""
+"""The names and shapes that checkpoints and adapters use for the decoder's matrices."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,10 +27,10 @@ _STACKED_EXPERTS = (
 
 
 class Modules(NamedTuple):
-    """The linear layers whose outputs, side by side, are those of one matrix."""
+    """The checkpoint's linear layers that the decoder fuses into one matrix, such as Q, K and V."""
 
     outputs: dict[str, int]
-    """By name, from "layers" on."""
+    """Each layer's output size, by its name without the model's prefix: "layers.0.mlp.up_proj"."""
     inputs: int
     bias: bool
 
@@ -42,7 +42,7 @@ class Modules(NamedTuple):
 
 
 def find_text_model(architecture: Architecture, weights: Weights) -> tuple[str, str]:
-    """What its tensors' names start with, and the name of its head."""
+    """Return the text model's tensor-name prefix and its LM head's name, and skip any vision tensors."""
     if not architecture.family.has_vision:
         return "model", "lm_head"
     for part in VISION_PARTS:
@@ -54,7 +54,7 @@ def find_text_model(architecture: Architecture, weights: Weights) -> tuple[str, 
 
 
 def attention_modules(architecture: Architecture, layer: int) -> tuple[Modules, Modules]:
-    """For queries, keys and values, and for the output."""
+    """A layer's QKV projection and its output projection."""
     family, hidden, bias = architecture.family, architecture.hidden_size, architecture.attention_bias
     queries = architecture.attention[layer].heads * architecture.cache.head_size
     keys = architecture.cache.kv_heads * architecture.cache.head_size
@@ -66,7 +66,7 @@ def attention_modules(architecture: Architecture, layer: int) -> tuple[Modules, 
 
 
 def feed_forward_modules(architecture: Architecture, layer: int) -> tuple[Modules, Modules]:
-    """For gate and up, and for down, in a layer without experts."""
+    """A dense layer's gate and up projections, and its down projection."""
     hidden, inner, bias = (
         architecture.hidden_size,
         architecture.feed_forward_size,
@@ -95,14 +95,14 @@ def read_router(weights: Weights, layer: str, mixture: Mixture, hidden: int) -> 
 
 
 def read_experts(weights: Weights, layer: str, mixture: Mixture, hidden: int) -> Iterator[FeedForward]:
-    """One at a time, so that a back end can let go of each before the next."""
+    """Yield experts one at a time, so that a back end can pack and free each before the next is read."""
     count, size = mixture.experts, mixture.expert_size
     for gate_and_up, down in _STACKED_EXPERTS:
         if f"{layer}.{down}" in weights:
-            firsts = weights.take(f"{layer}.{gate_and_up}", count, 2 * size, hidden)
-            seconds = weights.take(f"{layer}.{down}", count, hidden, size)
-            for first, second in zip(firsts, seconds, strict=True):
-                yield FeedForward(*halves(Projection(first)), Projection(second))
+            gates_and_ups = weights.take(f"{layer}.{gate_and_up}", count, 2 * size, hidden)
+            downs = weights.take(f"{layer}.{down}", count, hidden, size)
+            for gate_up_weight, down_weight in zip(gates_and_ups, downs, strict=True):
+                yield FeedForward(*halves(Projection(gate_up_weight)), Projection(down_weight))
             return
     known = (names for names in _SEPARATE_EXPERTS if f"{layer}.{names[0].format(0)}.weight" in weights)
     names = next(known, _SEPARATE_EXPERTS[0])

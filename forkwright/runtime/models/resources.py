@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-# The limit, the usage, and the statistic that counts file cache which the kernel would give up.
+# For cgroup v2 and v1: the limit's file, the usage's file, and the statistics of reclaimable page cache.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
@@ -15,7 +15,7 @@ _MEMORY_FILES = (
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that can still be taken."""
+    """The bytes that this process can still allocate, within its cgroups' limits."""
     room = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
         statistics = _words(group / "memory.stat")
@@ -28,7 +28,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """The threads worth running. Two on one physical core would only share its vector units."""
+    """The physical cores that this process may use. Hyperthreads only share a core's vector units."""
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         cores.append(len(os.sched_getaffinity(0)))

@@ -1,4 +1,4 @@
-"""How fast each pair of a head's dimensions turns with position."""
+"""Reads a config's RoPE frequencies and scaling, and the context length that they allow."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,16 @@ from torch import Tensor
 from forkwright.protocol.errors import ModelError
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-_STRETCHED = {"factor", "original_max_position_embeddings"}
+_SCALING = {"factor", "original_max_position_embeddings"}
 
-# Each kind's parameters. Other kinds change their frequencies as a sequence grows, so cached keys go stale.
+# Each supported type's parameters. Others change frequencies as a sequence grows, invalidating cached keys.
 _KINDS = {
-    "default": _STRETCHED - {"factor"},
-    "linear": _STRETCHED,
-    "llama3": _STRETCHED | {"low_freq_factor", "high_freq_factor"},
-    "yarn": _STRETCHED
+    "default": _SCALING - {"factor"},
+    "linear": _SCALING,
+    "llama3": _SCALING | {"low_freq_factor", "high_freq_factor"},
+    "yarn": _SCALING
     | {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
-    "longrope": _STRETCHED | {"attention_factor", "short_factor", "long_factor"},
+    "longrope": _SCALING | {"attention_factor", "short_factor", "long_factor"},
 }
 
 
@@ -34,14 +34,17 @@ def read_rope(config: Any, head_size: int, layer_type: str, may_be_partial: bool
 
     own_type = layer_type if layer_type in config.rope_parameters else None
     parameters = config.rope_parameters[own_type] if own_type else config.rope_parameters
-    kind, part = parameters["rope_type"], parameters.get("partial_rotary_factor") or 1
+    kind, rotary_fraction = parameters["rope_type"], parameters.get("partial_rotary_factor") or 1
     if kind not in _KINDS:
         raise ModelError(f"rope_type={kind!r} is not supported (supported: {', '.join(_KINDS)})")
     if unknown := parameters.keys() - _COMMON - _KINDS[kind]:
         raise ModelError(f"{min(unknown)} is not supported with rope_type={kind!r}")
-    if part != 1 and not (may_be_partial and 0 < part < 1):
-        raise ModelError(f"partial_rotary_factor={part} is not supported")
-    size, context = int(head_size * part), _max_context(kind, parameters, config.max_position_embeddings)
+    if rotary_fraction != 1 and not (may_be_partial and 0 < rotary_fraction < 1):
+        raise ModelError(f"partial_rotary_factor={rotary_fraction} is not supported")
+    size, context = (
+        int(head_size * rotary_fraction),
+        _max_context(kind, parameters, config.max_position_embeddings),
+    )
     if size % 2 or size < 2:
         raise ModelError(f"its config is not valid: RoPE needs an even head_dim, not {size}")
     if kind != "default":

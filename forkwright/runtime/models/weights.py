@@ -26,7 +26,7 @@ _DERIVED = "rotary_emb.inv_freq"
 class Stored(NamedTuple):
     read: Callable[[], Weight]
     size: int
-    """In the file."""
+    """Its bytes in the file, for the progress bar."""
 
 
 Index = Callable[[Sequence[Path]], dict[str, Stored]]
@@ -45,7 +45,7 @@ class Weights:
         return dense(self._take(name, shape))
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        """Quantized weights stay so."""
+        """Read a linear layer. Unlike `take`, this does not dequantize."""
         weight, bias_name = self._take(f"{name}.weight", (outputs, inputs)), f"{name}.bias"
         # AutoGPTQ gave every layer a bias, of zeros if it had none.
         if not bias and bias_name in self and not dense(self._unread[bias_name].read()).any():
@@ -53,11 +53,11 @@ class Weights:
         return Projection(weight, self.take(bias_name, outputs) if bias else None)
 
     def skip(self, prefix: str) -> None:
-        """Leave out the tensors whose names start so."""
+        """Ignore the tensors whose names start with `prefix`."""
         self._unread = {name: stored for name, stored in self._unread.items() if not name.startswith(prefix)}
 
     def check_all_taken(self) -> None:
-        """A tensor that the decoder has no use for means that it would compute some other model."""
+        """An unused tensor means that the checkpoint has a feature that the decoder would silently omit."""
         if self._unread:
             raise ModelError(
                 f"The checkpoint has tensors that its config does not: {sorted(self._unread)[:3]}"
@@ -112,13 +112,13 @@ def read_weights(files: Sequence[Path], index: Index = index_safetensors) -> Ite
 
 
 def _size(tensor: Any) -> int:
-    """A type's name has its width in bits, as in BF16 and F8_E4M3."""
+    """A tensor's size in bytes. Its dtype's name includes the bit width, as in BF16 and F8_E4M3."""
     bits = re.search(r"\d+", tensor.get_dtype())
     return prod(tensor.get_shape()) * (int(bits[0]) if bits else 8) // 8
 
 
 def _read(path: Path, name: str) -> Tensor:
-    """Each tensor has a mapping of its own, which ends with it."""
+    """Map the file anew for each tensor, so that freeing the tensor releases its memory."""
     with _open(path) as file:
         tensor: Tensor = file.get_tensor(name)
     return tensor

@@ -1,1 +1,1 @@
-"""One model over several processes. To the engine, all of them are one runner on rank 0."""
+"""Tensor and pipeline parallelism. The engine sees all the ranks as a single runner, on rank 0."""

@@ -1,4 +1,4 @@
-"""The decoder of one rank, with the broadcasts that pass hidden states from one pipeline stage to the next."""
+"""The decoder of one rank, with the broadcasts that pass hidden states between pipeline stages."""
 
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ class ShardedDecoder(Decoder[Any, Any, Any]):
     def __init__(self, architecture: Architecture, weights: ShardedWeights, kernels: ShardedKernels) -> None:
         super().__init__(architecture, cast(Weights, weights), cast("Kernels[Any, Any, Any]", kernels))
         self.before_layers: list[Collective] = []
-        """The broadcast that receives this stage's input. On rank 0, the one that sends the embeddings too."""
+        """The broadcasts of this stage's input. Rank 0 first sends the embeddings to the first stage."""
         self.after_layers: list[Collective] = []
         """The broadcast that sends this stage's output, if this rank is its source."""
         self._run_collective = kernels.run_collective

@@ -1,4 +1,4 @@
-"""The life of every rank but the first: compute the plans that arrive, until dismissed."""
+"""The main loop of every rank but 0: load a shard, then run rank 0's commands until it shuts down."""
 
 import logging
 from collections.abc import Callable
@@ -16,33 +16,33 @@ from forkwright.runtime.parallel.rank_info import RankInfo
 logger = logging.getLogger("forkwright")
 
 
-def follow(seat: RankInfo, on_ready: Callable[[], None] = lambda: None) -> None:
+def follow(info: RankInfo, on_ready: Callable[[], None] = lambda: None) -> None:
     """Returns when rank 0 closes, and raises if any rank fails."""
     torch.set_num_threads(1)
     with ExitStack() as stack:
-        roster = stack.enter_context(closing(HeartbeatMonitor(seat)))
+        monitor = stack.enter_context(closing(HeartbeatMonitor(info)))
         try:
-            _work(roster, stack, on_ready)
+            _run_commands(monitor, stack, on_ready)
         except Exception as error:
             if not isinstance(error, Error):
-                logger.exception("Rank %d failed", seat.rank)
+                logger.exception("Rank %d failed", info.rank)
             failure = Failure.of(error)
-            roster.end(Failure(failure.kind, f"Rank {seat.rank}: {failure.message}").error())
+            monitor.end(Failure(failure.kind, f"Rank {info.rank}: {failure.message}").error())
         except BaseException as error:
-            roster.end(EngineError(f"Rank {seat.rank} was interrupted ({type(error).__name__})"))
+            monitor.end(EngineError(f"Rank {info.rank} was interrupted ({type(error).__name__})"))
             raise
-        roster.end(CancelledError("The runtime is closed"))
-    if not isinstance(reason := roster.ending.result(), CancelledError):
+        monitor.end(CancelledError("The runtime is closed"))
+    if not isinstance(reason := monitor.ending.result(), CancelledError):
         raise reason
 
 
-def _work(roster: HeartbeatMonitor, stack: ExitStack, on_ready: Callable[[], None]) -> None:
-    rank = stack.enter_context(closing(Rank(roster, roster.read("setup", Setup))))
+def _run_commands(monitor: HeartbeatMonitor, stack: ExitStack, on_ready: Callable[[], None]) -> None:
+    rank = stack.enter_context(closing(Rank(monitor, monitor.read("setup", Setup))))
     runner = stack.enter_context(closing(rank.load()))
-    roster.gather("ready", True)
+    monitor.gather("ready", True)
     on_ready()
-    while (order := rank.receive()) is not None:
-        if isinstance(order, StepPlan):
-            runner.forward(order)
+    while (command := rank.receive()) is not None:
+        if isinstance(command, StepPlan):
+            runner.forward(command)
         else:
-            rank.add_adapter(order)
+            rank.add_adapter(command)

@@ -1,4 +1,4 @@
-"""Collectives among some of the ranks. They use no default process group, so two runtimes can coexist."""
+"""Process groups and their collectives. They avoid torch's default group, so two runtimes can coexist."""
 
 import os
 import threading
@@ -11,95 +11,93 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed.distributed_c10d import AllgatherOptions, PrefixStore, Store  # type: ignore[attr-defined]
 
-from forkwright.runtime.parallel.heartbeat import BEAT_SECONDS, FOREVER, HeartbeatMonitor
+from forkwright.runtime.parallel.heartbeat import HEARTBEAT_SECONDS, NO_TIMEOUT, HeartbeatMonitor
 from forkwright.runtime.parallel.rank_info import LOOPBACK
 
-_CONNECTING = timedelta(seconds=20)
-_GLANCE = timedelta(seconds=BEAT_SECONDS)
+_CONNECT_TIMEOUT = timedelta(seconds=20)
+_POLL_INTERVAL = timedelta(seconds=HEARTBEAT_SECONDS)
 
 
 class GlooGroup:
-    """The first member is the source of broadcasts. Nothing times out: the roster says when to give up."""
+    """Broadcasts come from `ranks[0]`. Collectives have no timeout, but raise once any rank has failed."""
 
-    def __init__(self, roster: HeartbeatMonitor, name: str, members: Sequence[int]) -> None:
-        self._roster = roster
-        self._size = len(members)
-        # Connecting blocks the store, and with it the pulse, until every member has come.
-        roster.gather(f"arrived/{name}", True, members)
-        store = PrefixStore(name, roster.store)
+    def __init__(self, monitor: HeartbeatMonitor, name: str, ranks: Sequence[int]) -> None:
+        self._monitor = monitor
+        self._size = len(ranks)
+        # Connecting blocks the store, and so the heartbeats, until all ranks join. Wait for them first.
+        monitor.gather(f"arrived/{name}", True, ranks)
+        store = PrefixStore(name, monitor.store)
         try:
-            self._backends = [self._connect(store, members.index(roster.seat.rank))]
+            self._backends = [self._connect(store, ranks.index(monitor.info.rank))]
         except RuntimeError as error:
-            roster.lose_contact(error)
+            monitor.raise_connection_error(error)
 
     def broadcast(self, rows: Tensor) -> None:
         buffer, options = rows.contiguous(), distributed.BroadcastOptions()
-        options.timeout = FOREVER
-        self._perform(lambda backend: backend.broadcast([buffer], options))
+        options.timeout = NO_TIMEOUT
+        self._run(lambda backend: backend.broadcast([buffer], options))
         rows.copy_(buffer)
 
-    def add_up(self, rows: Tensor) -> None:
-        """In the order of the ranks. Gloo's own order would depend on a row's place in the step."""
-        parts, options = list(rows.new_empty(self._size, *rows.shape)), AllgatherOptions()
-        options.timeout = FOREVER
-        self._perform(lambda backend: backend.allgather([parts], [rows.contiguous()], options))
-        rows.copy_(sum(parts[1:], parts[0]))
+    def all_reduce(self, rows: Tensor) -> None:
+        """Sum in rank order, for batch invariance. Gloo's own order depends on a row's place in the step."""
+        gathered, options = list(rows.new_empty(self._size, *rows.shape)), AllgatherOptions()
+        options.timeout = NO_TIMEOUT
+        self._run(lambda backend: backend.allgather([gathered], [rows.contiguous()], options))
+        rows.copy_(sum(gathered[1:], gathered[0]))
 
     def close(self) -> None:
-        """A back end's destructor waits for its operations, and one with a vanished host never ends."""
-        disposal = threading.Thread(target=self._backends.clear, daemon=True)
-        disposal.start()
-        disposal.join(4 * BEAT_SECONDS)
+        """Destroy the group on a thread: the destructor waits for collectives, forever if a host is lost."""
+        destructor = threading.Thread(target=self._backends.clear, daemon=True)
+        destructor.start()
+        destructor.join(4 * HEARTBEAT_SECONDS)
 
-    def _connect(self, store: Store, member: int) -> Any:
+    def _connect(self, store: Store, group_rank: int) -> Any:
         gloo: Any = distributed.ProcessGroupGloo
-        seat = self._roster.seat
-        if seat.local_size < seat.size:
-            return gloo(store, member, self._size, _CONNECTING)
+        info = self._monitor.info
+        if info.local_size < info.size:
+            return gloo(store, group_rank, self._size, _CONNECT_TIMEOUT)
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], _CONNECTING
-        return gloo(store, member, self._size, options)
+        options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], _CONNECT_TIMEOUT
+        return gloo(store, group_rank, self._size, options)
 
-    def _perform(self, start: Callable[[Any], Any]) -> None:
-        self._roster.check()
+    def _run(self, start: Callable[[Any], Any]) -> None:
+        self._monitor.check()
         try:
             self._wait(start(self._backends[0]))
         except RuntimeError as error:
-            self._roster.lose_contact(error)
+            self._monitor.raise_connection_error(error)
 
     def _wait(self, work: Any) -> None:
         while not work.is_completed():
-            self._roster.check()
-            with suppress(RuntimeError):  # A timeout, or a failure that the last line raises again.
-                work.wait(_GLANCE)
+            self._monitor.check()
+            with suppress(RuntimeError):  # A timeout, or a failure that `wait` raises again below.
+                work.wait(_POLL_INTERVAL)
         work.wait()
 
 
 class NcclGroup(GlooGroup):
-    """Operations only join the device's stream. When the ranks end, an abort frees whoever waits for it."""
+    """Collectives are only queued on the CUDA stream. Shutdown aborts them, to unblock whatever waits."""
 
-    def add_up(self, rows: Tensor) -> None:
+    def all_reduce(self, rows: Tensor) -> None:
         buffer = rows.contiguous()
-        self._perform(lambda backend: backend.allreduce([buffer]))
+        self._run(lambda backend: backend.allreduce([buffer]))
         rows.copy_(buffer)
 
-    def _connect(self, store: Store, member: int) -> Any:
-        # By default NCCL's watchdog answers a lost rank by killing this process too.
+    def _connect(self, store: Store, group_rank: int) -> Any:
+        # By default NCCL's watchdog kills this process when it loses another rank.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-        if self._roster.seat.local_size == self._roster.seat.size:
+        if self._monitor.info.local_size == self._monitor.info.size:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = distributed.ProcessGroupNCCL
-        backend = nccl(store, member, self._size, nccl.Options())
-        self._roster.ending.add_done_callback(lambda _: backend.abort())
-        # NCCL connects at its first operation, which must not be left to the middle of a step.
-        backend.allreduce([torch.zeros(1, device=torch.device("cuda", self._roster.seat.local_rank))]).wait()
+        backend = nccl(store, group_rank, self._size, nccl.Options())
+        self._monitor.ending.add_done_callback(lambda _: backend.abort())
+        # NCCL connects lazily. Make it connect now, and not in the middle of a step.
+        backend.allreduce([torch.zeros(1, device=torch.device("cuda", self._monitor.info.local_rank))]).wait()
         return backend
 
     def _wait(self, work: Any) -> None:
         work.wait()
 
 
-def join_group(
-    roster: HeartbeatMonitor, name: str, members: Sequence[int], device: torch.device
-) -> GlooGroup:
-    return (NcclGroup if device.type == "cuda" else GlooGroup)(roster, name, members)
+def join_group(monitor: HeartbeatMonitor, name: str, ranks: Sequence[int], device: torch.device) -> GlooGroup:
+    return (NcclGroup if device.type == "cuda" else GlooGroup)(monitor, name, ranks)

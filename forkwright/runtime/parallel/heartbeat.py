@@ -1,4 +1,4 @@
-"""What the ranks know of each other through torch's store: their news, their pulses, and why they ended."""
+"""Heartbeats, start-up values and the reason for a shutdown, shared between ranks through a `TCPStore`."""
 
 import os
 import socket
@@ -19,23 +19,23 @@ from forkwright.runtime.parallel.rank_info import LOOPBACK, RankInfo
 
 Value = TypeVar("Value")
 
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
-SILENT_BEATS = 60
-"""Silence is counted in the watcher's own beats, so a suspended machine wakes with its ranks alive."""
+MAX_MISSED_HEARTBEATS = 60
+"""Counted in the watcher's own intervals, not in clock time, so suspending the machine fails no rank."""
 
-JOINING_BEATS = 2400
-"""Before its first beat, a rank may still be importing, or its host starting."""
+MAX_MISSED_AT_STARTUP = 2400
+"""The limit before a rank's first heartbeat, while it may still be importing or its host booting."""
 
-_STORE_TIMEOUT = timedelta(seconds=BEAT_SECONDS * SILENT_BEATS)
-FOREVER = timedelta(days=3650)
+_STORE_TIMEOUT = timedelta(seconds=HEARTBEAT_SECONDS * MAX_MISSED_HEARTBEATS)
+NO_TIMEOUT = timedelta(days=3650)
 
-_ENDING = "ending"
+_REASON_KEY = "ending"
 
 
 @contextmanager
 def hosted_store() -> Iterator[int]:
-    """Yields its port. Left to open its own socket, the store would listen on every interface."""
+    """Run a store on loopback, and yield its port. With its own socket it would listen on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(
@@ -45,95 +45,102 @@ def hosted_store() -> Iterator[int]:
 
 
 class HeartbeatMonitor:
-    """Rank 0 watches the others, and they watch it. The first reason to end is the reason for all."""
+    """Sends this rank's heartbeats, and marks a rank that misses too many as failed.
 
-    def __init__(self, seat: RankInfo, inspect: Callable[[], None] = lambda: None) -> None:
-        """`inspect` is called at each beat, and raises if it knows of a death."""
-        self.seat = seat
+    Rank 0 watches all other ranks, and they watch rank 0. The first reason for stopping that any rank writes
+    to the store stops them all.
+    """
+
+    def __init__(self, info: RankInfo, check_processes: Callable[[], None] = lambda: None) -> None:
+        """`check_processes` is called at each heartbeat, and raises if a rank's process has exited."""
+        self.info = info
         self.ending: Future[Error] = Future()
-        # Ctrl-Z pauses rank 0 but not its children, so they only watch that their parent exists.
-        self._watched = range(1, seat.size) if seat.rank == 0 else range(1 if seat.is_launched else 0)
+        """Done, with the reason, once the ranks have failed or shut down."""
+        # Ctrl-Z pauses rank 0 but not the ranks it spawned, so those only check that their parent exists.
+        self._watched = range(1, info.size) if info.rank == 0 else range(1 if info.is_launched else 0)
         self.store = self._connect()
-        self._inspect = inspect
-        self._pulse = threading.Thread(target=self._live, name="forkwright-pulse", daemon=True)
-        self._pulse.start()
+        self._check_processes = check_processes
+        self._thread = threading.Thread(target=self._run, name="forkwright-heartbeat", daemon=True)
+        self._thread.start()
 
     def publish(self, name: str, value: object) -> None:
         self.store.set(name, encode(value))  # type: ignore[arg-type]
 
     def read(self, name: str, kind: type[Value]) -> Value:
-        """Waits for as long as the ranks live."""
+        """Wait for another rank to publish `name`. There is no timeout, but this raises if a rank fails."""
         while not self.store.check([name]):
-            self.check(patience=0.02)
+            self.check(wait_seconds=0.02)
         return decode(self.store.get(name), kind)
 
     def gather(self, name: str, value: Value, ranks: Sequence[int] = ()) -> list[Value]:
-        """The value of each of `ranks`, by default all, once each has come this far."""
-        self.publish(f"{name}/{self.seat.rank}", value)
-        return [self.read(f"{name}/{rank}", type(value)) for rank in ranks or range(self.seat.size)]
+        """A barrier and all-gather over `ranks`, by default all: publish `value`, and return each rank's."""
+        self.publish(f"{name}/{self.info.rank}", value)
+        return [self.read(f"{name}/{rank}", type(value)) for rank in ranks or range(self.info.size)]
 
-    def check(self, patience: float = 0) -> None:
-        if patience:
-            wait([self.ending], patience)
+    def check(self, wait_seconds: float = 0) -> None:
+        """Raise the reason if the ranks have stopped, or stop within `wait_seconds`."""
+        if wait_seconds:
+            wait([self.ending], wait_seconds)
         if self.ending.done():
             raise Failure.of(self.ending.result()).error()
 
-    def lose_contact(self, cause: Exception) -> NoReturn:
-        """A broken connection is only a symptom. In a moment the pulse usually has the cause."""
-        self.check(patience=8 * BEAT_SECONDS)
-        raise EngineError(f"Rank {self.seat.rank} has lost contact with the others: {cause}") from cause
+    def raise_connection_error(self, cause: Exception) -> NoReturn:
+        """Wait briefly for the failure that broke the connection, since it makes a clearer error."""
+        self.check(wait_seconds=8 * HEARTBEAT_SECONDS)
+        raise EngineError(f"Rank {self.info.rank} has lost contact with the others: {cause}") from cause
 
     def end(self, reason: Error) -> None:
         with suppress(InvalidStateError):
             self.ending.set_result(reason)
 
     def close(self) -> None:
-        """After `end`. The pulse's last act is to tell the others."""
-        self._pulse.join(_STORE_TIMEOUT.seconds)
+        """Call after `end`. Waits for the heartbeat thread to write the reason to the store."""
+        self._thread.join(_STORE_TIMEOUT.seconds)
 
     def _connect(self) -> Store:
-        seat = self.seat
-        # torchrun's agent keeps the store. Launchers that only set its variables leave that to rank 0.
+        info = self.info
+        # torchrun's agent hosts the store. Under a launcher that only sets its variables, rank 0 does.
         has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         try:
             store = TCPStore(
-                seat.store_host,
-                seat.store_port,
-                is_master=seat.is_launched and seat.rank == 0 and not has_agent,
-                timeout=timedelta(seconds=BEAT_SECONDS * JOINING_BEATS),
+                info.store_host,
+                info.store_port,
+                is_master=info.is_launched and info.rank == 0 and not has_agent,
+                timeout=timedelta(seconds=HEARTBEAT_SECONDS * MAX_MISSED_AT_STARTUP),
                 wait_for_workers=False,
             )
         except RuntimeError as error:
             raise EngineError(
-                f"Cannot meet the ranks at {seat.store_host}:{seat.store_port}: {error}"
+                f"Cannot meet the ranks at {info.store_host}:{info.store_port}: {error}"
             ) from None
-        store.set_timeout(_STORE_TIMEOUT if self._watched else FOREVER)
+        store.set_timeout(_STORE_TIMEOUT if self._watched else NO_TIMEOUT)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return PrefixStore(f"forkwright/{attempt}", store)
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         try:
-            self._beat()
+            self._exchange_heartbeats()
         except Error as error:
             self.end(error)
         except RuntimeError as error:
-            self.end(EngineError(f"Rank {self.seat.rank} has lost contact with rank 0's host: {error}"))
+            self.end(EngineError(f"Rank {self.info.rank} has lost contact with rank 0's host: {error}"))
             return
         with suppress(RuntimeError):
             self.store.compare_set(
-                _ENDING, "", msgspec.json.encode(Failure.of(self.ending.result())).decode()
+                _REASON_KEY, "", msgspec.json.encode(Failure.of(self.ending.result())).decode()
             )
 
-    def _beat(self) -> None:
-        silences = Counter[tuple[int, int]]()
+    def _exchange_heartbeats(self) -> None:
+        # For each watched rank and the value of its counter, how many times in a row that value was read.
+        missed = Counter[tuple[int, int]]()
         while not self.ending.done():
-            self.store.add(f"beats/{self.seat.rank}", 1)
-            if self.store.check([_ENDING]):
-                raise msgspec.json.decode(self.store.get(_ENDING), type=Failure).error()
-            self._inspect()
-            beats = [(rank, self.store.add(f"beats/{rank}", 0)) for rank in self._watched]
-            silences = Counter({beat: silences[beat] + 1 for beat in beats})
-            for (rank, count), silence in silences.items():
-                if silence > (SILENT_BEATS if count else JOINING_BEATS):
+            self.store.add(f"heartbeats/{self.info.rank}", 1)
+            if self.store.check([_REASON_KEY]):
+                raise msgspec.json.decode(self.store.get(_REASON_KEY), type=Failure).error()
+            self._check_processes()
+            counters = [(rank, self.store.add(f"heartbeats/{rank}", 0)) for rank in self._watched]
+            missed = Counter({counter: missed[counter] + 1 for counter in counters})
+            for (rank, count), times in missed.items():
+                if times > (MAX_MISSED_HEARTBEATS if count else MAX_MISSED_AT_STARTUP):
                     raise EngineError(f"Rank {rank} has {'stopped answering' if count else 'never joined'}")
-            wait([self.ending], BEAT_SECONDS)
+            wait([self.ending], HEARTBEAT_SECONDS)

@@ -22,7 +22,7 @@ class _RowParallelMatrix:
 
 
 class ShardedKernels:
-    """All-reduces the output of each row-parallel matrix and mixture of experts. Delegates everything else."""
+    """All-reduces the output of each row-parallel matrix and mixture of experts. Delegates the rest."""
 
     def __init__(self, kernels: Kernels[Any, Any, Any], shard: Shard) -> None:
         self.all_reduce: Collective | None = None

@@ -1,4 +1,4 @@
-"""Rank 0: a runner like any other, behind which the other ranks take each step too."""
+"""The runner on rank 0. It broadcasts each step to the other ranks, and computes its own shard."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -33,69 +33,69 @@ class Leader:
         setup = Setup.of(checkpoint, replace(options, device=_device_type(options)), layout)
         self._resources = ExitStack()
         self._processes = Processes()
-        self._roster = self._assemble(layout.size)
-        self.ending = self._roster.ending
+        self._monitor = self._start_monitor(layout.size)
+        self.ending = self._monitor.ending
         """Done, with the reason, once no more steps can be taken."""
         try:
             self._load(setup, memory_share)
             adapt(self)
         except BaseException as error:
-            self._roster.end(Failure.of(error).error())
+            self._monitor.end(Failure.of(error).error())
             self._resources.close()
             raise
         self.page_count = self._runner.page_count
 
     def forward(self, plan: StepPlan) -> None:
-        with self._in_step():
+        with self._stop_all_on_error():
             self._rank.send(_without_vocabulary(plan))
             self._runner.forward(plan)
 
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         try:
-            answers = self._runner.sample(requests)
+            outputs = self._runner.sample(requests)
         except Exception:
-            self._roster.check()
-            # A question was refused, perhaps before the step ran. The others are waiting to take it.
-            with self._in_step():
+            self._monitor.check()
+            # A refused request may leave a deferred step unrun, with the other ranks waiting in it. Run it.
+            with self._stop_all_on_error():
                 self._runner.sample([LogitsRequest()] * len(requests))
             raise
-        self._roster.check()  # What a GPU computes after an abort is noise.
-        return answers
+        self._monitor.check()  # After an NCCL abort, the outputs are garbage.
+        return outputs
 
-    def add_adapter(self, updates: dict[str, LoraWeights]) -> None:
-        with self._in_step():
-            self._rank.send(updates)
-            self._rank.add_adapter(updates)
+    def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
+        with self._stop_all_on_error():
+            self._rank.send(loras)
+            self._rank.add_adapter(loras)
 
     def close(self) -> None:
         with suppress(Error):
             self._rank.send(None)
-        self._roster.end(CancelledError("The runtime is closed"))
+        self._monitor.end(CancelledError("The runtime is closed"))
         self._resources.close()
 
-    def _assemble(self, size: int) -> HeartbeatMonitor:
-        seat = RankInfo.launched(size)
-        if seat is None:
-            seat = RankInfo.local(0, size, self._resources.enter_context(hosted_store()))
-        return self._resources.enter_context(closing(HeartbeatMonitor(seat, self._processes.check)))
+    def _start_monitor(self, size: int) -> HeartbeatMonitor:
+        info = RankInfo.launched(size)
+        if info is None:
+            info = RankInfo.local(0, size, self._resources.enter_context(hosted_store()))
+        return self._resources.enter_context(closing(HeartbeatMonitor(info, self._processes.check)))
 
     def _load(self, setup: Setup, memory_share: float) -> None:
-        seat = self._roster.seat
-        self._rank = self._resources.enter_context(closing(Rank(self._roster, setup)))
+        info = self._monitor.info
+        self._rank = self._resources.enter_context(closing(Rank(self._monitor, setup)))
         self._resources.callback(self._processes.close)
-        if not seat.is_launched:
-            self._processes.start(seat.size, seat.store_port)
-        self._roster.publish("setup", setup)
+        if not info.is_launched:
+            self._processes.start(info.size, info.store_port)
+        self._monitor.publish("setup", setup)
         self._runner = self._resources.enter_context(closing(self._rank.load(memory_share)))
-        self._roster.gather("ready", True)
+        self._monitor.gather("ready", True)
 
     @contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """A rank that drops out of a step leaves the others in the middle of it, and they cannot go on."""
+    def _stop_all_on_error(self) -> Iterator[None]:
+        """If rank 0 fails during a step, the others are stuck in a collective and cannot recover."""
         try:
             yield
         except Exception as error:
-            self._roster.end(error if isinstance(error, EngineError) else EngineError(f"Rank 0: {error!r}"))
+            self._monitor.end(error if isinstance(error, EngineError) else EngineError(f"Rank 0: {error!r}"))
             raise
 
 
@@ -110,6 +110,6 @@ def _device_type(options: RunnerOptions) -> str:
 
 
 def _without_vocabulary(plan: StepPlan) -> StepPlan:
-    """The other ranks have one blank token, and no logits."""
+    """The plan for the other ranks, which have one placeholder token and compute no logits."""
     chunks = [structs.replace(chunk, tokens=[0] * len(chunk.tokens)) for chunk in plan.chunks]
     return structs.replace(plan, chunks=chunks, logit_rows=[])

@@ -1,4 +1,4 @@
-"""What rank 0 tells the others. It is all MessagePack of declared types, so no message can run code."""
+"""Messages from rank 0 to the other ranks. They are typed MessagePack, not pickles, so none can run code."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from forkwright.runtime.parallel.layout import ParallelLayout
 Value = TypeVar("Value")
 
 RankCommand = StepPlan | dict[str, LoraWeights] | None
-"""A step to take, an adapter to add, or dismissal."""
+"""A step to run, a LoRA adapter to load, or None to shut down."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Setup:
         return cls(checkpoint.name, checkpoint.architecture, is_plain, options, layout)
 
     def checkpoint(self) -> Checkpoint:
-        """Opening one imports transformers, which takes seconds that a plain one can be spared."""
+        """`Checkpoint.open` imports transformers, which takes seconds. A plain checkpoint can skip it."""
         return Checkpoint(self.model, self.architecture) if self.is_plain else Checkpoint.open(self.model)
 
 

@@ -1,4 +1,4 @@
-"""The other ranks, as children of rank 0."""
+"""Spawns the other ranks as child processes of rank 0."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from forkwright.protocol.errors import EngineError
 
 
 class Processes:
-    """They run a module of their own, never the user's script, which therefore needs no `__main__` guard."""
+    """The children run this package's `__main__`, so the user's script needs no `__main__` guard."""
 
     def __init__(self) -> None:
         self._children: dict[int, subprocess.Popen[bytes]] = {}
@@ -20,7 +20,7 @@ class Processes:
         environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
         for rank in range(1, size):
             arguments = map(str, (rank, size, port, os.getpid()))
-            # In a session of its own, a rank misses the Ctrl-C that stops a cell or drains a server.
+            # A new session keeps a rank from getting the Ctrl-C that stops a cell or drains a server.
             self._children[rank] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "forkwright.runtime.parallel", *arguments],
                 stdin=subprocess.DEVNULL,
@@ -37,7 +37,7 @@ class Processes:
                 raise EngineError(f"Rank {rank} has died ({cause})")
 
     def close(self) -> None:
-        """They hold nothing but memory, so there is nothing to wait for."""
+        """Kill the children outright, since they have no state to save."""
         for child in self._children.values():
             child.kill()
         for child in self._children.values():

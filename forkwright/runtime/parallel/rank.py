@@ -1,4 +1,4 @@
-"""What every rank does alike: load its share, join its groups, and take part in each step."""
+"""What all ranks have in common: loading a shard, joining process groups, and passing commands."""
 
 from dataclasses import replace
 from importlib.metadata import version
@@ -22,88 +22,89 @@ from forkwright.runtime.parallel.weights import ShardedWeights
 
 
 class Rank:
-    def __init__(self, roster: HeartbeatMonitor, setup: Setup) -> None:
-        self._roster = roster
+    def __init__(self, monitor: HeartbeatMonitor, setup: Setup) -> None:
+        self._monitor = monitor
         self._setup = setup
-        self._seat = roster.seat
-        self._share = setup.layout.share(setup.architecture, self._seat.rank)
-        self._architecture = self._share.of(setup.architecture)
-        self._cuts = ShardSlicer(setup.architecture, self._share)
-        self._device = self._own_device()
+        self._info = monitor.info
+        self._shard = setup.layout.shard(setup.architecture, self._info.rank)
+        self._architecture = self._shard.architecture(setup.architecture)
+        self._slicer = ShardSlicer(setup.architecture, self._shard)
+        self._device = self._choose_device()
         self._groups: list[GlooGroup] = []
-        self._everyone: GlooGroup
+        self._world: GlooGroup
         self._decoder: ShardedDecoder
 
     def load(self, memory_share: float = 1.0) -> Runner:
         checkpoint, options = self._setup.checkpoint(), self._setup.options
-        threads = options.threads or max(available_cores() // self._seat.local_size, 1)
+        threads = options.threads or max(available_cores() // self._info.local_size, 1)
         return load_runner(
             replace(checkpoint, architecture=self._architecture),
             replace(options, device=str(self._device), threads=threads),
-            part=self,
+            shard=self,
             memory_share=memory_share,
         )
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> ShardedDecoder:
-        own_weights = ShardedWeights(weights, self._cuts, self._roster.check)
-        own_kernels = ShardedKernels(kernels, self._share)
-        self._decoder = ShardedDecoder(self._architecture, own_weights, own_kernels)
-        # Back ends order and pad their rows differently, so a mixture would add up the wrong ones.
-        editions = self._roster.gather("edition", f"{type(kernels).__name__} {version('forkwright')}")
-        if len(set(editions)) > 1:
-            raise InputError(f"All ranks need the same kernels and the same release, not {editions}")
-        self._connect(own_kernels)
+        sharded_weights = ShardedWeights(weights, self._slicer, self._monitor.check)
+        sharded_kernels = ShardedKernels(kernels, self._shard)
+        self._decoder = ShardedDecoder(self._architecture, sharded_weights, sharded_kernels)
+        # Back ends order and pad rows differently, so an all-reduce across two would sum the wrong rows.
+        versions = self._monitor.gather("version", f"{type(kernels).__name__} {version('forkwright')}")
+        if len(set(versions)) > 1:
+            raise InputError(f"All ranks need the same kernels and the same release, not {versions}")
+        self._join_groups(sharded_kernels)
         return self._decoder
 
     def page_count(self, affordable: int) -> int:
-        """Page numbers are common to all, so the pool is as large as the poorest rank's."""
+        """All ranks use the same page numbers, so the KV pool is the smallest that any rank can afford."""
         if self._device.type == "cpu" and self._setup.options.kv_cache_tokens is None:
-            affordable = max(affordable // self._seat.local_size, 1)
-        return min(self._roster.gather("pages", affordable))
+            affordable = max(affordable // self._info.local_size, 1)
+        return min(self._monitor.gather("pages", affordable))
 
-    def add_adapter(self, updates: dict[str, LoraWeights]) -> None:
-        self._decoder.add_adapter(dict(self._cuts.updates(updates)))
+    def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
+        self._decoder.add_adapter(dict(self._slicer.slice_adapter(loras)))
 
-    def send(self, order: RankCommand) -> None:
-        message = torch.frombuffer(bytearray(encode(order)), dtype=torch.uint8)
-        self._everyone.broadcast(torch.tensor([len(message)]))
-        self._everyone.broadcast(message)
+    def send(self, command: RankCommand) -> None:
+        message = torch.frombuffer(bytearray(encode(command)), dtype=torch.uint8)
+        self._world.broadcast(torch.tensor([len(message)]))
+        self._world.broadcast(message)
 
     def receive(self) -> RankCommand:
         length = torch.tensor([0])
-        self._everyone.broadcast(length)
+        self._world.broadcast(length)
         message = torch.empty(int(length), dtype=torch.uint8)
-        self._everyone.broadcast(message)
+        self._world.broadcast(message)
         return decode(message.numpy().tobytes(), cast(type[RankCommand], RankCommand))
 
     def close(self) -> None:
         for group in self._groups:
             group.close()
 
-    def _own_device(self) -> torch.device:
+    def _choose_device(self) -> torch.device:
         if self._setup.options.device == "cpu":
             return torch.device("cpu")
-        if self._seat.local_size > torch.cuda.device_count():
+        if self._info.local_size > torch.cuda.device_count():
             raise InputError(
-                f"{self._seat.local_size} ranks need a GPU each, but there are {torch.cuda.device_count()}"
+                f"{self._info.local_size} ranks need a GPU each, but there are {torch.cuda.device_count()}"
             )
-        return torch.device("cuda", self._seat.local_rank)
+        return torch.device("cuda", self._info.local_rank)
 
-    def _connect(self, kernels: ShardedKernels) -> None:
-        """Joining waits for every member, so all ranks go through the groups in one order."""
-        layout, rank = self._setup.layout, self._seat.rank
-        team = rank // layout.tensor
-        # Plans are read by the host, and an idle rank then sleeps on a socket, not on its GPU.
-        self._everyone = self._join("everyone", list(range(layout.size)), torch.device("cpu"))
+    def _join_groups(self, kernels: ShardedKernels) -> None:
+        """Joining blocks until the whole group joins, so all ranks must join their groups in one order."""
+        layout, rank = self._setup.layout, self._info.rank
+        group = rank // layout.tensor
+        # Commands use Gloo even on GPUs: the CPU reads them, and an idle rank then sleeps on a socket.
+        self._world = self._join("world", list(range(layout.size)), torch.device("cpu"))
         if layout.tensor > 1:
-            kernels.all_reduce = self._join(f"team/{team}", list(layout.team(team)), self._device).add_up
+            ranks = list(layout.tensor_group(group))
+            kernels.all_reduce = self._join(f"tensor/{group}", ranks, self._device).all_reduce
         for number in range(layout.pipeline):
-            relay = layout.relay(number)
-            if rank in relay:
-                is_after_layers = rank == relay[0] != 0
-                moment = self._decoder.after_layers if is_after_layers else self._decoder.before_layers
-                moment.append(self._join(f"relay/{number}", relay, self._device).broadcast)
+            ranks = layout.broadcast_ranks(number)
+            if rank in ranks:
+                sends_output = rank == ranks[0] != 0
+                broadcasts = self._decoder.after_layers if sends_output else self._decoder.before_layers
+                broadcasts.append(self._join(f"pipeline/{number}", ranks, self._device).broadcast)
 
-    def _join(self, name: str, members: list[int], device: torch.device) -> GlooGroup:
-        self._groups.append(join_group(self._roster, name, members, device))
+    def _join(self, name: str, ranks: list[int], device: torch.device) -> GlooGroup:
+        self._groups.append(join_group(self._monitor, name, ranks, device))
         return self._groups[-1]

@@ -1,4 +1,4 @@
-"""Where a process stands among the ranks, and how it finds the others."""
+"""A process's rank, the world size, and the address of the store where the ranks rendezvous."""
 
 import os
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class RankInfo:
 
     @classmethod
     def launched(cls, size: int) -> "RankInfo | None":
-        """The seat that torchrun gave this process, if it started several."""
+        """Read torchrun's environment variables. None unless it started several processes."""
         variables = os.environ
         if "RANK" not in variables or variables.get("WORLD_SIZE", "1") == "1":
             return None

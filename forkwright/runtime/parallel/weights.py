@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, cut to one rank's share. Files are mapped, so what is cut away is never copied."""
+"""A checkpoint's tensors, sliced to one shard. Files are memory-mapped, so the rest is never copied."""
 
 from collections.abc import Callable
 
@@ -13,44 +13,44 @@ _TABLES = ("embed_tokens", "lm_head")
 
 
 class RowParallelProjection(Projection):
-    """Some inputs of a projection. The whole's result is the sum of the team's."""
+    """A slice of a projection's inputs. Its outputs are partial sums, which must be all-reduced."""
 
 
 class ShardedWeights:
-    """Answers to the names and shapes of `Share.of`'s model. Experts come whole, for the kernels to cut."""
+    """`Weights` with the names and shapes of `Shard.architecture`. `ShardedKernels` slices experts."""
 
-    def __init__(self, weights: Weights, cuts: ShardSlicer, check: Callable[[], None]) -> None:
-        """`check` is called for each tensor, and raises if another rank has given up."""
+    def __init__(self, weights: Weights, slicer: ShardSlicer, check: Callable[[], None]) -> None:
+        """`check` is called for each tensor, and stops the load by raising if another rank has failed."""
         self._check = check
         self._weights = weights
-        self._cuts = cuts
-        root, _ = find_text_model(cuts.whole, weights)
-        for layer in set(range(cuts.whole.cache.layers)).difference(cuts.layers):
+        self._slicer = slicer
+        root, _ = find_text_model(slicer.full, weights)
+        for layer in set(range(slicer.full.cache.layers)).difference(slicer.layers):
             weights.skip(f"{root}.layers.{layer}.")
 
     def __contains__(self, name: str) -> bool:
-        return self._stored(name) in self._weights
+        return self._checkpoint_name(name) in self._weights
 
     def skip(self, prefix: str) -> None:
-        self._weights.skip(self._stored(prefix))
+        self._weights.skip(self._checkpoint_name(prefix))
 
     def take(self, name: str, *shape: int) -> Tensor:
-        return self._weights.take(self._stored(name), *shape)
+        return self._weights.take(self._checkpoint_name(name), *shape)
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        stored = self._stored(name)
+        stored = self._checkpoint_name(name)
         if name.endswith(_TABLES):
-            table = self._weights.projection(stored, self._cuts.whole.vocabulary_size, inputs, bias)
+            table = self._weights.projection(stored, self._slicer.full.vocabulary_size, inputs, bias)
             return table.take_outputs(slice(outputs))
-        if (own := self._cuts.outputs(name)) is not None:
-            return self._weights.projection(stored, len(own), inputs, bias).take_outputs(own)
-        if (own := self._cuts.inputs(name)) is not None:
-            first = int(own.nonzero()[0])
-            whole = self._weights.projection(stored, outputs, len(own), bias)
-            part = whole.take_inputs(slice(first, first + inputs))
-            return RowParallelProjection(part.weight, part.bias)
+        if (mask := self._slicer.outputs(name)) is not None:
+            return self._weights.projection(stored, len(mask), inputs, bias).take_outputs(mask)
+        if (mask := self._slicer.inputs(name)) is not None:
+            first = int(mask.nonzero()[0])
+            full = self._weights.projection(stored, outputs, len(mask), bias)
+            sliced = full.take_inputs(slice(first, first + inputs))
+            return RowParallelProjection(sliced.weight, sliced.bias)
         return self._weights.projection(stored, outputs, inputs, bias)
 
-    def _stored(self, name: str) -> str:
+    def _checkpoint_name(self, name: str) -> str:
         self._check()
-        return LAYER_NUMBER.sub(lambda number: str(self._cuts.layers[int(number[0])]), name)
+        return LAYER_NUMBER.sub(lambda number: str(self._slicer.layers[int(number[0])]), name)

@@ -3,7 +3,6 @@
 import gc
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -12,6 +11,7 @@ import torch
 
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan, TokenSamplingParams
+from tests.polling import eventually
 from tests.runtime.models.support import SMALL_MODEL, load, logprobs, save_tiny
 
 
@@ -20,7 +20,7 @@ def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"), torch.bfloat16)
 
 
-def question(key):
+def request_for(key):
     return LogitsRequest(
         TokenSamplingParams(key, temperature=0.9, top_p=0.95), logprob=True, targets=[7], top=3
     )
@@ -28,7 +28,7 @@ def question(key):
 
 def answer_alone(runner, tokens, key):
     runner.forward(StepPlan([Chunk(tokens, 0, list(range(16)))], [len(tokens) - 1], []))
-    return runner.sample([question(key)])[0]
+    return runner.sample([request_for(key)])[0]
 
 
 def answer_in_a_crowd(runner, prefix, endings, rng):
@@ -51,7 +51,7 @@ def answer_in_a_crowd(runner, prefix, endings, rng):
                 rows.append(sum(len(chunk.tokens) for chunk in chunks) - 1)
                 finished.append(branch)
         runner.forward(StepPlan(chunks, rows, copies))
-        answers |= zip(finished, runner.sample([question(branch) for branch in finished]), strict=True)
+        answers |= zip(finished, runner.sample([request_for(branch) for branch in finished]), strict=True)
         copies = []
     return [answers[branch] for branch in range(len(endings))]
 
@@ -115,7 +115,7 @@ def test_a_step_that_is_never_answered_still_writes_its_pages(tiny, kernels):
     runner.forward(StepPlan([Chunk([1, 2, 3], 0, [20])], [2], []))
     runner.forward(StepPlan([], [], [(20, 21)]))
     runner.forward(StepPlan([Chunk([4], 3, [21])], [0], []))
-    (answer,) = runner.sample([question(0)])
+    (answer,) = runner.sample([request_for(0)])
     assert answer.logprob == pytest.approx(answer_alone(runner, [1, 2, 3, 4], 0).logprob, abs=1e-5)
 
 
@@ -140,7 +140,7 @@ def test_a_wrong_plan_is_refused_and_the_runner_carries_on(tiny, plan, cause):
 
 
 @pytest.mark.parametrize(
-    "questions",
+    "requests",
     [
         [],
         [LogitsRequest(targets=[101])],
@@ -148,11 +148,11 @@ def test_a_wrong_plan_is_refused_and_the_runner_carries_on(tiny, plan, cause):
         [LogitsRequest(TokenSamplingParams(0, mask=torch.zeros(3, dtype=torch.int32).numpy()))],
     ],
 )
-def test_wrong_questions_are_refused_and_the_runner_carries_on(tiny, questions):
+def test_wrong_requests_are_refused_and_the_runner_carries_on(tiny, requests):
     runner = load(tiny)
     runner.forward(StepPlan([Chunk([1], 0, [0])], [0], []))
     with pytest.raises(EngineError):
-        runner.sample(questions)
+        runner.sample(requests)
     assert answer_alone(runner, [1], 0).token >= 0
 
 
@@ -161,27 +161,32 @@ def new_threads(tiny):
     return load(tiny, threads=3), [thread for thread in threading.enumerate() if thread not in before]
 
 
-def test_helpers_sleep_when_idle_and_end_on_close(tiny):
-    runner, helpers = new_threads(tiny)
-    assert len(helpers) == 2
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux reports a thread's status")
+def test_workers_sleep_when_idle(tiny):
+    runner, workers = new_threads(tiny)
     logprobs(runner, list(range(100)))
-    if psutil.LINUX:
-        while any(psutil.Process(helper.native_id).status() != psutil.STATUS_SLEEPING for helper in helpers):
-            time.sleep(0.01)
+    threads = [psutil.Process(worker.native_id) for worker in workers]
+    eventually(lambda: [thread.status() for thread in threads] == [psutil.STATUS_SLEEPING] * 2)
+
+
+def test_workers_end_on_close(tiny):
+    runner, workers = new_threads(tiny)
+    assert len(workers) == 2
+    logprobs(runner, list(range(100)))
     runner.close()
     runner.close()
-    assert not any(helper.is_alive() for helper in helpers)
+    assert not any(worker.is_alive() for worker in workers)
     with pytest.raises(EngineError, match="closed"):
         answer_alone(runner, [1], 0)
 
 
-def test_helpers_end_when_a_runner_is_dropped(tiny):
-    runner, helpers = new_threads(tiny)
+def test_workers_end_when_a_runner_is_dropped(tiny):
+    runner, workers = new_threads(tiny)
     del runner
     gc.collect()
-    for helper in helpers:
-        helper.join(timeout=60)
-        assert not helper.is_alive()
+    for worker in workers:
+        worker.join(timeout=60)
+        assert not worker.is_alive()
 
 
 def test_the_pool_takes_memory_only_as_it_is_used_and_gives_it_back(tiny):

@@ -58,15 +58,15 @@ def in_threads(model, tensor=1, pipeline=1, **options):
     """A leader whose other ranks are threads. The sockets are real, and nothing is imported again."""
     threads, joined = [], threading.Semaphore(0)
 
-    def join(seat):
+    def join(info):
         try:
-            return HeartbeatMonitor(seat)
+            return HeartbeatMonitor(info)
         finally:
             joined.release()
 
-    def work(seat):
+    def work(info):
         with suppress(fw.Error):
-            follow(seat)
+            follow(info)
 
     def start(_, size, port):
         # A thread cannot be killed as a process is, so none may still be connecting when the leader fails.

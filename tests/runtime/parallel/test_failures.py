@@ -1,4 +1,4 @@
-"""Ranks that fail to load or fall silent, and ranks that a launcher starts."""
+"""Ranks that fail to load or miss their heartbeats, and ranks that a launcher starts."""
 
 import sys
 import threading
@@ -22,6 +22,7 @@ from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor, hosted_store
 from forkwright.runtime.parallel.layout import ParallelLayout
 from forkwright.runtime.parallel.leader import Leader
 from forkwright.runtime.parallel.rank_info import RankInfo
+from tests.polling import TIMEOUT_SECONDS
 from tests.runtime.models.support import expected_logprobs, logprobs, save_tiny
 from tests.runtime.parallel.support import in_threads
 
@@ -57,26 +58,26 @@ def test_a_step_that_rank_0_abandons_ends_all_ranks(tiny):
     with in_threads(tiny, tensor=2) as runner:
         with pytest.raises(fw.EngineError, match="token outside"):
             runner.forward(StepPlan([Chunk([101], 0, [0])], [], []))
-        assert "token outside" in str(runner.ending.result())
+        assert "token outside" in str(runner.ending.result(TIMEOUT_SECONDS))
 
 
-def test_a_wait_lasts_until_the_other_rank_falls_silent(port, monkeypatch):
+def test_a_collective_waits_until_the_other_rank_misses_its_heartbeats(port, monkeypatch):
     """Its sockets stay open, as do those of a frozen process or a vanished host."""
     awake = threading.Event()
     awake.set()
-    rosters = [
+    monitors = [
         HeartbeatMonitor(RankInfo.local(0, 2, port)),
         HeartbeatMonitor(RankInfo.local(1, 2, port), awake.wait),
     ]
     with ThreadPoolExecutor(2) as threads:
-        groups = list(threads.map(lambda each: GlooGroup(each, "pair", [0, 1]), rosters))
+        groups = list(threads.map(lambda each: GlooGroup(each, "pair", [0, 1]), monitors))
     awake.clear()
-    monkeypatch.setattr(heartbeat, "SILENT_BEATS", 2)
+    monkeypatch.setattr(heartbeat, "MAX_MISSED_HEARTBEATS", 2)
     with pytest.raises(fw.EngineError, match="Rank 1 has stopped answering"):
-        groups[0].add_up(torch.ones(4))
+        groups[0].all_reduce(torch.ones(4))
     awake.set()
-    assert "Rank 1 has stopped answering" in str(rosters[1].ending.result())
-    for each in (*reversed(groups), *rosters):
+    assert "Rank 1 has stopped answering" in str(monitors[1].ending.result(TIMEOUT_SECONDS))
+    for each in (*reversed(groups), *monitors):
         each.close()
 
 
@@ -97,13 +98,13 @@ def launcher(port, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def test_launched_ranks_join_and_are_dismissed(tiny, launcher):
+def test_launched_ranks_join_and_shut_down(tiny, launcher):
     tokens = list(range(20))
     with ThreadPoolExecutor(1) as threads:
         follower = threads.submit(follow, replace(RankInfo.launched(2), rank=1))
         with closing(Leader(Checkpoint.open(tiny), OPTIONS, ParallelLayout(2, 1))) as runner:
             found = logprobs(runner, tokens)
-        follower.result()
+        follower.result(TIMEOUT_SECONDS)
     torch.testing.assert_close(found, expected_logprobs(tiny, tokens), atol=2e-3, rtol=0)
 
 

@@ -1,15 +1,14 @@
-"""Ranks as real processes. Each costs seconds to start, so each test follows one from birth to death."""
+"""Ranks as real processes. Each costs seconds to start, so each test checks several things."""
 
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
 import psutil
 import pytest
 
 import forkwright as fw
 from forkwright.server.health import EngineMonitor
+from tests.polling import eventually
 from tests.runtime.parallel.support import assert_alike, followers, review
 
 OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 1024}
@@ -64,6 +63,13 @@ with hosted_store() as port:
 """
 
 
+def has_exited(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.slow
 def test_the_others_exit_when_rank_0_is_killed():
     command = [sys.executable, "-c", UNGUARDED_SCRIPT]
@@ -71,6 +77,4 @@ def test_the_others_exit_when_rank_0_is_killed():
         leader.stdout.readline()
         (follower,) = followers(leader.pid)
         leader.kill()
-    with suppress(psutil.NoSuchProcess):
-        while follower.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.05)
+    eventually(lambda: has_exited(follower))

@@ -1,4 +1,4 @@
-"""Shares of a model, against transformers."""
+"""Sharded models, against transformers."""
 
 from contextlib import closing
 from pathlib import Path
@@ -27,27 +27,26 @@ def biased(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("tensor", "pipeline", "kernels"),
-    [(2, 2, "cpu"), (3, 1, "cpu"), (1, 3, "cpu"), (2, 2, "reference")],
+    ("tensor", "pipeline", "kernels", "batch_tolerance"),
+    [(2, 2, "cpu", 0), (3, 1, "cpu", 0), (1, 3, "cpu", 0), (2, 2, "reference", 1e-4)],
 )
-def test_shares_compute_the_whole(biased, tensor, pipeline, kernels):
+def test_shards_compute_the_full_model(biased, tensor, pipeline, kernels, batch_tolerance):
     with in_threads(biased, tensor, pipeline, kernels=kernels) as runner:
-        chunked = logprobs(runner, TOKENS, chunk_size=17)
-        torch.testing.assert_close(chunked, expected_logprobs(biased, TOKENS), atol=2e-3, rtol=0)
-        if kernels == "cpu":
-            assert torch.equal(logprobs(runner, TOKENS), chunked), "The answer depends on the batch"
+        chunked, at_once = logprobs(runner, TOKENS, chunk_size=17), logprobs(runner, TOKENS)
+    torch.testing.assert_close(chunked, expected_logprobs(biased, TOKENS), atol=2e-3, rtol=0)
+    torch.testing.assert_close(chunked, at_once, atol=batch_tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 3), (2, 2), (3, 1), (4, 1), (7, 1), (9, 1)])
 def test_every_head_and_unit_is_held_once(tiny_chat_model, tensor, pipeline):
     model, layout = Checkpoint.open(tiny_chat_model).architecture, ParallelLayout(tensor, pipeline)
-    shares = [layout.share(model, rank) for rank in range(layout.size)]
+    shards = [layout.shard(model, rank) for rank in range(layout.size)]
     for name, count in (("heads", 9), ("units", 150)):
-        held = [(layer, each) for share in shares for layer in share.layers for each in getattr(share, name)]
+        held = [(layer, each) for shard in shards for layer in shard.layers for each in getattr(shard, name)]
         assert sorted(held) == [(layer, each) for layer in range(3) for each in range(count)]
-    for share in shares:
-        assert share.heads
-        assert set(share.kv_heads) == {head // 3 for head in share.heads}
+    for shard in shards:
+        assert shard.heads
+        assert set(shard.kv_heads) == {head // 3 for head in shard.heads}
 
 
 @pytest.mark.parametrize("family", ["gemma3", "granitemoe", "phi3", "qwen3_moe", "smollm3"])
@@ -58,7 +57,7 @@ def test_families_that_are_unlike_llama(tmp_path, family):
         torch.testing.assert_close(found(runner, sequences), expected(model, sequences), atol=5e-3, rtol=0)
 
 
-def test_adapters_are_shared_out_like_the_weights(tmp_path):
+def test_adapters_are_sharded_like_the_weights(tmp_path):
     base, tokens = tiny_model("llama"), TOKENS[:20]
     base.save_pretrained(tmp_path)
     adapted = [
@@ -74,32 +73,32 @@ def test_adapters_are_shared_out_like_the_weights(tmp_path):
         )
 
 
-def ask(runner, chunk, target=5, moves=()):
+def run_chunk(runner, chunk, target=5, moves=()):
     runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
     return runner.sample([LogitsRequest(targets=[target])])
 
 
 def test_every_rank_moves_its_part_of_a_page_to_the_host_and_back(biased):
     with in_threads(biased, 2, kv_cache_tokens=32, host_cache_tokens=16) as runner:
-        ask(runner, Chunk([1, 2, 3], 0, [0]))
-        before = ask(runner, Chunk([4], 3, [0]))
-        ask(runner, Chunk([9, 9, 9], 0, [0]), moves=[(0, 2)])
-        assert ask(runner, Chunk([4], 3, [1]), moves=[(2, 1)]) == before
+        run_chunk(runner, Chunk([1, 2, 3], 0, [0]))
+        before = run_chunk(runner, Chunk([4], 3, [0]))
+        run_chunk(runner, Chunk([9, 9, 9], 0, [0]), moves=[(0, 2)])
+        assert run_chunk(runner, Chunk([4], 3, [1]), moves=[(2, 1)]) == before
 
 
-def test_a_refused_question_leaves_the_ranks_in_step(biased):
+def test_a_refused_request_leaves_the_ranks_in_sync(biased):
     with in_threads(biased, 2) as runner:
-        before = ask(runner, Chunk([1, 2], 0, [0]))
+        before = run_chunk(runner, Chunk([1, 2], 0, [0]))
         with pytest.raises(fw.EngineError, match="outside the vocabulary"):
-            ask(runner, Chunk([3], 0, [1]), target=101)
-        assert ask(runner, Chunk([1, 2], 0, [2])) == before
+            run_chunk(runner, Chunk([3], 0, [1]), target=101)
+        assert run_chunk(runner, Chunk([1, 2], 0, [2])) == before
 
 
-def test_a_quantized_checkpoint_is_cut_as_it_is_stored():
+def test_a_quantized_checkpoint_is_sharded_without_requantizing():
     model = Path(__file__).parents[1] / "models" / "quantized" / "mixtral.gguf"
     tokens = list(range(40))
-    with closing(load(model, device="cpu", threads=1)) as whole, in_threads(model, 2) as shares:
-        torch.testing.assert_close(logprobs(shares, tokens), logprobs(whole, tokens), atol=2e-3, rtol=0)
+    with closing(load(model, device="cpu", threads=1)) as whole, in_threads(model, 2) as shards:
+        torch.testing.assert_close(logprobs(shards, tokens), logprobs(whole, tokens), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Quantized checkpoints. Each format is made to look like a plain one, whose weights read as `Groups`."""
+"""Quantized checkpoints. Each format is read as `QuantizedWeight`s under a plain checkpoint's names."""

@@ -1,4 +1,4 @@
-"""GGUF's tensors as weights. Types that have a scale for each 32 inputs keep their integers."""
+"""Reads GGUF tensors. Types with a scale for every 32 inputs keep their integers; others become int8."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ Parts = tuple[Array, Array, Array | None]
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 
 _WEIGHTS_AT_ONCE = 2**19
-"""Converting goes a slice at a time, so that its temporaries stay in the cache."""
+"""Tensors are converted in slices of this size, so that temporaries stay in the CPU's cache."""
 
 
 def _half(blocks: Array, start: int) -> Array:
@@ -27,7 +27,7 @@ def _half(blocks: Array, start: int) -> Array:
 
 
 def _nibbles(octets: Array, run: int) -> Array:
-    """Each run of bytes has the earlier weights in its low halves, and the later in its high."""
+    """Unpack 4-bit values. In each `run` bytes, the low nibbles come first, and then the high nibbles."""
     runs = octets.reshape(len(octets), -1, run)
     return np.concatenate([runs & 15, runs >> 4], axis=2).reshape(len(octets), -1)
 
@@ -45,8 +45,8 @@ def _super_block(blocks: Array, integers: Array) -> Parts:
 
 
 def _q5_k(blocks: Array) -> Parts:
-    fifths = np.unpackbits(blocks[:, None, 16:48], axis=1, bitorder="little").reshape(len(blocks), -1)
-    return _super_block(blocks, _nibbles(blocks[:, 48:], 32) | fifths << 4)
+    high_bits = np.unpackbits(blocks[:, None, 16:48], axis=1, bitorder="little").reshape(len(blocks), -1)
+    return _super_block(blocks, _nibbles(blocks[:, 48:], 32) | high_bits << 4)
 
 
 _READERS: dict[Kind, tuple[int, Callable[[Array], Parts]]] = {
@@ -72,29 +72,29 @@ def read_tensor(entry: TensorEntry) -> Weight:
     data = np.fromfile(entry.path, np.uint8, entry.size, offset=entry.start)
     if entry.kind in _FLOATS:
         return torch.from_numpy(data).view(_FLOATS[entry.kind]).view(entry.shape)
-    # A damaged scale is not a number, which is reported when the weights are taken.
+    # A damaged scale gives NaN, which `Weights` reports with the tensor's name.
     with np.errstate(all="ignore"):
         if len(entry.shape) != 2:
             return torch.from_numpy(gguf.dequantize(data, entry.kind)).view(entry.shape)
-        lines, at_once = data.reshape(entry.shape[0], -1), max(1, _WEIGHTS_AT_ONCE // entry.shape[1])
+        rows, at_once = data.reshape(entry.shape[0], -1), max(1, _WEIGHTS_AT_ONCE // entry.shape[1])
         parts = [
-            _groups(lines[first : first + at_once], entry.kind) for first in range(0, len(lines), at_once)
+            _convert_rows(rows[first : first + at_once], entry.kind) for first in range(0, len(rows), at_once)
         ]
     return join_groups(lambda *tensors: torch.cat(tensors), *parts)
 
 
-def _groups(lines: Array, kind: Kind) -> QuantizedWeight:
+def _convert_rows(rows: Array, kind: Kind) -> QuantizedWeight:
     if kind not in _READERS:
-        return quantize(torch.from_numpy(gguf.dequantize(lines, kind)), "int8")
+        return quantize(torch.from_numpy(gguf.dequantize(rows, kind)), "int8")
     bits, read = _READERS[kind]
-    integers, scales, offsets = read(lines.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
+    integers, scales, offsets = read(rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
 
-    def by_line(part: Array) -> torch.Tensor:
-        return torch.from_numpy(part.reshape(len(lines), -1))
+    def by_row(part: Array) -> torch.Tensor:
+        return torch.from_numpy(part.reshape(len(rows), -1))
 
     return QuantizedWeight(
-        by_line(integers.view(np.int8)),
-        by_line(scales).half(),
-        None if offsets is None else by_line(offsets).half(),
+        by_row(integers.view(np.int8)),
+        by_row(scales).half(),
+        None if offsets is None else by_row(offsets).half(),
         bits,
     )

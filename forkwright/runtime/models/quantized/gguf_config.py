@@ -1,4 +1,4 @@
-"""The `config.json` that a GGUF file's metadata stands for."""
+"""Translates a GGUF file's metadata into the fields of a `config.json`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -47,7 +47,7 @@ _ROPE_FIELDS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
 
-# Each is read on its own, or else the tensors' shapes say the same.
+# Keys that are read separately, or that only repeat the tensors' shapes.
 _OTHER_KEYS = {
     "attention.value_length",
     "rope.dimension_count",
@@ -70,7 +70,7 @@ _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_posit
 
 
 def _gemma(fields: Fields, largest_layers: int) -> Fields:
-    """Files leave out the scale of attention, which differs only in the largest model."""
+    """GGUF omits Gemma's attention scale, which follows the head size in all but the largest model."""
     is_largest = fields["num_hidden_layers"] == largest_layers
     size = fields["hidden_size"] // fields["num_attention_heads"] if is_largest else fields["head_dim"]
     return {"query_pre_attn_scalar": size}
@@ -85,12 +85,12 @@ def _gemma_3(fields: Fields, keys: Fields) -> Fields:
 
 class GgufFamily(NamedTuple):
     model_type: str
-    pairs_neighbours: bool = False
-    """llama.cpp's RoPE turns neighbouring dimensions together, so its converter reorders queries and keys."""
+    interleaves_rope: bool = False
+    """Whether llama.cpp's converter permuted Q and K for its RoPE, which rotates adjacent dimensions."""
     more_fields: Callable[[Fields, Fields], Fields] = lambda _fields, _keys: {}
 
 
-DIALECTS = {
+GGUF_FAMILIES = {
     "llama": GgufFamily(
         "llama", True, lambda fields, _: {"model_type": "mixtral"} if "num_local_experts" in fields else {}
     ),
@@ -108,9 +108,9 @@ DIALECTS = {
 
 def read_config(header: Header) -> Fields:
     name = str(header.metadata.get("general.architecture"))
-    if name not in DIALECTS:
+    if name not in GGUF_FAMILIES:
         raise ModelError(
-            f"its architecture, {name}, is not supported in GGUF (supported: {', '.join(DIALECTS)})"
+            f"its architecture, {name}, is not supported in GGUF (supported: {', '.join(GGUF_FAMILIES)})"
         )
     prefix = f"{name}."
     keys = {
@@ -122,8 +122,8 @@ def read_config(header: Header) -> Fields:
         if not is_readable(kind):
             raise ModelError(f"tensors of type {kind.name} are not supported")
     try:
-        fields = {"model_type": DIALECTS[name].model_type} | _fields(header, keys)
-        return fields | DIALECTS[name].more_fields(fields, keys)
+        fields = {"model_type": GGUF_FAMILIES[name].model_type} | _fields(header, keys)
+        return fields | GGUF_FAMILIES[name].more_fields(fields, keys)
     except KeyError as error:
         raise ModelError(f"its metadata or tensors give no {error.args[0]}") from error
     except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
@@ -136,7 +136,7 @@ def _fields(header: Header, keys: Fields) -> Fields:
     fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
     fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
     if "no_rope_layers" in fields:
-        fields["no_rope_layers"] = [int(turns) for turns in fields["no_rope_layers"]]
+        fields["no_rope_layers"] = [int(uses_rope) for uses_rope in fields["no_rope_layers"]]
     rope = _rope(header, keys, fields["head_dim"])
     return fields | {
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
@@ -153,15 +153,15 @@ def _fields(header: Header, keys: Fields) -> Fields:
 
 
 def _check_counts(header: Header, keys: Fields) -> None:
-    """Lists and pages are made to these sizes before any tensor's shape is compared with them."""
-    most = max([len(header.tensors), *(max(entry.shape) for entry in header.tensors.values())])
+    """Refuse absurd counts early, since memory is allocated from them before shapes are checked."""
+    limit = max([len(header.tensors), *(max(entry.shape) for entry in header.tensors.values())])
     for key in _COUNTS:
-        if not 0 <= keys.get(key, 0) <= most:
+        if not 0 <= keys.get(key, 0) <= limit:
             raise ModelError(f"it is damaged: {key} is {keys[key]}, which its tensors cannot fit")
 
 
 def _renamed(keys: Fields, names: Mapping[str, str]) -> Fields:
-    """Zero means that a setting is off."""
+    """Rename GGUF keys to config fields, dropping those that are turned off by 0 or "none"."""
     return {field: keys[key] for key, field in names.items() if keys.get(key) not in (None, 0, "none")}
 
 
@@ -180,11 +180,11 @@ def _rope(header: Header, keys: Fields, head_size: int) -> Fields:
 
 
 def _llama_3_rope(rope: Fields, divisors: torch.Tensor, size: int) -> Fields:
-    """The file has what each frequency is divided by, and not the rule that gave it."""
+    """Recover Llama 3's RoPE scaling parameters from the per-frequency divisors that GGUF stores."""
     low, high, original = _LLAMA_3.values()
     factor = float(divisors.max())
-    turns = original / (2 * math.pi * rope["rope_theta"] ** (torch.arange(0, size, 2) / size))
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    if not torch.allclose(divisors, 1 / ((1 - kept) / factor + kept), rtol=1e-3):
+    rotations = original / (2 * math.pi * rope["rope_theta"] ** (torch.arange(0, size, 2) / size))
+    smoothing = ((rotations - low) / (high - low)).clamp(0, 1)
+    if not torch.allclose(divisors, 1 / ((1 - smoothing) / factor + smoothing), rtol=1e-3):
         raise ModelError("its rope_freqs are not Llama 3's, and no others are supported")
     return rope | _LLAMA_3 | {"rope_type": "llama3", "factor": factor}

@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, as transformers names and arranges them."""
+"""Gives a GGUF file's tensors the names and layouts that transformers uses."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Weight, dense
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.quantized.gguf_blocks import read_tensor
-from forkwright.runtime.models.quantized.gguf_config import DIALECTS, ROPE_TENSORS
+from forkwright.runtime.models.quantized.gguf_config import GGUF_FAMILIES, ROPE_TENSORS
 from forkwright.runtime.models.weights import Stored
 
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
@@ -49,12 +49,12 @@ class Gguf:
 
     def index(self, files: Sequence[Path]) -> dict[str, Stored]:
         header = read_header(files)
-        is_reordered = DIALECTS[header.metadata["general.architecture"]].pairs_neighbours
+        is_reordered = GGUF_FAMILIES[header.metadata["general.architecture"]].interleaves_rope
         return {
             name: Stored(partial(self._read, name, entry, is_reordered), entry.size)
-            for stored_name, whole in header.tensors.items()
+            for stored_name, stacked in header.tensors.items()
             if stored_name not in ROPE_TENSORS
-            for name, entry in _each_expert(self._rename(stored_name), whole)
+            for name, entry in _each_expert(self._rename(stored_name), stacked)
         }
 
     def _rename(self, name: str) -> str:
@@ -79,11 +79,11 @@ class Gguf:
         return weight
 
 
-def _each_expert(name: str, whole: TensorEntry) -> Iterator[tuple[str, TensorEntry]]:
-    """A layer's experts are stored as one tensor."""
-    if "{}" not in name or len(whole.shape) != 3:
-        yield name, whole
+def _each_expert(name: str, stacked: TensorEntry) -> Iterator[tuple[str, TensorEntry]]:
+    """Split the tensor that holds all of a layer's experts. Any other tensor is yielded unchanged."""
+    if "{}" not in name or len(stacked.shape) != 3:
+        yield name, stacked
         return
-    first = replace(whole, shape=whole.shape[1:])
-    for expert in range(whole.shape[0]):
+    first = replace(stacked, shape=stacked.shape[1:])
+    for expert in range(stacked.shape[0]):
         yield name.format(expert), replace(first, start=first.start + expert * first.size)

@@ -1,4 +1,4 @@
-"""What a `quantization_config` asks for, and whether it can be run."""
+"""Parses a `quantization_config`, and refuses the variants that are not supported."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ def _gptq(config: Fields) -> Scheme:
     for field in ("is_marlin_format", "adapter", "rotation"):
         _refuse(config, field)
     kind = _choice(config, "checkpoint_format", ("gptq", "gptq_v2"), config.get("format", "gptq"))
-    return Gptq(_sizes(config.get("group_size")), lowers_zeros=kind == "gptq")
+    return Gptq(_sizes(config.get("group_size")), has_v1_zeros=kind == "gptq")
 
 
 def _compressed_tensors(config: Fields) -> Scheme:
