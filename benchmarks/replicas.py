@@ -48,8 +48,8 @@ class Switchable(Router):
 
     turns = None
 
-    def choose(self, trail, loads):
-        return next(self.turns) if self.turns else super().choose(trail, loads)
+    def choose(self, hashes, loads):
+        return next(self.turns) if self.turns else super().choose(hashes, loads)
 
 
 def hit_rate(client, calls, concurrency, salt):

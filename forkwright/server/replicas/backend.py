@@ -13,8 +13,8 @@ from forkwright.protocol.errors import Error, UnreachableError
 from forkwright.protocol.events import Stats
 from forkwright.protocol.operations import Operation, SessionOptions
 from forkwright.runtime.loop_thread import LoopThread
-from forkwright.server.replicas.connection import total
-from forkwright.server.replicas.dispatcher import NONE_UP, Dispatcher, RoutedSession
+from forkwright.server.replicas.connection import sum_stats
+from forkwright.server.replicas.dispatcher import NO_REPLICA_UP, Dispatcher, RoutedSession
 
 
 class ReplicaBackend:
@@ -31,26 +31,26 @@ class ReplicaBackend:
         except BaseException:
             self.close()
             raise
-        greetings = [link.greeting for link in dispatcher.decoders]
-        self.vocabulary = greetings[0].vocabulary
-        self.max_context = min(greeting.max_context for greeting in greetings)
+        infos = [connection.info for connection in dispatcher.decoders]
+        self.vocabulary = infos[0].vocabulary
+        self.max_context = min(info.max_context for info in infos)
 
     def open(self, options: SessionOptions, listener: Listener) -> "_Channel":
         session = RoutedSession(next(self._numbers), options, listener)
         self.thread.raise_if_stopped()
-        if not any(link.is_up for link in self.dispatcher.decoders):
-            raise UnreachableError(NONE_UP)
-        self.thread.post_unless_stopped(self.dispatcher.begin, session)
+        if not any(connection.is_up for connection in self.dispatcher.decoders):
+            raise UnreachableError(NO_REPLICA_UP)
+        self.thread.post_unless_stopped(self.dispatcher.open, session)
         return _Channel(self, session)
 
     def stats(self) -> Stats:
         """Sums over the replicas, as they last reported."""
-        return total(link.stats for link in self.dispatcher.links)
+        return sum_stats(connection.stats for connection in self.dispatcher.connections)
 
     def collect(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("forkwright_replica_up", "Whether the replica answers.", labels=["replica"])
-        for link in self.dispatcher.links:
-            up.add_metric([str(link.number)], link.is_up)
+        for connection in self.dispatcher.connections:
+            up.add_metric([str(connection.number)], connection.is_up)
         placed = CounterMetricFamily(
             "forkwright_replica_requests", "Requests and programs sent to the replica.", labels=["replica"]
         )
@@ -64,12 +64,12 @@ class ReplicaBackend:
 
     async def _serve(self) -> None:
         try:
-            await asyncio.gather(*[link.attach() for link in self.dispatcher.links])
+            await asyncio.gather(*[connection.attach() for connection in self.dispatcher.connections])
         except Exception as error:
             self._attached.set_exception(error)
         else:
             self._attached.set_result(None)
-            await asyncio.gather(*[link.keep() for link in self.dispatcher.links])
+            await asyncio.gather(*[connection.run() for connection in self.dispatcher.connections])
 
     async def _shut_down(self, reason: Error) -> None:
         self.dispatcher.end_all(reason)
@@ -81,7 +81,7 @@ class _Channel:
     _session: RoutedSession
 
     def send(self, operation: Operation) -> None:
-        self._backend.thread.post(self._backend.dispatcher.perform, self._session, operation)
+        self._backend.thread.post(self._backend.dispatcher.send, self._session, operation)
 
     def close(self) -> None:
         self._backend.thread.post(self._backend.dispatcher.close, self._session)

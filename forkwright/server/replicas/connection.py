@@ -12,11 +12,11 @@ from msgspec.structs import astuple, replace
 from forkwright.protocol import leases
 from forkwright.protocol.errors import Error
 from forkwright.protocol.events import Event, Stats
-from forkwright.server.replicas.messages import Greeting, Peers, Remote, Report
+from forkwright.server.replicas.messages import PrefillPeers, ReplicaHandle, ReplicaInfo, ReplicaReport
 
 logger = logging.getLogger("forkwright")
 
-SILENCE_SECONDS = 20
+TIMEOUT_SECONDS = 20
 """Ray reports a dead process at once. A frozen or unreachable one is marked as failed after this long."""
 _RETRY_SECONDS = 0.5
 _EVENTS = msgspec.json.Decoder(leases.EventBatch)
@@ -24,12 +24,12 @@ _IDLE = dict.fromkeys(("pages_in_use", "pages_cached", "running", "waiting"), 0)
 _ZERO_STATS = Stats(pages_total=0, page_copies=0, preemptions=0, steps=0, **_IDLE)
 
 
-def total(parts: Iterable[Stats]) -> Stats:
+def sum_stats(parts: Iterable[Stats]) -> Stats:
     return Stats(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 class ConnectionListener(Protocol):
-    def peers(self) -> Peers: ...
+    def peers(self) -> PrefillPeers: ...
 
     def on_connect(self, connection: "ReplicaConnection") -> None: ...
 
@@ -45,9 +45,9 @@ class ReplicaConnection:
     A second call long-polls for events.
     """
 
-    greeting: Greeting
+    info: ReplicaInfo
 
-    def __init__(self, number: int, remote: Remote, listener: ConnectionListener) -> None:
+    def __init__(self, number: int, remote: ReplicaHandle, listener: ConnectionListener) -> None:
         self.number = number
         self.is_up = False
         self.stats = self._stats_before_restart = _ZERO_STATS
@@ -57,8 +57,8 @@ class ReplicaConnection:
         self._send_pending = asyncio.Event()
 
     async def attach(self) -> None:
-        self.greeting = await self._remote("attach")
-        self.stats, self.is_up = total([self._stats_before_restart, self.greeting.stats]), True
+        self.info = await self._remote("attach")
+        self.stats, self.is_up = sum_stats([self._stats_before_restart, self.info.stats]), True
         self._commands.clear()
         self._listener.on_connect(self)
 
@@ -67,7 +67,7 @@ class ReplicaConnection:
         self._commands += commands
         self._send_pending.set()
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         """Exchanges commands and events until cancelled, and reconnects after each failure."""
         while True:
             reason = await self._run_until_failure()
@@ -79,7 +79,7 @@ class ReplicaConnection:
             while not self.is_up:
                 await asyncio.sleep(_RETRY_SECONDS)
                 with suppress(Error, TimeoutError):
-                    await asyncio.wait_for(self.attach(), SILENCE_SECONDS)
+                    await asyncio.wait_for(self.attach(), TIMEOUT_SECONDS)
             logger.warning("Replica %d is back", self.number)
 
     async def _run_until_failure(self) -> str:
@@ -90,20 +90,20 @@ class ReplicaConnection:
                 group.create_task(self._receive_loop())
                 group.create_task(self._remote.watch())
         except ExceptionGroup as errors:
-            return str(errors.exceptions[0]) or f"it has been silent for {SILENCE_SECONDS} s"
+            return str(errors.exceptions[0]) or f"it has been silent for {TIMEOUT_SECONDS} s"
         raise AssertionError("The send and receive loops end only by failing")
 
     async def _send_loop(self) -> None:
         while await self._send_pending.wait():
             self._send_pending.clear()
             commands, self._commands = msgspec.json.encode(self._commands), []
-            async with asyncio.timeout(SILENCE_SECONDS):
-                await self._remote("obey", self.greeting.lease, commands, self._listener.peers())
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await self._remote("execute", self.info.lease, commands, self._listener.peers())
 
     async def _receive_loop(self) -> None:
         while True:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                report: Report = await self._remote("report", self.greeting.lease)
-            self.stats = total([self._stats_before_restart, report.stats])
-            for session, event in _EVENTS.decode(report.news):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                report: ReplicaReport = await self._remote("report", self.info.lease)
+            self.stats = sum_stats([self._stats_before_restart, report.stats])
+            for session, event in _EVENTS.decode(report.events):
                 self._listener.on_event(session, event)

@@ -12,11 +12,11 @@ from forkwright.protocol.errors import Error, Failure, InputError, UnreachableEr
 from forkwright.protocol.events import Done, Ended, Event, Failed, Started, Usage
 from forkwright.protocol.operations import Edit, Operation, Request, SessionOptions
 from forkwright.server.replicas.connection import ReplicaConnection
-from forkwright.server.replicas.messages import Peers, Remote
-from forkwright.server.replicas.routing import Router, trail_of_edits
+from forkwright.server.replicas.messages import PrefillPeers, ReplicaHandle
+from forkwright.server.replicas.routing import Router, hash_edits
 from forkwright.server.telemetry.observers import ModelCall
 
-NONE_UP = "No replica is up just now: try again shortly"
+NO_REPLICA_UP = "No replica is up just now: try again shortly"
 _MAX_PLACEMENTS = 2
 """A session is retried only once, so that one which crashes its replica cannot crash them all."""
 _MAX_REPLAY_BYTES = 2**23
@@ -29,9 +29,9 @@ class RoutedSession:
     number: int
     options: SessionOptions
     listener: Listener
-    link: ReplicaConnection | None = None
+    connection: ReplicaConnection | None = None
     placements: int = 0
-    script: list[leases.Command] | None = field(default_factory=list)
+    replay_log: list[leases.Command] | None = field(default_factory=list)
     """Every command so far, for a retry on another replica. None once the session has had output."""
     prompt: list[Edit] | None = field(default_factory=list)
     """The edits so far, to route by. None after the first model call."""
@@ -44,22 +44,24 @@ class RoutedSession:
 
 
 class Dispatcher:
-    def __init__(self, decoders: Sequence[Remote], prefillers: Sequence[Remote], router: Router) -> None:
-        self.links = [
+    def __init__(
+        self, decoders: Sequence[ReplicaHandle], prefillers: Sequence[ReplicaHandle], router: Router
+    ) -> None:
+        self.connections = [
             ReplicaConnection(number, remote, self) for number, remote in enumerate([*decoders, *prefillers])
         ]
-        self.decoders, self._prefillers = self.links[: len(decoders)], self.links[len(decoders) :]
+        self.decoders, self._prefillers = self.connections[: len(decoders)], self.connections[len(decoders) :]
         self.placed = dict.fromkeys(range(len(decoders)), 0)
         """How many sessions have called the model on each replica."""
         self._router = router
         self._sessions: dict[int, RoutedSession] = {}
         self._loads = Counter[int]()
 
-    def begin(self, session: RoutedSession) -> None:
+    def open(self, session: RoutedSession) -> None:
         self._sessions[session.number] = session
         self._send_command(session, leases.Open, session.options)
 
-    def perform(self, session: RoutedSession, operation: Operation) -> None:
+    def send(self, session: RoutedSession, operation: Operation) -> None:
         """Sends or buffers an operation. A session is placed at its first request, by its prompt so far."""
         if session.is_closed or not self._send_command(session, leases.Send, operation):
             return
@@ -69,17 +71,17 @@ class Dispatcher:
                 self._route(session, session.prompt, is_final=True)
             elif isinstance(operation, Edit):
                 session.prompt.append(operation)
-            elif isinstance(operation, Request) and not session.link:
+            elif isinstance(operation, Request) and not session.connection:
                 self._route(session, session.prompt, is_final=False)
         if is_too_long:
-            session.script = None
+            session.replay_log = None
 
     def close(self, session: RoutedSession, error: Error | None = None) -> None:
         if session.is_closed:
             return
         session.is_closed, session.failure = True, Failure.of(error) if error else None
-        if session.link:
-            session.link.send(leases.End(session.number))
+        if session.connection:
+            session.connection.send(leases.End(session.number))
         else:
             self._end(session, Ended(Usage()))
 
@@ -87,13 +89,13 @@ class Dispatcher:
         for session in list(self._sessions.values()):
             self._end(session, Ended(Usage(), None if session.is_closed else Failure.of(error)))
 
-    def peers(self) -> Peers:
-        up = (link for link in self._prefillers if link.is_up)
-        return {link.number: (link.greeting.lease, link.greeting.cache_pages) for link in up}
+    def peers(self) -> PrefillPeers:
+        up = (connection for connection in self._prefillers if connection.is_up)
+        return {connection.number: (connection.info.lease, connection.info.cache_pages) for connection in up}
 
-    def on_connect(self, link: ReplicaConnection) -> None:
-        if link in self.decoders:
-            self._router.join(link.number, link.greeting.cache_pages)
+    def on_connect(self, connection: ReplicaConnection) -> None:
+        if connection in self.decoders:
+            self._router.join(connection.number, connection.info.cache_pages)
         else:
             self._broadcast_peers()
 
@@ -104,7 +106,7 @@ class Dispatcher:
             self._end(session, event)
             return
         if not isinstance(event, Started):
-            session.script = None
+            session.replay_log = None
         elif event.id in session.started:
             return
         else:
@@ -113,12 +115,12 @@ class Dispatcher:
             session.started.discard(event.id)
         session.listener(event)
 
-    def on_disconnect(self, link: ReplicaConnection) -> None:
-        if link in self._prefillers:
+    def on_disconnect(self, connection: ReplicaConnection) -> None:
+        if connection in self._prefillers:
             self._broadcast_peers()
         failure = Failure.of(UnreachableError("The replica that ran this request was lost: try it again"))
-        for session in [session for session in self._sessions.values() if session.link is link]:
-            if session.script and session.placements < _MAX_PLACEMENTS and not session.is_closed:
+        for session in [session for session in self._sessions.values() if session.connection is connection]:
+            if session.replay_log and session.placements < _MAX_PLACEMENTS and not session.is_closed:
                 self._unassign(session)
                 self._place(session)
             else:
@@ -134,41 +136,45 @@ class Dispatcher:
             return False
         command = kind(session.number, raw)
         session.sent_bytes += _COMMAND_OVERHEAD_BYTES + len(raw)
-        if session.script is not None:
-            session.script.append(command)
-        if session.link:
-            session.link.send(command)
+        if session.replay_log is not None:
+            session.replay_log.append(command)
+        if session.connection:
+            session.connection.send(command)
         return True
 
     def _route(self, session: RoutedSession, prompt: list[Edit], is_final: bool) -> None:
-        session.hashes = trail_of_edits(session.options, prompt)
+        session.hashes = hash_edits(session.options, prompt)
         session.prompt = None if is_final else prompt
-        if session.link:
-            self._record(session, session.link)
+        if session.connection:
+            self._record(session, session.connection)
         else:
             self._place(session)
 
     def _place(self, session: RoutedSession) -> None:
-        loads = {link.number: self._loads[link.number] for link in self.decoders if link.is_up}
+        loads = {
+            connection.number: self._loads[connection.number]
+            for connection in self.decoders
+            if connection.is_up
+        }
         if not loads:
-            self.close(session, UnreachableError(NONE_UP))
+            self.close(session, UnreachableError(NO_REPLICA_UP))
             return
-        link = session.link = self.links[self._router.choose(session.hashes, loads)]
+        connection = session.connection = self.connections[self._router.choose(session.hashes, loads)]
         session.placements += 1
-        self._loads[link.number] += 1
-        self._record(session, link)
-        link.send(*session.script or ())
+        self._loads[connection.number] += 1
+        self._record(session, connection)
+        connection.send(*session.replay_log or ())
 
-    def _record(self, session: RoutedSession, link: ReplicaConnection) -> None:
+    def _record(self, session: RoutedSession, connection: ReplicaConnection) -> None:
         """Tells the router what is now cached. Until a session calls the model, it has cached nothing."""
         if session.prompt is None:
-            self._router.record(link.number, session.hashes)
-            self.placed[link.number] += 1
+            self._router.record(connection.number, session.hashes)
+            self.placed[connection.number] += 1
 
     def _unassign(self, session: RoutedSession) -> None:
-        if session.link:
-            self._loads[session.link.number] -= 1
-            session.link = None
+        if session.connection:
+            self._loads[session.connection.number] -= 1
+            session.connection = None
 
     def _end(self, session: RoutedSession, ended: Ended) -> None:
         session.is_closed = True
@@ -177,5 +183,5 @@ class Dispatcher:
         session.listener(Ended(ended.usage, session.failure or ended.failure))
 
     def _broadcast_peers(self) -> None:
-        for link in self.decoders:
-            link.send()
+        for connection in self.decoders:
+            connection.send()

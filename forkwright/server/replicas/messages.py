@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from forkwright.grammar.vocabulary import Vocabulary
 
 
-class Remote(Protocol):
+class ReplicaHandle(Protocol):
     async def __call__(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `ReplicaWorker`. A call to a dead replica may block until it restarts."""
 
@@ -16,7 +16,7 @@ class Remote(Protocol):
         """Wait until the replica dies, and raise `UnreachableError`."""
 
 
-class Greeting(NamedTuple):
+class ReplicaInfo(NamedTuple):
     lease: str
     """The lease's name. A replica rejects it after a restart, which tells the frontend of the restart."""
     vocabulary: "Vocabulary"
@@ -26,11 +26,11 @@ class Greeting(NamedTuple):
     stats: Stats
 
 
-class Report(NamedTuple):
-    news: bytes
+class ReplicaReport(NamedTuple):
+    events: bytes
     """A `leases.EventBatch`, as JSON."""
     stats: Stats
 
 
-Peers = dict[int, tuple[str, int]]
+PrefillPeers = dict[int, tuple[str, int]]
 """The prefill replicas that are up, by number, each with its `lease` and `cache_pages`."""

@@ -9,8 +9,8 @@ from forkwright.protocol.errors import Error
 from forkwright.protocol.step import PAGE_TOKENS
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.kv_transfer import KvTransfer, Prefix
-from forkwright.server.replicas.messages import Peers, Remote
-from forkwright.server.replicas.routing import Router, trail_of_tokens
+from forkwright.server.replicas.messages import PrefillPeers, ReplicaHandle
+from forkwright.server.replicas.routing import Router, hash_tokens
 
 logger = logging.getLogger("forkwright")
 
@@ -22,15 +22,15 @@ _POLL_SECONDS = 0.02
 class Prefetcher:
     """Fetches a prompt's KV pages, on the engine's thread. If that fails, the engine prefills it locally."""
 
-    def __init__(self, transfer: KvTransfer, remotes: Mapping[int, Remote]) -> None:
+    def __init__(self, transfer: KvTransfer, remotes: Mapping[int, ReplicaHandle]) -> None:
         self._transfer = transfer
         self._remotes = remotes
         self._router = Router()
-        self._peers: Peers = {}
+        self._peers: PrefillPeers = {}
         self._calls: dict[int, set[asyncio.Future[tuple[Prefix, int]]]] = {peer: set() for peer in remotes}
         self._in_flight: dict[Hashable, asyncio.Event] = {}
 
-    def meet(self, peers: Peers) -> None:
+    def update_peers(self, peers: PrefillPeers) -> None:
         """Sets the live prefill replicas. Calls to the others are cancelled, or Ray would await a restart."""
         for peer, _ in self._peers.items() - peers.items():
             for call in self._calls[peer]:
@@ -71,7 +71,7 @@ class Prefetcher:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def _request_prefill(self, request: Sequence, first_page: int) -> tuple[Prefix, int] | None:
-        hashes = trail_of_tokens(request.namespace, request.tokens)
+        hashes = hash_tokens(request.namespace, request.tokens)
         peer = self._router.choose(hashes, {peer: len(self._calls[peer]) for peer in self._peers})
         self._router.record(peer, hashes)
         call = asyncio.ensure_future(self._remotes[peer]("prefill", request, first_page))

@@ -28,11 +28,11 @@ BlockHashes = list[int]
 """A hash of each of a prompt's prefixes, block by block."""
 
 
-def trail_of_tokens(namespace: Hashable, tokens: Iterable[int]) -> BlockHashes:
+def hash_tokens(namespace: Hashable, tokens: Iterable[int]) -> BlockHashes:
     return _block_hashes(namespace, _packed(tokens))
 
 
-def trail_of_edits(options: ops.SessionOptions, edits: Iterable[ops.Edit]) -> BlockHashes:
+def hash_edits(options: ops.SessionOptions, edits: Iterable[ops.Edit]) -> BlockHashes:
     return _block_hashes((options.adapter, options.cache_salt), b"".join(map(_content, edits)))
 
 

@@ -20,7 +20,7 @@ from forkwright.runtime.models.resources import available_cores
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.runtime.runners import start_runner
 from forkwright.server.health import EngineMonitor
-from forkwright.server.replicas.messages import Greeting, Peers, Remote, Report
+from forkwright.server.replicas.messages import PrefillPeers, ReplicaHandle, ReplicaInfo, ReplicaReport
 from forkwright.server.replicas.prefetch import Prefetcher
 from forkwright.server.service import Limits
 from forkwright.server.states.leases import ServerLease
@@ -43,7 +43,7 @@ class ReplicaWorker:
     `prefillers` is None unless prefill is disaggregated, and empty on a prefill replica.
     """
 
-    def __init__(self, context: EngineContext, prefillers: Mapping[int, Remote] | None = None) -> None:
+    def __init__(self, context: EngineContext, prefillers: Mapping[int, ReplicaHandle] | None = None) -> None:
         self._context = context
         self._transfer = None if prefillers is None else KvTransfer(context)
         self._prefetcher = Prefetcher(self._transfer, prefillers) if self._transfer and prefillers else None
@@ -51,35 +51,35 @@ class ReplicaWorker:
         self._monitor = EngineMonitor(self._backend, Limits.stall_seconds)
         self._lease: ServerLease | None = None
 
-    async def attach(self) -> Greeting:
+    async def attach(self) -> ReplicaInfo:
         """Drops the sessions of any earlier lease, which the dispatcher has given up."""
         if self._lease:
             self._lease.revoke("The dispatcher has attached again")
         self._lease = ServerLease(self._backend, leases.DEFAULT_SECONDS)
-        self._news = self._lease.news()
-        self._next_news = _await_next(self._news)
+        self._events = self._lease.events()
+        self._next_events = _await_next(self._events)
         context, stats = self._context, self._backend.stats()
         pages = stats.pages_total + pages_for(context.options.host_cache_tokens or 0)
         cached = pages if context.options.prefix_cache else 0
-        return Greeting(self._lease.name, context.vocabulary, context.limit.tokens, cached, stats)
+        return ReplicaInfo(self._lease.name, context.vocabulary, context.limit.tokens, cached, stats)
 
-    async def obey(self, lease: str, commands: bytes, peers: Peers) -> None:
+    async def execute(self, lease: str, commands: bytes, peers: PrefillPeers) -> None:
         held = self._held(lease)
         if prefetcher := self._prefetcher:
-            self._backend.thread.post(prefetcher.meet, peers)
-        held.obey(msgspec.json.decode(commands, type=list[leases.Command]))
+            self._backend.thread.post(prefetcher.update_peers, peers)
+        held.execute(msgspec.json.decode(commands, type=list[leases.Command]))
 
-    async def report(self, lease: str) -> Report:
+    async def report(self, lease: str) -> ReplicaReport:
         """Waits a while for events. Asking renews the lease."""
-        self._held(lease).obey([])
-        await asyncio.wait([self._next_news], timeout=REPORT_SECONDS)
+        self._held(lease).execute([])
+        await asyncio.wait([self._next_events], timeout=REPORT_SECONDS)
         self._held(lease)
-        news = b"[]"
-        if self._next_news.done():
-            if (latest := self._next_news.result()) is None:
+        events = b"[]"
+        if self._next_events.done():
+            if (latest := self._next_events.result()) is None:
                 raise UnreachableError("The replica has dropped the lease")
-            news, self._next_news = latest, _await_next(self._news)
-        return Report(news, self._backend.stats())
+            events, self._next_events = latest, _await_next(self._events)
+        return ReplicaReport(events, self._backend.stats())
 
     async def prefill(self, sequence: Sequence, first_page: int) -> tuple[Prefix, int]:
         """The sequence's pages from `first_page` on, and how many positions had to be computed for them."""
@@ -107,12 +107,12 @@ class ReplicaWorker:
         return self._lease
 
 
-def _await_next(news: AsyncIterator[bytes]) -> asyncio.Task[bytes | None]:
+def _await_next(events: AsyncIterator[bytes]) -> asyncio.Task[bytes | None]:
     """The JSON of the lease's next server-sent event, or None once it is revoked."""
 
     async def take() -> bytes | None:
         try:
-            return (await anext(news)).removeprefix(b"data: ")
+            return (await anext(events)).removeprefix(b"data: ")
         except UnreachableError:
             return None
 

@@ -92,7 +92,7 @@ class ServerLease:
         self._is_released = False
         self._revoked_reason: str | None = None
 
-    def obey(self, commands: list[leases.Command]) -> None:
+    def execute(self, commands: list[leases.Command]) -> None:
         """Runs the commands and renews the lease. An empty list serves as a heartbeat."""
         if self._revoked_reason:
             raise NotFoundError(self._revoked_reason)
@@ -126,7 +126,7 @@ class ServerLease:
         self._unread.clear()
         self._changed.set()
 
-    async def news(self) -> AsyncGenerator[bytes, None]:
+    async def events(self) -> AsyncGenerator[bytes, None]:
         """Batches of events, each as one server-sent event. An empty batch serves as a heartbeat."""
         while self._sessions or self._unread or not self._is_released:
             with suppress(TimeoutError):

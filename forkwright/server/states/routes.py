@@ -33,8 +33,8 @@ async def _create_lease(request: Request) -> Response:
         del active[lease.name]
         lease.revoke("The lease's connection was lost")
 
-    lease.obey(commands)
-    response = EventStream(lease.news(), drop)
+    lease.execute(commands)
+    response = EventStream(lease.events(), drop)
     response.headers["Location"] = f"{leases.ROUTE}/{lease.name}"
     return response
 
@@ -45,7 +45,7 @@ async def _renew_lease(request: Request) -> Response:
         raise NotFoundError(
             "The server has dropped this client's states: their lease has expired or was lost"
         )
-    lease.obey(commands)
+    lease.execute(commands)
     return Response(status_code=204)
 
 

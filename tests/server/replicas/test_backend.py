@@ -79,8 +79,8 @@ def fleet(wires, caplog):
     assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
 
 
-def links(client):
-    return client._backend.dispatcher.links
+def connections(client):
+    return client._backend.dispatcher.connections
 
 
 @fw.program
@@ -129,10 +129,10 @@ def test_bad_input_ends_only_its_own_program(fleet):
 
 def test_a_program_with_no_answer_yet_starts_again_elsewhere(fleet, wires, single):
     client = fleet()
-    wires[1].held = {"obey"}
+    wires[1].held = {"execute"}
     with ThreadPoolExecutor() as threads:
         running = threads.submit(client.run, answer("Hello"), seed=1)
-        eventually(lambda: "obey" in wires[1].calls)
+        eventually(lambda: "execute" in wires[1].calls)
         wires[1].is_cut = True
         assert running.result().value == single.run(answer("Hello"), seed=1).value
 
@@ -155,7 +155,9 @@ def test_the_front_does_not_hoard_a_session_that_never_asks(fleet):
     channel = backend.open(SessionOptions(), lambda event: None)
     for _ in range(10):
         channel.send(Append(0, "word " * 200_000))
-    eventually(lambda: channel._session.link and channel._session.script is channel._session.prompt is None)
+    eventually(
+        lambda: channel._session.connection and channel._session.replay_log is channel._session.prompt is None
+    )
 
 
 def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(fleet, wires):
@@ -167,7 +169,7 @@ def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(fleet
         list(events)
     assert client.run(answer("Hello")).value
     wires[1].is_cut = False
-    eventually(lambda: links(client)[0].is_up)
+    eventually(lambda: connections(client)[0].is_up)
     assert not any(result.error for result in client.map(answer(str(number)) for number in range(4)))
     assert client._backend.dispatcher.placed[0] > 1
 
@@ -175,7 +177,7 @@ def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(fleet
 def test_with_no_replica_up_work_is_refused_at_once(fleet, wires):
     client = fleet()
     wires[1].is_cut = wires[2].is_cut = True
-    eventually(lambda: not any(link.is_up for link in links(client)))
+    eventually(lambda: not any(connection.is_up for connection in connections(client)))
     with pytest.raises(fw.UnreachableError, match="No replica is up"):
         client.run(answer("Hello"))
     wires[1].is_cut = wires[2].is_cut = False
@@ -183,10 +185,10 @@ def test_with_no_replica_up_work_is_refused_at_once(fleet, wires):
 
 def test_a_silent_replica_is_given_up(fleet, wires, monkeypatch):
     client = fleet()
-    monkeypatch.setattr("forkwright.server.replicas.connection.SILENCE_SECONDS", 0)
-    eventually(lambda: not any(link.is_up for link in links(client)))
+    monkeypatch.setattr("forkwright.server.replicas.connection.TIMEOUT_SECONDS", 0)
+    eventually(lambda: not any(connection.is_up for connection in connections(client)))
     monkeypatch.undo()
-    eventually(lambda: all(link.is_up for link in links(client)))
+    eventually(lambda: all(connection.is_up for connection in connections(client)))
     assert client.run(answer("Hello")).value
 
 

@@ -11,7 +11,7 @@ from forkwright.protocol.operations import (
     EndTurn,
     SessionOptions,
 )
-from forkwright.server.replicas.routing import Router, trail_of_edits, trail_of_tokens
+from forkwright.server.replicas.routing import Router, hash_edits, hash_tokens
 
 
 def tokens_of(pages, seed):
@@ -28,9 +28,9 @@ def router_of(replicas, pages=10_000):
 def route(router, prompts, replicas=2, at_once=1):
     running, chosen = deque(maxlen=at_once - 1), []
     for prompt in prompts:
-        trail = trail_of_tokens(None, prompt)
-        chosen.append(router.choose(trail, {replica: running.count(replica) for replica in range(replicas)}))
-        router.record(chosen[-1], trail)
+        hashes = hash_tokens(None, prompt)
+        chosen.append(router.choose(hashes, {replica: running.count(replica) for replica in range(replicas)}))
+        router.record(chosen[-1], hashes)
         running.append(chosen[-1])
     return chosen
 
@@ -55,13 +55,13 @@ def test_one_hot_prefix_spreads_within_the_bound(replicas, at_once):
 
 
 def test_a_cached_prefix_wins_on_a_busier_replica_but_not_on_an_overloaded_one():
-    router, trail = router_of(2), trail_of_tokens(None, tokens_of(40, 0))
-    router.record(1, trail)
-    assert [router.choose(trail, {0: 0, 1: load}) for load in (8, 20)] == [1, 0]
+    router, hashes = router_of(2), hash_tokens(None, tokens_of(40, 0))
+    router.record(1, hashes)
+    assert [router.choose(hashes, {0: 0, 1: load}) for load in (8, 20)] == [1, 0]
 
 
 def test_short_new_prompts_go_to_the_least_busy():
-    assert router_of(3).choose(trail_of_tokens(None, [1, 2, 3]), {0: 2, 1: 1, 2: 2}) == 1
+    assert router_of(3).choose(hash_tokens(None, [1, 2, 3]), {0: 2, 1: 1, 2: 2}) == 1
 
 
 def test_a_conversation_stays_where_its_earlier_turns_are():
@@ -70,24 +70,24 @@ def test_a_conversation_stays_where_its_earlier_turns_are():
 
 
 def test_a_restarted_replica_is_assumed_to_have_an_empty_cache():
-    router, trail = router_of(2), trail_of_tokens(None, tokens_of(10, 0))
-    router.record(1, trail)
-    assert router.choose(trail, {0: 0, 1: 1}) == 1
+    router, hashes = router_of(2), hash_tokens(None, tokens_of(10, 0))
+    router.record(1, hashes)
+    assert router.choose(hashes, {0: 0, 1: 1}) == 1
     router.join(1, 10_000)
-    assert router.choose(trail, {0: 0, 1: 1}) == 0
+    assert router.choose(hashes, {0: 0, 1: 1}) == 0
 
 
 def test_salts_and_adapters_share_no_prefix():
     spaces = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"adapter": "a"}]
-    trails = [trail_of_edits(SessionOptions(**space), [Append(0, "text " * 100)]) for space in spaces]
-    assert len({block for trail in trails for block in trail}) == sum(map(len, trails))
+    all_hashes = [hash_edits(SessionOptions(**space), [Append(0, "text " * 100)]) for space in spaces]
+    assert len({block for hashes in all_hashes for block in hashes}) == sum(map(len, all_hashes))
 
 
 def test_a_prompt_is_the_same_by_any_route():
     text, options = "words " * 100, SessionOptions()
     pieces = [BeginTurn(0, "user"), Append(0, text[:7]), Append(0, text[7:]), EndTurn(0)]
-    assert trail_of_edits(options, pieces) == trail_of_edits(options, [AddMessage(3, "user", text)])
+    assert hash_edits(options, pieces) == hash_edits(options, [AddMessage(3, "user", text)])
 
 
 def test_token_ids_out_of_range_are_left_for_the_engine_to_refuse():
-    assert len(trail_of_edits(SessionOptions(), [AppendTokens(0, (-1, 2**70))])) == 1
+    assert len(hash_edits(SessionOptions(), [AppendTokens(0, (-1, 2**70))])) == 1
