@@ -17,7 +17,7 @@ def classify(s: fw.State, review: str) -> tuple[str, float]:
     s += fw.assistant("The sentiment of the review is ", fw.select("label", LABELS, terminator=""))
     details = s.details("label")
     confidence = details.probabilities[s["label"]]
-    # Probabilities sum to 1 even if the model meant to say something else altogether.
+    # Probabilities sum to 1 even when the model gives every label a low probability.
     is_sure = confidence > 0.8 and details.total_probability > 0.2
     return s["label"] if is_sure else "unsure", confidence
 

@@ -1,4 +1,4 @@
-"""Tree-of-thought search: propose steps, let the model rate each, and go on from the best.
+"""Tree-of-thought search: propose steps, let the model rate each, and continue from the best.
 
 python examples/tree_of_thought.py [MODEL]
 """
@@ -16,7 +16,7 @@ def plan(s: fw.State, goal: str, depth: int = 3, width: int = 3) -> list[str]:
         for number in range(1, depth + 1):
             proposals = s.fork(width)
             proposals += f"{number}." + fw.gen("step", max_tokens=20, stop="\n", temperature=0.8) + "\n"
-            # Each rating is asked on a fork of its own, so it leaves no mark on the proposal.
+            # Each rating runs on its own fork, so it stays out of the proposal's context.
             raters = [proposal.fork(1)[0] for proposal in proposals]
             for rater in raters:
                 rater += fw.user("Is the last step useful?") + fw.select(

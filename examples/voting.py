@@ -1,4 +1,4 @@
-"""Self-consistency: reason several times from one prompt, and take the commonest answer.
+"""Self-consistency: reason several times from one prompt, and take the most common answer.
 
 python examples/voting.py [MODEL]
 """
