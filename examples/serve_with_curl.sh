@@ -10,7 +10,7 @@ trap 'kill $! && wait' EXIT
 
 call() { curl --silent --show-error --fail-with-body --write-out '\n' "http://127.0.0.1:$port$1" "${@:2}"; }
 
-call /health --retry 30 --retry-delay 1 --retry-connrefused 2>/dev/null
+call /health --retry 120 --retry-delay 1 --retry-connrefused 2>/dev/null
 call /v1/programs/extract --json '{"args": {"text": "Eva Novak wants 3 chess sets sent to Quito."}}'
 call /v1/chat/completions --json '{
   "messages": [{"role": "user", "content": "Is the sea salty?"}],

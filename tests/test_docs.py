@@ -1,4 +1,4 @@
-"""The manual's code and the examples run, on the small model."""
+"""The manual is up to date, and its code and the examples do what they say, on the small model."""
 
 import json
 import os
@@ -12,10 +12,43 @@ from pathlib import Path
 import pytest
 
 import forkwright as fw
+from docs import generate
 from forkwright.programs.client import Client
+from forkwright.programs.compiled.reading import read_compiled
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# What each page and example prints. Sampled text varies by processor, so these check only its form.
+NUMBER = r"[\d.e-]+"
+STRING = r"""(?:'.*'|".*")"""
+TICKET = rf"topic='(billing|shipping|other)' summary={STRING} urgency=[1-5]"
+USAGE = r"Usage\(prompt_tokens=[1-9].*\)"
+PRINTED = {
+    "README.md": rf"score=[1-5] reason={STRING}\n",
+    "agents.md": r"((?s:.*) \[\('stock', \{'item': .*\}, '(17|0)'\).*\]\n)?(?s:.+) \[\]\n",
+    "batch.md": "",
+    "gpu.md": "",  # Its block has its own assertion.
+    "grammars.md": "type /properties/n/type\n",
+    "programs.md": (
+        rf"(tea|coffee) \{{'tea': {NUMBER}, 'coffee': {NUMBER}\}} {USAGE}\n"
+        rf"(\([01],\) reason {STRING}\n){{2,}}(\(\) choice '(trains|planes)'\n)?"
+    ),
+    "remote.md": "",
+    "sglang.md": rf"\[{STRING}, {STRING}\]\n",
+    "structured-output.md": (
+        rf"{TICKET}\n"
+        rf"\[({STRING})?\] (True|False)\n"
+        rf"(topic=.* urgency=None\n)+({TICKET}\n)+"
+        rf"\{{'card': {NUMBER}, 'card lost': {NUMBER}, 'cash': {NUMBER}\}} {NUMBER}\n"
+    ),
+    "classification.py": r"((positive|negative|unsure) +\d+%  .+\n){3}",
+    "extraction.py": rf"(customer={STRING} product={STRING} quantity=\d\d? city={STRING}\n){{2}}",
+    "judge.py": r"\{'accuracy': [1-4]\.\d+, 'clarity': [1-4]\.\d+, 'politeness': [1-4]\.\d+\}\n",
+    "sqlite_agent.py": r"How much .*\n  (?s:.+)\nWhat is the status .*\n  (?s:.+)\n",
+    "tree_of_thought.py": rf"(.*\n){{3}}{USAGE}\n",
+    "voting.py": r"(\d{1,3}: [1-7] of 7 votes\n){1,7}",
+}
 
 
 def code_of(page):
@@ -39,11 +72,59 @@ def small_runtimes(runtime, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+def assert_printed(path, capsys):
+    assert path.name in PRINTED, f"Add what {path.name} prints to PRINTED"
+    printed = capsys.readouterr().out
+    assert re.fullmatch(PRINTED[path.name], printed), printed
+
+
+def check_saved_trace(variables):
+    page = Path("trace.html").read_text()
+    assert "The capital of France is" in page
+    assert "Paris" in page
+
+
+def check_compiled_request(variables):
+    body = json.loads(variables["body"])
+    program = read_compiled(body["program"], 128)
+    assert program.arguments["required"] == list(body["args"]) == ["essay"]
+    assert "Judge its evidence." in variables["body"]
+
+
+OTHER_CHECKS = {"batch.md": [check_saved_trace], "remote.md": [check_compiled_request]}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_code_blocks_run(page, small_runtimes):
+def test_code_blocks_produce_their_results(page, small_runtimes, capsys):
     script = Path("page.py")
     script.write_text("\n".join(code_of(page)))
-    assert runpy.run_path(str(script), run_name="__main__").keys() & {"fw", "Compiler"}
+    variables = runpy.run_path(str(script), run_name="__main__")
+    assert_printed(page, capsys)
+    for check in OTHER_CHECKS.get(page.name, ()):
+        check(variables)
+
+
+def test_generated_pages_are_up_to_date():
+    stale = [path.name for path, text in generate.pages().items() if path.read_text(encoding="utf-8") != text]
+    assert not stale, f"{', '.join(stale)} no longer match the source. Run: python docs/generate.py"
+
+
+def test_every_public_name_has_a_docstring():
+    reference = generate.Reference()
+    reference.page()
+    missing = ", ".join(reference.undocumented)
+    assert not missing, f"Write docstrings for {missing}. Then run: python docs/generate.py"
+
+
+def test_the_readmes_figures_stand_in_the_pages_that_they_link_to():
+    def figures(text):
+        return set(re.findall(r"\d+(?:[,.]\d+)*[×%M]?", re.sub(r"(?<=\d)\s+times", "×", text)))
+
+    section = (ROOT / "README.md").read_text().partition("## Figures\n")[2].partition("\n## ")[0]
+    assert figures(section)
+    for item in section.split("\n- "):
+        sources = "".join((ROOT / path).read_text() for path in re.findall(r"\]\(([^)#]+)", item))
+        assert figures(item) <= figures(sources), item
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -59,10 +140,10 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_examples_run(example, small_runtimes, model_name, monkeypatch, capsys):
+def test_examples_print_their_results(example, small_runtimes, model_name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example), model_name])
     runpy.run_path(str(example), run_name="__main__")
-    assert capsys.readouterr().out.strip()
+    assert_printed(example, capsys)
 
 
 def test_the_curl_example_runs(model_name):
