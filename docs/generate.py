@@ -32,8 +32,8 @@ INTRODUCTION = """\
 
 Every public name, after `import forkwright as fw`. [Programs](programs.md) shows how they fit together.
 `fw.connect` returns a `Client`, which is also the base of `fw.Runtime`. `RunArguments` and
-`SamplingArguments` list the keywords that `**arguments` and `**sampling` accept; [Running](programs.md#running)
-and [Sampling](programs.md#sampling) explain them. These three types are not exported."""
+`SamplingArguments` list the keywords that `**arguments` and `**sampling` accept;
+[Running](programs.md#running) and [Sampling](programs.md#sampling) explain them. These three types are not exported."""
 
 # Users meet these types, though `fw` does not export them.
 UNEXPORTED = {cls.__name__: cls for cls in (Client, RunArguments, SamplingArguments)}
