@@ -1,1 +1,1 @@
-"""The language that users write programs in, and the client that runs them on any back end."""
+"""The language that users write programs in, and the client that runs them on any backend."""

@@ -1,4 +1,4 @@
-"""The ways to run a program, on any back end."""
+"""`Client`, which runs programs on a local or a remote backend."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any, Self, TypeVar, Unpack

@@ -1,4 +1,4 @@
-"""A program as JSON sees it: arguments in, a result out, and the schemas of both."""
+"""A program's JSON interface: binding JSON arguments, and the schemas of its arguments and result."""
 
 import inspect
 from contextlib import suppress
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class ProgramInterface(Generic[T]):
-    """Raises `InputError` for a program that needs an argument which JSON cannot give."""
+    """Calls a program with JSON arguments. Raises `InputError` if a required one has no JSON Schema."""
 
     def __init__(self, program: Program[..., T]) -> None:
         self.program = program
@@ -36,7 +36,7 @@ class ProgramInterface(Generic[T]):
 
     @cached_property
     def result_schema(self) -> dict[str, Any]:
-        """Empty, which allows anything, where the annotation is missing or has no schema."""
+        """The return annotation's JSON Schema, or `{}` (any value) if it is missing or has none."""
         annotation = resolved(self.program._signature.return_annotation, self.program._body)
         with suppress(pydantic.PydanticUserError):
             return pydantic.TypeAdapter(annotation).json_schema(mode="serialization")

@@ -16,8 +16,8 @@ logger = logging.getLogger("forkwright")
 
 
 def load_programs(path: str | Path) -> dict[str, Program[..., Any]]:
-    """Run a file, and return its programs by name. Those whose names begin with `_` are its own affair."""
-    found = vars(_imported(Path(path))).items()
+    """Run a file, and return its programs by name, except those whose names begin with `_`."""
+    found = vars(_import_file(Path(path))).items()
     programs = {name: value for name, value in found if isinstance(value, Program) and name[0] != "_"}
     if not programs:
         raise InputError(f"{path} has no programs: mark a function with @fw.program")
@@ -39,7 +39,7 @@ def load_program(target: str) -> Program[..., Any]:
 
 
 def load_interfaces(path: str | Path) -> dict[str, ProgramInterface[Any]]:
-    """The programs of a file that JSON can call. The rest are left out, with a warning."""
+    """Load the programs that can be called with JSON arguments. The rest are skipped with a warning."""
     interfaces = {}
     for name, program in load_programs(path).items():
         try:
@@ -49,28 +49,28 @@ def load_interfaces(path: str | Path) -> dict[str, ProgramInterface[Any]]:
     return interfaces
 
 
-def _imported(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
     try:
         source = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from None
-    whole_path = path.resolve()
-    # Not under the file's own name, which may be that of a module in use.
-    module = ModuleType(f"_programs_{sha256(bytes(whole_path)).hexdigest()[:12]}")
-    module.__file__ = str(whole_path)
-    if str(whole_path.parent) not in sys.path:
-        sys.path.insert(0, str(whole_path.parent))
-    # pydantic and dataclasses look postponed annotations up there.
+    absolute_path = path.resolve()
+    # The file's own name could shadow a module that is already imported.
+    module = ModuleType(f"_programs_{sha256(bytes(absolute_path)).hexdigest()[:12]}")
+    module.__file__ = str(absolute_path)
+    if str(absolute_path.parent) not in sys.path:
+        sys.path.insert(0, str(absolute_path.parent))
+    # pydantic and dataclasses resolve postponed annotations through `sys.modules`.
     sys.modules[module.__name__] = module
     try:
-        exec(compile(source, whole_path, "exec", dont_inherit=True), vars(module))
+        exec(compile(source, absolute_path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[module.__name__]
-        raise InputError(_located(error, path)) from error
+        raise InputError(_describe_error(error, path)) from error
     return module
 
 
-def _located(error: BaseException, path: Path) -> str:
+def _describe_error(error: BaseException, path: Path) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         place = path if Path(error.filename) == path.resolve() else error.filename
         return f"{place}, line {error.lineno}: {type(error).__name__}: {error.msg}"

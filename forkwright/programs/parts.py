@@ -44,7 +44,7 @@ class GenPart(Part):
     name: str | None
     sampling: Sampling
     constraint: Constraint | None
-    shape: ValueType | None
+    value_type: ValueType | None
     on_budget: Literal["error", "close"]
     reply: ReplyOptions | None = None
 
@@ -114,9 +114,9 @@ def gen(
     if reasoning_tokens is not None and (type(reasoning_tokens) is not int or reasoning_tokens < 0):
         raise InputError(f"reasoning_tokens must be a whole number, not {reasoning_tokens!r}")
     reply = None if reasoning_tokens is None else ReplyOptions("none", reasoning_tokens=reasoning_tokens)
-    shape = None if schema is None else value_type_of(schema)
-    constraint = JsonSchema(shape.schema) if shape else _text_constraint(regex, grammar)
-    return GenPart(name, Sampling.of(sampling), constraint, shape, on_budget, reply)
+    value_type = None if schema is None else value_type_of(schema)
+    constraint = JsonSchema(value_type.schema) if value_type else _text_constraint(regex, grammar)
+    return GenPart(name, Sampling.of(sampling), constraint, value_type, on_budget, reply)
 
 
 def select(name: str | None, options: Iterable[str], *, terminator: str | None = None) -> Part:

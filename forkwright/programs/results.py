@@ -64,14 +64,14 @@ class Result(Event, Generic[T_co]):
     @property
     def variables(self) -> dict[str, Any]:
         """The trunk's variables by name, without those that failed."""
-        replies = self._state._variables if self._state else {}
-        return {name: reply.value() for name, reply in replies.items() if reply.has_value()}
+        results = self._state._variables if self._state else {}
+        return {name: pending.value() for name, pending in results.items() if pending.has_value()}
 
     @property
     def trace(self) -> Trace:
         """The run's `Trace`: `.save(path)` writes it as HTML, and a notebook displays it."""
-        journal = self._state._handle.link.journal if self._state else []
-        return Trace(self._program, journal, self.usage, self.error)
+        trace_entries = self._state._handle.session.trace_entries if self._state else []
+        return Trace(self._program, trace_entries, self.usage, self.error)
 
     def details(self, name: str) -> Details:
         """Return the `Details` of one of the trunk's variables."""

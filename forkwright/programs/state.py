@@ -16,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from forkwright.programs import parts
 from forkwright.programs.agents.agent import Agent, AgentLoop
-from forkwright.programs.session.branch import BranchHandle, settled
+from forkwright.programs.session.branch import BranchHandle, wait_done
 from forkwright.programs.session.client_session import PendingResult
 from forkwright.programs.session.threads import in_thread, run_coroutine, spawn
 from forkwright.protocol import operations as ops
@@ -38,27 +38,27 @@ class State:
     caught the error, the state continues from before the failed call.
     """
 
-    def __init__(self, line: BranchHandle, variables: dict[str, PendingResult] | None = None) -> None:
-        self._handle = line
+    def __init__(self, handle: BranchHandle, variables: dict[str, PendingResult] | None = None) -> None:
+        self._handle = handle
         self._variables = variables or {}
 
     def __iadd__(self, part: parts.Part | str) -> Self:
-        for piece in _flattened(part, self._handle.in_own_turn):
+        for piece in _flatten(part, self._handle.in_own_turn):
             self._add(piece)
         return self
 
     def __getitem__(self, name: str) -> Any:
         """Wait for the latest value generated under `name`. An unknown name raises a `KeyError`."""
-        reply = self._variable(name)
-        with self._handle.reading(reply):
-            return reply.value()
+        pending = self._variable(name)
+        with self._handle.reading(pending):
+            return pending.value()
 
     def __contains__(self, name: str) -> bool:
         return name in self._variables
 
     async def get(self, name: str) -> Any:
         """The awaitable form of `s[name]`."""
-        await settled(self._variable(name).future)
+        await wait_done(self._variable(name).future)
         return self[name]
 
     def details(self, name: str) -> Details:
@@ -69,7 +69,7 @@ class State:
 
     async def adetails(self, name: str) -> Details:
         """The awaitable form of `details`."""
-        await settled(self._variable(name).future)
+        await wait_done(self._variable(name).future)
         return self.details(name)
 
     def text(self) -> str:
@@ -78,8 +78,8 @@ class State:
 
     async def atext(self) -> str:
         """The awaitable form of `text`."""
-        await settled((reply := self._describe()).future)
-        return self._context(reply).text
+        await wait_done((pending := self._describe()).future)
+        return self._context(pending).text
 
     def messages(self) -> list[dict[str, Any]]:
         """Wait for the queued work, and return the turns as OpenAI-style messages."""
@@ -87,8 +87,8 @@ class State:
 
     async def amessages(self) -> list[dict[str, Any]]:
         """The awaitable form of `messages`."""
-        await settled((reply := self._describe()).future)
-        return self._context(reply).messages
+        await wait_done((pending := self._describe()).future)
+        return self._context(pending).messages
 
     def system(self) -> AbstractContextManager[None]:
         """Keep a system turn open for the length of a `with` block."""
@@ -105,7 +105,7 @@ class State:
     def call(self, call: Call[T]) -> T:
         """Run a sub-program on this context and return its value. Its variables are separate."""
         if checked(call)._is_async:
-            self._handle.link.note_wait()
+            self._handle.session.notify_blocking()
         return call._run(State(self._handle))
 
     async def acall(self, call: Call[T]) -> T:
@@ -120,14 +120,14 @@ class State:
         """
         if not isinstance(count, int | Integral) or not 0 <= count <= ops.MAX_FORK_WIDTH:
             raise InputError(f"A fork may have up to {ops.MAX_FORK_WIDTH} branches, not {count!r}")
-        return Forks([State(line, dict(self._variables)) for line in self._handle.fork(count)])
+        return Forks([State(handle, dict(self._variables)) for handle in self._handle.fork(count)])
 
     def adopt(self, branch: State) -> None:
         """Continue from a branch's context, and take over its variables. Nothing is recomputed.
 
         Raises `InputError` if the branch belongs to another program.
         """
-        if not isinstance(branch, State) or branch._handle.link is not self._handle.link:
+        if not isinstance(branch, State) or branch._handle.session is not self._handle.session:
             raise InputError(f"A state can adopt only a branch of its own program, not {branch!r:.60}")
         self._handle.adopt(branch._handle)
         self._variables |= branch._variables
@@ -137,29 +137,34 @@ class State:
         self._handle.close()
 
     def _add(self, part: parts.Part | str) -> None:
-        line = self._handle
+        handle = self._handle
         match part:
             case str():
-                line.send(ops.Append(line.number, str.__str__(part)))
+                handle.send(ops.Append(handle.number, str.__str__(part)))
             case parts.TurnPart():
                 if part.tools:
-                    line.send(ops.DeclareTools(line.number, part.tools))
-                with line.turn(part.role):
+                    handle.send(ops.DeclareTools(handle.number, part.tools))
+                with handle.turn(part.role):
                     self += parts.Parts(part.parts)
             case parts.GenPart():
-                reply = line.new_reply(part.name, shape=part.shape)
+                pending = handle.new_result(part.name, value_type=part.value_type)
                 fields = (part.sampling, part.constraint, part.on_budget, part.reply)
-                self._keep(line.ask(ops.Generate(line.number, reply.id, *fields), reply))
+                self._track(handle.submit(ops.Generate(handle.number, pending.id, *fields), pending))
             case parts.SelectPart():
-                reply = line.new_reply(part.name)
-                self._keep(line.ask(ops.Select(line.number, reply.id, part.options, part.terminator), reply))
+                pending = handle.new_result(part.name)
+                self._track(
+                    handle.submit(
+                        ops.Select(handle.number, pending.id, part.options, part.terminator), pending
+                    )
+                )
             case Agent():
-                self._keep(AgentLoop(part, line).reply)
+                self._track(AgentLoop(part, handle).result)
 
-    def _keep(self, reply: PendingResult) -> None:
-        self._handle.ledger.add(reply)
-        if reply.name is not None:
-            self._variables[reply.name] = reply
+    def _track(self, pending: PendingResult) -> None:
+        """Record a model call's result as unread, and as a variable if it has a name."""
+        self._handle.unread.add(pending)
+        if pending.name is not None:
+            self._variables[pending.name] = pending
 
     def _variable(self, name: str) -> PendingResult:
         if name not in self._variables:
@@ -168,12 +173,12 @@ class State:
         return self._variables[name]
 
     def _describe(self) -> PendingResult:
-        reply = self._handle.new_reply()
-        return self._handle.ask(ops.Describe(self._handle.number, reply.id), reply)
+        pending = self._handle.new_result()
+        return self._handle.submit(ops.Describe(self._handle.number, pending.id), pending)
 
-    def _context(self, reply: PendingResult) -> Context:
-        with self._handle.reading(reply):
-            context: Context = reply.future.result()
+    def _context(self, pending: PendingResult) -> Context:
+        with self._handle.reading(pending):
+            context: Context = pending.future.result()
         return context
 
 
@@ -215,13 +220,13 @@ class Forks(Sequence[State]):
 
         The first failure is raised. With `return_errors=True`, each failure takes its value's place instead.
         """
-        return _gathered([partial(branch.__getitem__, name) for branch in self], return_errors)
+        return _gather([partial(branch.__getitem__, name) for branch in self], return_errors)
 
     async def ajoin(self, name: str, *, return_errors: bool = False) -> list[Any]:
         """The awaitable form of `join`."""
         for branch in self:
             if name in branch:
-                await settled(branch._variable(name).future)
+                await wait_done(branch._variable(name).future)
         return self.join(name, return_errors=return_errors)
 
     def map(
@@ -231,18 +236,20 @@ class Forks(Sequence[State]):
 
         Failures are handled as in `join`. Raises `InputError` unless there is one item for each branch.
         """
-        running = [spawn(partial(branch.call, call)) for branch, call in self._paired(program, items)]
+        running = [spawn(partial(branch.call, call)) for branch, call in self._pair_calls(program, items)]
         if running:
-            self[0]._handle.link.note_wait()
-        return _gathered([future.result for future in running], return_errors)
+            self[0]._handle.session.notify_blocking()
+        return _gather([future.result for future in running], return_errors)
 
     async def amap(
         self, program: Callable[[Item], Call[T]], items: Iterable[Item], *, return_errors: bool = False
     ) -> list[T]:
         """The awaitable form of `map`."""
-        running = [asyncio.create_task(branch.acall(call)) for branch, call in self._paired(program, items)]
+        running = [
+            asyncio.create_task(branch.acall(call)) for branch, call in self._pair_calls(program, items)
+        ]
         await asyncio.gather(*running, return_exceptions=True)
-        return _gathered([task.result for task in running], return_errors)
+        return _gather([task.result for task in running], return_errors)
 
     def first(self, test: Callable[[State], object]) -> State | None:
         """Return the lowest-numbered branch that passes `test`, or None, and close all the others.
@@ -253,11 +260,11 @@ class Forks(Sequence[State]):
         for branch in self:
             try:
                 if test(branch):
-                    return self._keep(branch)
+                    return self._close_others(branch)
             except Error as error:
                 failures.append(error)
             branch.close()
-        return _nothing(failures)
+        return _raise_first_failure(failures)
 
     async def afirst(self, test: Callable[[State], object | Awaitable[object]]) -> State | None:
         """The awaitable form of `first`.
@@ -268,23 +275,23 @@ class Forks(Sequence[State]):
         for branch in self:
             try:
                 if await _passes(test, branch):
-                    return self._keep(branch)
+                    return self._close_others(branch)
             except Error as error:
                 failures.append(error)
             branch.close()
-        return _nothing(failures)
+        return _raise_first_failure(failures)
 
     def close(self) -> None:
         """Cancel every branch and free its pages. Finished values stay readable."""
-        self._keep(None)
+        self._close_others(None)
 
-    def _keep(self, kept: State | None) -> State | None:
+    def _close_others(self, kept: State | None) -> State | None:
         for branch in self:
             if branch is not kept:
                 branch.close()
         return kept
 
-    def _paired(
+    def _pair_calls(
         self, program: Callable[[Item], Call[T]], items: Iterable[Item]
     ) -> list[tuple[State, Call[T]]]:
         calls = [checked(program(item)) for item in items]
@@ -328,14 +335,14 @@ def checked(call: Call[T]) -> Call[T]:
     return call
 
 
-def _flattened(part: object, in_turn: bool) -> list[parts.Part | str]:
+def _flatten(part: object, in_turn: bool) -> list[parts.Part | str]:
     """Flatten nested parts. All are checked before any is sent, so a mistake leaves the context unchanged."""
     if isinstance(part, parts.Parts):
-        return [piece for inner in part.parts for piece in _flattened(inner, in_turn)]
+        return [piece for inner in part.parts for piece in _flatten(inner, in_turn)]
     if isinstance(part, parts.TurnPart):
         if in_turn:
             raise InputError(f"A {part.role} turn cannot begin inside another turn")
-        _flattened(parts.Parts(part.parts), in_turn=True)
+        _flatten(parts.Parts(part.parts), in_turn=True)
     if isinstance(part, Call):
         raise InputError("A sub-program is run with s.call(...), not added with +=")
     if not isinstance(part, parts.Part | str):
@@ -345,7 +352,7 @@ def _flattened(part: object, in_turn: bool) -> list[parts.Part | str]:
     return [part]
 
 
-def _gathered(readers: list[Callable[[], Any]], return_errors: bool) -> list[Any]:
+def _gather(readers: list[Callable[[], Any]], return_errors: bool) -> list[Any]:
     """Call every reader, even after one fails, so that no failure is raised again later as unread."""
     values, errors = [], []
     for read in readers:
@@ -361,13 +368,13 @@ def _gathered(readers: list[Callable[[], Any]], return_errors: bool) -> list[Any
 
 async def _passes(test: Callable[[State], object], branch: State) -> object:
     if not inspect.iscoroutinefunction(test):
-        for reply in list(branch._variables.values()):
-            await settled(reply.future)
-    verdict = test(branch)
-    return await verdict if inspect.isawaitable(verdict) else verdict
+        for pending in list(branch._variables.values()):
+            await wait_done(pending.future)
+    passed = test(branch)
+    return await passed if inspect.isawaitable(passed) else passed
 
 
-def _nothing(failures: list[Error]) -> State | None:
+def _raise_first_failure(failures: list[Error]) -> State | None:
     if failures:
         raise failures[0]
     return None

@@ -62,8 +62,9 @@ class Tool(Generic[P, T]):
         return self._spec.parameters
 
     def _with(self, arguments: dict[str, Any]) -> Callable[[], T]:
-        by_place, by_name = self._bind(arguments)
-        return partial(self._function, *by_place, **by_name)
+        """Validate JSON arguments, and return the function with them bound."""
+        positional, named = self._bind(arguments)
+        return partial(self._function, *positional, **named)
 
 
 @overload
@@ -107,6 +108,7 @@ def tool(function: Any = None, /, *, name: str | None = None, description: str |
 
 
 def by_name(tools: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
+    """Index tools by name, making a `Tool` of each plain function."""
     if callable(tools) or isinstance(tools, str):
         raise InputError(f"tools must be a list, not {tools!r:.60}")
     named: dict[str, Tool[..., Any]] = {}

@@ -1,4 +1,4 @@
-"""The seam between programs and whatever runs them, in this process or behind a server."""
+"""The interface between programs and the engine that runs them, in this process or on a server."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,16 +7,16 @@ from forkwright.protocol.events import Event, Stats
 from forkwright.protocol.operations import Operation, SessionOptions
 
 Listener = Callable[[Event], None]
-"""Called in order, on the back end's own thread, so it must neither wait nor work."""
+"""Receives a session's events in order, on the backend's thread, so it must return quickly."""
 
 
 class Channel(Protocol):
-    """One session. Its methods may be called from any thread, and never wait."""
+    """One session. Its methods may be called from any thread, and never block."""
 
     def send(self, operation: Operation) -> None: ...
 
     def close(self) -> None:
-        """Cancel what is left and release everything; `Ended` follows. Harmless to repeat."""
+        """Cancel pending work and release the session's pages; `Ended` follows. Idempotent."""
 
 
 class Backend(Protocol):
@@ -25,4 +25,4 @@ class Backend(Protocol):
     def stats(self) -> Stats: ...
 
     def close(self) -> None:
-        """End every session, and wait for that. Harmless to repeat."""
+        """End every session, and wait until they have ended. Idempotent."""

@@ -1,7 +1,7 @@
-"""A compiled program, as it is stored and sent. Files of every version must open for ever.
+"""The stored and wire format of a compiled program. Files of every past version must stay readable.
 
-Each step is one thing that the Python program did to a `State`. State 0 is the trunk, and the steps number
-the others as they make them, and likewise the values that they read.
+Each step is one operation that the Python program applied to a `State`. State 0 is the trunk. Other states
+are numbered by the steps that create them, and values by the steps that read them.
 """
 
 from typing import Any, Literal
@@ -29,11 +29,11 @@ class Reference(_Expression, frozen=True):
     """An argument's name, or the number of a value that was read."""
     path: tuple[str | int, ...] = ()
     labels: tuple[tuple[Any, str], ...] = ()
-    """Values, each with the text that stands for it: an enum's, whose names JSON does not have."""
+    """`(value, text)` pairs that replace values by text, for enum names, which JSON does not carry."""
 
 
 class Formatted(_Expression, frozen=True):
-    """A value as an f-string writes it."""
+    """A value formatted as in an f-string."""
 
     value: Reference
 
@@ -83,7 +83,7 @@ class GenStep(_StateStep, frozen=True):
     sampling: dict[str, Any] = {}
     schema: dict[str, Any] | bool | None = None
     typed: bool = False
-    """The schema is a Python type's, so the value gets its defaults, and floats for its numbers."""
+    """Whether the schema came from a Python type, so that defaults are filled in and numbers are cast."""
     regex: str | None = None
     grammar: str | None = None
     on_budget: Literal["error", "close"] = "error"
@@ -120,7 +120,7 @@ class CloseStep(_StateStep, frozen=True):
 
 
 class TogetherStep(_Step, frozen=True):
-    """Lists of steps that run at once. What one makes, the others cannot use."""
+    """Lists of steps that run concurrently. A list cannot use states or values that another creates."""
 
     lanes: tuple[tuple["Step", ...], ...]
 
@@ -144,6 +144,6 @@ class Compiled(_Node, frozen=True):
     version: int
     name: str
     arguments: dict[str, Any]
-    """The JSON Schema of the object that holds them."""
+    """The JSON Schema of the arguments object."""
     operations: tuple[Step, ...]
     result: Expression

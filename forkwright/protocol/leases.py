@@ -1,7 +1,7 @@
-"""Sessions across HTTP.
+"""The protocol that carries sessions over HTTP.
 
-A client holds all of its sessions under one lease, so it needs two connections however many programs it
-runs: one on which it posts lists of commands, in order, and one on which it hears every event.
+A client holds all of its sessions under one lease, so it needs two connections however many programs it runs:
+one to post lists of commands, in order, and one to receive the events.
 """
 
 import msgspec
@@ -15,11 +15,11 @@ DEFAULT_SECONDS = 30.0
 LEAST_SECONDS = 0.5
 MOST_SECONDS = 3600.0
 BEATS = 4
-"""How many times in a lease's term each side speaks, if it has nothing to say."""
+"""The number of heartbeats that an idle side sends in each lease period."""
 
 
 class ServerInfo(msgspec.Struct, frozen=True):
-    """What a client learns before it takes a lease."""
+    """The server's protocol version, limits and statistics, which a client fetches before taking a lease."""
 
     version: int
     max_body_bytes: int
@@ -33,7 +33,7 @@ class _Command(msgspec.Struct, frozen=True, tag=str.lower, forbid_unknown_fields
 class Open(_Command, frozen=True):
     session: int
     options: msgspec.Raw
-    """`SessionOptions`. Like an operation, they are decoded apart, so a fault ends only their session."""
+    """Encoded `SessionOptions`. Like operations they are decoded separately, so an error ends one session."""
 
 
 class Send(_Command, frozen=True):
@@ -46,7 +46,7 @@ class End(_Command, frozen=True):
 
 
 class Release(_Command, frozen=True):
-    """No more sessions will be opened: the lease is over once the last has ended."""
+    """Declares that no more sessions will be opened. The lease ends when its last session does."""
 
 
 Command = Open | Send | End | Release

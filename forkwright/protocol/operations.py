@@ -1,7 +1,7 @@
-"""What a program asks of an engine.
+"""The operations that a program sends to an engine.
 
-A session starts with state 0. Each state performs its own operations in order, and states run side by
-side. The sender numbers new states and requests; every `Request` gets one `Done` or `Failed` event.
+A session starts with state 0. Each state executes its operations in order, and states run concurrently. The
+sender numbers new states and requests; every `Request` gets one `Done` or `Failed` event.
 """
 
 from typing import Any, Literal
@@ -25,7 +25,7 @@ class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, f
 class JsonSchema(_Message, frozen=True):
     schema: dict[str, Any] | bool
     declared_only: bool = False
-    """Whether an object that declares properties, and says nothing of others, gets no others."""
+    """Whether an object with `properties` forbids other keys, unless its schema explicitly allows them."""
 
 
 class Regex(_Message, frozen=True):
@@ -54,7 +54,7 @@ class _Numbered(_OnState, frozen=True):
 class Append(_OnState, frozen=True):
     text: str
     raw: bool = False
-    """Read control tokens' text as control tokens. Only for prompts that a client has templated itself."""
+    """Tokenize control tokens' text as control tokens. Only for prompts that a client has templated."""
 
 
 class AppendTokens(_OnState, frozen=True):
@@ -72,7 +72,7 @@ class EndTurn(_OnState, frozen=True):
 
 
 class AddMessage(_OnState, frozen=True):
-    """A whole turn, with what only whole turns have."""
+    """Add a complete turn, which may carry tool calls, a tool call's id or reasoning."""
 
     role: Role
     content: str = ""
@@ -82,7 +82,7 @@ class AddMessage(_OnState, frozen=True):
 
 
 class DeclareTools(_OnState, frozen=True):
-    """Templates put tools in the system turn, so declaring them late renders the context again."""
+    """Declare tools. Templates list them in the system turn, so a late declaration re-renders the context."""
 
     tools: tuple[ToolSpec, ...]
 
@@ -91,9 +91,9 @@ class Generate(_Numbered, frozen=True):
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
     on_budget: Literal["error", "close", "cut"] = "error"
-    """What becomes of a constrained value that outgrows `max_tokens`."""
+    """What happens to a constrained value that would exceed `max_tokens`."""
     reply: ReplyOptions | None = None
-    """Write a whole assistant turn. The constraint is then that of its answer."""
+    """Generate a whole assistant turn. The constraint then applies to its answer."""
 
 
 class Select(_Numbered, frozen=True):
@@ -112,7 +112,7 @@ class Fork(_OnState, frozen=True):
 
 
 class Offer(_Numbered, frozen=True):
-    """Hand the context at this point to the state that adopts this request."""
+    """Make the context at this point available to the `Adopt` that names this request's id."""
 
 
 class Adopt(_OnState, frozen=True):
@@ -122,13 +122,13 @@ class Adopt(_OnState, frozen=True):
 
 
 class Resume(_OnState, frozen=True):
-    """After a failure a state refuses requests, whose context would lack a value, until told to go on."""
+    """Acknowledge a failure. Until then the state fails its requests, since their context lacks a value."""
 
     cause: int
 
 
 class Close(_OnState, frozen=True):
-    """Unlike the others this does not wait its turn: it cancels what the state has yet to do."""
+    """Cancel the state's queued and running work. Unlike other operations, it takes effect immediately."""
 
 
 Request = Generate | Select | Describe | Offer
@@ -139,7 +139,7 @@ Operation = Request | Edit | Fork | Adopt | Resume | Close
 class SessionOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     defaults: Sampling = Sampling()
     index: int = 0
-    """The program's place in a `map`. With the seed and the fork path, it keys the random numbers."""
+    """The program's index in a `map`. With the seed and the fork path, it keys the random numbers."""
     stream: bool = False
     """Whether `Started` and `Delta` events are wanted."""
     trace: bool = False

@@ -41,7 +41,7 @@ class SamplingArguments(TypedDict, total=False):
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """`None` leaves a choice to the next layer of defaults."""
+    """Sampling parameters. One that is unset falls back to the run's default, then to the model's."""
 
     max_tokens: _Count | None = None
     min_tokens: _Count | None = None
@@ -67,9 +67,9 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Sampling":
-        """Check users' arguments, in any of the spellings that OpenAI and vLLM take."""
+        """Validate users' arguments, accepting OpenAI's and vLLM's aliases."""
         try:
-            return msgspec.convert(_one_spelling(arguments), cls, str_keys=True)
+            return msgspec.convert(_normalized(arguments), cls, str_keys=True)
         except msgspec.ValidationError as error:
             problem, _, path = str(error).partition(" - at ")
             name = next((name for name in arguments if f"$.{name}" in path), None)
@@ -77,11 +77,12 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
             raise InputError(f"Bad sampling argument{given}: {problem}") from None
 
     def over(self, defaults: "Sampling") -> "Sampling":
+        """These parameters, with the unset ones taken from `defaults`."""
         chosen = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
         return msgspec.structs.replace(defaults, **chosen)
 
 
-def _one_spelling(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _normalized(arguments: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in arguments.items() if value is not None}
     if "max_completion_tokens" in given:
         given["max_tokens"] = given.pop("max_completion_tokens")

@@ -1,4 +1,4 @@
-"""One step of the model, as plain numbers: what the scheduler asks and what a runner answers."""
+"""One model step as plain numbers: the scheduler's plan, and the runner's output."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -24,10 +24,10 @@ class Chunk(msgspec.Struct, array_like=True):
 
 
 class StepPlan(msgspec.Struct, array_like=True):
-    """The chunks' tokens, end to end, are the step's rows.
+    """The batch of one step. Its rows are the chunks' tokens, concatenated.
 
-    Chunks that name the same page share it, which is all that shared-prefix attention needs to know.
-    No chunk reads a slot that another chunk of the step writes.
+    Chunks that list the same page share it, which is all that shared-prefix attention needs to know. No chunk
+    reads a slot that another chunk of the step writes.
     """
 
     chunks: list[Chunk]
@@ -38,7 +38,7 @@ class StepPlan(msgspec.Struct, array_like=True):
     page_moves: Sequence[tuple[int, int]] = ()
     """Copies to and from host memory, whose pages are numbered from the runner's `page_count` up.
 
-    They are made first of all, and one after another: a later one may reuse the pages of an earlier.
+    They come before `page_copies`, and run in order, because a later one may reuse an earlier one's pages.
     """
 
 
@@ -46,7 +46,7 @@ class TokenSamplingParams(msgspec.Struct):
     """Applied in this order: repetition penalty, bias, mask, temperature, top-k, top-p, min-p."""
 
     key: int
-    """64 random bits. With the logits they decide the token, whatever else is in the step."""
+    """64 random bits. The token depends only on these and the logits, not on the rest of the batch."""
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -59,35 +59,35 @@ class TokenSamplingParams(msgspec.Struct):
 
 
 class LogitsRequest(msgspec.Struct):
-    """What is wanted from one row of logits. Log-probabilities are the raw ones, before sampling."""
+    """What to compute from one row of logits. Log-probabilities are raw: before penalties and masks."""
 
     sampling: TokenSamplingParams | None = None
     logprob: bool = False
-    """Whether the drawn token's log-probability is wanted."""
+    """Whether to return the sampled token's log-probability."""
     targets: Sequence[int] = ()
-    """Tokens whose log-probabilities are wanted."""
+    """Tokens whose log-probabilities to return."""
     top: int = 0
-    """How many of the most probable tokens are wanted."""
+    """How many of the most probable tokens to return."""
 
 
 class SamplerOutput(msgspec.Struct):
     token: int = -1
-    """The drawn token; -1 if there was no draw, or if the logits were not numbers."""
+    """The sampled token; -1 if sampling was not requested, or if the logits were NaN."""
     logprob: float = 0.0
     targets: Sequence[float] = ()
     top: Sequence[tuple[int, float]] = ()
 
 
 class Runner(Protocol):
-    """A model with its KV pages. It keeps no record of sequences."""
+    """A model with its KV cache. It keeps no per-sequence state."""
 
     page_count: int
 
     def forward(self, plan: StepPlan) -> None:
-        """Start the step. A device may still be at work on return, while the caller prepares masks."""
+        """Launch the step. It may return before the device is done, so that masks are built meanwhile."""
 
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
-        """Finish the step, with one question for each of its logit rows."""
+        """Finish the step, given one request for each of its logit rows."""
 
     def close(self) -> None:
-        """Give back threads and memory."""
+        """Release threads and memory."""

@@ -1,4 +1,4 @@
-"""Tools and calls of them, as a model sees them."""
+"""Tool definitions, tool calls, and the options of an assistant turn."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,7 @@ import msgspec
 
 MAX_TOOLS = 256
 MAX_CALLS = 16
-"""In one reply. Without a bound, a model that repeats itself would call tools until the context is full."""
+"""The limit for one turn, so that a model that repeats itself cannot fill the context with calls."""
 
 
 class ToolSpec(msgspec.Struct, frozen=True):
@@ -19,11 +19,11 @@ class ToolCall(msgspec.Struct, frozen=True):
     id: str
     name: str
     arguments: str
-    """JSON text. It satisfies the tool's schema unless the reply ended for `length`."""
+    """JSON text. It satisfies the tool's schema unless the finish reason is "length"."""
 
 
 class CallDelta(msgspec.Struct, frozen=True):
-    """The next piece of a call's arguments. A call's first delta comes once its name is whole."""
+    """The next piece of a tool call's arguments. The first is sent once the tool's name is complete."""
 
     index: int
     id: str
@@ -32,11 +32,11 @@ class CallDelta(msgspec.Struct, frozen=True):
 
 
 class ReplyOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A whole assistant turn: reasoning if the model does that, then calls of declared tools or an answer."""
+    """Options for a whole assistant turn: optional reasoning, then tool calls or an answer."""
 
     tool_choice: Literal["auto", "required", "none"] = "auto"
     tool_name: str | None = None
     """Allow only this tool."""
     parallel: bool = True
     reasoning_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    """Zero turns reasoning off. By default the template decides, and half the budget bounds it."""
+    """The reasoning limit; zero turns it off. By default the template decides, up to half of `max_tokens`."""

@@ -6,11 +6,11 @@ from forkwright.radix.tree import RadixNode
 
 
 class PageAllocator:
-    """Reuses freed pages before it touches new ones, so the KV store takes memory only as needed."""
+    """Allocates pages, reusing freed ones first so that the KV store commits memory only as needed."""
 
     def __init__(self, pages: range) -> None:
         self.pages = pages
-        # A table holds a whole path and lets go of it from the far end, so the oldest entry is a leaf.
+        # In LRU order. A table holds a whole path and releases it leaf first, so the oldest entry is a leaf.
         self.unused: OrderedDict[RadixNode, None] = OrderedDict()
         self._references: dict[int, int] = {}
         self._freed: list[int] = []
@@ -37,7 +37,7 @@ class PageAllocator:
         self.unused.pop(node, None)
 
     def release(self, node: RadixNode) -> None:
-        """With its last reference gone, a page of the tree is kept until its room is needed."""
+        """Drop a reference. An unreferenced page that is in the tree stays cached until it is evicted."""
         assert self._references[node.page]
         self._references[node.page] -= 1
         if self._references[node.page]:
@@ -48,7 +48,7 @@ class PageAllocator:
             self.unused[node] = None
 
     def free(self, node: RadixNode) -> int:
-        """Take back the node's page. Returns the references that it had."""
+        """Free the node's page, and return the reference count that it had."""
         self.unused.pop(node, None)
         self._freed.append(node.page)
         return self._references.pop(node.page)

@@ -1,4 +1,4 @@
-"""Sequences' views of shared pages: reuse, copy-on-write, and eviction to host memory."""
+"""The paged KV cache's page tables: prefix reuse, copy-on-write, and eviction to host memory."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class PageTable:
-    """One sequence's pages, a reference to each. The first `length` positions are computed."""
+    """One sequence's pages, holding a reference to each. The first `length` positions are computed."""
 
     namespace: Namespace
     nodes: list[RadixNode] = field(default_factory=list)
@@ -21,7 +21,7 @@ class PageTable:
     claim: RadixNode | None = None
     """The partial page that the current step appends to in place."""
     source: RadixNode | None = None
-    """The partial page that the current step copies; held so that nothing overwrites it meanwhile."""
+    """The partial page that the current step copies. It stays referenced so that it is not evicted."""
 
     @property
     def pages(self) -> list[int]:
@@ -29,10 +29,10 @@ class PageTable:
 
 
 class RadixCache:
-    """A step first `reserve`s slots, then `commit`s the tokens it keeps. Committed slots never change.
+    """The prefix cache. A step calls `reserve` for slots, then `commit` for the tokens that it keeps.
 
-    Numbers from `page_count` up name pages in host memory. Evicted pages go there, leaves first, so they
-    are the far end of any path; `reserve` brings them back.
+    Committed slots never change. Page numbers from `page_count` up are in host memory. Pages are evicted
+    there leaves first, so host pages are always the tail of a path; `reserve` copies them back.
     """
 
     def __init__(self, page_count: int, host_page_count: int = 0) -> None:
@@ -59,7 +59,7 @@ class RadixCache:
 
     def acquire(self, namespace: Namespace, match: Match) -> PageTable:
         for node in match.nodes:
-            self._pool_of(node).retain(node)
+            self._allocator_of(node).retain(node)
         return PageTable(namespace, list(match.nodes), match.length)
 
     def pages_needed(self, table: PageTable, length: int) -> int:
@@ -82,12 +82,12 @@ class RadixCache:
         return copy
 
     def take_moves(self) -> list[tuple[int, int]]:
-        """The copies to and from host memory that must be made, in order, before any page is touched."""
+        """Take the pending copies to and from host memory. They must run in order, before the step."""
         moves, self._moves = self._moves, []
         return moves
 
     def commit(self, table: PageTable, tokens: list[int], length: int) -> None:
-        """End a step with `tokens[:length]` computed. A shorter length than before is a rewind."""
+        """End a step with `tokens[:length]` computed. A shorter length than before is a rollback."""
         if length > table.length or table.source:
             for index in range(table.length // PAGE_TOKENS, pages_for(length)):
                 start = index * PAGE_TOKENS
@@ -95,7 +95,7 @@ class RadixCache:
         self._shorten(table, length)
 
     def release(self, table: PageTable) -> None:
-        """Let go of every page, in whatever state the table is. Harmless to repeat."""
+        """Release all of the table's pages, even in the middle of a step. Idempotent."""
         self._shorten(table, 0)
 
     def forget(self, namespace: Namespace) -> None:
@@ -104,7 +104,7 @@ class RadixCache:
             self._free(node)
 
     def _partial_page(self, table: PageTable) -> RadixNode | None:
-        """The page that the next position falls in, if it is begun and not reserved already."""
+        """The table's last page, if it is partly filled and not yet reserved for this step."""
         if table.length % PAGE_TOKENS == 0 or table.claim or table.source:
             return None
         return table.nodes[-1]
@@ -116,17 +116,17 @@ class RadixCache:
     def _publish(self, table: PageTable, index: int, tokens: tuple[int, ...]) -> None:
         node = table.nodes[index]
         parent = table.nodes[index - 1] if index else table.namespace
-        twin, shared = self._tree.closest(parent, tokens) if len(tokens) == PAGE_TOKENS else (None, 0)
-        # Two equal full pages would split their descendants between them, and hide half from a match.
-        if twin and shared == PAGE_TOKENS and twin.page in self._device.pages:
-            self._device.retain(twin)
-            table.nodes[index] = twin
+        duplicate, shared = self._tree.closest(parent, tokens) if len(tokens) == PAGE_TOKENS else (None, 0)
+        # Deduplicate full pages: two equal ones would each have children, and a match searches only one.
+        if duplicate and shared == PAGE_TOKENS and duplicate.page in self._device.pages:
+            self._device.retain(duplicate)
+            table.nodes[index] = duplicate
             self._release(node)
             return
         self._tree.write(node, parent, tokens)
-        if twin and shared == PAGE_TOKENS and twin in self._host.unused:
-            self._tree.hand_over(twin, node)
-            self._free(twin)
+        if duplicate and shared == PAGE_TOKENS and duplicate in self._host.unused:
+            self._tree.move_children(duplicate, node)
+            self._free(duplicate)
 
     def _shorten(self, table: PageTable, length: int) -> None:
         if table.claim:
@@ -144,32 +144,32 @@ class RadixCache:
             first -= 1
         return table.nodes[first:]
 
-    def _pool_of(self, node: RadixNode) -> PageAllocator:
+    def _allocator_of(self, node: RadixNode) -> PageAllocator:
         return self._device if node.page < self.pages_total else self._host
 
     def _allocate(self) -> RadixNode:
-        self._make_free(self._device)
+        self._ensure_free_page(self._device)
         return RadixNode(self._device.allocate(references=1))
 
-    def _make_free(self, pool: PageAllocator) -> None:
-        if pool.free_count:
+    def _ensure_free_page(self, allocator: PageAllocator) -> None:
+        if allocator.free_count:
             return
-        oldest = pool.oldest_unused
-        if pool is self._device and self._host.available_count:
+        oldest = allocator.oldest_unused
+        if allocator is self._device and self._host.available_count:
             self._move(oldest, self._host)
             self._host.unused[oldest] = None
         else:
             self._free(oldest)
 
-    def _move(self, node: RadixNode, pool: PageAllocator) -> None:
-        self._make_free(pool)
+    def _move(self, node: RadixNode, allocator: PageAllocator) -> None:
+        self._ensure_free_page(allocator)
         source = node.page
-        node.page = pool.allocate(references=self._pool_of(node).free(node))
+        node.page = allocator.allocate(references=self._allocator_of(node).free(node))
         self._moves.append((source, node.page))
 
     def _release(self, node: RadixNode) -> None:
-        self._pool_of(node).release(node)
+        self._allocator_of(node).release(node)
 
     def _free(self, node: RadixNode) -> None:
         self._tree.remove(node)
-        self._pool_of(node).free(node)
+        self._allocator_of(node).free(node)

@@ -1,8 +1,8 @@
 """A radix tree over tokens, whose edges are pages.
 
-Pages are aligned to positions, so an edge never has to be split: sequences that part ways inside a page
-have sibling pages that start alike. Siblings are kept sorted, which puts the one that shares most with a
-query next to the query's own place, and so a match is exact to the token at the price of a bisection.
+Pages are aligned to positions, so an edge is never split: sequences that diverge inside a page have sibling
+pages with a common prefix. Siblings are kept sorted, so a bisection finds the one that shares the longest
+prefix with a query, and matches are exact to the token.
 """
 
 from bisect import bisect_left, insort
@@ -17,7 +17,7 @@ _tokens_of = attrgetter("tokens")
 
 
 class Namespace(NamedTuple):
-    """Everything besides the tokens that decides who may share a page."""
+    """The part of the cache key besides the tokens. Only sequences in one namespace share pages."""
 
     adapter: str | None = None
     salt: str | None = None
@@ -32,7 +32,7 @@ class RadixNode:
     page: int
     tokens: tuple[int, ...] = ()
     parent: "RadixNode | Namespace | None" = None
-    """A first page hangs from its namespace. A page that is not in the tree yet has no parent."""
+    """A sequence's first page has its namespace as parent. A page that is not in the tree has None."""
     claimed: bool = False
     """Whether a sequence is appending to the page in the current step."""
 
@@ -69,7 +69,7 @@ class RadixTree:
         return Match(nodes, length)
 
     def closest(self, parent: RadixNode | Namespace, tokens: tuple[int, ...]) -> tuple[RadixNode | None, int]:
-        """The child that shares the longest start with `tokens`, and that length."""
+        """The child that shares the longest prefix with `tokens`, and that prefix's length."""
         siblings = self._children.get(parent, [])
         place = bisect_left(siblings, tokens, key=_tokens_of)
         if place < len(siblings) and siblings[place].tokens == tokens:
@@ -81,7 +81,7 @@ class RadixTree:
         return best, longest
 
     def write(self, node: RadixNode, parent: RadixNode | Namespace, tokens: tuple[int, ...]) -> None:
-        """Record what the page holds now."""
+        """Set the node's tokens, and insert it under `parent`."""
         self.remove(node)
         node.parent, node.tokens = parent, tokens
         insort(self._children.setdefault(parent, []), node, key=_tokens_of)
@@ -96,12 +96,12 @@ class RadixTree:
             del self._children[node.parent]
         node.parent = None
 
-    def hand_over(self, node: RadixNode, heir: RadixNode) -> None:
-        """Give a page's children to an equal page, which has none."""
+    def move_children(self, node: RadixNode, target: RadixNode) -> None:
+        """Move a node's children to `target`, which has the same tokens and no children."""
         if node in self._children:
-            self._children[heir] = self._children.pop(node)
-            for child in self._children[heir]:
-                child.parent = heir
+            self._children[target] = self._children.pop(node)
+            for child in self._children[target]:
+                child.parent = target
 
     def descendants(self, namespace: Namespace) -> Iterator[RadixNode]:
         """Every page of the namespace, parents before their children."""

@@ -78,7 +78,7 @@ def test_a_page_computed_again_inherits_what_followed_it_on_the_host():
 
 
 class CacheAgainstNaiveModel(RuleBasedStateMachine):
-    """Each slot of a pretend KV store holds the whole prefix that was computed into it."""
+    """Checks the cache against a fake KV store, whose slots record the prefix that produced them."""
 
     pages = 12
     host_pages = 0
@@ -106,7 +106,7 @@ class CacheAgainstNaiveModel(RuleBasedStateMachine):
     @precondition(lambda self: self.live)
     @rule(data=st.data())
     def step(self, data):
-        """Several tables grow at once, and each keeps only some of what it computed, or even rewinds."""
+        """Several tables grow at once, and each keeps only some of what it computed, or rolls back."""
         work, copies = [], []
         for table, tokens in self.live:
             grown = tokens + data.draw(token_lists)

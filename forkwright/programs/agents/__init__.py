@@ -1,1 +1,1 @@
-"""Tools, and the loop in which a model calls them. Both run where the program does."""
+"""The agent loop and its tool calls. Both run in the program's process."""

@@ -1,4 +1,4 @@
-"""`agent`, and its loop."""
+"""The `agent` part, and the loop that runs it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,22 +19,22 @@ from forkwright.protocol.sampling import SamplingArguments
 from forkwright.protocol.tools import ReplyOptions
 
 STEP_TOKENS = 2048
-"""The budget of a step when nobody has set one, lest a model that loops fill the whole context."""
+"""The default `max_tokens` of a step, so that a model that repeats itself cannot fill the context."""
 
 
 @dataclass(frozen=True)
 class Agent(parts.Part):
     step: parts.GenPart
     tools: dict[str, Tool[..., Any]]
-    first_form: ReplyOptions
+    first_options: ReplyOptions
     max_steps: int
     approve: Approver | None
     tool_timeout: float | None
 
-    def form(self, number: int) -> ReplyOptions:
+    def options_for(self, number: int) -> ReplyOptions:
         if number == self.max_steps:
-            return replace(self.first_form, tool_choice="none")
-        return self.first_form if number == 1 else replace(self.first_form, tool_choice="auto")
+            return replace(self.first_options, tool_choice="none")
+        return self.first_options if number == 1 else replace(self.first_options, tool_choice="auto")
 
 
 def agent(
@@ -76,66 +76,67 @@ def agent(
         raise InputError(f"approve must be a function, not {approve!r:.60}")
     step = parts.gen(name, schema=schema, reasoning_tokens=reasoning_tokens, **sampling)
     assert isinstance(step, parts.GenPart)
-    form = ReplyOptions(tool_choice, None, bool(parallel_tool_calls), reasoning_tokens)
-    return Agent(step, by_name(tools), form, max_steps, approve, tool_timeout)
+    options = ReplyOptions(tool_choice, None, bool(parallel_tool_calls), reasoning_tokens)
+    return Agent(step, by_name(tools), options, max_steps, approve, tool_timeout)
 
 
 class AgentLoop:
-    """Runs on a branch that the program never sees, and which its state then adopts.
+    """Runs an agent in a thread, on a hidden branch that the program's state then adopts.
 
-    So `s += agent` need not wait: whatever the program adds next queues behind the adoption.
+    So `s += agent` does not block: whatever the program adds next is queued behind the adoption.
     """
 
-    def __init__(self, agent: Agent, line: BranchHandle) -> None:
-        self.reply = line.new_reply(agent.step.name, shape=agent.step.shape)
+    def __init__(self, agent: Agent, handle: BranchHandle) -> None:
+        self.result = handle.new_result(agent.step.name, value_type=agent.step.value_type)
         self._agent = agent
-        self._link = line.link
+        self._session = handle.session
         self._toolbox = Toolbox(agent.tools, agent.approve, agent.tool_timeout)
-        self._branch, self._hand_back = line.detour()
-        self._link.expect(self.reply, self._toolbox.callbacks.note_wait)
+        self._branch, self._rejoin = handle.hidden_branch()
+        self._session.register_local(self.result, self._toolbox.callbacks.notify_blocking)
         spawn(self._run)
 
     def _run(self) -> None:
         outcome: Details | BaseException
         try:
-            outcome = self._converse()
+            outcome = self._run_steps()
         except BaseException as error:
             outcome = error
-        self._hand_back()
-        self._link.settle(self.reply, outcome)
+        self._rejoin()
+        self._session.resolve(self.result, outcome)
 
-    def _converse(self) -> Details:
+    def _run_steps(self) -> Details:
         branch, steps, usage = self._branch, list[AgentStep](), Usage()
         branch.send(ops.DeclareTools(branch.number, tuple(tool._spec for tool in self._agent.tools.values())))
         while True:
-            details = self._ask(self._agent.form(len(steps) + 1))
+            details = self._generate(self._agent.options_for(len(steps) + 1))
             branch.send(ops.EndTurn(branch.number))
             usage += details.usage
             steps.append(AgentStep(details.text, details.reasoning, self._call_tools(details)))
             if not details.tool_calls:
                 return replace(details, steps=steps, usage=usage)
 
-    def _ask(self, form: ReplyOptions) -> Details:
+    def _generate(self, options: ReplyOptions) -> Details:
         step, branch = self._agent.step, self._branch
         sampling = step.sampling
-        if sampling.over(self._link.options.defaults).max_tokens is None:
+        if sampling.over(self._session.options.defaults).max_tokens is None:
             sampling = replace(sampling, max_tokens=STEP_TOKENS)
-        reply = branch.new_reply(owner=self.reply)
-        branch.ask(ops.Generate(branch.number, reply.id, sampling, step.constraint, reply=form), reply)
-        if reply.future.exception():
-            self.reply.cause = reply.cause
-        details: Details = reply.future.result()
+        pending = branch.new_result(owner=self.result)
+        request = ops.Generate(branch.number, pending.id, sampling, step.constraint, reply=options)
+        branch.submit(request, pending)
+        if pending.future.exception():
+            self.result.cause = pending.cause
+        details: Details = pending.future.result()
         return details
 
     def _call_tools(self, details: Details) -> list[ToolRun]:
-        approved = self._toolbox.screen(details.tool_calls)
-        if approved and (self._branch.is_closed or self._link.aborted.done()):
+        approved = self._toolbox.approve_calls(details.tool_calls)
+        if approved and (self._branch.is_closed or self._session.aborted.done()):
             raise CancelledError("The branch was closed")
-        runs = self._toolbox.perform(approved)
+        runs = self._toolbox.run_calls(approved)
         slowest = max((run.seconds for run in runs), default=0.0)
         for run in runs:
-            self._link.record(self.reply, run, seconds_ago=slowest - run.seconds)
+            self._session.record(self.result, run, seconds_ago=slowest - run.seconds)
             content = run.result if run.error is None else f"Error: {run.error}"
             self._branch.send(ops.AddMessage(self._branch.number, "tool", content, tool_call_id=run.id))
-            self._link.tell(self.reply, run)
+            self._session.notify(self.result, run)
         return runs

@@ -1,4 +1,4 @@
-"""Runs users' tools and hooks, plain or async, away from the agent's own thread."""
+"""Runs users' tools and approval callbacks, plain or async, off the agent's thread."""
 
 import asyncio
 import contextvars
@@ -13,9 +13,9 @@ from forkwright.programs.session.threads import promise, running_loop, spawn
 
 
 class Callbacks:
-    """Coroutines belong on the program's event loop, with the connections that it has opened.
+    """Runs coroutines on the program's event loop, since they may use connections that it opened.
 
-    But a program may block that loop by waiting for the agent. From then on each gets a loop of its own.
+    If the program blocks that loop while waiting for the agent, each later coroutine gets its own loop.
     """
 
     def __init__(self) -> None:
@@ -25,8 +25,8 @@ class Callbacks:
         if self._loop is None:
             self._blocked.set_result(None)
 
-    def note_wait(self) -> None:
-        """The calling thread is about to wait for the engine."""
+    def notify_blocking(self) -> None:
+        """Stop using the program's event loop if the calling thread is about to block it, or it is closed."""
         if (
             not self._blocked.done()
             and self._loop
@@ -35,34 +35,34 @@ class Callbacks:
             self._blocked.set_result(None)
 
     def start(self, work: Callable[[], Any], timeout: float | None) -> Future[Any]:
-        """A coroutine is cancelled at the timeout. A plain function cannot be, and is left to itself."""
+        """Run `work` in a thread. At the timeout a coroutine is cancelled; a plain function keeps running."""
 
         def finish() -> Any:
             outcome = work()
-            return self._awaited(outcome, timeout).result() if inspect.isawaitable(outcome) else outcome
+            return self._schedule(outcome, timeout).result() if inspect.isawaitable(outcome) else outcome
 
         return spawn(finish)
 
-    def _awaited(self, awaitable: Awaitable[Any], timeout: float | None) -> Future[Any]:
+    def _schedule(self, awaitable: Awaitable[Any], timeout: float | None) -> Future[Any]:
         future, claim, context = promise(), threading.Lock(), contextvars.copy_context()
 
-        async def settle() -> None:
+        async def run() -> None:
             try:
                 future.set_result(await asyncio.wait_for(awaitable, timeout))
             except BaseException as error:
                 future.set_exception(error)
 
-        def at_home() -> None:
+        def on_program_loop() -> None:
             if claim.acquire(blocking=False):
-                self._tasks.add(task := asyncio.create_task(settle(), context=context))
+                self._tasks.add(task := asyncio.create_task(run(), context=context))
                 task.add_done_callback(self._tasks.discard)
 
-        def elsewhere(_: object) -> None:
+        def on_own_loop(_: object) -> None:
             if claim.acquire(blocking=False):
-                context.run(spawn, lambda: asyncio.run(settle()))
+                context.run(spawn, lambda: asyncio.run(run()))
 
-        self._blocked.add_done_callback(elsewhere)
+        self._blocked.add_done_callback(on_own_loop)
         if self._loop:
-            with suppress(RuntimeError):  # It is closed, which the next wait will note.
-                self._loop.call_soon_threadsafe(at_home)
+            with suppress(RuntimeError):  # The loop is closed; `notify_blocking` handles that.
+                self._loop.call_soon_threadsafe(on_program_loop)
         return future

@@ -18,7 +18,7 @@ CONNECT_SECONDS = 60
 
 
 class Connection:
-    """The session has a thread and a loop of its own, so plain and async programs can share its tools."""
+    """An MCP session. It has its own thread and event loop, so plain and async programs can share it."""
 
     def __init__(self, server: "mcp.StdioServerParameters | str", label: str) -> None:
         self._server = server
@@ -28,7 +28,7 @@ class Connection:
     def __enter__(self) -> Tools:
         opened: Future[Tools] = promise()
         self._closing = promise()
-        self._closed = spawn(lambda: asyncio.run(self._hold(opened)))
+        self._closed = spawn(lambda: asyncio.run(self._run_session(opened)))
         try:
             return opened.result()
         except BaseException:
@@ -45,7 +45,7 @@ class Connection:
     async def __aexit__(self, *exception: object) -> None:
         await in_thread(self.__exit__)
 
-    async def _hold(self, opened: Future[Tools]) -> None:
+    async def _run_session(self, opened: Future[Tools]) -> None:
         from mcp import Client
 
         try:

@@ -1,4 +1,4 @@
-"""Performs one reply's calls, side by side. Whatever goes wrong in a tool is an answer for the model."""
+"""Runs one step's tool calls concurrently. A tool's failure becomes an error message for the model."""
 
 import json
 import time
@@ -26,25 +26,25 @@ class Toolbox:
         self._approve = approve
         self._timeout = timeout
 
-    def screen(self, calls: Sequence[ToolCall]) -> list[ToolRun]:
-        """The hook gets one call at a time, as it may ask a person. If it raises, the agent fails."""
+    def approve_calls(self, calls: Sequence[ToolCall]) -> list[ToolRun]:
+        """Call `approve` serially, since it may prompt a person. If it raises, the agent fails."""
         runs = [ToolRun(call.id, call.name, json.loads(call.arguments)) for call in calls]
         return [
             run if self._is_approved(run) else replace(run, error="The call was not approved") for run in runs
         ]
 
-    def perform(self, runs: Sequence[ToolRun]) -> list[ToolRun]:
+    def run_calls(self, runs: Sequence[ToolRun]) -> list[ToolRun]:
         started = time.perf_counter()
         ends: dict[Future[Any], float] = {}
         futures = {index: self._start(run) for index, run in enumerate(runs) if not run.error}
         for future in futures.values():
             future.add_done_callback(lambda done: ends.setdefault(done, time.perf_counter()))
         wait(futures.values(), self._timeout)
-        performed = list(runs)
+        finished = list(runs)
         for index, future in futures.items():
             seconds = ends.get(future, time.perf_counter()) - started
-            performed[index] = replace(runs[index], seconds=seconds, **self._outcome(future))
-        return performed
+            finished[index] = replace(runs[index], seconds=seconds, **self._outcome(future))
+        return finished
 
     def _is_approved(self, run: ToolRun) -> bool:
         approve = self._approve
@@ -70,5 +70,5 @@ def _as_text(result: object) -> str:
 
 
 def _unicode(text: str) -> str:
-    """File names and database rows may hold lone surrogates, which no tokenizer takes."""
+    """Replace lone surrogates, which file names and database rows may hold and tokenizers reject."""
     return text.encode(errors="replace").decode()

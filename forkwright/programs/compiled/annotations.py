@@ -1,4 +1,4 @@
-"""What a value's Python type says about the JSON that stands for it in a compiled program."""
+"""Inspects Python types to decide how a compiled program can represent their values in JSON."""
 
 import dataclasses
 import enum
@@ -25,11 +25,11 @@ _CODE_IN_PYDANTIC = (
 
 
 class Json:
-    """The type of what a JSON Schema, given as a dict, generates."""
+    """Stands for the type of a value generated from a plain JSON Schema."""
 
 
 def bare(annotation: Any) -> Any:
-    """Without what only decorates it."""
+    """Strip `Annotated` and `NewType` wrappers."""
     while True:
         if get_origin(annotation) is Annotated:
             annotation = get_args(annotation)[0]
@@ -62,7 +62,7 @@ def is_enum(annotation: Any) -> bool:
 
 
 def prints_as_json(annotation: Any) -> bool:
-    """Whether Python writes the value just as it writes the data that JSON makes of it."""
+    """Whether formatting the value gives the same text as formatting its JSON data."""
     return all(map(_prints_as_json, alternatives(annotation)))
 
 
@@ -94,7 +94,7 @@ def _key(name: str, alias: object) -> str:
 
 
 def item(annotation: Any, key: str | int) -> Any:
-    """The type of `value[key]`, or None if there is no such thing."""
+    """The type of `value[key]`, or None if that lookup is not valid."""
     annotation = bare(annotation)
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if annotation is Json or (annotation is Any and isinstance(key, str)):
@@ -109,17 +109,17 @@ def item(annotation: Any, key: str | int) -> Any:
 
 
 def runs_code(annotation: Any) -> bool:
-    """Whether making the value takes Python that its schema does not describe, such as a validator."""
+    """Whether constructing the value runs Python that its schema does not describe, such as a validator."""
     if any(hasattr(cls, "__post_init__") for cls in _classes(annotation, set())):
         return True
     adapter = _adapter(annotation)
     return adapter is not None and _holds_code(adapter.core_schema)
 
 
-def schema_with_defaults(shape: ValueType) -> dict[str, Any] | bool:
-    """The shape's schema, which pydantic makes without the defaults that come from factories."""
-    adapter = _adapter(shape.annotation)
-    return closed(adapter.json_schema(schema_generator=_WithFactories)) if adapter else shape.schema
+def schema_with_defaults(value_type: ValueType) -> dict[str, Any] | bool:
+    """The type's schema, including the defaults from factories, which pydantic leaves out."""
+    adapter = _adapter(value_type.annotation)
+    return closed(adapter.json_schema(schema_generator=_WithFactories)) if adapter else value_type.schema
 
 
 class _WithFactories(GenerateJsonSchema):

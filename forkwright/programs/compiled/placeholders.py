@@ -1,7 +1,7 @@
-"""The strings that stand for unknown text while a program is traced, and how they are found again.
+"""Placeholder strings that stand for unknown text during tracing, and parsing them back out.
 
-Python joins strings without telling anyone, so a marker has to be real text. A program is traced twice:
-once with plain markers, and once with markers that nearly any string method would change.
+`str.join` and f-strings cannot be intercepted, so a placeholder has to be real text. A program is traced
+twice: with plain placeholders, then with sensitive ones that nearly any string method would change.
 """
 
 import re
@@ -14,18 +14,18 @@ from forkwright.protocol.errors import CompileError
 
 ADVICE = "Serve the program by name (forkwright serve --programs FILE.py), or run it with fw.connect."
 
-SIGIL = "\ufdd0"
-"""A noncharacter, which Unicode keeps for a program's own use."""
+SENTINEL = "\ufdd0"
+"""Starts each placeholder. It is a noncharacter, which Unicode reserves for internal use."""
 
-_NUMBER = re.compile(f"{SIGIL}([0-9]{{1,9}})\ufdd1")
-_LONG_MARKERS = 64
+_NUMBER = re.compile(f"{SENTINEL}([0-9]{{1,9}})\ufdd1")
+_PADDED_PLACEHOLDERS = 64
 _PADDING = "Aa 0" * 2**15
-"""So that cutting a text to a length shows. Only the first markers are long, to bound the memory."""
+"""Makes truncation detectable. Only the first placeholders are padded, to bound memory."""
 
 
 @dataclass(frozen=True)
 class Member:
-    """One of a list's items, which may be used only to join them all."""
+    """One item of a list of unknown length. It may only be joined with the other items."""
 
     items: compiled.Reference
     index: int
@@ -35,35 +35,35 @@ Meaning = compiled.Reference | compiled.Formatted | Member
 
 
 class Placeholders:
-    def __init__(self, touchy: bool, words: Iterable[str] = ()) -> None:
-        """`words` are the program's own strings, which it might look for in a text or replace."""
-        self.list_length = 3 if touchy else 2
-        self._before = " \nAa" if touchy else ""
-        self._after = f"{string.printable}É{' '.join(words)}\n\n  Zz.\n " if touchy else ""
+    def __init__(self, sensitive: bool, words: Iterable[str] = ()) -> None:
+        """`words` are the program's string constants, which it might search for or replace in a text."""
+        self.list_length = 3 if sensitive else 2
+        self._before = " \nAa" if sensitive else ""
+        self._after = f"{string.printable}É{' '.join(words)}\n\n  Zz.\n " if sensitive else ""
         self._made: list[tuple[str, Meaning]] = []
 
     def make(self, meaning: Meaning) -> str:
-        padding = _PADDING if self._after and len(self._made) < _LONG_MARKERS else ""
-        marker = f"{self._before}{SIGIL}{len(self._made)}\ufdd1{padding}{self._after}"
-        self._made.append((marker, meaning))
-        return marker
+        padding = _PADDING if self._after and len(self._made) < _PADDED_PLACEHOLDERS else ""
+        placeholder = f"{self._before}{SENTINEL}{len(self._made)}\ufdd1{padding}{self._after}"
+        self._made.append((placeholder, meaning))
+        return placeholder
 
     def read(self, text: str) -> str | compiled.TextExpression:
-        """The text as its literal pieces and what the markers between them mean."""
+        """Split text into its literal pieces and the expressions that its placeholders stand for."""
         pieces = self._joined([piece for piece in self._split(str.__str__(text)) if piece != ""])
-        if any(isinstance(piece, str) and SIGIL in piece for piece in pieces):
-            raise _altered()
-        return compiled.TextExpression(tuple(pieces)) if SIGIL in str.__str__(text) else str.__str__(text)
+        if any(isinstance(piece, str) and SENTINEL in piece for piece in pieces):
+            raise _altered_error()
+        return compiled.TextExpression(tuple(pieces)) if SENTINEL in str.__str__(text) else str.__str__(text)
 
     def _split(self, text: str) -> Iterable[str | Meaning]:
         end = 0
         while found := _NUMBER.search(text, end):
             number, start = int(found[1]), found.start() - len(self._before)
             if number >= len(self._made) or start < end or not text.startswith(self._made[number][0], start):
-                raise _altered()
-            marker, meaning = self._made[number]
+                raise _altered_error()
+            placeholder, meaning = self._made[number]
             yield from (text[end:start], meaning)
-            end = start + len(marker)
+            end = start + len(placeholder)
         yield text[end:]
 
     def _joined(
@@ -85,7 +85,7 @@ class Placeholders:
         return compiled.Joined(separator, first.items)
 
 
-def _altered() -> CompileError:
+def _altered_error() -> CompileError:
     return CompileError(
         "The program changes or inspects text that holds an argument or a generated value, as .upper(), "
         f".strip(), slices and !r do. Only plain f-string fields, + and str.join can be compiled. {ADVICE}"

@@ -1,4 +1,4 @@
-"""Opening a compiled program, and checking all of it before any of it runs."""
+"""Decodes a compiled program, and validates all of it before any of it runs."""
 
 from collections import ChainMap
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from forkwright.protocol.errors import InputError
 MAX_OPERATIONS = 10_000
 MAX_BRANCHES = 1024
 MAX_DEPTH = 32
-"""Of forks within forks."""
+"""The limit on nested forks."""
 
-_Made = ChainMap[tuple[str, str | int], int]
-"""The states, with their depths, and the values that a step may use."""
+_Defined = ChainMap[tuple[str, str | int], int]
+"""The states and values that a step may use. A state maps to its fork depth."""
 
 
 def read_compiled(data: Any, max_fan_out: int) -> compiled.Compiled:
@@ -34,9 +34,9 @@ def read_compiled(data: Any, max_fan_out: int) -> compiled.Compiled:
     names, required = program.arguments.get("properties"), program.arguments.get("required")
     if not (isinstance(names, dict) and isinstance(required, list) and all(type(n) is str for n in required)):
         raise InputError("Bad compiled program: the schema of its arguments needs properties and required")
-    made = _Made({("state", 0): 0, **{("value", name): 0 for name in names}})
-    _Checker(max_fan_out).check(program.operations, made)
-    _use_values(program.result, made)
+    defined = _Defined({("state", 0): 0, **{("value", name): 0 for name in names}})
+    _Checker(max_fan_out).check(program.operations, defined)
+    _use_values(program.result, defined)
     return program
 
 
@@ -45,67 +45,67 @@ class _Checker:
         self._max_fan_out = max_fan_out
         self._operations = 0
         self._branches = 0
-        self._ever_made: set[tuple[str, int]] = {("state", 0)}
+        self._ever_defined: set[tuple[str, int]] = {("state", 0)}
 
-    def check(self, steps: tuple[compiled.Step, ...], made: _Made) -> None:
+    def check(self, steps: tuple[compiled.Step, ...], defined: _Defined) -> None:
         self._operations += len(steps)
-        _limit(self._operations, MAX_OPERATIONS, "operations")
+        _check_limit(self._operations, MAX_OPERATIONS, "operations")
         for step in steps:
             if isinstance(step, compiled.TogetherStep):
-                self._check_lanes(step, made)
+                self._check_lanes(step, defined)
             else:
-                self._check_step(step, made)
+                self._check_step(step, defined)
 
-    def _check_lanes(self, step: compiled.TogetherStep, made: _Made) -> None:
-        _limit(len(step.lanes), self._max_fan_out, "sub-programs in one map")
+    def _check_lanes(self, step: compiled.TogetherStep, defined: _Defined) -> None:
+        _check_limit(len(step.lanes), self._max_fan_out, "sub-programs in one map")
         self._operations += len(step.lanes)
-        views = [made.new_child() for _ in step.lanes]
+        views = [defined.new_child() for _ in step.lanes]
         for lane, view in zip(step.lanes, views, strict=True):
             self.check(lane, view)
         for view in views:
-            made.update(view.maps[0])
+            defined.update(view.maps[0])
 
-    def _check_step(self, step: compiled.StateStep, made: _Made) -> None:
-        depth = _use(made, "state", step.state)
-        _use_values(step, made)
+    def _check_step(self, step: compiled.StateStep, defined: _Defined) -> None:
+        depth = _use(defined, "state", step.state)
+        _use_values(step, defined)
         match step:
             case compiled.ForkStep(branches=branches):
                 self._branches += len(branches)
-                _limit(len(branches), self._max_fan_out, "branches in one fork")
-                _limit(self._branches, MAX_BRANCHES, "branches")
-                _limit(depth + 1, MAX_DEPTH, "levels of forks")
+                _check_limit(len(branches), self._max_fan_out, "branches in one fork")
+                _check_limit(self._branches, MAX_BRANCHES, "branches")
+                _check_limit(depth + 1, MAX_DEPTH, "levels of forks")
                 for branch in branches:
-                    self._make(made, "state", branch, depth + 1)
+                    self._define(defined, "state", branch, depth + 1)
             case compiled.EnterStep(inner=inner):
-                self._make(made, "state", inner, depth)
+                self._define(defined, "state", inner, depth)
             case compiled.ReadStep(value=value):
-                self._make(made, "value", value)
+                self._define(defined, "value", value)
             case compiled.AdoptStep(branch=branch):
-                _use(made, "state", branch)
+                _use(defined, "state", branch)
             case compiled.GenStep():
                 part_of(step, Completer())
 
-    def _make(self, made: _Made, kind: str, number: int, depth: int = 0) -> None:
-        if (kind, number) in self._ever_made:
+    def _define(self, defined: _Defined, kind: str, number: int, depth: int = 0) -> None:
+        if (kind, number) in self._ever_defined:
             raise InputError(f"Bad compiled program: {kind} {number} is made twice")
-        self._ever_made.add((kind, number))
-        made[kind, number] = depth
+        self._ever_defined.add((kind, number))
+        defined[kind, number] = depth
 
 
-def _limit(count: int, most: int, what: str) -> None:
-    if count > most:
-        raise InputError(f"A compiled program may have {most} {what}, and this one has more")
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"A compiled program may have {limit} {what}, and this one has more")
 
 
-def _use(made: _Made, kind: str, name: str | int) -> int:
-    if (kind, name) not in made:
+def _use(defined: _Defined, kind: str, name: str | int) -> int:
+    if (kind, name) not in defined:
         raise InputError(f"Bad compiled program: {kind} {name!r:.60} is used before it is made")
-    return made[kind, name]
+    return defined[kind, name]
 
 
-def _use_values(node: object, made: _Made) -> None:
+def _use_values(node: object, defined: _Defined) -> None:
     for reference in _references(node):
-        _use(made, "value", reference.source)
+        _use(defined, "value", reference.source)
 
 
 def _references(node: object) -> Iterator[compiled.Reference]:

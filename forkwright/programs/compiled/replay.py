@@ -1,4 +1,4 @@
-"""Running a compiled program: each step is done again to a real `State`, as Python did it to a traced one."""
+"""Runs a compiled program by applying its recorded steps to a real `State`."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from forkwright.protocol import compiled
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.sampling import Sampling
 
-_STEPS_BETWEEN_PAUSES = 256
+_STEPS_PER_YIELD = 256
 
 
 def replay(source: compiled.Compiled, arguments: dict[str, Any]) -> Call[Any]:
@@ -24,7 +24,7 @@ def replay(source: compiled.Compiled, arguments: dict[str, Any]) -> Call[Any]:
 
 async def _run(s: State, source: compiled.Compiled, arguments: dict[str, Any]) -> Any:
     values = Values(arguments)
-    await _Replay(s, values).perform(source.operations)
+    await _Replay(s, values).execute(source.operations)
     return values.of(source.result)
 
 
@@ -39,12 +39,12 @@ def part_of(step: compiled.GenStep, completer: Completer) -> parts.Part:
     )
     assert isinstance(gen, parts.GenPart)
     gen = replace(gen, sampling=Sampling.of(step.sampling))
-    if not (step.typed and gen.shape):
+    if not (step.typed and gen.value_type):
         return gen
-    shape = ValueType(
-        gen.shape.schema, validate=lambda text: completer.complete(json.loads(text), step.schema)
+    value_type = ValueType(
+        gen.value_type.schema, validate=lambda text: completer.complete(json.loads(text), step.schema)
     )
-    return replace(gen, shape=shape)
+    return replace(gen, value_type=value_type)
 
 
 class _Replay:
@@ -54,7 +54,7 @@ class _Replay:
         self._values = values
         self._completer = Completer()
 
-    async def perform(self, steps: tuple[compiled.Step, ...]) -> None:
+    async def execute(self, steps: tuple[compiled.Step, ...]) -> None:
         for index, step in enumerate(steps, 1):
             if isinstance(step, compiled.TogetherStep):
                 await self._together(step)
@@ -62,11 +62,11 @@ class _Replay:
                 self._values.known[step.value] = await self._states[step.state].get(step.name)
             else:
                 self._apply(step, self._states[step.state])
-            if index % _STEPS_BETWEEN_PAUSES == 0:  # Other requests share this loop.
+            if index % _STEPS_PER_YIELD == 0:  # Other requests share this event loop.
                 await asyncio.sleep(0)
 
     async def _together(self, step: compiled.TogetherStep) -> None:
-        for failure in await asyncio.gather(*map(self.perform, step.lanes), return_exceptions=True):
+        for failure in await asyncio.gather(*map(self.execute, step.lanes), return_exceptions=True):
             if failure:
                 raise failure
 

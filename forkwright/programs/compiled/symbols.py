@@ -1,4 +1,4 @@
-"""Stand-ins for arguments and generated values. They allow what can be compiled, and refuse the rest."""
+"""Symbolic values for arguments and generated values. Uses that cannot be compiled raise `CompileError`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 from msgspec.structs import replace
 
 from forkwright.programs.compiled import annotations
-from forkwright.programs.compiled.placeholders import ADVICE, SIGIL, Member, Placeholders
+from forkwright.programs.compiled.placeholders import ADVICE, SENTINEL, Member, Placeholders
 from forkwright.protocol.compiled import Formatted, Reference
 from forkwright.protocol.errors import CompileError
 
@@ -27,16 +27,16 @@ _REFUSED = {
 class Symbols:
     """The symbols of one trace."""
 
-    markers: Placeholders
-    made: list["Facts"] = field(default_factory=list)
+    placeholders: Placeholders
+    made: list["SymbolInfo"] = field(default_factory=list)
     refusal: CompileError | None = None
-    """Kept, because the program might catch it."""
+    """The first error, kept so that it is raised even if the program catches it."""
 
     def make(self, label: str, reference: Reference, annotation: Any) -> Any:
-        self.made.append(facts := Facts(self, label, reference, annotation))
+        self.made.append(info := SymbolInfo(self, label, reference, annotation))
         if annotations.is_text(annotation) or annotations.is_unknown(annotation):
-            return TextSymbol(facts, self.markers.make(reference))
-        return Symbol(facts)
+            return TextSymbol(info, self.placeholders.make(reference))
+        return Symbol(info)
 
     def refuse(self, problem: str, advice: str = ADVICE) -> NoReturn:
         self.refusal = self.refusal or CompileError(f"{problem}. {advice}")
@@ -44,24 +44,24 @@ class Symbols:
 
 
 @dataclass(frozen=True)
-class Facts:
-    """All that is known of a symbol. It is kept apart so that no name of ours hides a field's."""
+class SymbolInfo:
+    """A symbol's source and type, kept apart so that these attributes cannot shadow a user's fields."""
 
     symbols: Symbols
     label: str
     reference: Reference
     annotation: Any
     is_whole: bool = True
-    """False for text that merely holds the value, and for a list's member."""
+    """Whether the symbol is the value itself. False for text that contains it, and for a list member."""
 
-    def refuse(self, deed: str) -> NoReturn:
+    def refuse(self, action: str) -> NoReturn:
         source = self.reference.source
         fix = f"Fix the argument, as in compile({source}=...). Or: " if isinstance(source, str) else ""
-        problem = f"A compiled program cannot {deed} {self.label}, which is not known until it runs"
+        problem = f"A compiled program cannot {action} {self.label}, which is not known until it runs"
         self.symbols.refuse(problem, fix + ADVICE)
 
     def text(self, content: str) -> "TextSymbol":
-        return TextSymbol(Facts(self.symbols, self.label, self.reference, str, is_whole=False), content)
+        return TextSymbol(SymbolInfo(self.symbols, self.label, self.reference, str, is_whole=False), content)
 
     def formatted(self) -> Formatted:
         members = annotations.alternatives(self.annotation)
@@ -93,10 +93,11 @@ class Facts:
         annotation = annotations.item(self.annotation, 2**31)
         if not (annotations.is_text(annotation) or annotations.is_unknown(annotation)):
             self.refuse("loop over")
-        markers = self.symbols.markers
-        facts = Facts(self.symbols, f"an item of {self.label}", self.reference, str, is_whole=False)
+        placeholders = self.symbols.placeholders
+        info = SymbolInfo(self.symbols, f"an item of {self.label}", self.reference, str, is_whole=False)
         return [
-            ListMember(facts, markers.make(Member(self.reference, i))) for i in range(markers.list_length)
+            ListMember(info, placeholders.make(Member(self.reference, i)))
+            for i in range(placeholders.list_length)
         ]
 
     def _part(self, label: str, key: str | int, annotation: Any) -> Any:
@@ -104,40 +105,40 @@ class Facts:
 
 
 class Symbol:
-    _facts_: Facts
+    _info_: SymbolInfo
 
-    # Not `__init__`, which `str(symbol)` would call again on what it gets.
-    def __new__(cls, facts: Facts) -> Self:
+    # Not `__init__`, which `str(symbol)` would call again on the symbol that `__str__` returns.
+    def __new__(cls, info: SymbolInfo) -> Self:
         symbol = object.__new__(cls)
-        symbol._facts_ = facts
+        symbol._info_ = info
         return symbol
 
     def __getattribute__(self, name: str) -> Any:
-        return object.__getattribute__(self, name) if name.startswith("_") else self._facts_.attribute(name)
+        return object.__getattribute__(self, name) if name.startswith("_") else self._info_.attribute(name)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._facts_.item(key)
+        return self._info_.item(key)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._facts_.members())
+        return iter(self._info_.members())
 
     def __format__(self, specification: str) -> str:
-        facts = self._facts_
+        info = self._info_
         if specification:
-            facts.refuse(f"apply the format {specification!r} to")
-        if isinstance(self, str) and annotations.is_text(facts.annotation):
+            info.refuse(f"apply the format {specification!r} to")
+        if isinstance(self, str) and annotations.is_text(info.annotation):
             return self
-        return facts.text(facts.symbols.markers.make(facts.formatted()))
+        return info.text(info.symbols.placeholders.make(info.formatted()))
 
     def __str__(self) -> str:
         return format(self)
 
     def __repr__(self) -> str:
-        """Harmless to print. In a prompt, its sigil gives it away."""
-        return f"<{SIGIL}{self._facts_.label}>"
+        """Safe to print. If it ends up in a prompt, the sentinel in it makes compilation fail."""
+        return f"<{SENTINEL}{self._info_.label}>"
 
     def __add__(self, other: Any) -> Any:
-        self._facts_.refuse("use + on")
+        self._info_.refuse("use + on")
 
     __radd__ = __add__
 
@@ -148,36 +149,36 @@ class Symbol:
 
 
 class TextSymbol(Symbol, str):
-    """A real string, since `str.join` takes nothing else."""
+    """A symbol that is a real `str`, since `str.join` accepts nothing else."""
 
-    def __new__(cls, facts: Facts, content: str) -> Self:
+    def __new__(cls, info: SymbolInfo, content: str) -> Self:
         symbol = str.__new__(cls, content)
-        symbol._facts_ = facts
+        symbol._info_ = info
         return symbol
 
     def __add__(self, other: Any) -> Any:
-        return self._facts_.text(str.__add__(self, other)) if isinstance(other, str) else NotImplemented
+        return self._info_.text(str.__add__(self, other)) if isinstance(other, str) else NotImplemented
 
     def __radd__(self, other: Any) -> Any:
-        return self._facts_.text(str.__add__(other, self)) if isinstance(other, str) else NotImplemented
+        return self._info_.text(str.__add__(other, self)) if isinstance(other, str) else NotImplemented
 
 
 class ListMember(TextSymbol):
-    """Anything done to one member would have to be done to an unknown number."""
+    """An item of a list of unknown length. It can only be passed to `str.join`."""
 
     def __format__(self, specification: Any) -> NoReturn:
-        self._facts_.refuse("do anything but str.join with")
+        self._info_.refuse("do anything but str.join with")
 
     __add__ = __radd__ = __format__
 
 
-def _refusal(deed: str) -> Callable[..., NoReturn]:
+def _refusal(action: str) -> Callable[..., NoReturn]:
     def refuse(symbol: Symbol, *arguments: object) -> NoReturn:
-        symbol._facts_.refuse(deed)
+        symbol._info_.refuse(action)
 
     return refuse
 
 
-for _deed, _names in _REFUSED.items():
+for _action, _names in _REFUSED.items():
     for _name in _names.split():
-        setattr(Symbol, f"__{_name}__", _refusal(_deed))
+        setattr(Symbol, f"__{_name}__", _refusal(_action))

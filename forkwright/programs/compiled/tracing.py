@@ -1,4 +1,4 @@
-"""A `State` that writes down what is done to it."""
+"""A `State` that records the program's operations as steps instead of running them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,8 +22,8 @@ Item = TypeVar("Item")
 
 
 class ProgramRecorder:
-    def __init__(self, markers: Placeholders) -> None:
-        self.symbols = Symbols(markers)
+    def __init__(self, placeholders: Placeholders) -> None:
+        self.symbols = Symbols(placeholders)
         self.steps: list[compiled.Step] = []
         self.bodies: set[Callable[..., Any]] = set()
         self.states = count(1)
@@ -33,6 +33,7 @@ class ProgramRecorder:
 
     @contextmanager
     def lane(self) -> Iterator[list[compiled.Step]]:
+        """Collect the steps of one concurrent sub-program in a separate list."""
         outer, self.steps = self.steps, []
         try:
             yield self.steps
@@ -45,8 +46,8 @@ class ProgramRecorder:
 
 
 class TracedState(State):
-    def __init__(self, trace: ProgramRecorder, number: int, context: int, types: dict[str, Any]) -> None:
-        self._trace = trace
+    def __init__(self, recorder: ProgramRecorder, number: int, context: int, types: dict[str, Any]) -> None:
+        self._recorder = recorder
         self._number = number
         self._context_number = context
         self._types = types
@@ -54,7 +55,7 @@ class TracedState(State):
     def __iadd__(self, part: parts.Part | str) -> Self:
         match part:
             case str():
-                self._record(compiled.AppendStep, self._trace.symbols.markers.read(part))
+                self._record(compiled.AppendStep, self._recorder.symbols.placeholders.read(part))
             case parts.Parts():
                 for inner in part.parts:
                     self.__iadd__(inner)
@@ -64,11 +65,11 @@ class TracedState(State):
             case parts.GenPart():
                 self._generate(part)
             case parts.SelectPart():
-                options = tuple(map(self._trace.symbols.markers.read, part.options))
+                options = tuple(map(self._recorder.symbols.placeholders.read, part.options))
                 self._record(compiled.SelectStep, options, part.name, part.terminator)
                 self._declare(part.name, str)
             case parts.Part():
-                self._trace.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
+                self._recorder.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
             case _:
                 raise InputError(f"A state takes text, a role or a model call, not {part!r:.60}")
         return self
@@ -76,8 +77,8 @@ class TracedState(State):
     def __getitem__(self, name: str) -> Any:
         if name not in self._types:
             raise UnknownVariableError(f"No variable is named {name!r}")
-        self._record(compiled.ReadStep, name, number := next(self._trace.values))
-        return self._trace.symbols.make(f"s[{name!r}]", compiled.Reference(number), self._types[name])
+        self._record(compiled.ReadStep, name, number := next(self._recorder.values))
+        return self._recorder.symbols.make(f"s[{name!r}]", compiled.Reference(number), self._types[name])
 
     def __contains__(self, name: str) -> bool:
         return name in self._types
@@ -86,7 +87,7 @@ class TracedState(State):
         return self[name]
 
     def _inspect(self, *name: object, **named: object) -> NoReturn:
-        self._trace.symbols.refuse("A compiled program cannot read s.details, s.text or s.messages")
+        self._recorder.symbols.refuse("A compiled program cannot read s.details, s.text or s.messages")
 
     details = adetails = text = atext = messages = amessages = _inspect
 
@@ -100,21 +101,21 @@ class TracedState(State):
         return self._turn("assistant")
 
     def call(self, call: Call[T]) -> T:
-        self._trace.bodies.add(checked(call)._body)
-        self._record(compiled.EnterStep, inner := next(self._trace.states))
-        return call._run(TracedState(self._trace, inner, self._context_number, {}))
+        self._recorder.bodies.add(checked(call)._body)
+        self._record(compiled.EnterStep, inner := next(self._recorder.states))
+        return call._run(TracedState(self._recorder, inner, self._context_number, {}))
 
     async def acall(self, call: Call[T]) -> T:
         return self.call(call)
 
     def fork(self, count: int) -> Forks:
         if isinstance(count, Symbol):
-            count._facts_.refuse("fork by")
+            count._info_.refuse("fork by")
         if not isinstance(count, int) or not 0 <= count <= ops.MAX_FORK_WIDTH:
             raise InputError(f"A fork may have up to {ops.MAX_FORK_WIDTH} branches, not {count!r}")
-        self._record(compiled.ForkStep, numbers := tuple(next(self._trace.states) for _ in range(count)))
-        branches: list[State] = [TracedState(self._trace, n, n, dict(self._types)) for n in numbers]
-        return TracedForks(self._trace, branches)
+        self._record(compiled.ForkStep, numbers := tuple(next(self._recorder.states) for _ in range(count)))
+        branches: list[State] = [TracedState(self._recorder, n, n, dict(self._types)) for n in numbers]
+        return TracedForks(self._recorder, branches)
 
     def adopt(self, branch: State) -> None:
         if not isinstance(branch, TracedState):
@@ -126,7 +127,7 @@ class TracedState(State):
         self._record(compiled.CloseStep)
 
     def _record(self, step: Callable[..., compiled.Step], *fields: object, **named: object) -> None:
-        self._trace.steps.append(step(self._number, *fields, **named))
+        self._recorder.steps.append(step(self._number, *fields, **named))
 
     def _declare(self, name: str | None, annotation: Any) -> None:
         if name is not None:
@@ -134,14 +135,14 @@ class TracedState(State):
 
     @contextmanager
     def _turn(self, role: Literal["system", "user", "assistant"]) -> Iterator[None]:
-        if self._context_number in self._trace.in_turn:
+        if self._context_number in self._recorder.in_turn:
             raise InputError(f"A {role} turn cannot begin inside another turn")
-        self._trace.in_turn.add(self._context_number)
+        self._recorder.in_turn.add(self._context_number)
         self._record(compiled.BeginStep, role)
         try:
             yield
         finally:
-            self._trace.in_turn.remove(self._context_number)
+            self._recorder.in_turn.remove(self._context_number)
             self._record(compiled.EndStep)
 
     def _generate(self, gen: parts.GenPart) -> None:
@@ -153,30 +154,30 @@ class TracedState(State):
                 fields["regex"] = pattern
             case ops.Ebnf(text=text):
                 fields["grammar"] = text
-        annotation = _annotation(gen.shape)
-        if gen.shape and annotation is annotations.Json:
-            fields["schema"] = gen.shape.schema
-        elif gen.shape:
-            self._trace.check_type(f"s[{gen.name!r}]", annotation)
-            fields |= {"schema": annotations.schema_with_defaults(gen.shape), "typed": True}
+        annotation = _annotation(gen.value_type)
+        if gen.value_type and annotation is annotations.Json:
+            fields["schema"] = gen.value_type.schema
+        elif gen.value_type:
+            self._recorder.check_type(f"s[{gen.name!r}]", annotation)
+            fields |= {"schema": annotations.schema_with_defaults(gen.value_type), "typed": True}
         self._record(compiled.GenStep, gen.name, msgspec.to_builtins(gen.sampling), **fields)
         self._declare(gen.name, annotation)
 
 
-def _annotation(shape: ValueType | None) -> Any:
-    if shape is None:
+def _annotation(value_type: ValueType | None) -> Any:
+    if value_type is None:
         return str
-    return annotations.Json if shape.annotation is Any else shape.annotation
+    return annotations.Json if value_type.annotation is Any else value_type.annotation
 
 
 class TracedForks(Forks):
-    def __init__(self, trace: ProgramRecorder, branches: list[State]) -> None:
+    def __init__(self, recorder: ProgramRecorder, branches: list[State]) -> None:
         super().__init__(branches)
-        self._trace = trace
+        self._recorder = recorder
 
     def __getitem__(self, index: Any) -> Any:
         chosen = self._branches[index]
-        return TracedForks(self._trace, chosen) if isinstance(index, slice) else chosen
+        return TracedForks(self._recorder, chosen) if isinstance(index, slice) else chosen
 
     def join(self, name: str, *, return_errors: bool = False) -> list[Any]:
         self._check_errors(return_errors)
@@ -190,11 +191,11 @@ class TracedForks(Forks):
     ) -> list[T]:
         self._check_errors(return_errors)
         values, lanes = [], []
-        for branch, call in self._paired(program, items):
-            with self._trace.lane() as steps:
+        for branch, call in self._pair_calls(program, items):
+            with self._recorder.lane() as steps:
                 values.append(branch.call(call))
             lanes.append(tuple(steps))
-        self._trace.steps.append(compiled.TogetherStep(tuple(lanes)))
+        self._recorder.steps.append(compiled.TogetherStep(tuple(lanes)))
         return values
 
     async def amap(
@@ -203,12 +204,12 @@ class TracedForks(Forks):
         return self.map(program, items, return_errors=return_errors)
 
     def _choose(self, test: object) -> NoReturn:
-        self._trace.symbols.refuse("A compiled program cannot use forks.first, whose test is Python")
+        self._recorder.symbols.refuse("A compiled program cannot use forks.first, whose test is Python")
 
     first = afirst = _choose
 
     def _check_errors(self, return_errors: bool) -> None:
         if return_errors:
-            self._trace.symbols.refuse(
+            self._recorder.symbols.refuse(
                 "A compiled program ends at its first failure, so it has no return_errors"
             )

@@ -1,4 +1,4 @@
-"""The values of a running compiled program. They are only ever copied, never read for a meaning."""
+"""The values of a running compiled program. They are copied as data, and never evaluated."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from forkwright.protocol import compiled
 from forkwright.protocol.errors import InputError
 
 MAX_CHARACTERS = 2**24
-"""Of all the text that one run builds. References to a long argument could otherwise fill the memory."""
+"""The limit on all text that one run builds. Repeated references could otherwise exhaust memory."""
 MAX_VISITS = 10**6
 
 _JSON_TYPES = {dict: ("object",), list: ("array",), int: ("integer", "number")}
@@ -28,7 +28,7 @@ class Values:
             case compiled.ObjectExpression(fields=fields):
                 return {key: self.of(value) for key, value in fields.items()}
             case compiled.Reference():
-                self._spend(len(json.dumps(value := self._find(expression), ensure_ascii=False)))
+                self._count_characters(len(json.dumps(value := self._find(expression), ensure_ascii=False)))
                 return value
         return expression
 
@@ -40,7 +40,7 @@ class Values:
             for string in self._strings(piece):
                 if not isinstance(string, str):
                     raise InputError(f"The program adds {string!r:.60} to text, so it must be a string")
-                self._spend(len(string) + 8)
+                self._count_characters(len(string) + 8)
                 strings.append(string)
         return "".join(strings)
 
@@ -67,23 +67,25 @@ class Values:
             for key in reference.path:
                 value = value[key]
         except (LookupError, TypeError):
-            whose = "a generated value" if isinstance(reference.source, int) else repr(reference.source)
-            raise InputError(f"The program takes {list(reference.path)} of {whose}, which lacks it") from None
+            source = "a generated value" if isinstance(reference.source, int) else repr(reference.source)
+            raise InputError(
+                f"The program takes {list(reference.path)} of {source}, which lacks it"
+            ) from None
         return next((label for known, label in reference.labels if known == value), value)
 
-    def _spend(self, characters: int) -> None:
+    def _count_characters(self, characters: int) -> None:
         self._characters += characters
         if self._characters > MAX_CHARACTERS:
             raise InputError(f"A compiled program may build {MAX_CHARACTERS} characters of text in all")
 
 
 class Completer:
-    """Does to valid JSON what its Python type would: adds the defaults, and makes floats of the numbers."""
+    """Converts valid JSON as its Python type would: fills in defaults, and casts numbers to int or float."""
 
     def __init__(self) -> None:
         self._root: Any = {}
         self._visits = 0
-        """Over all the values of a run."""
+        """The work done so far, over all the values of a run."""
 
     def complete(self, value: Any, schema: Any) -> Any:
         self._root = schema
@@ -93,7 +95,7 @@ class Completer:
             raise InputError("The compiled program has a schema that is not a Python type's") from None
 
     def _completed(self, value: Any, given: Any) -> Any:
-        schema = self._fitting(value, given)
+        schema = self._best_member(value, given)
         if isinstance(value, dict):
             properties, others = schema.get("properties", {}), schema.get("additionalProperties")
             found = {key: self._completed(item, properties.get(key, others)) for key, item in value.items()}
@@ -118,8 +120,8 @@ class Completer:
                 whole[key] = schema["default"]
         return whole | found
 
-    def _fitting(self, value: Any, schema: Any) -> dict[str, Any]:
-        """Of a union's members, the one that the value is most exactly."""
+    def _best_member(self, value: Any, schema: Any) -> dict[str, Any]:
+        """The member of a union schema that matches the value most closely."""
         members = list(self._members(schema))
         if len(members) == 1:
             return members[0]

@@ -16,11 +16,11 @@ class RemoteBackend:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._leases: list[ClientLease] = []
-        """Only the last takes new sessions. The others are waiting for their last events."""
+        """Only the last takes new sessions. The others are waiting for their final events."""
         self._lock = threading.Lock()
         self._is_closed = False
         try:
-            self._max_body_bytes = endpoint.terms().max_body_bytes
+            self._max_body_bytes = endpoint.server_info().max_body_bytes
         except BaseException:
             endpoint.close()
             raise
@@ -32,13 +32,13 @@ class RemoteBackend:
                 return channel
             lease = ClientLease(self._endpoint, self._max_body_bytes)
             channel = lease.open(options, listener)
-            self._leases = [*(old for old in self._leases if not old.is_over), lease]
+            self._leases = [*(old for old in self._leases if not old.is_finished), lease]
         assert channel
         return channel
 
     def stats(self) -> Stats:
         self._check_open()
-        return self._endpoint.terms().stats
+        return self._endpoint.server_info().stats
 
     def close(self) -> None:
         with self._lock:

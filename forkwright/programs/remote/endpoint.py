@@ -1,4 +1,4 @@
-"""The HTTP requests of a remote client. Whatever goes wrong with one is raised as an `fw.Error`."""
+"""The HTTP requests of a remote client. Every failure is raised as an `fw.Error`."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,7 +12,7 @@ from forkwright.protocol.errors import Error, Failure, InputError, NotFoundError
 _CONNECT_SECONDS = 10
 
 
-class _Refusal(msgspec.Struct):
+class _ErrorResponse(msgspec.Struct):
     error: Failure
 
 
@@ -31,8 +31,8 @@ class Endpoint:
             limits=httpx.Limits(max_connections=None),
         )
 
-    def terms(self) -> leases.ServerInfo:
-        with self._speaking():
+    def server_info(self) -> leases.ServerInfo:
+        with self._translating_errors():
             content = self._checked(self._http.get(leases.ROUTE)).content
             if (version := msgspec.json.decode(content, type=dict).get("version")) != leases.VERSION:
                 raise UnreachableError(
@@ -42,38 +42,38 @@ class Endpoint:
             return msgspec.json.decode(content, type=leases.ServerInfo)
 
     def take_lease(self, commands: bytes) -> tuple[str, Iterator[leases.EventBatch]]:
-        """The lease's route, and its news."""
+        """Start a lease with its first commands. Returns its route and its stream of event batches."""
         request = self._http.build_request(
             "POST", leases.ROUTE, params={"seconds": self.seconds}, content=commands
         )
-        with self._speaking():
+        with self._translating_errors():
             response = self._checked(self._http.send(request, stream=True))
-        return response.headers.get("location", ""), self._news(response)
+        return response.headers.get("location", ""), self._event_batches(response)
 
     def post(self, route: str, commands: bytes) -> None:
-        with self._speaking():
+        with self._translating_errors():
             self._checked(self._http.post(route, content=commands))
 
     def close(self) -> None:
         self._http.close()
 
-    def _news(self, response: httpx.Response) -> Iterator[leases.EventBatch]:
-        decoder, rest = msgspec.json.Decoder(leases.EventBatch | _Refusal), b""
-        with self._speaking(), closing(response):
-            # Not `iter_lines`, which also breaks at separators that JSON leaves in its strings.
+    def _event_batches(self, response: httpx.Response) -> Iterator[leases.EventBatch]:
+        decoder, rest = msgspec.json.Decoder(leases.EventBatch | _ErrorResponse), b""
+        with self._translating_errors(), closing(response):
+            # Not `iter_lines`, which also splits at Unicode line separators that JSON strings may contain.
             for chunk in response.iter_bytes():
                 *events, rest = (rest + chunk).split(b"\n\n")
                 for event in events:
-                    news = decoder.decode(event.removeprefix(b"data: "))
-                    if isinstance(news, _Refusal):
-                        raise news.error.error()
-                    yield news
+                    batch = decoder.decode(event.removeprefix(b"data: "))
+                    if isinstance(batch, _ErrorResponse):
+                        raise batch.error.error()
+                    yield batch
 
     def _checked(self, response: httpx.Response) -> httpx.Response:
         if response.is_success:
             return response
         try:
-            error = msgspec.json.decode(response.read(), type=_Refusal).error.error()
+            error = msgspec.json.decode(response.read(), type=_ErrorResponse).error.error()
         except (msgspec.DecodeError, msgspec.ValidationError):
             error = UnreachableError(
                 f"{self._name} answered {response.status_code}, and not as Forkwright does"
@@ -85,7 +85,7 @@ class Endpoint:
         raise error
 
     @contextmanager
-    def _speaking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except Error:
@@ -101,7 +101,7 @@ class Endpoint:
 
 
 def _base_of(url: str) -> httpx.URL:
-    """OpenAI's clients are given the address with `/v1`, so that is taken too."""
+    """Parse the server's address. A trailing `/v1`, as OpenAI clients use, is accepted."""
     try:
         base = httpx.URL(str(url).rstrip("/").removesuffix("/v1"))
     except httpx.InvalidURL as error:
@@ -115,7 +115,7 @@ def _headers(api_key: str | None) -> dict[bytes, bytes]:
     headers = {b"Content-Type": b"application/json"}
     if api_key is None:
         return headers
-    # Checked here, because the HTTP library's complaint would quote the key.
+    # Checked here, because the HTTP library's error message would quote the key.
     if not (isinstance(api_key, str) and api_key and api_key.isprintable() and api_key == api_key.strip()):
         raise InputError("api_key must be one line of text, with no space around it")
     return headers | {b"Authorization": f"Bearer {api_key}".encode()}

@@ -1,4 +1,4 @@
-"""The client's end of a lease: one thread that speaks, and one that listens."""
+"""The client's end of a lease: one thread posts commands, and another receives events."""
 
 import threading
 from collections.abc import Iterator
@@ -30,11 +30,11 @@ class RemoteChannel:
     listener: Listener
     is_closed: bool = False
     failure: Failure | None = None
-    """Why this end closed it, if that was not the program's wish."""
+    """The error for which the client closed the session, if the program did not close it."""
 
     def send(self, operation: Operation) -> None:
         try:
-            command = self.lease.encoded(leases.Send, self.number, operation)
+            command = self.lease.encode(leases.Send, self.number, operation)
         except InputError as error:
             self.lease.end(self, Failure.of(error))
         else:
@@ -45,7 +45,10 @@ class RemoteChannel:
 
 
 class ClientLease:
-    """It lasts while it has a session, so an idle client holds nothing, and outlives a server's restart."""
+    """Carries a client's sessions, and ends with the last of them.
+
+    So an idle client holds nothing on the server, and is not affected by a server restart.
+    """
 
     def __init__(self, endpoint: Endpoint, max_body_bytes: int) -> None:
         self.outbox = Outbox(max_body_bytes)
@@ -53,26 +56,26 @@ class ClientLease:
         self._channels: dict[int, RemoteChannel] = {}
         self._numbers = count()
         self._lock = threading.Lock()
-        self._is_retired = False
-        self._is_broken = False
-        self._delivering = threading.Lock()
-        self._speaker = threading.Thread(target=self._speak, name="forkwright-lease", daemon=True)
+        self._is_closing = False
+        self._has_failed = False
+        self._delivery_lock = threading.Lock()
+        self._sender = threading.Thread(target=self._send_loop, name="forkwright-lease", daemon=True)
 
     @property
-    def is_over(self) -> bool:
-        return not self._speaker.is_alive()
+    def is_finished(self) -> bool:
+        return not self._sender.is_alive()
 
     def open(self, options: SessionOptions, listener: Listener) -> RemoteChannel | None:
-        """None if the lease takes no more sessions."""
+        """Open a session, or return None if the lease is closing."""
         channel = RemoteChannel(self, next(self._numbers), listener)
-        command = self.encoded(leases.Open, channel.number, options)
+        command = self.encode(leases.Open, channel.number, options)
         with self._lock:
-            if self._is_retired:
+            if self._is_closing:
                 return None
             self._channels[channel.number] = channel
             self.outbox.put(command)
-            if self._speaker.ident is None:
-                self._speaker.start()
+            if self._sender.ident is None:
+                self._sender.start()
         return channel
 
     def end(self, channel: RemoteChannel, failure: Failure | None = None) -> None:
@@ -82,18 +85,18 @@ class ClientLease:
             channel.is_closed, channel.failure = True, failure
             self.outbox.put(msgspec.json.encode(leases.End(channel.number)))
             if all(other.is_closed for other in self._channels.values()):
-                self._is_retired = True
+                self._is_closing = True
                 self.outbox.close(msgspec.json.encode(leases.Release()))
 
     def end_all(self, failure: Failure) -> None:
-        """Returns once every session has had its last event."""
+        """End every session, and wait until each has received its `Ended` event."""
         with self._lock:
             channels = list(self._channels.values())
         for channel in channels:
             self.end(channel, failure)
-        self._speaker.join()
+        self._sender.join()
 
-    def encoded(self, kind: type[leases.Open | leases.Send], session: int, content: object) -> bytes:
+    def encode(self, kind: type[leases.Open | leases.Send], session: int, content: object) -> bytes:
         try:
             raw = msgspec.Raw(msgspec.json.encode(content, enc_hook=str.__str__))
         except UnicodeEncodeError:
@@ -108,30 +111,30 @@ class ClientLease:
             raise TooLargeError(f"The server takes no operation as large as {len(command)} bytes")
         return command
 
-    def _speak(self) -> None:
-        beat = self._endpoint.seconds / leases.BEATS
+    def _send_loop(self) -> None:
+        heartbeat_seconds = self._endpoint.seconds / leases.BEATS
         try:
-            route, news = self._endpoint.take_lease(self.outbox.take(beat))
-            listening = spawn(lambda: self._listen(news))
-            while not (self.outbox.is_spent or self._is_broken):
-                self._endpoint.post(route, self.outbox.take(beat))
-            listening.result()
+            route, batches = self._endpoint.take_lease(self.outbox.take(heartbeat_seconds))
+            receiving = spawn(lambda: self._receive_loop(batches))
+            while not (self.outbox.is_drained or self._has_failed):
+                self._endpoint.post(route, self.outbox.take(heartbeat_seconds))
+            receiving.result()
         except Exception as error:
-            self._break(error)
+            self._fail(error)
 
-    def _listen(self, news: Iterator[leases.EventBatch]) -> None:
+    def _receive_loop(self, batches: Iterator[leases.EventBatch]) -> None:
         try:
-            for events in news:
-                if self._is_broken:
+            for events in batches:
+                if self._has_failed:
                     return
                 for number, event in events:
                     self._deliver(number, event)
             raise UnreachableError("The server ended the lease while programs were running")
         except Exception as error:
-            self._break(error)
+            self._fail(error)
 
     def _deliver(self, number: int, event: Event) -> None:
-        with self._delivering:
+        with self._delivery_lock:
             if not (channel := self._channels.get(number)):
                 return
             if isinstance(event, Ended):
@@ -141,10 +144,10 @@ class ClientLease:
                 event = Ended(event.usage, channel.failure or event.failure)
             channel.listener(event)
 
-    def _break(self, error: Exception) -> None:
-        """Whatever sessions are left get their last event from here, since the server's will not come."""
+    def _fail(self, error: Exception) -> None:
+        """End the remaining sessions with `error`, since no `Ended` event will come from the server."""
         with self._lock:
-            self._is_retired = self._is_broken = True
+            self._is_closing = self._has_failed = True
             numbers = list(self._channels)
         for number in numbers:
             self._deliver(number, Ended(Usage(), Failure.of(error)))

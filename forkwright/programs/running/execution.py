@@ -6,8 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, TypeVar, cast
 
 from forkwright.programs.results import Result
-from forkwright.programs.session.branch import BranchHandle, settled
-from forkwright.programs.session.client_session import ClientSession, Watcher
+from forkwright.programs.session.branch import BranchHandle, wait_done
+from forkwright.programs.session.client_session import ClientSession, ProgressCallback
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import spawn
 from forkwright.programs.state import Call, State, checked
@@ -20,58 +20,60 @@ T = TypeVar("T")
 class SessionScope:
     """A session with its trunk state and its deadline."""
 
-    def __init__(self, backend: Backend, settings: RunSettings, watcher: Watcher | None = None) -> None:
-        self.link = ClientSession(backend, settings.session, watcher)
-        self.trunk = BranchHandle(self.link)
+    def __init__(
+        self, backend: Backend, settings: RunSettings, on_progress: ProgressCallback | None = None
+    ) -> None:
+        self.session = ClientSession(backend, settings.session, on_progress)
+        self.trunk = BranchHandle(self.session)
         self.state = State(self.trunk)
         self._timer: threading.Timer | None = None
         if settings.timeout is not None:
-            late = DeadlineError(f"The program ran past its timeout of {settings.timeout:g} s")
-            self._timer = threading.Timer(settings.timeout, self.link.close, [late])
+            error = DeadlineError(f"The program ran past its timeout of {settings.timeout:g} s")
+            self._timer = threading.Timer(settings.timeout, self.session.close, [error])
             self._timer.daemon = True
             self._timer.start()
 
     def cancel(self) -> None:
-        self.link.close(CancelledError("The program was cancelled"))
+        self.session.close(CancelledError("The program was cancelled"))
 
     def end(self) -> None:
-        """Returns once the pages are free."""
+        """Close the session, and wait until its pages are released."""
         self._close()
-        self.link.ended.result()
+        self.session.ended.result()
 
     async def aend(self) -> None:
         self._close()
-        await settled(self.link.ended)
+        await wait_done(self.session.ended)
 
-    async def settle(self) -> None:
-        """Wait for the calls that nobody has read, and raise the first failure among them."""
-        for future in self.trunk.ledger.outstanding():
-            await settled(future)
-        self.trunk.ledger.raise_unread()
+    async def araise_unread(self) -> None:
+        """Wait for the unread results, and raise the first failure among them."""
+        for future in self.trunk.unread.outstanding():
+            await wait_done(future)
+        self.trunk.unread.raise_unread()
 
     def _close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self.link.close()
+        self.session.close()
 
 
 class StateContext:
-    """A state for the length of a `with` or an `async with` block."""
+    """A context manager, plain or async, that opens a session and yields its trunk `State`."""
 
     def __init__(self, backend: Backend, settings: RunSettings) -> None:
         self._backend = backend
         self._settings = settings
 
     def __enter__(self) -> State:
-        self._visit = SessionScope(self._backend, self._settings)
-        return self._visit.state
+        self._scope = SessionScope(self._backend, self._settings)
+        return self._scope.state
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if failure is None:
-                self._visit.trunk.ledger.raise_unread()
+                self._scope.trunk.unread.raise_unread()
         finally:
-            self._visit.end()
+            self._scope.end()
 
     async def __aenter__(self) -> State:
         return self.__enter__()
@@ -79,20 +81,29 @@ class StateContext:
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if failure is None:
-                await self._visit.settle()
+                await self._scope.araise_unread()
         finally:
-            await self._visit.aend()
+            await self._scope.aend()
 
 
 class Execution(SessionScope, Generic[T]):
+    """One run of a `Call`, in a session of its own."""
+
     def __init__(
-        self, backend: Backend, call: Call[T], settings: RunSettings, watcher: Watcher | None = None
+        self,
+        backend: Backend,
+        call: Call[T],
+        settings: RunSettings,
+        on_progress: ProgressCallback | None = None,
     ) -> None:
         self._call = checked(call)
-        super().__init__(backend, settings, watcher)
+        super().__init__(backend, settings, on_progress)
 
     def run(self, *, detached: bool = False) -> Result[T]:
-        """The body runs on this thread, unless a deadline or a cancellation must be able to abandon it."""
+        """Run the program and return its result.
+
+        The body runs on this thread, unless `detached` or a timeout requires that it can be abandoned.
+        """
         try:
             value = self._run_detached() if detached or self._timer else self._run_body()
         finally:
@@ -101,7 +112,7 @@ class Execution(SessionScope, Generic[T]):
 
     async def arun(self) -> Result[T]:
         body = asyncio.create_task(self._arun_body())
-        aborted = asyncio.wrap_future(self.link.aborted)
+        aborted = asyncio.wrap_future(self.session.aborted)
         either: list[asyncio.Future[Any]] = [body, aborted]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -127,23 +138,23 @@ class Execution(SessionScope, Generic[T]):
 
     def _run_body(self) -> T:
         value = self._call._run(self.state)
-        self.trunk.ledger.raise_unread()
+        self.trunk.unread.raise_unread()
         return value
 
     async def _arun_body(self) -> T:
         value = await self._call._arun(self.state)
-        await self.settle()
+        await self.araise_unread()
         return value
 
     def _run_detached(self) -> T:
         body = spawn(self._run_body)
-        either: list[Future[Any]] = [body, self.link.aborted]
+        either: list[Future[Any]] = [body, self.session.aborted]
         wait(either, return_when=FIRST_COMPLETED)
         return body.result() if body.done() else self._raise_abort()
 
     def _raise_abort(self) -> T:
-        raise self.link.aborted.result()
+        raise self.session.aborted.result()
 
     def _result(self, value: T, error: Exception | None = None) -> Result[T]:
-        usage, name = self.link.ended.result(), getattr(self._call._body, "__name__", "program")
+        usage, name = self.session.ended.result(), getattr(self._call._body, "__name__", "program")
         return Result(value=value, usage=usage, error=error, _state=self.state, _program=name)

@@ -1,4 +1,4 @@
-"""Running a program over many inputs, with a bounded number in hand."""
+"""Running a program over many inputs, with bounded concurrency."""
 
 import asyncio
 import threading
@@ -23,7 +23,10 @@ T = TypeVar("T")
 Calls = Iterable[Call[T]] | AsyncIterable[Call[T]]
 
 READ_AHEAD = 2
-"""Times the concurrency. Results leave in order, so one slow item would otherwise idle the other workers."""
+"""Items in flight or buffered, as a multiple of the concurrency.
+
+Results are yielded in order, so without a buffer one slow item would idle the other workers.
+"""
 
 
 class MapRunner(Generic[T]):
@@ -41,9 +44,9 @@ class MapRunner(Generic[T]):
             for running in self._launched(calls, start):
                 pending.append(running)
                 while pending and (pending[0].done() or len(pending) >= READ_AHEAD * self._concurrency):
-                    yield _first(pending)
+                    yield _pop_when_done(pending)
             while pending:
-                yield _first(pending)
+                yield _pop_when_done(pending)
         finally:
             self._cancel()
             wait(pending)
@@ -64,7 +67,7 @@ class MapRunner(Generic[T]):
             await asyncio.gather(*pending, return_exceptions=True)
 
     def _launched(self, calls: Iterable[Call[T]], start: int) -> Iterator[Future[Result[T]]]:
-        """A failure of `calls` itself takes its place in the order, so no result before it is lost."""
+        """Start the calls. If iterating `calls` raises, the error is queued after the earlier results."""
         slots = threading.Semaphore(self._concurrency)
         try:
             for index, call in enumerate(calls, start):
@@ -79,7 +82,7 @@ class MapRunner(Generic[T]):
     async def _alaunched(self, calls: Calls[T]) -> AsyncGenerator[asyncio.Future[Result[T]], None]:
         slots, indices = asyncio.Semaphore(self._concurrency), count()
         try:
-            async for call in calls if isinstance(calls, AsyncIterable) else _one_by_one(calls):
+            async for call in calls if isinstance(calls, AsyncIterable) else _as_async(calls):
                 await slots.acquire()
                 running = asyncio.create_task(self._aattempt(next(indices), call))
                 running.add_done_callback(lambda _: slots.release())
@@ -121,12 +124,12 @@ class MapRunner(Generic[T]):
         return execution
 
 
-def _first(pending: deque[Future[T]]) -> T:
-    """It leaves the queue only once it is done, so that after Ctrl-C it is waited for with the rest."""
+def _pop_when_done(pending: deque[Future[T]]) -> T:
+    """Pop the first future once it is done. After Ctrl-C it is still queued, so cleanup waits for it."""
     wait([pending[0]])
     return pending.popleft().result()
 
 
-async def _one_by_one(items: Iterable[T]) -> AsyncGenerator[T, None]:
+async def _as_async(items: Iterable[T]) -> AsyncGenerator[T, None]:
     for item in items:
         yield item

@@ -16,49 +16,49 @@ from forkwright.programs.state import Call
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.events import ToolRun
 
-News = tuple[PendingResult, Progress]
+Update = tuple[PendingResult, Progress]
 
 
 class EventBuilder:
-    """Makes events of the link's news. It runs where the stream is read, since parsing takes time."""
+    """Turns a session's progress into `Event`s. Parsing is slow, so it runs on the reader's thread."""
 
     def __init__(self) -> None:
         self._texts: dict[PendingResult, str] = {}
 
-    def tell(self, reply: PendingResult, progress: Progress) -> list[Event]:
+    def build(self, pending: PendingResult, progress: Progress) -> list[Event]:
         if progress is None:
-            return self._end(reply)
+            return self._end(pending)
         if isinstance(progress, ToolRun):
-            self._texts.pop(reply, None)  # What came before the call was no part of the answer.
-            return [Event(kind="tool", branch=reply.path, name=reply.name, value=progress)]
-        thought = Event(kind="reasoning", branch=reply.path, name=reply.name, text=progress.reasoning)
-        return ([thought] if thought.text else []) + self._text(reply, progress.text)
+            self._texts.pop(pending, None)  # Text before a tool call is not part of the answer.
+            return [Event(kind="tool", branch=pending.path, name=pending.name, value=progress)]
+        reasoning = Event(kind="reasoning", branch=pending.path, name=pending.name, text=progress.reasoning)
+        return ([reasoning] if reasoning.text else []) + self._text(pending, progress.text)
 
-    def _end(self, reply: PendingResult) -> list[Event]:
-        told = len(self._texts.get(reply, ""))
-        events = self._text(reply, reply.future.result().text[told:])
-        self._texts.pop(reply, None)
-        if reply.has_value():
-            events.append(Event(kind="value", branch=reply.path, name=reply.name, value=reply.value()))
+    def _end(self, pending: PendingResult) -> list[Event]:
+        streamed = len(self._texts.get(pending, ""))
+        events = self._text(pending, pending.future.result().text[streamed:])
+        self._texts.pop(pending, None)
+        if pending.has_value():
+            events.append(Event(kind="value", branch=pending.path, name=pending.name, value=pending.value()))
         return events
 
-    def _text(self, reply: PendingResult, text: str) -> list[Event]:
+    def _text(self, pending: PendingResult, text: str) -> list[Event]:
         if not text:
             return []
-        so_far = self._texts[reply] = self._texts.get(reply, "") + text
-        value = partial_value(so_far, reply.shape.annotation) if reply.shape else None
-        return [Event(kind="text", branch=reply.path, name=reply.name, text=text, value=value)]
+        so_far = self._texts[pending] = self._texts.get(pending, "") + text
+        value = partial_value(so_far, pending.value_type.annotation) if pending.value_type else None
+        return [Event(kind="text", branch=pending.path, name=pending.name, text=text, value=value)]
 
 
 def stream(backend: Backend, call: Call[Any], settings: RunSettings) -> Generator[Event, None, None]:
-    news: SimpleQueue[News | None] = SimpleQueue()
-    execution = Execution(backend, call, settings, lambda *item: news.put(item))
+    updates: SimpleQueue[Update | None] = SimpleQueue()
+    execution = Execution(backend, call, settings, lambda *item: updates.put(item))
     try:
         running = spawn(lambda: execution.run(detached=True))
-        running.add_done_callback(lambda _: news.put(None))
-        narrator = EventBuilder()
-        while item := news.get():
-            yield from narrator.tell(*item)
+        running.add_done_callback(lambda _: updates.put(None))
+        builder = EventBuilder()
+        while item := updates.get():
+            yield from builder.build(*item)
         yield running.result()
     finally:
         execution.cancel()
@@ -67,19 +67,19 @@ def stream(backend: Backend, call: Call[Any], settings: RunSettings) -> Generato
 
 async def astream(backend: Backend, call: Call[Any], settings: RunSettings) -> AsyncGenerator[Event, None]:
     loop = asyncio.get_running_loop()
-    news: asyncio.Queue[News | None] = asyncio.Queue()
+    updates: asyncio.Queue[Update | None] = asyncio.Queue()
 
-    def watch(reply: PendingResult, progress: Progress) -> None:
+    def on_progress(pending: PendingResult, progress: Progress) -> None:
         with suppress(RuntimeError):  # The reader's loop has closed.
-            loop.call_soon_threadsafe(news.put_nowait, (reply, progress))
+            loop.call_soon_threadsafe(updates.put_nowait, (pending, progress))
 
-    execution = Execution(backend, call, settings, watch)
+    execution = Execution(backend, call, settings, on_progress)
     running = asyncio.create_task(execution.arun())
-    running.add_done_callback(lambda _: news.put_nowait(None))
+    running.add_done_callback(lambda _: updates.put_nowait(None))
     try:
-        narrator = EventBuilder()
-        while item := await news.get():
-            for event in narrator.tell(*item):
+        builder = EventBuilder()
+        while item := await updates.get():
+            for event in builder.build(*item):
                 yield event
         yield running.result()
     finally:

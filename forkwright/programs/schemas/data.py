@@ -1,4 +1,4 @@
-"""JSON data and JSON Schemas, for whatever is called from outside Python."""
+"""Converts results to JSON data, checks argument names, and merges schemas' definitions."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -20,15 +20,15 @@ def check_names(program: str, arguments: object, schema: Mapping[str, Any]) -> N
         raise InputError(f"{program} needs the argument {missing[0]!r}")
 
 
-def hoisted(schema: Any, definitions: dict[str, Any], home: str = "#/$defs/") -> Any:
-    """The schema without its `$defs`, which join `definitions`: under other names, if theirs are taken."""
+def hoisted(schema: Any, definitions: dict[str, Any], prefix: str = "#/$defs/") -> Any:
+    """Move the schema's `$defs` into `definitions`, renaming them on a clash, and return the rest."""
     own, suffix = schema.get("$defs", {}), 1
 
     def renamed(name: str) -> str:
         return name if suffix == 1 else f"{name}{suffix}"
 
     while True:
-        moved = _with_references(schema, lambda name: home + renamed(name))
+        moved = _with_references(schema, lambda name: prefix + renamed(name))
         added = {renamed(name): moved["$defs"][name] for name in own}
         if all(definitions.get(name, definition) == definition for name, definition in added.items()):
             definitions |= added
@@ -37,7 +37,7 @@ def hoisted(schema: Any, definitions: dict[str, Any], home: str = "#/$defs/") ->
 
 
 def _with_references(node: Any, target: Callable[[str], str]) -> Any:
-    """Any string that points into `$defs` is moved, since a discriminator's do not stand under `$ref`."""
+    """Rewrite every string that points into `$defs`: a discriminator's mapping has them outside `$ref`."""
     if isinstance(node, dict):
         return {key: _with_references(value, target) for key, value in node.items()}
     if isinstance(node, list):
@@ -49,7 +49,7 @@ def _with_references(node: Any, target: Callable[[str], str]) -> Any:
 def to_data(value: object) -> Any:
     """Plain JSON data for any result: models, dataclasses, structs, enums and containers of them."""
     try:
-        # By way of text, where pydantic writes null for the numbers that JSON lacks.
+        # The round trip through text turns NaN and infinities into null.
         return json.loads(pydantic_core.to_json(value, inf_nan_mode="null", fallback=_plain))
     except ValueError as error:
         raise Error(f"The program's result is not JSON: {error}") from None

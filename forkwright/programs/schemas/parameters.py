@@ -1,4 +1,4 @@
-"""A function's parameters as JSON sees them."""
+"""The JSON Schema of a function's parameters, and binding JSON arguments to them."""
 
 import inspect
 import json
@@ -21,18 +21,18 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Parameters:
-    """Raises `InputError` for a function that needs an argument which JSON cannot give."""
+    """A function's parameters. Raises `InputError` if a required one has no JSON Schema."""
 
     def __init__(self, name: str, function: Callable[..., Any], parameters: Iterable[Parameter]) -> None:
         self._name = name
         self._parameters = {one.name: one for one in parameters if one.kind not in _VARIADIC}
-        self.shapes: dict[str, ValueType] = {}
+        self.value_types: dict[str, ValueType] = {}
         for key, parameter in self._parameters.items():
             annotation = resolved(parameter.annotation, function)
             if isinstance(parameter.default, FieldInfo):
                 annotation = Annotated[annotation, parameter.default]
             try:
-                self.shapes[key] = value_type_of(annotation)
+                self.value_types[key] = value_type_of(annotation)
             except GrammarError as error:
                 if _default(parameter) is Parameter.empty:
                     raise InputError(f"{name} cannot take {key!r} as JSON: {error}") from None
@@ -40,7 +40,9 @@ class Parameters:
     @cached_property
     def schema(self) -> dict[str, Any]:
         definitions: dict[str, Any] = {}
-        properties = {name: hoisted(shape.schema, definitions) for name, shape in self.shapes.items()}
+        properties = {
+            name: hoisted(value_type.schema, definitions) for name, value_type in self.value_types.items()
+        }
         required = [name for name in properties if _default(self._parameters[name]) is Parameter.empty]
         for name in properties.keys() - required:
             with suppress(Error):
@@ -56,12 +58,12 @@ class Parameters:
             name: self._converted(name, arguments[name]) if name in arguments else _default(parameter)
             for name, parameter in self._parameters.items()
         }
-        by_place = [name for name, one in self._parameters.items() if one.kind is Parameter.POSITIONAL_ONLY]
-        return [values.pop(name) for name in by_place], values
+        positional = [name for name, one in self._parameters.items() if one.kind is Parameter.POSITIONAL_ONLY]
+        return [values.pop(name) for name in positional], values
 
     def _converted(self, name: str, value: object) -> Any:
         try:
-            return self.shapes[name].validate(json.dumps(value, allow_nan=False))
+            return self.value_types[name].validate(json.dumps(value, allow_nan=False))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place, problem = ".".join(map(str, (name, *first["loc"]))), first["msg"]
@@ -71,7 +73,10 @@ class Parameters:
 
 
 def resolved(annotation: Any, function: Callable[..., Any]) -> Any:
-    """Resolved one at a time, so that a name imported only for type checkers spoils no other."""
+    """Evaluate one annotation, or return `Any` if that fails.
+
+    Resolving them one by one keeps a name that is imported only for type checkers from affecting the others.
+    """
     if annotation is Parameter.empty:
         return Any
     names = getattr(inspect.unwrap(function), "__globals__", {})

@@ -1,4 +1,4 @@
-"""Values of a type, built from JSON that is still being written."""
+"""Partial values of a type, built from incomplete JSON during streaming."""
 
 import dataclasses
 import re
@@ -17,10 +17,10 @@ _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 def partial_value(text: str, annotation: Any) -> Any:
-    """What `text` says so far, as instances of the annotated classes, unvalidated.
+    """Parse incomplete JSON into instances of the annotated classes, without validation.
 
-    Strings grow as they are written. Numbers and enum members appear once whole, since "1" is no
-    approximation of "12". Fields that have not come yet are None, and so is the value before it begins.
+    Strings grow as they are generated. Numbers and enum members appear only when complete, since "1" does not
+    approximate "12". Missing fields are None, and so is a value that has not begun.
     """
     in_string = '"' in _STRING.sub("", text)
     try:
@@ -36,7 +36,7 @@ def _build(data: Any, annotation: Any) -> Any:
         return _build(data, arguments[0])
     if origin in (Union, UnionType):
         choices = [choice for choice in arguments if choice is not NoneType]
-        fitting = choices if len(choices) == 1 else [one for one in choices if _may_become(data, one)]
+        fitting = choices if len(choices) == 1 else [one for one in choices if _could_match(data, one)]
         return _build(data, fitting[0]) if fitting else data
     if origin is Literal:
         return data if data in arguments else None
@@ -62,11 +62,11 @@ def _build_class(data: Any, kind: type[Any]) -> Any:
         return kind.model_construct(**fields)
     if issubclass(kind, msgspec.Struct):
         return _struct(kind, fields) or data
-    return _bare(kind, fields) if dataclasses.is_dataclass(kind) else data
+    return _without_init(kind, fields) if dataclasses.is_dataclass(kind) else data
 
 
 def _fields(kind: type[Any]) -> list[tuple[str, str, Any]]:
-    """The name, JSON key and annotation of each."""
+    """The name, JSON key and annotation of each field of a class."""
     if issubclass(kind, pydantic.BaseModel):
         return [
             (
@@ -84,8 +84,8 @@ def _fields(kind: type[Any]) -> list[tuple[str, str, Any]]:
     return []
 
 
-def _may_become(data: Any, kind: Any) -> bool:
-    """Whether an object so far has only this class's keys, and tags that may grow into its own."""
+def _could_match(data: Any, kind: Any) -> bool:
+    """Whether a partial object has only this class's keys, and prefixes of its `Literal` tags."""
     types = {key: annotation for _, key, annotation in _fields(kind)} if isinstance(kind, type) else {}
     if not (types and isinstance(data, dict) and data.keys() <= types.keys()):
         return False
@@ -98,11 +98,11 @@ def _may_become(data: Any, kind: Any) -> bool:
 def _struct(kind: type[msgspec.Struct], fields: dict[str, Any]) -> Any:
     try:
         return kind(**fields)
-    except Exception:  # A Struct cannot be made without its __post_init__, which may dislike the gaps.
+    except Exception:  # A Struct always runs its __post_init__, which may reject missing fields.
         return None
 
 
-def _bare(kind: type[Any], fields: dict[str, Any]) -> Any:
+def _without_init(kind: type[Any], fields: dict[str, Any]) -> Any:
     instance = object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(instance, name, value)

@@ -1,4 +1,4 @@
-"""Where pydantic says "any string" and then refuses nearly all of them, say which it takes."""
+"""Patterns for types that pydantic describes as any string, but parses only from a specific format."""
 
 import re
 from typing import Any
@@ -18,7 +18,7 @@ _LOCAL_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 
-# By the name of pydantic's format. Its durations overflow well before the format's own digits run out.
+# Keyed by pydantic's format name. Durations have few digits, because larger ones overflow `timedelta`.
 _FORMAT_PATTERNS = {
     "duration": "P([0-9]{1,5}[YMWD]){0,3}(T([0-9]{1,5}[HMS]){1,3})?",
     "fraction": f"-?{_DIGITS}(/[1-9][0-9]{{0,14}})?",
@@ -28,7 +28,7 @@ _FORMAT_PATTERNS = {
 
 class TightSchemas(GenerateJsonSchema):
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
-        """Most of these types describe themselves, so they are known only by the formats that they name."""
+        """Most of these types supply their own schema, so they are recognized by its `format`."""
         return _tightened(super().generate_inner(schema))
 
     def complex_schema(self, schema: core_schema.ComplexSchema) -> JsonSchemaValue:

@@ -1,4 +1,4 @@
-"""Looking inside annotations, and help for those that pydantic cannot read."""
+"""Inspects annotations, and rewrites those that pydantic cannot read."""
 
 import dataclasses
 import operator
@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 
 def parts_of(annotation: Any) -> list[Any]:
-    """Every type and piece of metadata in an annotation, through all classes but pydantic's own."""
+    """Every type and piece of metadata in an annotation, recursively. pydantic models are not entered."""
     parts = [annotation]
     for part in parts:
         inner = [get_origin(part), *get_args(part), *field_types(part).values()]
@@ -21,17 +21,17 @@ def parts_of(annotation: Any) -> list[Any]:
     return parts
 
 
-def with_backported_typed_dicts(annotation: Any, twins: dict[type, Any]) -> Any:
-    """Before Python 3.12 pydantic refuses typing's own `TypedDict`, so each is declared again."""
+def with_backported_typed_dicts(annotation: Any, backports: dict[type, Any]) -> Any:
+    """Redeclare each `typing.TypedDict` with typing_extensions, as pydantic needs before Python 3.12."""
     if typing.is_typeddict(annotation):
-        if annotation not in twins:
+        if annotation not in backports:
             fields = field_types(annotation)
-            twin = twins[annotation] = typing_extensions.TypedDict(annotation.__name__, fields)  # type: ignore[operator]
-            twin.__doc__, twin.__required_keys__ = annotation.__doc__, annotation.__required_keys__
+            backport = backports[annotation] = typing_extensions.TypedDict(annotation.__name__, fields)  # type: ignore[operator]
+            backport.__doc__, backport.__required_keys__ = annotation.__doc__, annotation.__required_keys__
             for name, field in fields.items():
-                twin.__annotations__[name] = with_backported_typed_dicts(field, twins)
-        return twins[annotation]
-    arguments = tuple(with_backported_typed_dicts(one, twins) for one in get_args(annotation))
+                backport.__annotations__[name] = with_backported_typed_dicts(field, backports)
+        return backports[annotation]
+    arguments = tuple(with_backported_typed_dicts(one, backports) for one in get_args(annotation))
     if all(map(operator.is_, arguments, get_args(annotation))):
         return annotation
     origin: Any = get_origin(annotation)
@@ -56,5 +56,5 @@ def field_types(kind: Any) -> dict[str, Any]:
         return {}
     try:
         return get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
-    except NameError:  # Whichever library reads the class will find the name, or say that it cannot.
+    except NameError:  # pydantic or msgspec will resolve the name later, or report it.
         return dict(kind.__annotations__)

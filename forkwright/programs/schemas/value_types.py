@@ -21,6 +21,8 @@ from forkwright.protocol.errors import ConstraintError, GrammarError
 
 @dataclass(frozen=True)
 class ValueType:
+    """A value's JSON Schema, with the function that parses JSON text into the value."""
+
     schema: dict[str, Any] | bool
     annotation: Any = Any
     validate: Callable[[str], Any] = json.loads
@@ -41,14 +43,14 @@ def value_type_of(schema: Any) -> ValueType:
         raise GrammarError("schema must be a dict or a type, not a string: parse it with json.loads")
     try:
         if isinstance(schema, pydantic.TypeAdapter):
-            return _shape_by_pydantic(schema)
-        return _shape_of_class(schema) if isinstance(schema, type) else _shape_of_type(schema)
+            return _from_pydantic(schema)
+        return _from_class(schema) if isinstance(schema, type) else _from_annotation(schema)
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
         raise GrammarError(f"Cannot make a JSON Schema of {schema!r:.80}: {error}") from error
 
 
 def _as_json(schema: bool | Mapping[str, Any]) -> dict[str, Any] | bool:
-    """A copy, since the caller may change the original while the request is still queued."""
+    """Copy the schema, since the caller may change the original while the request is queued."""
     try:
         copy: dict[str, Any] | bool = json.loads(json.dumps(schema, allow_nan=False, default=_as_dict))
     except (TypeError, ValueError, RecursionError) as error:
@@ -62,24 +64,24 @@ def _as_dict(value: object) -> dict[Any, Any]:
     raise TypeError(f"it holds {value!r:.60}")
 
 
-def _shape_of_type(annotation: Any) -> ValueType:
+def _from_annotation(annotation: Any) -> ValueType:
     if any(is_struct(part) or isinstance(part, msgspec.Meta) for part in parts_of(annotation)):
-        return _shape_by_msgspec(annotation)
+        return _from_msgspec(annotation)
     for spelling in (annotation, with_backported_typed_dicts(annotation, {})):
         try:
-            return _shape_by_pydantic(pydantic.TypeAdapter(spelling), annotation)
+            return _from_pydantic(pydantic.TypeAdapter(spelling), annotation)
         except pydantic.PydanticUserError as error:
             if error.code != "typed-dict-version":
                 raise
-    return _shape_by_msgspec(annotation)
+    return _from_msgspec(annotation)
 
 
-def _shape_by_pydantic(adapter: pydantic.TypeAdapter[Any], annotation: Any = Any) -> ValueType:
+def _from_pydantic(adapter: pydantic.TypeAdapter[Any], annotation: Any = Any) -> ValueType:
     schema = adapter.json_schema(schema_generator=TightSchemas)
     return ValueType(closed(schema), annotation, adapter.validate_json)
 
 
-def _shape_by_msgspec(annotation: Any) -> ValueType:
+def _from_msgspec(annotation: Any) -> ValueType:
     if ignored := list(filter(is_pydantic_rule, parts_of(annotation))):
         raise TypeError(f"msgspec reads this type, and would ignore {ignored[0]!r:.80}: use msgspec.Meta")
     return ValueType(
@@ -87,12 +89,12 @@ def _shape_by_msgspec(annotation: Any) -> ValueType:
     )
 
 
-# Only classes: `Literal["a", "b"]` equals `Literal["b", "a"]`, and a cache would confuse their kin.
-_shape_of_class = lru_cache(256)(_shape_of_type)
+# Only classes are cached: `Literal["a", "b"]` equals `Literal["b", "a"]`, but their schemas differ in order.
+_from_class = lru_cache(256)(_from_annotation)
 
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A class ignores keys that it does not declare, so the model is not let spend tokens on them."""
+    """Forbid undeclared keys in objects: the class would drop them, so generating them wastes tokens."""
     for definition in (schema, *schema.get("$defs", {}).values()):
         if definition.get("type") == "object" and "properties" in definition:
             definition.setdefault("additionalProperties", False)

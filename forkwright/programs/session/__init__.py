@@ -1,1 +1,1 @@
-"""The client's side of a session: its branches, and the results that they wait for."""
+"""The client's side of a session: its branches and their pending results."""

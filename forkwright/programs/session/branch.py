@@ -1,4 +1,4 @@
-"""One line of a program's fork tree, as the client keeps track of it."""
+"""The client's handle on one branch of a program's fork tree."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -14,35 +14,35 @@ from forkwright.protocol.errors import CancelledError, Error, InputError
 
 
 class BranchHandle:
-    """Mirrors one engine state. Several `State`s, a program's and its sub-programs', may write to it."""
+    """Sends operations to one engine state. A program's `State` shares it with those of its sub-programs."""
 
     def __init__(
-        self, link: ClientSession, parent: "BranchHandle | None" = None, path: tuple[int, ...] = ()
+        self, session: ClientSession, parent: "BranchHandle | None" = None, path: tuple[int, ...] = ()
     ) -> None:
-        self.link = link
-        self.number: int = next(link.numbers) if parent else 0
+        self.session = session
+        self.number: int = next(session.numbers) if parent else 0
         self.path = path
-        self.ledger: UnreadResults = parent.ledger if parent else UnreadResults(link)
+        self.unread: UnreadResults = parent.unread if parent else UnreadResults(session)
         self.is_closed = False
         self.in_own_turn = False
-        """Whether a `with` block or a role holds a turn open. An inherited turn gives way to the next."""
+        """Whether this branch has opened a turn. One inherited from a fork does not count."""
         self._offers: list[Future[Any]] = []
         self._children: set[BranchHandle] = set()
-        """Those that are open."""
+        """The open branches that were forked from this one."""
         self._siblings: set[BranchHandle] = parent._children if parent else set()
-        self._places = count()
-        self._is_detour = False
+        self._fork_indices = count()
+        self._is_hidden = False
 
     def send(self, operation: ops.Operation) -> None:
         self._check_open()
-        self.link.send(operation)
+        self.session.send(operation)
 
-    def ask(self, request: ops.Request, reply: PendingResult) -> PendingResult:
+    def submit(self, request: ops.Request, pending: PendingResult) -> PendingResult:
         self._check_open()
-        return self.link.ask(request, reply)
+        return self.session.submit(request, pending)
 
-    def new_reply(self, name: str | None = None, **fields: Any) -> PendingResult:
-        return PendingResult(next(self.link.numbers), self.number, name, self.path, **fields)
+    def new_result(self, name: str | None = None, **fields: Any) -> PendingResult:
+        return PendingResult(next(self.session.numbers), self.number, name, self.path, **fields)
 
     @contextmanager
     def turn(self, role: ops.Role) -> Iterator[None]:
@@ -54,77 +54,84 @@ class BranchHandle:
             yield
         finally:
             self.in_own_turn = False
-            self.link.send(ops.EndTurn(self.number))
+            self.session.send(ops.EndTurn(self.number))
 
     @contextmanager
-    def reading(self, reply: PendingResult) -> Iterator[None]:
-        """Once the program has been shown a failure, it is the program's to handle, and the line goes on."""
-        if not reply.future.done():
-            self.link.note_wait()
+    def reading(self, pending: PendingResult) -> Iterator[None]:
+        """Wrap a blocking read of `pending`.
+
+        If the read raises, the failure counts as handled, and the engine is told to resume the branch.
+        """
+        if not pending.future.done():
+            self.session.notify_blocking()
         try:
             yield
         except Error:
-            if reply.cause is not None:
-                self.ledger.raised.add(reply.cause)
-                self.link.send(ops.Resume(self.number, reply.cause))
+            if pending.cause is not None:
+                self.unread.raised.add(pending.cause)
+                self.session.send(ops.Resume(self.number, pending.cause))
             raise
         finally:
-            self.ledger.strike(reply)
+            self.unread.discard(pending)
 
     def fork(self, width: int) -> list["BranchHandle"]:
-        return self._branch_out([(*self.path, next(self._places)) for _ in range(width)])
+        return self._fork_at([(*self.path, next(self._fork_indices)) for _ in range(width)])
 
     def adopt(self, other: "BranchHandle") -> None:
-        offer = other.new_reply()
-        other.ask(ops.Offer(other.number, offer.id), offer)
+        offer = other.new_result()
+        other.submit(ops.Offer(other.number, offer.id), offer)
         other._offers = [future for future in (*other._offers, offer.future) if not future.done()]
         self.send(ops.Adopt(self.number, offer.id))
 
-    def detour(self) -> tuple["BranchHandle", Callable[[], None]]:
-        """A branch that this line waits for, and the function that has it go on from there."""
-        (branch,) = self._branch_out([self.path])  # It takes no place among the branches that users see.
-        branch._is_detour = True
-        offer = branch.new_reply()
+    def hidden_branch(self) -> tuple["BranchHandle", Callable[[], None]]:
+        """Fork a branch that the program never sees, and return it with a `rejoin` function.
+
+        This branch's later operations wait until `rejoin` is called, and continue from the hidden branch's
+        context.
+        """
+        (branch,) = self._fork_at([self.path])  # It uses no index in the fork paths that users see.
+        branch._is_hidden = True
+        offer = branch.new_result()
         self.send(ops.Adopt(self.number, offer.id))
 
-        def hand_back() -> None:
-            branch._offers.append(self.link.ask(ops.Offer(branch.number, offer.id), offer).future)
+        def rejoin() -> None:
+            branch._offers.append(self.session.submit(ops.Offer(branch.number, offer.id), offer).future)
             branch.close()
 
-        return branch, hand_back
+        return branch, rejoin
 
     def close(self) -> None:
-        """Prune this line and all that was forked from it, once whoever adopted from them is served."""
-        lines = [self]
-        for line in lines:
-            lines += [child for child in list(line._children) if not child._is_detour]
-            line.is_closed = True
-            line._siblings.discard(line)
-            self.ledger.strike_state(line.number)
-        self._close_after([offer for line in lines for offer in line._offers], lines)
+        """Close this branch and its descendants, once any pending adoptions from them have finished."""
+        branches = [self]
+        for branch in branches:
+            branches += [child for child in list(branch._children) if not child._is_hidden]
+            branch.is_closed = True
+            branch._siblings.discard(branch)
+            self.unread.discard_state(branch.number)
+        self._close_after([offer for branch in branches for offer in branch._offers], branches)
 
-    def _branch_out(self, paths: list[tuple[int, ...]]) -> list["BranchHandle"]:
-        lines = [BranchHandle(self.link, self, path) for path in paths]
-        self.send(ops.Fork(self.number, tuple(line.number for line in lines)))
-        self._children.update(lines)
-        return lines
+    def _fork_at(self, paths: list[tuple[int, ...]]) -> list["BranchHandle"]:
+        branches = [BranchHandle(self.session, self, path) for path in paths]
+        self.send(ops.Fork(self.number, tuple(branch.number for branch in branches)))
+        self._children.update(branches)
+        return branches
 
-    def _close_after(self, offers: list[Future[Any]], lines: list["BranchHandle"]) -> None:
+    def _close_after(self, offers: list[Future[Any]], branches: list["BranchHandle"]) -> None:
         if waiting := [offer for offer in offers if not offer.done()]:
-            waiting[0].add_done_callback(lambda _: self._close_after(waiting, lines))
+            waiting[0].add_done_callback(lambda _: self._close_after(waiting, branches))
             return
-        for line in lines:
-            self.link.send(ops.Close(line.number))
-            # A detour is part of its line's own work, which an adopter was waiting for until now.
-            for detour in list(line._children):
-                detour.close()
+        for branch in branches:
+            self.session.send(ops.Close(branch.number))
+            # Hidden branches close last, because a pending offer may have depended on their work.
+            for hidden in list(branch._children):
+                hidden.close()
 
     def _check_open(self) -> None:
         if self.is_closed:
             raise CancelledError("The branch was closed")
 
 
-async def settled(future: Future[Any]) -> None:
-    """Wait without blocking the loop. A failure is left for the plain twin to raise."""
+async def wait_done(future: Future[Any]) -> None:
+    """Wait for a future without blocking the event loop. A failure is left for a later read to raise."""
     with suppress(Exception):
         await asyncio.wrap_future(future)

@@ -1,4 +1,4 @@
-"""The program's end of a session: it numbers requests and pairs the engine's events with them."""
+"""The client's end of a session: it numbers requests, and routes the engine's events to them."""
 
 import threading
 import time
@@ -20,27 +20,27 @@ _UNPARSED: Any = object()
 
 @dataclass(eq=False)
 class PendingResult:
-    """The answer to one request, once it comes. A named one is a variable."""
+    """The future result of one request. A named one is a variable."""
 
     id: int
     state: int
     name: str | None = None
     path: tuple[int, ...] = ()
-    shape: ValueType | None = None
+    value_type: ValueType | None = None
     future: Future[Any] = field(default_factory=promise)
     owner: "PendingResult | None" = None
-    """The agent's variable, if this is one of its steps."""
+    """The agent's result, if this request is one of an agent's steps."""
     cause: int | None = None
-    """If it failed, the request that failed first."""
+    """After a failure, the id of the request that failed first."""
     _value: Any = _UNPARSED
     _parsing: threading.Lock = field(default_factory=threading.Lock)
 
     def value(self) -> Any:
-        """Wait for it. Parsing runs users' validators, so it is done once, off the engine's thread."""
+        """Wait for the value. Parsing runs users' validators, so it is done once, off the engine's thread."""
         details: Details = self.future.result()
         with self._parsing:
             if self._value is _UNPARSED:
-                self._value = self.shape.parse(details.text) if self.shape else details.text
+                self._value = self.value_type.parse(details.text) if self.value_type else details.text
         return self._value
 
     def has_value(self) -> bool:
@@ -52,31 +52,33 @@ class PendingResult:
 
 
 Progress = Delta | ToolRun | None
-Watcher = Callable[[PendingResult, Progress], None]
-"""Told of each piece of a reply's text and each tool that it runs; then, with None, that it has its value."""
+ProgressCallback = Callable[[PendingResult, Progress], None]
+"""Called with each text delta and tool run of a result, then with None when the result is complete."""
 
 
 class TraceEntry(NamedTuple):
-    """One line of a program's journal, from which its trace is drawn."""
+    """One recorded event of a run. A `Trace` is built from these."""
 
     at: float
     """Seconds since the program began."""
-    reply: PendingResult
-    news: Traced | ToolRun | Failure
+    pending: PendingResult
+    event: Traced | ToolRun | Failure
 
 
 class ClientSession:
-    def __init__(self, backend: Backend, options: SessionOptions, watcher: Watcher | None = None) -> None:
+    def __init__(
+        self, backend: Backend, options: SessionOptions, on_progress: ProgressCallback | None = None
+    ) -> None:
         self.options = options
         self.numbers = count(1)
-        """For states and requests alike."""
+        """The source of both state numbers and request ids."""
         self.aborted: Future[Error] = promise()
         self.ended: Future[Usage] = promise()
-        self.journal: list[TraceEntry] = []
-        self._began = time.perf_counter()
-        self._watcher = watcher
-        self._awaited: dict[int, PendingResult] = {}
-        self._wait_hooks: dict[int, Callable[[], None]] = {}
+        self.trace_entries: list[TraceEntry] = []
+        self._started_at = time.perf_counter()
+        self._on_progress = on_progress
+        self._pending: dict[int, PendingResult] = {}
+        self._blocking_callbacks: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._failure: Failure | None = None
         self._channel = backend.open(options, self._receive)
@@ -84,84 +86,89 @@ class ClientSession:
     def send(self, operation: Operation) -> None:
         self._channel.send(operation)
 
-    def ask(self, request: Request, reply: PendingResult) -> PendingResult:
-        if self._await(reply):
+    def submit(self, request: Request, pending: PendingResult) -> PendingResult:
+        if self._register(pending):
             self.send(request)
-        return reply
+        return pending
 
-    def expect(self, reply: PendingResult, on_wait: Callable[[], None]) -> None:
-        """A reply that the client will `settle` itself. Until then `on_wait` hears of every wait."""
-        self._wait_hooks[reply.id] = on_wait
-        self._await(reply)
+    def register_local(self, pending: PendingResult, on_blocking: Callable[[], None]) -> None:
+        """Register a result that the client will `resolve` itself, such as an agent's.
 
-    def settle(self, reply: PendingResult, outcome: Details | BaseException) -> None:
-        del self._wait_hooks[reply.id]
+        Until then, `on_blocking` is called whenever the program is about to block.
+        """
+        self._blocking_callbacks[pending.id] = on_blocking
+        self._register(pending)
+
+    def resolve(self, pending: PendingResult, outcome: Details | BaseException) -> None:
+        del self._blocking_callbacks[pending.id]
         if isinstance(outcome, Details):
-            self._receive(Done(reply.id, outcome))
-        elif self._take(reply.id):
-            reply.future.set_exception(outcome)
+            self._receive(Done(pending.id, outcome))
+        elif self._take(pending.id):
+            pending.future.set_exception(outcome)
 
-    def note_wait(self) -> None:
-        for hook in list(self._wait_hooks.values()):
-            hook()
+    def notify_blocking(self) -> None:
+        """Tell running agents that the calling thread is about to block."""
+        for callback in list(self._blocking_callbacks.values()):
+            callback()
 
     def record(
-        self, reply: PendingResult, news: Traced | ToolRun | Failure, seconds_ago: float = 0.0
+        self, pending: PendingResult, event: Traced | ToolRun | Failure, seconds_ago: float = 0.0
     ) -> None:
         if self.options.trace:
-            self.journal.append(TraceEntry(time.perf_counter() - self._began - seconds_ago, reply, news))
+            at = time.perf_counter() - self._started_at - seconds_ago
+            self.trace_entries.append(TraceEntry(at, pending, event))
 
-    def tell(self, reply: PendingResult, progress: Progress) -> None:
-        if self._watcher:
-            self._watcher(reply, progress)
+    def notify(self, pending: PendingResult, progress: Progress) -> None:
+        if self._on_progress:
+            self._on_progress(pending, progress)
 
     def close(self, error: Error | None = None) -> None:
-        """End the session. Whatever waits for it, now or later, gets the error."""
+        """End the session. Pending results, and any that are requested later, fail with `error`."""
         self._fail_all(Failure.of(error or CancelledError("The program has ended")))
         self._channel.close()
 
-    def _await(self, reply: PendingResult) -> bool:
+    def _register(self, pending: PendingResult) -> bool:
         with self._lock:
             if not (failure := self._failure):
-                self._awaited[reply.id] = reply
+                self._pending[pending.id] = pending
         if failure:
-            reply.future.set_exception(failure.error())
+            pending.future.set_exception(failure.error())
         return not failure
 
     def _take(self, number: int) -> PendingResult | None:
         with self._lock:
-            return self._awaited.pop(number, None)
+            return self._pending.pop(number, None)
 
     def _fail_all(self, failure: Failure) -> None:
         with self._lock:
             if self._failure:
                 return
-            self._failure, awaited, self._awaited = failure, self._awaited, {}
+            self._failure, pending_results, self._pending = failure, self._pending, {}
         self.aborted.set_result(failure.error())
-        for reply in awaited.values():
-            reply.future.set_exception(failure.error())
+        for pending in pending_results.values():
+            pending.future.set_exception(failure.error())
 
     def _receive(self, event: Event) -> None:
         if isinstance(event, Ended):
             self._fail_all(event.failure or Failure.of(CancelledError("The program has ended")))
             self.ended.set_result(event.usage)
-        elif (
-            reply := self._take(event.id) if isinstance(event, Done | Failed) else self._awaited.get(event.id)
-        ):
-            self._deliver(reply, event)
+            return
+        is_final = isinstance(event, Done | Failed)
+        if pending := self._take(event.id) if is_final else self._pending.get(event.id):
+            self._deliver(pending, event)
 
-    def _deliver(self, reply: PendingResult, event: Event) -> None:
-        # The watcher hears first, so a stream's events are in place before the body can move on.
+    def _deliver(self, pending: PendingResult, event: Event) -> None:
+        # Notify before resolving the future, so that stream events are queued before the program resumes.
         match event:
             case Delta():
-                self.tell(reply.owner or reply, event)
+                self.notify(pending.owner or pending, event)
             case Traced():
-                self.record(reply, event)
+                self.record(pending, event)
             case Done(outcome=outcome):
-                if isinstance(outcome, Details) and not reply.owner:
-                    self.tell(reply, None)
-                reply.future.set_result(outcome)
+                if isinstance(outcome, Details) and not pending.owner:
+                    self.notify(pending, None)
+                pending.future.set_result(outcome)
             case Failed(failure=failure, cause=cause):
-                reply.cause = cause
-                self.record(reply, failure)
-                reply.future.set_exception(failure.error())
+                pending.cause = cause
+                self.record(pending, failure)
+                pending.future.set_exception(failure.error())

@@ -16,7 +16,7 @@ _SESSION_ARGUMENTS = ("adapter", "cache_salt", "priority")
 
 
 class RunArguments(SamplingArguments, total=False):
-    """Sampling arguments are defaults for each `gen` of the program."""
+    """The keyword arguments of `Client.run`. Sampling arguments are defaults for each `gen`."""
 
     timeout: float | None
     adapter: str | os.PathLike[str] | None
@@ -26,6 +26,8 @@ class RunArguments(SamplingArguments, total=False):
 
 @dataclass(frozen=True)
 class RunSettings:
+    """Validated `RunArguments`."""
+
     session: SessionOptions
     timeout: float | None
 
@@ -47,6 +49,7 @@ class RunSettings:
         )
 
     def at(self, index: int) -> "RunSettings":
+        """The settings for item `index` of a `map`."""
         return RunSettings(msgspec.structs.replace(self.session, index=index), self.timeout)
 
 

@@ -1,6 +1,6 @@
-"""Lets plain and async code call each other.
+"""Helpers that let plain and async code call each other.
 
-Bodies spend their time waiting for one another, so a bounded pool could deadlock: each gets a thread.
+Program bodies block waiting for one another, so a bounded pool could deadlock: each gets its own thread.
 """
 
 import asyncio
@@ -14,22 +14,23 @@ T = TypeVar("T")
 
 
 def promise() -> Future[Any]:
-    """A future that a cancelled waiter cannot cancel for everyone else."""
+    """Make a future that cannot be cancelled, so that one waiter's cancellation does not affect others."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
 
 
 def spawn(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a new daemon thread, with the caller's context variables."""
     future = promise()
 
-    def settle() -> None:
+    def run() -> None:
         try:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[settle], daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     return future
 
 
@@ -38,10 +39,10 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Works in a notebook too, where this thread's loop is already running."""
+    """Run a coroutine to completion, even where this thread's loop is already running, as in a notebook."""
     if running_loop():
         return spawn(lambda: asyncio.run(coroutine)).result()
-    # Not `asyncio.run`, which puts off Ctrl-C until the next `await`, however long a plain read blocks.
+    # Not `asyncio.run`, which delays Ctrl-C until the next `await`, however long a plain read blocks.
     with asyncio.Runner() as runner:
         return runner.get_loop().run_until_complete(coroutine)
 

@@ -1,4 +1,4 @@
-"""The values that nobody has read yet, so that no failure goes unnoticed."""
+"""Tracks the results that a program has not read, so that their failures are still raised."""
 
 from concurrent.futures import Future
 from operator import attrgetter
@@ -8,35 +8,37 @@ from forkwright.programs.session.client_session import ClientSession, PendingRes
 
 
 class UnreadResults:
-    """It holds only what may yet be raised, since a state can live for as long as its process."""
+    """The unread results that may still fail. Others are dropped, since a session can be long-lived."""
 
-    def __init__(self, link: ClientSession) -> None:
+    def __init__(self, session: ClientSession) -> None:
         self.raised: set[int] = set()
-        """The causes of the failures that the program has been shown."""
-        self._link = link
-        self._unread: dict[int, set[PendingResult]] = {}
+        """The causes of the failures that were already raised to the program."""
+        self._session = session
+        self._by_state: dict[int, set[PendingResult]] = {}
         """By state."""
 
-    def add(self, reply: PendingResult) -> None:
-        self._unread.setdefault(reply.state, set()).add(reply)
-        if reply.shape is None:  # Otherwise its type may still refuse it.
-            reply.future.add_done_callback(lambda future: None if future.exception() else self.strike(reply))
+    def add(self, pending: PendingResult) -> None:
+        self._by_state.setdefault(pending.state, set()).add(pending)
+        if pending.value_type is None:  # A typed value can still fail validation when it is parsed.
+            pending.future.add_done_callback(
+                lambda future: None if future.exception() else self.discard(pending)
+            )
 
-    def strike(self, reply: PendingResult) -> None:
-        self._unread.get(reply.state, set()).discard(reply)
+    def discard(self, pending: PendingResult) -> None:
+        self._by_state.get(pending.state, set()).discard(pending)
 
-    def strike_state(self, state: int) -> None:
-        self._unread.pop(state, None)
+    def discard_state(self, state: int) -> None:
+        self._by_state.pop(state, None)
 
     def outstanding(self) -> list[Future[Any]]:
-        return [reply.future for reply in self._in_order()]
+        return [pending.future for pending in self._in_order()]
 
     def raise_unread(self) -> None:
-        """Wait for what is still running, and raise the first failure that would otherwise be lost."""
-        self._link.note_wait()
-        for reply in self._in_order():
-            if not (reply.future.exception() and reply.cause in self.raised):
-                reply.value()
+        """Wait for the unread results, and raise the first failure that has not been raised yet."""
+        self._session.notify_blocking()
+        for pending in self._in_order():
+            if not (pending.future.exception() and pending.cause in self.raised):
+                pending.value()
 
     def _in_order(self) -> list[PendingResult]:
-        return sorted(set[PendingResult]().union(*self._unread.values()), key=attrgetter("id"))
+        return sorted(set[PendingResult]().union(*self._by_state.values()), key=attrgetter("id"))

@@ -1,4 +1,4 @@
-"""A program's run as one self-contained page."""
+"""Traces: a program's run as a self-contained HTML page."""
 
 from forkwright.programs.trace.trace import Trace, write_page
 

@@ -22,10 +22,10 @@ class Trace:
     """
 
     def __init__(
-        self, name: str, journal: Sequence[TraceEntry], usage: Usage, error: Exception | None
+        self, name: str, trace_entries: Sequence[TraceEntry], usage: Usage, error: Exception | None
     ) -> None:
         self._name = name
-        self._activities = activities(journal)
+        self._activities = activities(trace_entries)
         self._usage = usage
         self._error = error
 
@@ -38,7 +38,7 @@ class Trace:
         write_page({self._name: self}, Path(path))
 
     def _repr_html_(self) -> str:
-        # In a frame, so that neither the page's styles nor the notebook's reach the other.
+        # An iframe keeps the page's styles and the notebook's apart.
         style = "width: 100%; height: 640px; border: 0; resize: vertical"
         return f'<iframe sandbox title="Trace" style="{style}" srcdoc="{escape(self.html())}"></iframe>'
 
@@ -62,7 +62,7 @@ def _page(traces: Mapping[str, Trace]) -> str:
         }
         for title, trace in traces.items()
     ]
-    # Users' exceptions may hold lone surrogates, which no file can.
+    # Users' exceptions may hold lone surrogates, which UTF-8 cannot encode.
     return _template().render(sections=sections).encode(errors="replace").decode()
 
 

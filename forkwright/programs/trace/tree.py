@@ -1,4 +1,4 @@
-"""From a program's journal to what its trace shows."""
+"""Builds a trace's activities and fork tree from the recorded events."""
 
 import json
 from collections.abc import Sequence
@@ -19,11 +19,11 @@ class Activity:
 
     path: tuple[int, ...]
     order: int
-    """The place in the program of the part that it serves."""
+    """The id of the part that it belongs to, which gives its position in the program."""
     name: str
     end: float
     phases: dict[str, float] = field(default_factory=dict)
-    """Seconds, in order."""
+    """The duration of each phase in seconds, in order."""
     spans: Sequence[Span] = ()
     probabilities: Sequence[tuple[str, float]] = ()
     note: str = ""
@@ -38,28 +38,28 @@ class Activity:
 class TraceNode:
     path: tuple[int, ...]
     parts: list[tuple[bool, list["TraceNode | Activity"]]]
-    """Runs of branches and runs of its own activities, after whether they are branches."""
+    """Alternating runs of child branches and own activities, as `(is_fork, run)` pairs."""
 
 
-def activities(journal: Sequence[TraceEntry]) -> list[Activity]:
+def activities(trace_entries: Sequence[TraceEntry]) -> list[Activity]:
     found: dict[object, Activity] = {}
-    for entry in journal:
-        at, reply, news = entry
-        part = reply.owner or reply
-        key = id(entry) if isinstance(news, ToolRun) else reply
+    for entry in trace_entries:
+        at, pending, event = entry
+        part = pending.owner or pending
+        key = id(entry) if isinstance(event, ToolRun) else pending
         activity = found.setdefault(key, Activity(part.path, part.id, part.name or "unnamed", at))
-        match news:
+        match event:
             case Traced():
-                _describe_call(activity, news, reply)
+                _describe_call(activity, event, pending)
             case ToolRun():
-                _describe_tool(activity, news)
+                _describe_tool(activity, event)
             case Failure():
-                activity.error = f"{news.kind}: {news.message}"
+                activity.error = f"{event.kind}: {event.message}"
     return list(found.values())
 
 
 def fork_tree(found: Sequence[Activity], path: tuple[int, ...] = ()) -> TraceNode:
-    """Each branch stands where the program first gave it work."""
+    """Arrange activities as a tree. Each branch is placed at the position of its first activity."""
     depth = len(path)
     placed: list[tuple[int, TraceNode | Activity]] = [(one.order, one) for one in found if one.path == path]
     below = sorted((one for one in found if one.path != path), key=attrgetter("path"))
@@ -76,14 +76,14 @@ def fork_tree(found: Sequence[Activity], path: tuple[int, ...] = ()) -> TraceNod
     )
 
 
-def _describe_call(activity: Activity, traced: Traced, reply: PendingResult) -> None:
+def _describe_call(activity: Activity, traced: Traced, pending: PendingResult) -> None:
     activity.spans = traced.spans
     activity.phases = {
         "queued": traced.queued_seconds,
         "reading": traced.reading_seconds,
         "writing": traced.writing_seconds,
     }
-    details = reply.future.result() if reply.future.done() and not reply.future.exception() else None
+    details = pending.future.result() if pending.future.done() and not pending.future.exception() else None
     if not isinstance(details, Details):
         return
     activity.probabilities = sorted(details.probabilities.items(), key=itemgetter(1), reverse=True)[
