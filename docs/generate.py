@@ -33,7 +33,8 @@ INTRODUCTION = """\
 Every public name, after `import forkwright as fw`. [Programs](programs.md) shows how they fit together.
 `fw.connect` returns a `Client`, which is also the base of `fw.Runtime`. `RunArguments` and
 `SamplingArguments` list the keywords that `**arguments` and `**sampling` accept;
-[Running](programs.md#running) and [Sampling](programs.md#sampling) explain them. These three types are not exported."""
+[Running](programs.md#running) and [Sampling](programs.md#sampling) explain them.
+These three types are not exported."""
 
 # Users meet these types, though `fw` does not export them.
 UNEXPORTED = {cls.__name__: cls for cls in (Client, RunArguments, SamplingArguments)}
@@ -126,7 +127,8 @@ class Reference:
             [
                 f"`{name}`",
                 ", ".join(f"`{base.__name__}`" for base in error.__bases__),
-                self._text(name, _docstring(error)),
+                self._text(name, _docstring(error))
+                + "".join(f" `.{each.name}`: {each.description}" for each in self._fields(name, error)),
             ]
             for name, error in errors.items()
         ]
