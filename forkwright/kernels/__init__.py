@@ -1,1 +1,1 @@
-"""The arithmetic of a step: one interface, a plain torch reference, and compiled kernels for the CPU."""
+"""The kernel interface, and its back ends: a plain torch reference, Numba for CPUs and Triton for GPUs."""

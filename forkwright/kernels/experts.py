@@ -1,4 +1,4 @@
-"""A mixture of experts in torch, for the back ends that run each operation at once."""
+"""A mixture of experts in torch, for the back ends that run operations eagerly."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,10 +11,10 @@ from forkwright.kernels.interface import Routing
 def mix(
     rows: Tensor, scores: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]]
 ) -> Tensor:
-    """The host waits once for the device, to learn how many rows each expert has."""
-    shares, choices = scores.float().softmax(-1).topk(routing.chosen)
+    """Sum each row's chosen experts by router weight. Counting each expert's rows waits for the device."""
+    weights, choices = scores.float().softmax(-1).topk(routing.chosen)
     if routing.normalizes:
-        shares /= shares.sum(-1, keepdim=True)
+        weights /= weights.sum(-1, keepdim=True)
     counts = choices.flatten().bincount(minlength=len(experts)).tolist()
     order = choices.flatten().argsort(stable=True)
     inputs = torch.split(rows[order // routing.chosen], counts)
@@ -22,4 +22,4 @@ def mix(
     if not outputs:
         return rows
     unsorted = torch.cat(outputs)[order.argsort()].view(len(rows), routing.chosen, -1)
-    return torch.bmm(shares[:, None].to(rows.dtype), unsorted)[:, 0]
+    return torch.bmm(weights[:, None].to(rows.dtype), unsorted)[:, 0]

@@ -1,4 +1,4 @@
-"""A second pool of pages, in host memory, for a runner of any back end; and the bytes of both pools."""
+"""KV cache offloading: a second page pool in host memory, and access to the bytes of both pools."""
 
 from collections.abc import Sequence
 
@@ -10,17 +10,20 @@ from torch import Tensor
 from forkwright.protocol.step import LogitsRequest, Runner, SamplerOutput, StepPlan
 
 _SLAB_BYTES = 2**28
-"""torch rounds pinned allocations up to a power of two, which would nearly double one large pool."""
+"""The host pool is allocated in slabs of this size, since torch rounds pinned sizes up to a power of two."""
 
 
 class HostTier:
-    """Makes each plan's `page_moves`. They join the step's own stream, which keeps them in order with it."""
+    """Wraps a runner of any back end, and does each plan's `page_moves` before its forward pass.
+
+    The copies use the step's own stream, which keeps them in order with it.
+    """
 
     def __init__(self, runner: Runner, memory: Tensor, host_page_count: int) -> None:
         self.page_count, page_bytes = memory.shape
         self.page_bytes = page_bytes
         self.layout = type(runner).__name__, memory.device.type
-        """With the runtime's options, this decides what a page's bytes mean."""
+        """Identifies the format of a page's bytes, together with the runtime's options."""
         self.runner = runner
         self._slab_pages = max(_SLAB_BYTES // page_bytes, 1)
         self._memories = [memory]
@@ -44,14 +47,14 @@ class HostTier:
             self._page(destination).copy_(self._page(source), non_blocking=self._memories[0].is_cuda)
 
     def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
-        """Between steps."""
+        """Copy out the bytes of `pages`. Call it only between steps."""
         contents = np.empty((len(pages), self.page_bytes), np.uint8)
         for page, content in zip(pages, contents, strict=True):
             torch.from_numpy(content).copy_(self._page(page))
         return contents
 
     def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
-        """Between steps. Each row is copied first, since torch takes no read-only memory."""
+        """Overwrite `pages`, only between steps. Rows are copied first, as torch rejects read-only arrays."""
         for page, content in zip(pages, contents, strict=True):
             self._page(page).copy_(torch.from_numpy(content.copy()))
 

@@ -1,4 +1,4 @@
-"""A linear layer on its way from a checkpoint to a back end. Its weights may be quantized already."""
+"""A linear layer's weight and bias, possibly quantized, as a loader passes them to a back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Projection:
 
     @staticmethod
     def join(arrange: Callable[..., Tensor], *parts: "Projection") -> "Projection":
-        """Lay out the outputs of `parts` anew. `arrange` is given a tensor of each, with outputs first."""
+        """Combine the outputs of `parts`. `arrange` gets one tensor from each, with outputs on axis 0."""
         biases = [part.bias for part in parts if part.bias is not None]
         weight = _join_weights(arrange, [part.weight for part in parts])
         return Projection(weight, arrange(*biases) if biases else None)
@@ -39,7 +39,10 @@ class Projection:
         return Projection.join(lambda tensor: tensor[chosen], self)
 
     def take_inputs(self, chosen: slice) -> "Projection":
-        """Only the first slice keeps the bias, so that the slices' results add up to the whole's."""
+        """Slice the inputs.
+
+        Only the first slice keeps the bias, so that the slices' results sum to the whole.
+        """
         start, stop, _ = chosen.indices(self.inputs)
         return Projection(_take_inputs(self.weight, start, stop), None if start else self.bias)
 
@@ -48,8 +51,8 @@ def _join_weights(arrange: Callable[..., Tensor], weights: Sequence[Weight]) -> 
     quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     if len(quantized) < len(weights):
         return arrange(*map(dense, weights))
-    if not all(_same_order(quantized[0].order, groups.order) for groups in quantized):
-        quantized = [quantize(dense(groups), "int8") for groups in quantized]
+    if not all(_same_order(quantized[0].order, each.order) for each in quantized):
+        quantized = [quantize(dense(each), "int8") for each in quantized]
     return join_groups(arrange, *quantized)
 
 
@@ -58,13 +61,15 @@ def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
 
 
 def _take_inputs(weight: Weight, start: int, stop: int) -> Weight:
-    """A cut that goes through groups rounds the weights again, to eight bits."""
+    """Slice a weight's inputs. A slice that splits a quantization group is requantized to int8."""
     if isinstance(weight, Tensor):
         return weight[:, start:stop]
     if (start, stop) == (0, weight.shape[1]):
         return weight
     if weight.order is not None or start % GROUP or stop % GROUP:
         return quantize(dense(weight)[:, start:stop], "int8")
-    groups = slice(start // GROUP, stop // GROUP)
-    offsets = None if weight.offsets is None else weight.offsets[:, groups]
-    return QuantizedWeight(weight.integers[:, start:stop], weight.scales[:, groups], offsets, weight.bits)
+    group_slice = slice(start // GROUP, stop // GROUP)
+    offsets = None if weight.offsets is None else weight.offsets[:, group_slice]
+    return QuantizedWeight(
+        weight.integers[:, start:stop], weight.scales[:, group_slice], offsets, weight.bits
+    )

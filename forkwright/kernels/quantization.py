@@ -1,7 +1,7 @@
-"""Weights as small integers, in groups of consecutive inputs.
+"""Group-wise quantization of weights to int16, int8 and int4.
 
-A weight is `scale * integer + offset`, with a scale and an offset for each group. Every format of quantized
-checkpoint is put in this form as it loads.
+A weight is `scale * integer + offset`, with a scale and an offset for each group of consecutive inputs. Every
+quantized checkpoint format is converted to this form as it loads.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,15 @@ INT16_GROUP = 64
 
 INT16_ROW_LENGTH = 32760.0
 INT16_WEIGHT_LENGTH = 65400.0
-"""The greatest Euclidean lengths of a group of inputs, and of a group of weights, before rounding.
+"""The largest Euclidean norms of a group of activations and of a group of weights, before rounding.
 
-No dot product exceeds the product of the lengths, so these keep every sum within an int32.
+No dot product exceeds the product of the norms, so these keep every sum within an int32.
 """
 
 _FITTING_ROUNDS = 3
 
 _WEIGHTS_AT_ONCE = 2**22
-"""Quantizing takes several float32 copies of what it works on."""
+"""How many weights are quantized at a time, since that takes several float32 copies of them."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class QuantizedWeight:
         return self.integers.shape
 
     def to(self, device: torch.device) -> "QuantizedWeight":
-        """A copy, which holds on to no file and no larger tensor."""
+        """A copy on `device`, which keeps no memory-mapped file or larger tensor alive."""
         moved = join_groups(lambda part: part.to(device, copy=True), self)
         return moved if self.order is None else replace(moved, order=self.order.to(device))
 
@@ -55,7 +55,7 @@ Weight = Tensor | QuantizedWeight
 
 
 def join_groups(arrange: Callable[..., Tensor], *parts: QuantizedWeight) -> QuantizedWeight:
-    """Apply `arrange` to the parts' integers, to their scales and to their offsets. They share one order."""
+    """Apply `arrange` to the parts' integers, scales and offsets. The parts must have the same `order`."""
     offsets = None
     if any(part.offsets is not None for part in parts):
         offsets = arrange(
@@ -66,7 +66,7 @@ def join_groups(arrange: Callable[..., Tensor], *parts: QuantizedWeight) -> Quan
 
 
 def dense(weight: Weight) -> Tensor:
-    """Quantized weights are widened to float32."""
+    """Dequantize to float32. An unquantized weight is returned as it is."""
     if isinstance(weight, Tensor):
         return weight
     size = INT16_GROUP if weight.bits == 16 else GROUP
@@ -86,8 +86,10 @@ def quantize(weight: Weight, kind: str) -> QuantizedWeight:
         return weight
     inputs = weight.shape[1]
     slices = torch.split(dense(weight), max(_WEIGHTS_AT_ONCE // inputs, 1))
-    groups = join_groups(lambda *parts: torch.cat(parts), *(quantizer(_pad(part, GROUP)) for part in slices))
-    return replace(groups, integers=groups.integers[:, :inputs])
+    quantized = join_groups(
+        lambda *parts: torch.cat(parts), *(quantizer(_pad(part, GROUP)) for part in slices)
+    )
+    return replace(quantized, integers=quantized.integers[:, :inputs])
 
 
 def quantize_int16(weight: Tensor) -> QuantizedWeight:
@@ -127,8 +129,8 @@ def quantize_int4(weight: Tensor) -> QuantizedWeight:
     return QuantizedWeight(integers.flatten(1).to(torch.int8), scales[..., 0], offsets[..., 0], bits=4)
 
 
-def _pad(lines: Tensor, group: int) -> Tensor:
-    return functional.pad(lines, (0, -lines.shape[1] % group)).contiguous()
+def _pad(rows: Tensor, group: int) -> Tensor:
+    return functional.pad(rows, (0, -rows.shape[1] % group)).contiguous()
 
 
 def _nearest(groups: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:

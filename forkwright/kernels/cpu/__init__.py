@@ -1,1 +1,1 @@
-"""Kernels for the CPU, compiled by Numba. `docs/kernels.md` is the map of this package."""
+"""CPU kernels, compiled by Numba. `docs/kernels.md` describes the method and lists the modules."""

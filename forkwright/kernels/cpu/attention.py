@@ -1,9 +1,9 @@
-"""Causal attention that reads pages in place.
+"""Paged causal attention, which reads the KV cache in place.
 
-Every query folds in fixed, position-aligned blocks from left to right, with a running softmax. Neighbouring
-rows whose pages agree in a block take that block together, as one matrix product. Rows arrive sorted by their
-page tables, so this one rule gives blocked prefill, and shared-prefix attention at every level of a tree of
-forks. Who shares a block changes only the height of the tile, and so never a result.
+Each query processes fixed, position-aligned blocks of 64 positions from left to right, with an online
+softmax. Adjacent rows that have the same pages in a block process it as one matrix product. Rows arrive
+sorted by page table, so this gives both tiled prefill and shared-prefix attention, at every level of a tree
+of forks. Sharing a block changes only the height of a tile, never a result.
 """
 
 import math
@@ -36,47 +36,51 @@ from forkwright.kernels.cpu.vectors import (
 from forkwright.protocol.step import PAGE_TOKENS
 
 TABLE_PADDING = BLOCK_PAGES
-"""A page table ends with this many valid page numbers, since reads go to a block's end."""
+"""Valid page numbers appended to each page table, because the kernel always reads whole blocks."""
 
-_TOGETHER = 96
-"""The most queries that go through the blocks together, unless one row has more."""
+_GROUP_QUERIES = 96
+"""The most queries that are processed as a group, unless a single row has more."""
 
 
 class Attend(NamedTuple):
-    """A unit is one row of one KV head. Units run through the rows first."""
+    """Arguments of `attend`. A work item is one row of one KV head, and the row varies fastest."""
 
     queries: Grid
     places: Pointer
     row_count: Pointer
     layer: CpuLayerPages
     group: int
-    """The query heads for each KV head."""
+    """The number of query heads per KV head."""
     room: int
-    """For how many queries the scratch memory is laid out."""
+    """How many queries the scratch memory holds."""
     scale: float
     window: int
     soft_cap: float
-    """Zero for none."""
+    """Zero disables soft-capping."""
     out: Grid
 
 
-class _Queries(NamedTuple):
-    """The running state of some queries of one KV head. Scores are in powers of two."""
+class _SoftmaxState(NamedTuple):
+    """The online softmax's state for a group of queries of one KV head. Scores are in base two."""
 
     pairs: Grid
-    """The rounded queries, as `score_tile` takes them."""
+    """The queries as int16, in the layout that `score_tile` reads."""
     scales: Pointer
     sums: Grid
+    """The weighted sum of the values so far."""
     totals: Grid
-    """The sum of the weights, lane by lane."""
-    peaks: Grid
-    """The highest score so far, in every lane. Weights are relative to it."""
+    """The softmax's denominator so far, as a partial sum per lane."""
+    maxima: Grid
+    """The highest score so far, broadcast to every lane. Weights are relative to it."""
     scores: Pointer
-    """One tile's scores for one block, and then its weights."""
+    """One tile's scores for one block, which are then overwritten with its softmax weights."""
 
 
-class _Visit(NamedTuple):
-    """The rows from `row` to `end` take the block at position `start`, or the first of its pages."""
+class _BlockRun(NamedTuple):
+    """Adjacent rows, from `row` to `end`, that share the block at position `start`.
+
+    Only the block's first `page_count` pages are visible to them. An `end` of zero means no run.
+    """
 
     row: int
     end: int
@@ -86,7 +90,8 @@ class _Visit(NamedTuple):
 
 
 def room(group: int) -> int:
-    return round_up(max(_TOGETHER, group), LANES)
+    """How many queries the scratch memory must hold, given `group` query heads per KV head."""
+    return round_up(max(_GROUP_QUERIES, group), LANES)
 
 
 def scratch_floats(group: int, padded_size: int) -> int:
@@ -99,22 +104,22 @@ def attend(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     pairs = Grid(scratch + TILE_ROWS * SCORE_ROW, task.room)
     scales = row_of(pairs, size // 2)
     state, stride = scales + task.room, size + 2 * LANES
-    totals, peaks = Grid(state + size, stride), Grid(state + (size + LANES), stride)
-    queries = _Queries(pairs, scales, Grid(state, stride), totals, peaks, scratch)
+    totals, maxima = Grid(state + size, stride), Grid(state + (size + LANES), stride)
+    queries = _SoftmaxState(pairs, scales, Grid(state, stride), totals, maxima, scratch)
     while first < last:
         head, row = divmod(first, rows)
         places, count = task.places + row, 1
         most = min(task.room // task.group, last - first, rows - row)
         while count < most and places[count].family == places[0].family:
             count += 1
-        _begin(task, queries, head, row, count)
-        _fold_blocks(task, queries, head, places, count, task.places[(row + count) % rows].pages)
-        _end(task, queries, head, row, count)
+        _load_queries(task, queries, head, row, count)
+        _attend_blocks(task, queries, head, places, count, task.places[(row + count) % rows].pages)
+        _write_outputs(task, queries, head, row, count)
         first += count
 
 
 @compiled
-def _begin(task: Attend, queries: _Queries, head: int, row: int, count: int) -> None:
+def _load_queries(task: Attend, queries: _SoftmaxState, head: int, row: int, count: int) -> None:
     size = task.layer.padded_size
     for query in range(count * task.group):
         source = (
@@ -127,63 +132,68 @@ def _begin(task: Attend, queries: _Queries, head: int, row: int, count: int) -> 
         for index in range(0, size, LANES):
             store(sums + index, 0.0)
         store(row_of(queries.totals, query), 0.0)
-        store(row_of(queries.peaks, query), -1e30)
+        store(row_of(queries.maxima, query), -1e30)
 
 
 @compiled
-def _end(task: Attend, queries: _Queries, head: int, row: int, count: int) -> None:
+def _write_outputs(task: Attend, queries: _SoftmaxState, head: int, row: int, count: int) -> None:
     size = task.layer.head_size
     for query in range(count * task.group):
-        target, own = row_of(task.out, row + query // task.group), head * task.group + query % task.group
+        target, query_head = (
+            row_of(task.out, row + query // task.group),
+            head * task.group + query % task.group,
+        )
         sums, inverse = row_of(queries.sums, query), 1.0 / total(load(row_of(queries.totals, query)))
         for index in range(size):
-            target[own * size + index] = sums[index] * inverse
-        if own + 1 == task.layer.kv_heads * task.group:
-            for index in range((own + 1) * size, task.out.stride):
+            target[query_head * size + index] = sums[index] * inverse
+        if query_head + 1 == task.layer.kv_heads * task.group:
+            for index in range((query_head + 1) * size, task.out.stride):
                 target[index] = 0.0
 
 
 @inlined
-def _fold_blocks(
-    task: Attend, queries: _Queries, head: int, places: Pointer, count: int, afterwards: Pointer
+def _attend_blocks(
+    task: Attend, queries: _SoftmaxState, head: int, places: Pointer, count: int, next_pages: Pointer
 ) -> None:
-    """Each visit is found one ahead of its turn, so that the one before can prefetch its pages."""
-    furthest = 0
+    """Attend to every block. Each run is found one step early, so that its pages can be prefetched."""
+    max_position = 0
     for row in range(count):
-        furthest = max(furthest, places[row].position)
-    visit = _Visit(0, 0, 0, afterwards, 0)
+        max_position = max(max_position, places[row].position)
+    run = _BlockRun(0, 0, 0, next_pages, 0)
     while True:
-        following = _next_visit(task, places, count, furthest, visit, afterwards)
-        _fold_block(task, queries, head, places, visit, following.pages)
-        if following.end == 0:
+        next_run = _next_run(task, places, count, max_position, run, next_pages)
+        _attend_block(task, queries, head, places, run, next_run.pages)
+        if next_run.end == 0:
             return
-        visit = following
+        run = next_run
 
 
 @compiled
-def _next_visit(
-    task: Attend, places: Pointer, count: int, furthest: int, visit: _Visit, afterwards: Pointer
-) -> _Visit:
-    first_row = visit.end
-    for start in range(visit.start, furthest + 1, SCORE_ROW):
+def _next_run(
+    task: Attend, places: Pointer, count: int, max_position: int, run: _BlockRun, next_pages: Pointer
+) -> _BlockRun:
+    first_row = run.end
+    for start in range(run.start, max_position + 1, SCORE_ROW):
         for row in range(first_row, count):
-            end, reach = row, 0
-            while end < count and _takes_block(task, places + end, places + row, start):
-                reach = max(reach, places[end].position)
+            end, run_max_position = row, 0
+            while end < count and _shares_block(task, places + end, places + row, start):
+                run_max_position = max(run_max_position, places[end].position)
                 end += 1
             if end > row:
                 pages = places[row].pages + start // PAGE_TOKENS
-                return _Visit(row, end, start, pages, min(BLOCK_PAGES, (reach - start) // PAGE_TOKENS + 1))
+                return _BlockRun(
+                    row, end, start, pages, min(BLOCK_PAGES, (run_max_position - start) // PAGE_TOKENS + 1)
+                )
         first_row = 0
-    return _Visit(0, 0, 0, afterwards, 0)
+    return _BlockRun(0, 0, 0, next_pages, 0)
 
 
 @compiled
-def _takes_block(task: Attend, place: Pointer, leader: Pointer, start: int) -> bool:
-    """Whether a row sees some of the block at `start`, and has it in the same pages as `leader`."""
+def _shares_block(task: Attend, place: Pointer, first_place: Pointer, start: int) -> bool:
+    """Whether a row sees part of the block at `start`, in the same pages as `first_place`."""
     if not start <= place[0].position < start + SCORE_ROW - 1 + task.window:
         return False
-    own, other = place[0].pages + start // PAGE_TOKENS, leader[0].pages + start // PAGE_TOKENS
+    own, other = place[0].pages + start // PAGE_TOKENS, first_place[0].pages + start // PAGE_TOKENS
     differences = 0
     for index in range(BLOCK_PAGES):
         differences += own[index] != other[index]
@@ -191,49 +201,61 @@ def _takes_block(task: Attend, place: Pointer, leader: Pointer, start: int) -> b
 
 
 @inlined
-def _fold_block(
-    task: Attend, queries: _Queries, head: int, places: Pointer, visit: _Visit, ahead: Pointer
+def _attend_block(
+    task: Attend, queries: _SoftmaxState, head: int, places: Pointer, run: _BlockRun, ahead: Pointer
 ) -> None:
-    row, end, start, pages, count = visit
+    row, end, start, pages, count = run
     layer, size, scores = task.layer, task.layer.padded_size, queries.scores
-    scales = _from(layer.pool, 0, head * layer.head_length)
-    keys = _from(scales, 0, layer.scales_length)
-    _prefetch_the_rest(layer, scales, ahead, count)
-    last, member = end * task.group, 0
+    scales = _offset(layer.pool, 0, head * layer.head_length)
+    keys = _offset(scales, 0, layer.scales_length)
+    _prefetch_remainder(layer, scales, ahead, count)
+    last, head_in_group = end * task.group, 0
     for top in range(row * task.group, last, TILE_ROWS):
         height = min(TILE_ROWS, last - top)
         for page in range(0, count, 2):
             out = scores + page * PAGE_TOKENS
-            score_tile(height, _from(queries.pairs, 0, top), keys, pages + page, ahead + page, size, out)
-        for line in range(height):
-            age = places[row].position - start
-            _soften(task, queries, top + line, scores + line * SCORE_ROW, scales, pages, age)
-            # Counting along is much cheaper than dividing to find each query's row.
-            member += 1
-            if member == task.group:
-                row, member = row + 1, 0
-        for line in range(height):
-            weights = scores + line * SCORE_ROW
+            score_tile(height, _offset(queries.pairs, 0, top), keys, pages + page, ahead + page, size, out)
+        for tile_row in range(height):
+            distance = places[row].position - start
+            _softmax_block(
+                task, queries, top + tile_row, scores + tile_row * SCORE_ROW, scales, pages, distance
+            )
+            # A counter is much cheaper than a division to find each query's row.
+            head_in_group += 1
+            if head_in_group == task.group:
+                row, head_in_group = row + 1, 0
+        for tile_row in range(height):
+            weights = scores + tile_row * SCORE_ROW
             weights[SCORE_ROW // 2] = round_to_int16(weights, SCORE_ROW, weights)
         for strip in range(0, size, PANEL):
-            values = _from(keys, 0, (size + strip) * PAGE_TOKENS)
-            weigh_tile(height, scores, values, pages, ahead, count, _from(queries.sums, top, strip))
+            values = _offset(keys, 0, (size + strip) * PAGE_TOKENS)
+            weigh_tile(height, scores, values, pages, ahead, count, _offset(queries.sums, top, strip))
 
 
 @compiled
-def _prefetch_the_rest(layer: CpuLayerPages, heads: Grid, pages: Pointer, count: int) -> None:
-    """The tiles prefetch keys and values, but no scales, and only of as many pages as they read."""
+def _prefetch_remainder(layer: CpuLayerPages, heads: Grid, pages: Pointer, count: int) -> None:
+    """Prefetch what the tiles do not: the scales, and all of the pages from `count` on."""
     for page in range(BLOCK_PAGES):
         for index in range(0, layer.scales_length if page < count else layer.head_length, 2 * LANES):
             prefetch(row_of(heads, pages[page]) + index)
 
 
 @compiled
-def _soften(
-    task: Attend, queries: _Queries, query: int, scores: Pointer, scales: Grid, pages: Pointer, age: int
+def _softmax_block(
+    task: Attend,
+    queries: _SoftmaxState,
+    query: int,
+    scores: Pointer,
+    scales: Grid,
+    pages: Pointer,
+    distance: int,
 ) -> None:
-    """From scores to the weights of the values' integers. The query stands `age` past the block's start."""
-    partial = age < SCORE_ROW - 1 or age >= task.window
+    """Do one block's step of the online softmax for one query, in place.
+
+    The scores become softmax weights times the values' scales. `distance` is the query's position minus the
+    block's first position.
+    """
+    partial = distance < SCORE_ROW - 1 or distance >= task.window
     highest, factor = splat(-math.inf), splat(queries.scales[query])
     for page in range(BLOCK_PAGES):
         score = load(scores + page * PAGE_TOKENS) * load(as_floats(row_of(scales, pages[page]))) * factor
@@ -241,42 +263,42 @@ def _soften(
             cap = task.soft_cap * LOG2_E
             score = sigmoid(score * (2.0 / cap)) * (2.0 * cap) - cap
         if partial:
-            score = where(_visible(task, age, page), score, -math.inf)
+            score = where(_visible(task, distance, page), score, -math.inf)
         store(scores + page * PAGE_TOKENS, score)
         highest = maximum(score, highest)
-    if any_lane(highest > load(row_of(queries.peaks, query))):
-        _raise_peak(queries, query, largest(highest), task.layer.padded_size)
-    peak, totals = load(row_of(queries.peaks, query)), load(row_of(queries.totals, query))
+    if any_lane(highest > load(row_of(queries.maxima, query))):
+        _rescale(queries, query, largest(highest), task.layer.padded_size)
+    maximum_score, totals = load(row_of(queries.maxima, query)), load(row_of(queries.totals, query))
     for page in range(BLOCK_PAGES):
-        weights = exp2(load(scores + page * PAGE_TOKENS) - peak)
+        weights = exp2(load(scores + page * PAGE_TOKENS) - maximum_score)
         totals += weights
         weights = weights * load(as_floats(row_of(scales, pages[page])) + PAGE_TOKENS)
         if partial:
-            weights = where(_visible(task, age, page), weights, 0.0)
+            weights = where(_visible(task, distance, page), weights, 0.0)
         store(scores + page * PAGE_TOKENS, weights)
     store(row_of(queries.totals, query), totals)
 
 
 @compiled
-def _visible(task: Attend, age: int, page: int) -> Vector:
-    own = age - page * PAGE_TOKENS
-    return (lane_numbers() <= own) & (lane_numbers() > own - task.window)
+def _visible(task: Attend, distance: int, page: int) -> Vector:
+    last_lane = distance - page * PAGE_TOKENS
+    return (lane_numbers() <= last_lane) & (lane_numbers() > last_lane - task.window)
 
 
 @compiled
-def _raise_peak(queries: _Queries, query: int, peak: float, size: int) -> None:
-    sums, totals, peaks = (
+def _rescale(queries: _SoftmaxState, query: int, maximum_score: float, size: int) -> None:
+    sums, totals, maxima = (
         row_of(queries.sums, query),
         row_of(queries.totals, query),
-        row_of(queries.peaks, query),
+        row_of(queries.maxima, query),
     )
-    shrink = exp2(load(peaks) - peak)
-    store(peaks, peak)
-    store(totals, load(totals) * shrink)
+    correction = exp2(load(maxima) - maximum_score)
+    store(maxima, maximum_score)
+    store(totals, load(totals) * correction)
     for index in range(0, size, LANES):
-        store(sums + index, load(sums + index) * shrink)
+        store(sums + index, load(sums + index) * correction)
 
 
 @compiled
-def _from(grid: Grid, row: int, column: int) -> Grid:
+def _offset(grid: Grid, row: int, column: int) -> Grid:
     return Grid(grid.start + (row * grid.stride + column), grid.stride)

@@ -1,4 +1,4 @@
-"""From Python functions to machine code, kept on disk."""
+"""Compiles Python kernels to machine code with Numba, and caches the code on disk."""
 
 import ctypes
 import functools
@@ -24,7 +24,7 @@ from forkwright.protocol import step
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Kernel = Callable[[Pointer, int, int, Pointer], None]
-"""`kernel(job, first, last, scratch)` does units `first` to `last` of the work that `job[0]` describes."""
+"""`kernel(job, first, last, scratch)` runs work items `first` to `last`. `job[0]` holds its arguments."""
 
 FLOATS = PointerType(types.float32)
 
@@ -34,20 +34,20 @@ _C_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_i
 
 
 def compiled(function: Function) -> Function:
-    """Mark a function that only kernels call."""
+    """Compile a function that is called only from kernels."""
     inner = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(**inner, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
-    """Like `compiled`, for a function with one caller and much code, which is then optimized only once."""
+    """Like `compiled`, but inlined before optimization. For a large function with one caller."""
     return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 def primitive(
     result: Any, *parameters: Any, typed: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Mark `emit(builder, *values)`, which writes LLVM code in place of a kernel's call `emit(*values)`.
+    """Turn `emit(builder, *values)` into an intrinsic, which emits LLVM IR where a kernel calls it.
 
     A parameter declared as None takes any type. If `typed`, `emit` gets their types as the keyword `kinds`.
     """
@@ -72,7 +72,7 @@ def primitive(
 
 
 class BoundKernel:
-    """A kernel, compiled for one job and bound to it."""
+    """A compiled kernel together with its arguments, for whose types it was compiled."""
 
     def __init__(self, kernel: Kernel, job: tuple[Any, ...]) -> None:
         records = Records(job)
@@ -86,13 +86,14 @@ class BoundKernel:
 
 @functools.cache
 def _compile(kernel: Kernel, job_type: Any) -> Any:
-    # Numba names a cache file after the function, and notices changes to that function's file only. A name
-    # for each variant and each edition of the sources keeps stale code out, and rival processes apart.
+    # Numba names a cache file after the function, and notices changes only to that function's file. A digest
+    # of all sources and the argument types in the name avoids stale code, and keeps processes that compile
+    # different variants from writing the same file.
     variant = FunctionType(kernel.__code__, kernel.__globals__)
-    edition = hashlib.sha256(_sources() + str(job_type).encode()).hexdigest()[:16]
-    variant.__qualname__ = f"{kernel.__name__}_{edition}"
+    digest = hashlib.sha256(_sources() + str(job_type).encode()).hexdigest()[:16]
+    variant.__qualname__ = f"{kernel.__name__}_{digest}"
     signature = types.void(PointerType(job_type), types.int64, types.int64, FLOATS)
-    with event.install_listener("numba:compile", _Notice()), _interrupt_deferred():
+    with event.install_listener("numba:compile", _CompileListener()), _interrupt_deferred():
         try:
             return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
         except (OSError, RuntimeError):  # Neither the package's folder nor the user's cache can be written.
@@ -101,7 +102,7 @@ def _compile(kernel: Kernel, job_type: Any) -> Any:
 
 @contextmanager
 def _interrupt_deferred() -> Iterator[None]:
-    """LLVM calls back into Python, and a `KeyboardInterrupt` raised there would be lost."""
+    """Defer SIGINT to the end of the block. A `KeyboardInterrupt` in a callback from LLVM would be lost."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or (handler := signal.getsignal(signal.SIGINT)) is None:
         yield
@@ -122,8 +123,8 @@ def _sources() -> bytes:
     return b"".join(file.read_bytes() for file in files)
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
-    """Numba raises this event only when its cache misses."""
+class _CompileListener(event.Listener):  # type: ignore[misc]
+    """Tells the user that compilation has started. Numba fires the event only on a cache miss."""
 
     def on_start(self, _event: Any) -> None:
         _announce_once()

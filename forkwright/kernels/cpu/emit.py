@@ -1,4 +1,4 @@
-"""Shorthand for writing LLVM vector code."""
+"""Helpers that emit LLVM vector instructions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ Builder: TypeAlias = Any
 Value: TypeAlias = Any
 
 LANES = 16
-"""LLVM maps a vector onto the host's registers: one of AVX-512's, two of AVX2's or four of NEON's."""
+"""Elements in a vector. LLVM maps one onto one AVX-512 register, two of AVX2's or four of NEON's."""
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
@@ -40,7 +40,7 @@ def splat(builder: Builder, scalar: Value) -> Value:
 
 
 def offset(builder: Builder, pointer: Value, *terms: Value | tuple[Value, Value]) -> Value:
-    """`pointer` plus each term, in elements. A pair is a product. Python's integers will do."""
+    """`pointer` plus each term, in elements. A pair is multiplied first, and Python integers are allowed."""
     for term in terms:
         first, second = term if isinstance(term, tuple) else (term, 1)
         factors = [I64(factor) if isinstance(factor, int) else factor for factor in (first, second)]
@@ -67,7 +67,7 @@ def multiply_add(builder: Builder, first: Value, second: Value, addend: Value) -
 
 
 def prefetch(builder: Builder, pointer: Value) -> None:
-    """Ask for a line to be brought near. Any address is safe."""
+    """Prefetch the cache line at `pointer`. An invalid address does not fault."""
     line, reading, locality, data = builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, locality, data)
 
@@ -79,12 +79,12 @@ def loop(builder: Builder, count: Value) -> Iterator[Value]:
 
 
 def variable(builder: Builder, value: Value) -> Value:
-    """A slot that starts as `value`, and that LLVM will keep in registers."""
+    """A mutable local, initialized to `value`. LLVM promotes it to registers."""
     slot = cgutils.alloca_once(builder, value.type)
     builder.store(value, slot)
     return slot
 
 
 def fields(builder: Builder, record: Value) -> Sequence[Value]:
-    """Of a kernel's tuple, or of one made while emitting, whose fields may be constants."""
+    """The fields of an LLVM tuple value, or of a Python tuple, whose fields may be constants."""
     return record if isinstance(record, tuple) else list(cgutils.unpack_tuple(builder, record))

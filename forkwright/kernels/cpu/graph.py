@@ -1,21 +1,21 @@
-"""A step as a table of kernel calls, recorded once and replayed in a single call without the GIL."""
+"""Kernel graphs: a step's kernel calls, recorded once and replayed in one call without the GIL."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from forkwright.kernels.cpu.compiler import BoundKernel, Kernel
 from forkwright.kernels.cpu.memory import Pointer, Records
-from forkwright.kernels.cpu.thread_pool import PoolState, ThreadPool, share_out
+from forkwright.kernels.cpu.thread_pool import PoolState, ThreadPool, parallel_for
 
 
 class WorkSize(NamedTuple):
-    """How many units a kernel has in a step: `rows[0] * per_row + fixed`, or none if there are no rows."""
+    """A kernel's work items in a step: `rows[0] * per_row + fixed`, or none if there are no rows."""
 
     rows: Pointer
     per_row: int = 1
     fixed: int = 0
     grain: int = 1
-    """Threads take units in multiples of this, or of the count of rows if that is less."""
+    """Threads claim work items in multiples of this, or of the row count if that is smaller."""
 
 
 class _Instruction(NamedTuple):
@@ -26,15 +26,17 @@ class _Instruction(NamedTuple):
 
 class _GraphLaunch(NamedTuple):
     instructions: Pointer
-    board: PoolState
+    state: PoolState
 
 
 class Recording:
+    """The kernel calls of one step, in order, from which a `KernelGraph` is built."""
+
     def __init__(self) -> None:
         self.calls: list[tuple[BoundKernel, WorkSize]] = []
         self.scratch_floats = 1
         self.pauses: list[tuple[int, Callable[[], None]]] = []
-        """Python to run in the middle of a step, each after so many calls."""
+        """Python callbacks to run during a step, each with the number of kernel calls that precede it."""
 
     def add(self, kernel: Kernel, job: tuple[Any, ...], work: WorkSize, scratch_floats: int = 0) -> None:
         self.calls.append((BoundKernel(kernel, job), work))
@@ -42,31 +44,35 @@ class Recording:
 
 
 class KernelGraph:
+    """Replays a recording on its own thread pool. It is the CPU's counterpart of a CUDA graph."""
+
     def __init__(self, recording: Recording, threads: int) -> None:
         self._calls, self._pauses = recording.calls, recording.pauses
-        instructions = [_Instruction(task.address, task.job.address, work) for task, work in self._calls]
+        instructions = [
+            _Instruction(kernel.address, kernel.job.address, work) for kernel, work in self._calls
+        ]
         table = Records(instructions[0], len(instructions))
         table.write(instructions)
-        self._team = ThreadPool(threads, recording.scratch_floats)
-        self._replay = BoundKernel(_replay, _GraphLaunch(Pointer(table), self._team.board))
+        self._pool = ThreadPool(threads, recording.scratch_floats)
+        self._replay = BoundKernel(_replay, _GraphLaunch(Pointer(table), self._pool.state))
 
     def run(self) -> None:
         first = 0
-        for last, interlude in self._pauses:
-            self._replay(first, last, self._team.scratch)
-            interlude()
+        for last, callback in self._pauses:
+            self._replay(first, last, self._pool.scratch)
+            callback()
             first = last
-        self._replay(first, len(self._calls), self._team.scratch)
+        self._replay(first, len(self._calls), self._pool.scratch)
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
 
 def _replay(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    instructions, board = job[0]
+    instructions, state = job[0]
     for index in range(first, last):
         kernel, arguments, work = instructions[index]
         rows = work.rows[0]
         if rows:
-            units = rows * work.per_row + work.fixed
-            share_out(board, kernel, arguments, units, min(work.grain, rows), scratch)
+            items = rows * work.per_row + work.fixed
+            parallel_for(state, kernel, arguments, items, min(work.grain, rows), scratch)

@@ -1,4 +1,4 @@
-"""What the processor offers. Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override it."""
+"""Detects the CPU's features. Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override them."""
 
 import os
 import platform
@@ -22,10 +22,12 @@ FEATURES = _features()
 IS_SUPPORTED = os.name == "posix" and (_IS_ARM or {"avx2", "fma", "f16c"} <= FEATURES)
 
 HAS_PAIR_PRODUCTS = "avx2" in FEATURES
-"""Whether one instruction multiplies twice as many int16 as floats."""
+"""Whether the CPU has `pmaddwd`, which multiplies twice as many int16 per instruction as floats."""
 
 ACCUMULATORS = 24 if "avx512f" in FEATURES else 6
-"""The vectors of sums that fit in registers beside their operands: 24 of AVX-512's 32 registers,
-12 of AVX2's 16 and 24 of NEON's 32."""
+"""How many accumulator vectors fit in registers beside their operands.
+
+They take 24 of AVX-512's 32 registers, 12 of AVX2's 16 and 24 of NEON's 32.
+"""
 
 TILE_ROWS = min(ACCUMULATORS, 12)

@@ -1,8 +1,8 @@
-"""How weights lie in memory: each layout's packing beside the code that reads it back.
+"""Packed weight layouts, each with the code that packs it and the code that reads it back.
 
-A matrix is a run of panels, each of 32 outputs. A panel is a run of blocks, each of 32 or 64 inputs. A block
-is a run of cache lines, which alternate between the panel's two halves, and then its scales and offsets, if
-any. A line holds a few consecutive inputs' weights for 16 outputs.
+A matrix is a sequence of panels, each of 32 outputs. A panel is a sequence of blocks, each of 32 or 64
+inputs. A block is a sequence of cache lines, which alternate between the panel's two halves, followed by its
+scales and offsets, if any. A cache line holds the weights of a few consecutive inputs for 16 outputs.
 """
 
 from collections.abc import Callable
@@ -35,10 +35,11 @@ PAIR_VECTOR = emit.vector_of(I16, 2 * LANES)
 class WeightLayout:
     name: str
     line_inputs: int
+    """How many inputs one cache line covers."""
     pack: Callable[[Weight], Tensor]
-    """From whole panels of whole blocks, outputs by inputs, to bytes: panels by blocks by `block_bytes`."""
+    """Packs outputs by inputs, padded to whole panels and blocks, as panels by blocks by `block_bytes`."""
     read_line: Callable[[Builder, Value], list[Value]]
-    """Gives a vector of floats for each input, or if quantized a `PAIR_VECTOR` for each two."""
+    """Emits a cache line's load: a float vector per input or, if quantized, a `PAIR_VECTOR` per two."""
     read_scales: Callable[[Builder, Value], Value] | None = None
     has_offsets: bool = False
     block_inputs: int = BLOCK
@@ -53,7 +54,7 @@ class WeightLayout:
 
     @property
     def row_floats(self) -> int:
-        """The room for a block of a rounded row: its int16, their scale, and the sum that they stand for."""
+        """The size, in floats, of one block of a quantized row: its int16 values, scale and unrounded sum."""
         return self.block_inputs // 2 + 2
 
     @property
@@ -77,9 +78,9 @@ class WeightLayout:
         return self.read_scales(builder, emit.offset(builder, block, start, (half, CACHE_LINE // 2)))
 
 
-def _lines(weight: Tensor, vectors: int, together: int, block: int = BLOCK) -> Tensor:
-    """Axes: panel, block, line, half, vector of the line, output, and the inputs that share a lane."""
-    split = weight.reshape(len(weight) // PANEL, 2, LANES, weight.shape[1] // block, -1, vectors, together)
+def _split_into_lines(weight: Tensor, vectors: int, per_lane: int, block: int = BLOCK) -> Tensor:
+    """Reshape to the axes: panel, block, cache line, half, vector, output, and inputs that share a lane."""
+    split = weight.reshape(len(weight) // PANEL, 2, LANES, weight.shape[1] // block, -1, vectors, per_lane)
     return split.permute(0, 3, 4, 1, 5, 2, 6)
 
 
@@ -87,15 +88,15 @@ def _bytes(blocks: Tensor) -> Tensor:
     return blocks.flatten(2).contiguous().view(torch.uint8)
 
 
-def _with_trailer(lines: Tensor, groups: QuantizedWeight) -> Tensor:
-    numbers = [part for part in (groups.scales, groups.offsets) if part is not None]
+def _with_trailer(lines: Tensor, quantized: QuantizedWeight) -> Tensor:
+    numbers = [part for part in (quantized.scales, quantized.offsets) if part is not None]
     return torch.cat(
         [_bytes(lines), *(_bytes(torch.unflatten(part, 0, (-1, PANEL)).mT) for part in numbers)], dim=2
     )
 
 
-def _pack_floats(vectors: int, together: int) -> Callable[[Weight], Tensor]:
-    return lambda weight: _bytes(_lines(dense(weight), vectors, together))
+def _pack_floats(vectors: int, per_lane: int) -> Callable[[Weight], Tensor]:
+    return lambda weight: _bytes(_split_into_lines(dense(weight), vectors, per_lane))
 
 
 def _read_float32(builder: Builder, line: Value) -> list[Value]:
@@ -119,9 +120,9 @@ def _read_bfloat16(builder: Builder, line: Value) -> list[Value]:
 
 
 def _pack_int16(weight: Weight) -> Tensor:
-    groups = quantize_int16(dense(weight))
-    pairs = groups.integers.view(torch.int32)
-    return _with_trailer(_lines(pairs, 1, 1, INT16_GROUP // 2), groups)
+    quantized = quantize_int16(dense(weight))
+    pairs = quantized.integers.view(torch.int32)
+    return _with_trailer(_split_into_lines(pairs, 1, 1, INT16_GROUP // 2), quantized)
 
 
 def _read_int16(builder: Builder, line: Value) -> list[Value]:
@@ -134,8 +135,10 @@ def _read_bfloat16_scales(builder: Builder, pointer: Value) -> Value:
 
 
 def _pack_int8(weight: Weight) -> Tensor:
-    groups = quantize(weight, "int8")
-    return _with_trailer(_lines(groups.integers.contiguous().view(torch.int16), 2, 1, GROUP // 2), groups)
+    quantized = quantize(weight, "int8")
+    return _with_trailer(
+        _split_into_lines(quantized.integers.contiguous().view(torch.int16), 2, 1, GROUP // 2), quantized
+    )
 
 
 def _read_int8(builder: Builder, line: Value) -> list[Value]:
@@ -144,9 +147,9 @@ def _read_int8(builder: Builder, line: Value) -> list[Value]:
 
 
 def _pack_int4(weight: Weight) -> Tensor:
-    groups = quantize(weight, "int4")
-    first, second, third, fourth = _lines(groups.integers.short(), 4, 2).unbind(4)
-    return _with_trailer(first | second << 4 | third << 8 | fourth << 12, groups)
+    quantized = quantize(weight, "int4")
+    first, second, third, fourth = _split_into_lines(quantized.integers.short(), 4, 2).unbind(4)
+    return _with_trailer(first | second << 4 | third << 8 | fourth << 12, quantized)
 
 
 def _read_int4(builder: Builder, line: Value) -> list[Value]:

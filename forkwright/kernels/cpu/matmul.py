@@ -1,4 +1,4 @@
-"""Rows times packed weights, with the bias, the gated activation and the residual fused in."""
+"""Cache-blocked matmul on packed weights, with a fused bias, gated activation and residual."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,11 +25,11 @@ _BAND_ROWS = 96
 _SPAN_INPUTS = 1536
 _GROUP_PANELS = 8
 
-_STREAM_LEAD = 4096
+_PREFETCH_DISTANCE = 4096
 """How many bytes ahead to prefetch when each weight is read only once."""
 
 _PACKING_WEIGHTS = 1 << 17
-"""Packing goes a slice at a time, so that its temporaries stay in the cache."""
+"""How many weights are packed at a time, so that the temporaries stay in the cache."""
 
 SCRATCH_FLOATS = _BAND_ROWS * _GROUP_PANELS * PANEL
 
@@ -41,7 +41,7 @@ _GELU_SLOPE = math.sqrt(8 / math.pi)
 class Panels(NamedTuple):
     weights: Pointer
     blocks: int
-    """In each panel."""
+    """The number of blocks per panel."""
     block_bytes: int
     block_inputs: int
 
@@ -54,12 +54,12 @@ class PackedMatrix:
     inputs: int
     bias: Pointer | None = None
     order: Pointer | None = None
-    """Which input each of the panels' columns multiplies."""
+    """The input that each packed column multiplies, if the checkpoint permutes them."""
     is_gated: bool = False
 
 
 def pack(weight: Weight, layout: WeightLayout, arena: Arena) -> Panels:
-    """Lay out a matrix, with zeros to fill its last panel and its last blocks."""
+    """Pack a matrix in `layout`, zero-padded to whole panels and blocks."""
     outputs, inputs = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], layout.block_inputs)
     blocks = inputs // layout.block_inputs
     memory = arena.zeros(outputs // PANEL * blocks * layout.block_bytes, np.uint8)
@@ -75,21 +75,24 @@ def _pad(weight: Weight, inputs: int) -> Weight:
     outputs, missing = -weight.shape[0] % PANEL, inputs - weight.shape[1]
     if isinstance(weight, Tensor):
         return functional.pad(weight, (0, missing, 0, outputs))
-    groups = join_groups(lambda part: functional.pad(part, (0, 0, 0, outputs)), weight)
-    return replace(groups, integers=functional.pad(groups.integers, (0, missing)))
+    quantized = join_groups(lambda part: functional.pad(part, (0, 0, 0, outputs)), weight)
+    return replace(quantized, integers=functional.pad(quantized.integers, (0, missing)))
 
 
 class Product(NamedTuple):
-    """A unit is a panel. With an activation, a panel's halves are gate and up, and it has 16 outputs."""
+    """Arguments of `multiply`. A work item is a panel.
+
+    With an activation, a panel's halves are the gate and up projections, so it produces 16 outputs.
+    """
 
     rows: Grid
-    """As `multiply_tile` takes them."""
+    """The activations, in the layout that `multiply_tile` reads."""
     row_floats: int
-    """From one row to the next."""
+    """The stride between rows."""
     block_floats: int
-    """From one block of a row to the next."""
+    """The stride between the blocks of a row."""
     row_counts: Grid
-    """For each panel, how many of the rows need it."""
+    """For each panel, how many of the first rows need it."""
     panels: Panels
     bias: Pointer
     activation: int
@@ -104,7 +107,7 @@ def multiply(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     rows = 0
     for panel in range(first, last):
         rows = max(rows, counts.start[panel * counts.stride])
-    # A few rows fit in the cache whole, and then the weights are best read in the order in which they lie.
+    # A few rows fit in the cache whole, so the weights are then read in memory order.
     group = _GROUP_PANELS if rows > 2 * TILE_ROWS else 1
     band = _even_part(-(-rows // TILE_ROWS), _BAND_ROWS // TILE_ROWS) * TILE_ROWS
     for panel in range(first, last, group):
@@ -132,7 +135,7 @@ def _multiply_band(product: Product, row: int, band: int, first: int, last: int,
             height = min(band, product.row_counts.start[panel * product.row_counts.stride] - row)
             sums = scratch + (panel - first) * band * PANEL
             if block == 0:
-                _start(sums, height, product.bias + panel * PANEL)
+                _init_with_bias(sums, height, product.bias + panel * PANEL)
             here = panel * blocks + block
             if panel + 1 < last:
                 following = here + blocks
@@ -141,17 +144,17 @@ def _multiply_band(product: Product, row: int, band: int, first: int, last: int,
             part = Panels(weights + here * block_bytes, min(span, blocks - block), block_bytes, block_inputs)
             _multiply_part(rows, product.row_floats, height, part, sums, weights + following * block_bytes)
             if block + span >= blocks:
-                _finish(product, sums, row, height, panel)
+                _epilogue(product, sums, row, height, panel)
 
 
 @inlined
 def _multiply_part(
     rows: Grid, row_floats: int, height: int, part: Panels, sums: Pointer, following: Pointer
 ) -> None:
-    """Each tile prefetches its share of the weights that come next."""
+    """Multiply a band of rows by a span of one panel. Each tile prefetches part of the next weights."""
     tiles = -(-height // TILE_ROWS)
     if 2 * height <= ACCUMULATORS:
-        following = part.weights + _STREAM_LEAD
+        following = part.weights + _PREFETCH_DISTANCE
     for tile in range(tiles):
         top, bottom = height * tile // tiles, height * (tile + 1) // tiles
         share = -(-part.block_bytes // tiles)
@@ -166,14 +169,14 @@ def _multiply_part(
 
 
 @compiled
-def _start(sums: Pointer, height: int, bias: Pointer) -> None:
+def _init_with_bias(sums: Pointer, height: int, bias: Pointer) -> None:
     for row in range(height):
         store(sums + row * PANEL, load(bias))
         store(sums + (row * PANEL + LANES), load(bias + LANES))
 
 
 @compiled
-def _finish(product: Product, sums: Pointer, first_row: int, height: int, panel: int) -> None:
+def _epilogue(product: Product, sums: Pointer, first_row: int, height: int, panel: int) -> None:
     for row in range(height):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
         out = product.out.start + (first_row + row) * product.out.stride

@@ -1,6 +1,7 @@
-"""Raw memory, and typed pointers to it that mean the same in Python and in compiled code.
+"""Raw memory, and typed pointers that work both in Python and in compiled code.
 
-Kernels take pointers, not arrays, so that a call is a row of 64-bit words which can be recorded and replayed.
+Kernels take pointers, not arrays, so that a call's arguments are 64-bit words, which can be recorded and
+replayed.
 """
 
 import mmap
@@ -22,7 +23,7 @@ _SLAB_BYTES = 64 << 20
 
 
 class PointerType(types.CPointer):  # type: ignore[misc]
-    """Kernels are compiled for the types of their pointers, so `layout` selects code at no run-time cost."""
+    """Numba's type for a `Pointer`. Kernels are specialized on `layout`, so it costs no run-time branch."""
 
     def __init__(self, element: Any, layout: str = "") -> None:
         super().__init__(element)
@@ -56,14 +57,14 @@ class Pointer:
 
 
 class Grid(NamedTuple):
-    """Rows that lie `stride` elements apart."""
+    """A two-dimensional view of memory, whose rows are `stride` elements apart."""
 
     start: Pointer
     stride: int
 
 
 class Records:
-    """Room for named tuples like `example`, whose fields are integers, floats, pointers or such tuples."""
+    """An array of structs, typed like `example`: a named tuple of integers, floats, pointers or tuples."""
 
     def __init__(self, example: Any, capacity: int = 1) -> None:
         self.type = numba.typeof(example)
@@ -87,16 +88,16 @@ def _flatten(fields: Iterable[Any], words: list[float]) -> list[float]:
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """Zeroed bytes that take memory only as they are written."""
+    """Map `size` zeroed bytes, which use physical memory only once they are written."""
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # Streaming through small pages misses the TLB every 4 KB. Not every system has large ones.
+    # Streaming through small pages misses the TLB every 4 KB. Not every system has huge pages.
     with suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(region, np.uint8)
 
 
 class Arena:
-    """Lays arrays end to end, so that small ones share huge pages and a step reads its weights in order."""
+    """A bump allocator, so that small arrays share huge pages and a step reads its weights in order."""
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)

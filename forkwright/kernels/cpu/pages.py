@@ -1,11 +1,11 @@
-"""The KV pool, and the kernels that write it.
+"""The CPU's KV pool, and the kernels that write to it: page copies, and RoPE with the KV store.
 
-A page holds all its layers together, so the pool takes memory only as pages are used. Within a page, each
+A page holds all layers contiguously, so the pool takes memory only as pages are used. Within a page, each
 head of each layer has 16 key scales, 16 value scales, its keys by pairs of dimensions, and its values in
-strips of 32 dimensions, each by pairs of slots. Both are the right-hand side of a product as they lie.
+strips of 32 dimensions, each by pairs of slots. Attention can then multiply by both without repacking.
 
-Keys and values are integers, with a scale for each slot of each head. In 16 bits that is as fine as float16
-and cannot overflow, and whatever an unwritten slot holds is a finite number that a zero weight cancels.
+Keys and values are integers, with a scale for each slot of each head. In 16 bits that is as precise as
+float16 and cannot overflow. An unwritten slot always holds finite numbers, which a zero weight cancels.
 """
 
 import math
@@ -37,21 +37,21 @@ from forkwright.protocol.step import PAGE_TOKENS
 _SCALE_BYTES = 2 * PAGE_TOKENS * 4
 
 _LARGEST_VALUE = float(int(INT16_WEIGHT_LENGTH / math.sqrt(SCORE_ROW)))
-"""One dimension of a block's values is then no longer than a group of weights may be."""
+"""The largest stored value. It keeps one dimension's norm over a block within `INT16_WEIGHT_LENGTH`."""
 
 
 class Place(NamedTuple):
-    """Where a row stands in its sequence."""
+    """One row of a step: its token, its position and its sequence's page table."""
 
     token: int
     position: int
     pages: Pointer
     family: int
-    """Neighbours of one family go through attention together."""
+    """Adjacent rows with an equal `family` may share a prefix, so attention processes them as a group."""
 
 
 class CpuLayerPages(NamedTuple):
-    """One layer's part of every page. Lengths are in the pool's integers."""
+    """A view of one layer in every page. Lengths count elements of the pool's integer type."""
 
     pool: Grid
     kv_heads: int
@@ -97,7 +97,7 @@ def as_floats(builder: Builder, pointer: Value) -> Value:
 
 
 class PageCopies(NamedTuple):
-    """A unit is a copy."""
+    """Arguments of `copy_pages`. A work item is a (source, destination) pair."""
 
     pool: Grid
     pairs: Pointer
@@ -112,7 +112,7 @@ def copy_pages(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
 
 
 class RotateAndStore(NamedTuple):
-    """A unit is a row. In `queries`, each head is padded."""
+    """Arguments of `rotate_and_store`. A work item is a row. In `queries`, each head is padded."""
 
     projected: Grid
     cos_sin: Grid
@@ -160,9 +160,9 @@ def _rotate(source: Pointer, angles: Pointer, half: int, layer: CpuLayerPages, t
 @compiled
 def _store_head(key: Pointer, value: Pointer, layer: CpuLayerPages, head: Pointer, slot: int) -> None:
     size = layer.padded_size
-    as_floats(head)[slot] = _round_in_place(key, size, layer.largest_integer, INT16_WEIGHT_LENGTH)
+    as_floats(head)[slot] = _quantize_in_place(key, size, layer.largest_integer, INT16_WEIGHT_LENGTH)
     limit = min(layer.largest_integer, _LARGEST_VALUE)
-    as_floats(head)[PAGE_TOKENS + slot] = _round_in_place(value, size, limit, math.inf)
+    as_floats(head)[PAGE_TOKENS + slot] = _quantize_in_place(value, size, limit, math.inf)
     keys = head + (layer.scales_length + 2 * slot)
     for index in range(0, size, 2):
         keys[index * PAGE_TOKENS], keys[index * PAGE_TOKENS + 1] = key[index], key[index + 1]
@@ -173,14 +173,14 @@ def _store_head(key: Pointer, value: Pointer, layer: CpuLayerPages, head: Pointe
 
 
 @compiled
-def _round_in_place(head: Pointer, size: int, most_element: float, most_length: float) -> float:
-    """Scale a head to whole numbers, as large as the limits allow. The scale is NaN if any element is."""
-    peaks, squares = splat(1e-20), splat(0.0)
+def _quantize_in_place(head: Pointer, size: int, max_element: float, max_norm: float) -> float:
+    """Round a head to integers as large as the limits allow. Returns the scale: NaN if any element is."""
+    maxima, squares = splat(1e-20), splat(0.0)
     for index in range(0, size, LANES):
-        peaks = maximum(magnitude(load(head + index)), peaks)
+        maxima = maximum(magnitude(load(head + index)), maxima)
         squares = multiply_add(load(head + index), load(head + index), squares)
-    length = math.sqrt(total(squares))
-    scale: float = max(largest(peaks) / most_element, length / most_length) + 0.0 * length
+    norm = math.sqrt(total(squares))
+    scale: float = max(largest(maxima) / max_element, norm / max_norm) + 0.0 * norm
     for index in range(0, size, LANES):
-        store(head + index, maximum(nearest_whole(load(head + index) * (1.0 / scale)), -most_element))
+        store(head + index, maximum(nearest_whole(load(head + index) * (1.0 / scale)), -max_element))
     return scale

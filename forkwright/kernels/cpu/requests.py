@@ -1,4 +1,4 @@
-"""Questions as records that compiled code can read, and answers from what it writes back."""
+"""Encodes logits requests as records for the sampling kernel, and decodes its outputs."""
 
 import math
 from array import array
@@ -15,14 +15,16 @@ _MASK_BITS = 32
 
 
 class Numbers(NamedTuple):
-    """Doubles, which hold token ids exactly too."""
+    """An array of doubles, which also represent token ids exactly."""
 
     start: Pointer
     length: int
 
 
 class RequestRecord(NamedTuple):
-    draws: int
+    """A `LogitsRequest` that compiled code can read, with the buffers for its output."""
+
+    should_sample: int
     key: int
     temperature: float
     top_k: int
@@ -34,45 +36,45 @@ class RequestRecord(NamedTuple):
     biases: Numbers
     mask: Pointer
     needed: Pointer
-    """A mask of the logits that the answer depends on."""
-    normalizes: int
-    reply: Pointer
-    """Receives the token and its log-probability."""
+    """A bitmask of the logits that the output depends on."""
+    needs_logprobs: int
+    sampled: Pointer
+    """Receives the sampled token and its log-probability."""
     targets: Numbers
-    """Tokens, which their log-probabilities replace."""
+    """The tokens to score. The kernel overwrites each with its log-probability."""
     top_tokens: Numbers
     top_logprobs: Numbers
 
 
 class RequestEncoder:
-    """Compiled code checks no bounds, so every index is checked here."""
+    """Makes `RequestRecord`s. Compiled code checks no bounds, so every index is checked here."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self._size = vocabulary_size
         self._words = -(-vocabulary_size // _MASK_BITS)
-        self._everything = Pointer(np.full(self._words, -1, np.int32))
-        self._nothing = Numbers(Pointer(array("d")), 0)
+        self._full_mask = Pointer(np.full(self._words, -1, np.int32))
+        self._empty = Numbers(Pointer(array("d")), 0)
 
     def ask(self, request: LogitsRequest) -> RequestRecord:
-        draw = request.sampling or TokenSamplingParams(key=0)
-        mask = self._everything if draw.mask is None else self._mask(draw.mask)
+        params = request.sampling or TokenSamplingParams(key=0)
+        mask = self._full_mask if params.mask is None else self._mask(params.mask)
         top = min(request.top, self._size)
-        normalizes = bool(request.logprob or request.targets or top > 0)
+        needs_logprobs = bool(request.logprob or request.targets or top > 0)
         return RequestRecord(
-            draws=int(request.sampling is not None),
-            key=(draw.key + 2**63) % 2**64 - 2**63,
-            temperature=float(draw.temperature),
-            top_k=min(draw.top_k, self._size),
-            top_p=float(draw.top_p),
-            min_p=float(draw.min_p),
-            repetition_penalty=float(draw.repetition_penalty),
-            repeated=self._tokens(draw.repeated),
-            biased=self._tokens(draw.bias),
-            biases=self._numbers(draw.bias.values()),
+            should_sample=int(request.sampling is not None),
+            key=(params.key + 2**63) % 2**64 - 2**63,
+            temperature=float(params.temperature),
+            top_k=min(params.top_k, self._size),
+            top_p=float(params.top_p),
+            min_p=float(params.min_p),
+            repetition_penalty=float(params.repetition_penalty),
+            repeated=self._tokens(params.repeated),
+            biased=self._tokens(params.bias),
+            biases=self._numbers(params.bias.values()),
             mask=mask,
-            needed=self._everything if normalizes else mask,
-            normalizes=int(normalizes),
-            reply=Pointer(array("d", (-1.0, 0.0))),
+            needed=self._full_mask if needs_logprobs else mask,
+            needs_logprobs=int(needs_logprobs),
+            sampled=Pointer(array("d", (-1.0, 0.0))),
             targets=self._tokens(request.targets),
             top_tokens=self._numbers([-1] * top),
             top_logprobs=self._numbers([-math.inf] * top),
@@ -85,20 +87,20 @@ class RequestEncoder:
 
     def _tokens(self, tokens: Collection[int]) -> Numbers:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._size:
-            raise EngineError(f"A question names a token outside the vocabulary of {self._size}")
+            raise EngineError(f"A logits request names a token outside the vocabulary of {self._size}")
         return self._numbers(tokens)
 
     def _numbers(self, values: Collection[float]) -> Numbers:
-        return Numbers(Pointer(array("d", values)), len(values)) if values else self._nothing
+        return Numbers(Pointer(array("d", values)), len(values)) if values else self._empty
 
 
-def read_answer(request: LogitsRequest, ask: RequestRecord) -> SamplerOutput:
-    token, logprob = _doubles(ask.reply)
-    top = zip(_doubles(ask.top_tokens.start), _doubles(ask.top_logprobs.start), strict=True)
+def read_answer(request: LogitsRequest, record: RequestRecord) -> SamplerOutput:
+    token, logprob = _doubles(record.sampled)
+    top = zip(_doubles(record.top_tokens.start), _doubles(record.top_logprobs.start), strict=True)
     return SamplerOutput(
         token=int(token),
         logprob=logprob if request.logprob else 0.0,
-        targets=_doubles(ask.targets.start),
+        targets=_doubles(record.targets.start),
         top=[(int(candidate), value) for candidate, value in top if candidate >= 0],
     )
 

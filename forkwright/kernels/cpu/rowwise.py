@@ -1,6 +1,7 @@
-"""The small kernels. In each, a unit is a row.
+"""Row-wise kernels: embedding, RoPE angles, norms, scaling, gathers and quantization of activations.
 
-Rows are padded with zeros to whole blocks. Buffers are reused, so every kernel writes its padding too.
+Each takes the named tuple above it as its arguments, and a work item is a row. Rows are zero-padded to whole
+blocks. Buffers are reused, so every kernel also writes its padding.
 """
 
 import math
@@ -40,7 +41,7 @@ class Embed(NamedTuple):
 
 
 def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    """Read from the packed table, so that tied embeddings are held only once."""
+    """Look tokens up in the packed LM head's layout, so that tied embeddings are stored only once."""
     places, (weights, blocks, block_bytes, block_inputs), out = job[0]
     for row in range(first, last):
         panel, column = divmod(places[row].token, PANEL)
@@ -91,7 +92,7 @@ def norm(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
 
 
 class NormHeads(NamedTuple):
-    """In place. Heads lie end to end, without padding."""
+    """Arguments of `norm_heads`, which works in place. Heads are contiguous, without padding."""
 
     projected: Grid
     head_size: int
@@ -136,7 +137,7 @@ def scale(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
 
 
 class Cap(NamedTuple):
-    """In place."""
+    """Arguments of `cap`, which soft-caps logits in place."""
 
     rows: Grid
     width: int
@@ -189,11 +190,11 @@ class Round(NamedTuple):
     has_offsets: int
     """Whether the weights have offsets, which multiply each block's sum."""
     out: Grid
-    """For each block, all the rows' parts."""
+    """Block-major: each row of this grid holds one block of every input row."""
 
 
 def round_rows(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    """Round each block to int16, with its own scale, so that an outlier blurs no other block or row."""
+    """Quantize each block to int16 with its own scale, so that an outlier affects no other block or row."""
     rows, width, block_inputs, has_offsets, out = job[0]
     for row in range(first, last):
         for block in range(-(-width // block_inputs)):
@@ -207,7 +208,7 @@ def round_rows(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
 
 @compiled
 def round_to_int16(source: Pointer, count: int, target: Pointer) -> float:
-    """Returns the scale, which is NaN if any element is. `target` may be `source`."""
+    """Quantize `count` floats, and return the scale: NaN if any element is. `target` may be `source`."""
     squares = splat(1e-30)
     for index in range(0, count, LANES):
         squares = multiply_add(load(source + index), load(source + index), squares)

@@ -1,6 +1,7 @@
-"""Answers from rows of logits, without sorting. `reference_sampling` states what they must be.
+"""The CPU sampler: tokens and log-probabilities from logits. `reference_sampling` is its specification.
 
-Top-k, top-p and min-p each keep the tokens within some gap of the best score, so each is a search for a gap.
+Top-k, top-p and min-p each keep the tokens whose score is within some gap of the best. The sampler searches
+for that gap instead of sorting.
 """
 
 import math
@@ -32,13 +33,13 @@ from forkwright.kernels.cpu.vectors import (
 _LARGEST = 1e30
 """Penalties and biases saturate here, so that an allowed token never ties with a masked one."""
 
-_TRIAL_GAPS = (2.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0, 4 * _LARGEST)
+_COARSE_GAPS = (2.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0, 4 * _LARGEST)
 
 
 class Ranking(NamedTuple):
-    """One unit. It orders the rows so that those which need a panel of the vocabulary come early."""
+    """Arguments of `rank_rows`, which is a single work item."""
 
-    asks: Pointer
+    requests: Pointer
     row_count: Pointer
     panels: int
     order: Pointer
@@ -46,36 +47,40 @@ class Ranking(NamedTuple):
 
 
 def rank_rows(job: Pointer, _first: int, _last: int, scratch: Pointer) -> None:
-    """A panel is one word of a mask, so a row that only draws needs just the panels whose words are set."""
-    asks, row_count, panels, order, row_counts = job[0]
-    breadths = scratch
+    """Sort rows by how many vocabulary panels they need, and count the leading rows that need each panel.
+
+    A panel corresponds to one word of a mask. A row without log-probabilities needs only the panels whose
+    words are nonzero, so the LM head can skip the rest.
+    """
+    requests, row_count, panels, order, row_counts = job[0]
+    panel_counts = scratch
     for row in range(row_count[0]):
-        needed, breadth = asks[row].needed, 0
+        needed, panel_count = requests[row].needed, 0
         for panel in range(panels):
-            breadth += needed[panel] != 0
-        breadths[row], rank = breadth, row
-        while rank > 0 and breadths[order[rank - 1]] < breadth:
+            panel_count += needed[panel] != 0
+        panel_counts[row], rank = panel_count, row
+        while rank > 0 and panel_counts[order[rank - 1]] < panel_count:
             order[rank] = order[rank - 1]
             rank -= 1
         order[rank] = row
     for panel in range(panels):
         count = row_count[0]
-        while count > 0 and asks[order[count - 1]].needed[panel] == 0:
+        while count > 0 and requests[order[count - 1]].needed[panel] == 0:
             count -= 1
         row_counts[panel] = count
 
 
 class Sample(NamedTuple):
-    """A unit is a row of `logits`, which belongs to the question that `order` names."""
+    """Arguments of `sample`. A work item is a row of `logits`, and `order` maps it to its request."""
 
     logits: Grid
     vocabulary_size: int
-    asks: Pointer
+    requests: Pointer
     order: Pointer
 
 
 class _Candidates(NamedTuple):
-    """Tokens in ascending order, with their gaps below the best score. Infinite gaps fill the last vector."""
+    """Token ids in ascending order, with their gaps below the best score. Padding has infinite gaps."""
 
     gaps: Pointer
     tokens: Pointer
@@ -87,31 +92,31 @@ def scratch_floats(vocabulary_size: int) -> int:
 
 
 def sample(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    rows, size, asks, order = job[0]
+    rows, size, requests, order = job[0]
     for row in range(first, last):
-        ask, logits = asks[order[row]], row_of(rows, row)
+        request, logits = requests[order[row]], row_of(rows, row)
         for padding in range(size, size + -size % PANEL):
             logits[padding] = -math.inf
-        token = _draw(ask, logits, size, scratch) if ask.draws else -1
-        ask.reply[0] = token
-        if ask.normalizes:
-            _report_logprobs(ask, logits, size, token)
+        token = _sample_token(request, logits, size, scratch) if request.should_sample else -1
+        request.sampled[0] = token
+        if request.needs_logprobs:
+            _write_logprobs(request, logits, size, token)
 
 
 @compiled
-def _report_logprobs(ask: RequestRecord, logits: Pointer, size: int, token: int) -> None:
+def _write_logprobs(request: RequestRecord, logits: Pointer, size: int, token: int) -> None:
     peak, weights = _highest(logits, size), splat(0.0)
     for start in range(0, size, LANES):
         weights += exp2((load(logits + start) - peak) * LOG2_E)
     normalizer = peak + math.log(np.float64(total(weights)))
     if token >= 0:
-        ask.reply[1] = logits[token] - normalizer
-    for index in range(ask.targets.length):
-        ask.targets.start[index] = logits[int(ask.targets.start[index])] - normalizer
-    if ask.top_tokens.length:
-        _find_best(logits, size, ask.top_tokens, ask.top_logprobs.start)
-        for index in range(ask.top_tokens.length):
-            ask.top_logprobs.start[index] -= normalizer
+        request.sampled[1] = logits[token] - normalizer
+    for index in range(request.targets.length):
+        request.targets.start[index] = logits[int(request.targets.start[index])] - normalizer
+    if request.top_tokens.length:
+        _find_top_tokens(logits, size, request.top_tokens, request.top_logprobs.start)
+        for index in range(request.top_tokens.length):
+            request.top_logprobs.start[index] -= normalizer
 
 
 @compiled
@@ -124,8 +129,8 @@ def _highest(scores: Pointer, size: int) -> float:
 
 
 @compiled
-def _find_best(logits: Pointer, size: int, tokens: Numbers, scores: Pointer) -> None:
-    """Insert into a short sorted list, which starts as minus infinity. Few vectors have anything for it."""
+def _find_top_tokens(logits: Pointer, size: int, tokens: Numbers, scores: Pointer) -> None:
+    """Find the top tokens by insertion into `scores`, which must start as minus infinity."""
     last = tokens.length - 1
     for start in range(0, size, LANES):
         if not any_lane(load(logits + start) > scores[last]):
@@ -140,11 +145,11 @@ def _find_best(logits: Pointer, size: int, tokens: Numbers, scores: Pointer) -> 
 
 
 @inlined
-def _draw(ask: RequestRecord, logits: Pointer, size: int, scratch: Pointer) -> int:
+def _sample_token(request: RequestRecord, logits: Pointer, size: int, scratch: Pointer) -> int:
     scores, tokens = scratch, scratch + (size + 2 * PANEL)
-    if not _copy_allowed(logits, size, ask.mask, scores):
+    if not _copy_allowed(logits, size, request.mask, scores):
         return -1
-    _adjust(ask, scores)
+    _penalize_and_bias(request, scores)
     peak = _highest(scores, size)
     if peak == -math.inf:
         return -1
@@ -152,40 +157,42 @@ def _draw(ask: RequestRecord, logits: Pointer, size: int, scratch: Pointer) -> i
         store(scores + start, peak - load(scores + start))
         store(tokens + start, lane_numbers() + start)
     candidates = _Candidates(scores, tokens, size)
-    if ask.temperature == 0:
+    if request.temperature == 0:
         return int(_keep(candidates, 0.0).tokens[0])
-    rate = min(LOG2_E / ask.temperature, _LARGEST)
-    if 0 < ask.top_k < size:
-        candidates = _keep_mass(candidates, 0.0, float(ask.top_k))
-    if ask.top_p < 1:
-        candidates = _keep_mass(candidates, rate, ask.top_p * _mass(candidates, rate, _TRIAL_GAPS[-1]))
-    if ask.min_p > 0:
-        candidates = _keep(candidates, min(_TRIAL_GAPS[-1], -math.log2(ask.min_p) / max(rate, 1 / _LARGEST)))
-    return _race(candidates, rate, ask.key)
+    rate = min(LOG2_E / request.temperature, _LARGEST)
+    if 0 < request.top_k < size:
+        candidates = _keep_mass(candidates, 0.0, float(request.top_k))
+    if request.top_p < 1:
+        candidates = _keep_mass(candidates, rate, request.top_p * _mass(candidates, rate, _COARSE_GAPS[-1]))
+    if request.min_p > 0:
+        candidates = _keep(
+            candidates, min(_COARSE_GAPS[-1], -math.log2(request.min_p) / max(rate, 1 / _LARGEST))
+        )
+    return _gumbel_max(candidates, rate, request.key)
 
 
 @compiled
 def _copy_allowed(logits: Pointer, size: int, mask: Pointer, scores: Pointer) -> bool:
-    """Masked logits may not have been computed. Returns whether the others are all finite."""
-    poison = splat(0.0)
+    """Copy the allowed logits, and return whether all are finite. Masked ones may be uncomputed."""
+    nan_check = splat(0.0)
     for start in range(0, size, LANES):
         allowed = lanes_of_bits(mask[start // PANEL] >> start % PANEL)
         if start + LANES > size:
             allowed = allowed & (lane_numbers() <= size - 1 - start)
         store(scores + start, where(allowed, load(logits + start), -math.inf))
-        poison += where(allowed, load(logits + start), 0.0) * 0.0
-    return bool(total(poison) == 0)
+        nan_check += where(allowed, load(logits + start), 0.0) * 0.0
+    return bool(total(nan_check) == 0)
 
 
 @compiled
-def _adjust(ask: RequestRecord, scores: Pointer) -> None:
-    for index in range(ask.repeated.length):
-        token = int(ask.repeated.start[index])
-        score, penalty = scores[token], ask.repetition_penalty
+def _penalize_and_bias(request: RequestRecord, scores: Pointer) -> None:
+    for index in range(request.repeated.length):
+        token = int(request.repeated.start[index])
+        score, penalty = scores[token], request.repetition_penalty
         _replace(scores + token, score / penalty if score > 0 else score * penalty)
-    for index in range(ask.biased.length):
-        token = int(ask.biased.start[index])
-        _replace(scores + token, scores[token] + ask.biases.start[index])
+    for index in range(request.biased.length):
+        token = int(request.biased.start[index])
+        _replace(scores + token, scores[token] + request.biases.start[index])
 
 
 @compiled
@@ -196,7 +203,7 @@ def _replace(score: Pointer, replacement: float) -> None:
 
 @compiled
 def _mass(candidates: _Candidates, rate: float, gap: float) -> float:
-    """The weight of the candidates within `gap`. At a rate of zero, that is how many there are."""
+    """The total weight of the candidates within `gap`. With a `rate` of zero, this counts them."""
     weights = splat(0.0)
     for start in range(0, candidates.length, LANES):
         gaps = load(candidates.gaps + start)
@@ -221,10 +228,10 @@ def _keep(candidates: _Candidates, gap: float) -> _Candidates:
 
 @compiled
 def _keep_mass(candidates: _Candidates, rate: float, mass: float) -> _Candidates:
-    """Keep the best candidates that together weigh `mass`: thin them out roughly, then bisect the rest."""
-    # Floats that are not negative are in the order of their bits.
+    """Keep the best candidates whose weights sum to `mass`, by a coarse search and then bisection."""
+    # Non-negative floats sort in the same order as their bit patterns.
     too_narrow, enough = -1, 0
-    for gap in _TRIAL_GAPS:
+    for gap in _COARSE_GAPS:
         enough = int(np.float32(gap).view(np.int32))
         if _mass(candidates, rate, gap) >= mass:
             break
@@ -245,27 +252,27 @@ def _from_bits(bits: int) -> float:
 
 
 @compiled
-def _race(candidates: _Candidates, rate: float, key: int) -> int:
-    """Tokens run exponentially distributed distances, each at the speed of its weight. First home wins."""
+def _gumbel_max(candidates: _Candidates, rate: float, key: int) -> int:
+    """Sample by the Gumbel-max trick: take the largest ratio of weight to exponential noise."""
     winner, best = -1, 0.0
     weights = candidates.gaps
     for start in range(0, candidates.length, LANES):
         store(weights + start, exp2(load(candidates.gaps + start) * -rate))
-        # A distance is never less than its uniform variate, so most tokens lose without a logarithm.
+        # The noise is at least its uniform variate, so most tokens are rejected without a logarithm.
         if any_lane(load(weights + start) > best * 2.0**-33):
             for index in range(start, min(start + LANES, candidates.length)):
                 token = int(candidates.tokens[index])
                 uniform = _uniform(key, token)
                 if weights[index] > best * uniform:
-                    pace = weights[index] / -math.log1p(-uniform)
-                    if pace > best:
-                        winner, best = token, pace
+                    ratio = weights[index] / -math.log1p(-uniform)
+                    if ratio > best:
+                        winner, best = token, ratio
     return winner
 
 
 @compiled
 def _uniform(key: int, token: int) -> float:
-    """The token's own number in the SplitMix64 stream that `key` seeds, strictly between 0 and 1."""
+    """The number at index `token` of the SplitMix64 stream that `key` seeds, strictly between 0 and 1."""
     bits = np.uint64(token + 1) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -1,8 +1,8 @@
-"""Work for only some of a step's rows: those that chose an expert, or those of one adapter.
+"""Kernels for a subset of a step's rows: those routed to one expert, or those that use one adapter.
 
-Their rows are gathered, go through the ordinary kernels, and are added back. A replay passes over kernels
-that have no rows, so an expert that nobody chose is never read. Subsets take their turns in a fixed order, so
-a row's sum does not depend on its neighbours' choices.
+The rows are gathered, run through the ordinary kernels, and scatter-added back. A replay skips kernels that
+have no rows, so an unused expert's weights are never read. Subsets run in a fixed order, so a row's sum does
+not depend on how other rows are routed.
 """
 
 import math
@@ -17,20 +17,20 @@ from forkwright.kernels.cpu.memory import Grid, Pointer
 from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.vectors import load, multiply_add, store
 
-_TAKEN = -1.0
+_CHOSEN = -1.0
 
 
 @dataclass(frozen=True)
 class Subset:
     items: Pointer
-    """The rows' numbers."""
+    """The row indices."""
     count: Pointer
     shares: Pointer
-    """What each row's result is multiplied by."""
+    """The weight of each row's result."""
 
 
-class Choices(NamedTuple):
-    """A subset for each expert."""
+class ExpertSubsets(NamedTuple):
+    """Every expert's subset, as the arrays that `route` fills."""
 
     rows: Grid
     shares: Grid
@@ -38,26 +38,26 @@ class Choices(NamedTuple):
     experts: int
 
 
-def new_choices(experts: int, most_rows: int) -> tuple[Choices, list[Subset]]:
-    rows, shares = np.zeros((experts, most_rows), np.int64), np.zeros((experts, most_rows), np.float32)
+def new_choices(experts: int, max_rows: int) -> tuple[ExpertSubsets, list[Subset]]:
+    rows, shares = np.zeros((experts, max_rows), np.int64), np.zeros((experts, max_rows), np.float32)
     counts = np.zeros((experts, 1), np.int64)
     subsets = [
         Subset(Pointer(rows[each]), Pointer(counts[each]), Pointer(shares[each])) for each in range(experts)
     ]
-    whole = Choices(
-        Grid(Pointer(rows), most_rows), Grid(Pointer(shares), most_rows), Pointer(counts), experts
+    whole = ExpertSubsets(
+        Grid(Pointer(rows), max_rows), Grid(Pointer(shares), max_rows), Pointer(counts), experts
     )
     return whole, subsets
 
 
 class Route(NamedTuple):
-    """One unit, which must run even without rows, to empty the subsets."""
+    """Arguments of `route`. It is one work item, and must run even without rows, to clear the subsets."""
 
     scores: Grid
     row_count: Pointer
     chosen: int
     normalizes: int
-    choices: Choices
+    choices: ExpertSubsets
 
 
 def route(job: Pointer, _first: int, _last: int, scratch: Pointer) -> None:
@@ -65,21 +65,21 @@ def route(job: Pointer, _first: int, _last: int, scratch: Pointer) -> None:
     for expert in range(experts):
         counts[expert] = 0
     for row in range(row_count[0]):
-        everyone, winners = _exponentiate(row_of(scores, row), experts, scratch), 0.0
+        total, chosen_total = _exponentiate(row_of(scores, row), experts, scratch), 0.0
         for _ in range(chosen):
             best = _best(scratch, experts)
             row_of(rows, best)[counts[best]], row_of(shares, best)[counts[best]] = row, scratch[best]
-            winners += scratch[best]
-            scratch[best] = _TAKEN
+            chosen_total += scratch[best]
+            scratch[best] = _CHOSEN
         for expert in range(experts):
-            if scratch[expert] == _TAKEN:
-                row_of(shares, expert)[counts[expert]] /= winners if normalizes else everyone
+            if scratch[expert] == _CHOSEN:
+                row_of(shares, expert)[counts[expert]] /= chosen_total if normalizes else total
                 counts[expert] += 1
 
 
 @compiled
 def _exponentiate(scores: Pointer, count: int, weights: Pointer) -> float:
-    """A softmax's numerators. Returns their sum."""
+    """Write a softmax's numerators to `weights`, and return their sum."""
     peak, weight_sum = scores[0], 0.0
     for index in range(count):
         peak = max(peak, scores[index])
@@ -91,16 +91,16 @@ def _exponentiate(scores: Pointer, count: int, weights: Pointer) -> float:
 
 @compiled
 def _best(weights: Pointer, count: int) -> int:
-    """Never one that is taken, even if the rest are not numbers."""
+    """The index of the largest weight. It is never one already chosen, even if the rest are NaN."""
     best = -1
     for index in range(count):
-        if weights[index] != _TAKEN and (best < 0 or weights[index] > weights[best]):
+        if weights[index] != _CHOSEN and (best < 0 or weights[index] > weights[best]):
             best = index
     return best
 
 
 class Scatter(NamedTuple):
-    """A unit is a row of `part`."""
+    """Arguments of `scatter`. A work item is a row of `part`."""
 
     part: Grid
     rows: Pointer

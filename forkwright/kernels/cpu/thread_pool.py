@@ -1,9 +1,9 @@
-"""Threads that share out a kernel's units without ever taking the GIL.
+"""A work-stealing thread pool that runs a kernel's work items without the GIL.
 
-Units are numbered on from one kernel to the next. The leader, who is the caller, publishes a kernel by
-raising the count of units on offer. Each thread claims its own share of them, with a cursor that stays in its
-cache, and then what is left of the others'. The leader moves on when all are done. Nobody waits for a thread,
-only for work that was claimed, so a helper that is asleep or has lost its core holds nothing up.
+Work items are numbered consecutively across kernels. The calling thread publishes a kernel by raising the
+count of published items. Each thread claims items from its own range, through a cursor that stays in its
+cache, and then steals from the other ranges. The caller continues when all items are done. It waits only for
+claimed items, never for a thread, so a worker that is asleep or descheduled delays nothing.
 """
 
 import ctypes
@@ -23,110 +23,118 @@ from forkwright.kernels.cpu.memory import Arena, Pointer, PointerType
 _WORDS = PointerType(types.int64)
 
 _SPINS = 4096
-"""About a tenth of a millisecond: longer than the gaps within a step, and soon over when a core is wanted."""
+"""Spins before sleeping, about 0.1 ms: longer than the gaps within a step, yet quick to free the core."""
 
-# A signal is a counter that threads can sleep on. These are its words.
+# A signal is a counter that threads can sleep on. These are the offsets of its fields, in words.
 _COUNT, _SLEEPERS, _MUTEX, _CONDITION, _SIGNAL_WORDS = 0, 1, 16, 32, 48
 
-# These words of the offer describe its kernel. They share the count's cache line, and so arrive with it.
-_KERNEL, _JOB, _FIRST_UNIT, _GRAIN, _STOPPING = range(2, 7)
+# The published kernel's fields. They share the count's cache line, so one fetch brings them all.
+_KERNEL, _JOB, _FIRST_ITEM, _GRAIN, _STOPPING = range(2, 7)
 
 _CURSOR_STRIDE = 16
-"""Processors fetch cache lines in pairs."""
+"""Words between cursors. Two cache lines avoid false sharing, since processors fetch lines in pairs."""
 
 
 class PoolState(NamedTuple):
-    """What the threads share."""
+    """The memory that a pool's threads share."""
 
-    offered: Pointer
+    published: Pointer
+    """A signal that counts published work items. It also describes the current kernel."""
     done: Pointer
+    """A signal that counts finished work items."""
     cursors: Pointer
-    """For each thread's share, the end of its last claim."""
+    """For each thread's range of work items, the end of the last claim."""
     threads: int
 
 
 class ThreadPool:
     def __init__(self, threads: int, scratch_floats: int) -> None:
         arena = Arena()
-        offered, done = (arena.zeros(_SIGNAL_WORDS, np.int64) for _ in range(2))
+        published, done = (arena.zeros(_SIGNAL_WORDS, np.int64) for _ in range(2))
         cursors = arena.zeros(threads * _CURSOR_STRIDE, np.int64)
         library = ctypes.CDLL(None)
-        for signal in (offered, done):
+        for signal in (published, done):
             library.pthread_mutex_init(ctypes.c_void_p(signal[_MUTEX:].ctypes.data), None)
             library.pthread_cond_init(ctypes.c_void_p(signal[_CONDITION:].ctypes.data), None)
-        self.board = PoolState(Pointer(offered), Pointer(done), Pointer(cursors), threads)
-        self.scratch, *others = (Pointer(arena.zeros(scratch_floats)) for _ in range(threads))
-        serve = BoundKernel(_serve, self.board)
-        self._helpers = [
-            threading.Thread(target=serve, args=(member, 0, scratch), name="forkwright-kernels", daemon=True)
-            for member, scratch in enumerate(others, start=1)
+        self.state = PoolState(Pointer(published), Pointer(done), Pointer(cursors), threads)
+        self.scratch, *worker_scratch = (Pointer(arena.zeros(scratch_floats)) for _ in range(threads))
+        loop = BoundKernel(_worker_loop, self.state)
+        self._workers = [
+            threading.Thread(target=loop, args=(thread, 0, scratch), name="forkwright-kernels", daemon=True)
+            for thread, scratch in enumerate(worker_scratch, start=1)
         ]
-        self._dismiss = weakref.finalize(self, BoundKernel(_dismiss, self.board), 0, 0, self.scratch)
-        for helper in self._helpers:
-            helper.start()
+        self._stop = weakref.finalize(self, BoundKernel(_stop, self.state), 0, 0, self.scratch)
+        for worker in self._workers:
+            worker.start()
 
     def close(self) -> None:
-        self._dismiss()
-        for helper in self._helpers:
-            helper.join()
+        self._stop()
+        for worker in self._workers:
+            worker.join()
 
 
 @compiled
-def share_out(board: PoolState, kernel: int, job: int, units: int, grain: int, scratch: Pointer) -> None:
-    """Run all of a kernel's units, in claims that are multiples of `grain`."""
-    if units <= grain or board.threads == 1:
-        _call(kernel, job, 0, units, scratch)
+def parallel_for(state: PoolState, kernel: int, job: int, items: int, grain: int, scratch: Pointer) -> None:
+    """Run all of a kernel's work items on the pool, in claims that are multiples of `grain`."""
+    if items <= grain or state.threads == 1:
+        _call(kernel, job, 0, items, scratch)
         return
-    offer = board.offered
-    first = offer[_COUNT]
-    offer[_KERNEL], offer[_JOB], offer[_FIRST_UNIT], offer[_GRAIN] = kernel, job, first, grain
-    _raise(offer, units)
-    _work(board, 0, first + units, scratch)
-    _wait(board.done, first + units)
+    current = state.published
+    first = current[_COUNT]
+    current[_KERNEL], current[_JOB], current[_FIRST_ITEM], current[_GRAIN] = kernel, job, first, grain
+    _increment(current, items)
+    _run_items(state, 0, first + items, scratch)
+    _wait(state.done, first + items)
 
 
-def _serve(job: Pointer, member: int, _last: int, scratch: Pointer) -> None:
-    board, end = job[0], 0
+def _worker_loop(job: Pointer, thread: int, _last: int, scratch: Pointer) -> None:
+    state, end = job[0], 0
     while True:
-        _wait(board.offered, end + 1)
-        end = _read(board.offered + _COUNT)
-        if _read(board.offered + _STOPPING):
+        _wait(state.published, end + 1)
+        end = _read(state.published + _COUNT)
+        if _read(state.published + _STOPPING):
             return
-        _work(board, member, end, scratch)
+        _run_items(state, thread, end, scratch)
 
 
-def _dismiss(job: Pointer, _first: int, _last: int, _scratch: Pointer) -> None:
-    _add(job[0].offered + _STOPPING, 1)
-    _raise(job[0].offered, 1)
+def _stop(job: Pointer, _first: int, _last: int, _scratch: Pointer) -> None:
+    _add(job[0].published + _STOPPING, 1)
+    _increment(job[0].published, 1)
 
 
 @compiled
-def _work(board: PoolState, member: int, end: int, scratch: Pointer) -> None:
-    """A latecomer may read a later offer than the one that ends at `end`. It then finds no units to claim."""
-    offer, finished = board.offered, 0
-    first, grain = _read(offer + _FIRST_UNIT), _read(offer + _GRAIN)
-    for turn in range(board.threads if first < end else 0):
-        owner = (member + turn) % board.threads
-        low = first + (end - first) * owner // board.threads
-        high = first + (end - first) * (owner + 1) // board.threads
-        cursor = board.cursors + owner * _CURSOR_STRIDE
+def _run_items(state: PoolState, thread: int, end: int, scratch: Pointer) -> None:
+    """Claim and run work items up to `end`.
+
+    A late worker may read the fields of a newer kernel. It then finds no items to claim.
+    """
+    current, finished = state.published, 0
+    first, grain = _read(current + _FIRST_ITEM), _read(current + _GRAIN)
+    for offset in range(state.threads if first < end else 0):
+        owner = (thread + offset) % state.threads
+        low = first + (end - first) * owner // state.threads
+        high = first + (end - first) * (owner + 1) // state.threads
+        cursor = state.cursors + owner * _CURSOR_STRIDE
         seen = _read(cursor)
         while max(seen, low) < high:
-            # Claims shrink as the work runs out: large blocks at first, and an even finish.
+            # Claims shrink as the work runs out, so that the threads finish at about the same time.
             start = max(seen, low)
             stop = min(high, start + -(-(high - start) // (2 * grain)) * grain)
-            if _exchange(cursor, seen, stop):
-                # The offer cannot change now, until these units are done.
-                _call(offer[_KERNEL], offer[_JOB], start - first, stop - first, scratch)
+            if _compare_exchange(cursor, seen, stop):
+                # The kernel's fields cannot change until these items are done.
+                _call(current[_KERNEL], current[_JOB], start - first, stop - first, scratch)
                 finished += stop - start
             seen = _read(cursor)
     if finished:
-        _raise(board.done, finished)
+        _increment(state.done, finished)
 
 
 @compiled
 def _wait(signal: Pointer, target: int) -> None:
-    """Sleeping, unlike yielding, leaves the core idle, so the system moves a displaced teammate onto it."""
+    """Spin, then sleep, until the count reaches `target`.
+
+    Sleeping, unlike yielding, leaves the core idle, so the OS can move a descheduled worker onto it.
+    """
     for _ in range(_SPINS):
         if _read(signal + _COUNT) >= target:
             return
@@ -140,10 +148,10 @@ def _wait(signal: Pointer, target: int) -> None:
 
 
 @compiled
-def _raise(signal: Pointer, amount: int) -> None:
+def _increment(signal: Pointer, amount: int) -> None:
     _add(signal + _COUNT, amount)
     if _read(signal + _SLEEPERS):
-        # A sleeper holds the mutex from its last look at the count until it sleeps.
+        # A waiter holds the mutex from its last check of the count until it sleeps, so no wakeup is lost.
         _lock(signal + _MUTEX)
         _unlock(signal + _MUTEX)
         _wake_all(signal + _CONDITION)
@@ -160,7 +168,7 @@ def _add(builder: Builder, word: Value, amount: Value) -> None:
 
 
 @primitive(types.boolean, _WORDS, types.int64, types.int64)
-def _exchange(builder: Builder, word: Value, expected: Value, replacement: Value) -> Value:
+def _compare_exchange(builder: Builder, word: Value, expected: Value, replacement: Value) -> Value:
     return builder.extract_value(builder.cmpxchg(word, expected, replacement, "seq_cst", "seq_cst"), 1)
 
 

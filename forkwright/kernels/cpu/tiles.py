@@ -1,7 +1,7 @@
-"""The innermost loops: up to `TILE_ROWS` rows times 32 columns, with the sums in registers.
+"""Matmul and attention microkernels: up to `TILE_ROWS` rows by 32 columns, accumulated in registers.
 
-Code is written out for every height. In each, floats are added in the order of their inputs, and integers are
-added exactly, so a row's result does not depend on the height of its tile or on its neighbours.
+Code is generated for each tile height. In all of them floats are added in input order and integers are added
+exactly, so a row's result depends neither on its tile's height nor on the other rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ from forkwright.protocol.step import PAGE_TOKENS
 
 BLOCK_PAGES = 4
 SCORE_ROW = BLOCK_PAGES * PAGE_TOKENS
-"""A query's scores for a block of pages. Its weights replace them: int16, and then their scale."""
+"""The number of scores per query and block. They are overwritten with int16 weights and their scale."""
 
 _INTEGER = types.int64
 _NO_SUMS = emit.constant(INTEGER_VECTOR, 0)
@@ -25,7 +25,7 @@ _ZEROS = emit.constant(FLOAT_VECTOR, 0.0)
 
 
 class _Tile:
-    """The sums of some rows, over one or both halves of the 32 columns."""
+    """The accumulators of `height` rows, for one or both halves of the 32 columns."""
 
     def __init__(self, builder: Builder, height: int, halves: Sequence[Value]) -> None:
         self.builder = builder
@@ -39,7 +39,7 @@ class _Tile:
         return emit.offset(self.builder, start, (row, stride), (self.halves[index], LANES))
 
     def column(self, grid: Value, kind: Any, *column: Any) -> Callable[[int], Value]:
-        """Gives, for a row, its element at `column` in every lane."""
+        """Returns a function that loads a row's element at `column`, broadcast to every lane."""
         builder = self.builder
         start, stride = emit.fields(builder, grid)
         top = emit.offset(builder, start, *column)
@@ -74,7 +74,7 @@ class _Tile:
 
 
 def _each_shape(builder: Builder, height: Value) -> Iterator[_Tile]:
-    """Branch on `height`. Tiles too tall to hold both halves take them in turn."""
+    """Emit a switch on `height`, yielding each case's tile. A tall tile loops over the two halves."""
     end = builder.append_basic_block("tile.end")
     switch = builder.switch(height, end)
     for rows in range(1, host.TILE_ROWS + 1):
@@ -91,13 +91,13 @@ def _each_shape(builder: Builder, height: Value) -> Iterator[_Tile]:
 
 
 class _Prefetcher:
-    """Walks over memory at an even pace, so that fetching it overlaps the arithmetic."""
+    """Emits prefetches at an even rate through a loop, so that memory reads overlap the arithmetic."""
 
     def __init__(self, builder: Builder, ahead: Value, calls_per_block: int) -> None:
         start, bytes_per_block = emit.fields(builder, ahead)
         self._builder = builder
         self._cursor = emit.variable(builder, start)
-        self._pace = builder.udiv(
+        self._step_bytes = builder.udiv(
             builder.add(bytes_per_block, I64(calls_per_block - 1)), I64(calls_per_block)
         )
 
@@ -105,7 +105,7 @@ class _Prefetcher:
         for _ in tile.halves:
             cursor = self._builder.load(self._cursor)
             emit.prefetch(self._builder, cursor)
-            self._builder.store(emit.offset(self._builder, cursor, self._pace), self._cursor)
+            self._builder.store(emit.offset(self._builder, cursor, self._step_bytes), self._cursor)
 
 
 @primitive(types.void, _INTEGER, None, None, _INTEGER, None, None, typed=True)
@@ -122,7 +122,7 @@ def multiply_tile(
 ) -> None:
     """`sums += rows @ panel`, over `blocks` blocks. For each block, `ahead.stride` more bytes are prefetched.
 
-    Rounded rows lie block by block, so for them `rows.stride` leads to the next block, not to the next row.
+    Quantized rows are block-major, so their `rows.stride` is between blocks, not between rows.
     """
     layout = LAYOUTS[kinds[2].layout]
     prefetcher = _Prefetcher(builder, ahead, 2 * (layout.half_lines + layout.has_scales))
@@ -238,7 +238,7 @@ def score_tile(
 ) -> None:
     """`scores = queries @ keys` for two pages, unscaled. The keys of the pages `ahead` are prefetched.
 
-    `queries` has a row for each pair of dimensions, so that a tile finds its factors side by side.
+    `queries` is transposed, with a row for each pair of dimensions, so that a tile's loads are contiguous.
     """
     first, pitch = emit.fields(builder, queries)
     for tile in _each_shape(builder, height):

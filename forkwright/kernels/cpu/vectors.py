@@ -1,4 +1,4 @@
-"""A vector of sixteen floats for kernels written in Python. Numbers mix with vectors, as in numpy."""
+"""A SIMD vector of sixteen floats for kernels written in Python. Scalars broadcast, as in numpy."""
 
 import math
 import operator
@@ -39,7 +39,7 @@ def _number_to_vector(context: Any, builder: Builder, kind: Any, _vector: Any, n
 
 
 def _define(operations: list[Any], result: Any, code: Callable[..., Value], operand: Any = VECTOR) -> None:
-    """Unlike `overload`, this writes the instruction in place, and compiles no function for each use."""
+    """Define a binary operator. Unlike `overload`, it emits inline code and compiles no function per use."""
 
     def resolve(left: Any, right: Any) -> Any:
         return result if operand in (left, right) else None
@@ -85,7 +85,7 @@ def store(builder: Builder, pointer: Value, vector: Value) -> None:
 
 @primitive(types.void, FLOATS, VECTOR)
 def store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
-    """Store the nearest integers, in half the room. What is not a number becomes some integer."""
+    """Round to int16 and store, in half the space of the floats. NaN becomes an arbitrary integer."""
     integers = builder.bitcast(builder.fadd(vector, emit.constant(FLOAT_VECTOR, _ROUNDER)), INTEGER_VECTOR)
     emit.write(builder, pointer, builder.trunc(integers, emit.vector_of(I16)))
 
@@ -107,7 +107,7 @@ def where(builder: Builder, condition: Value, chosen: Value, otherwise: Value) -
 
 @primitive(VECTOR, VECTOR, VECTOR)
 def maximum(builder: Builder, first: Value, second: Value) -> Value:
-    """Where either is not a number, `second`."""
+    """The lane-wise maximum. Where either is NaN, the result is `second`."""
     return _larger(builder, first, second)
 
 
@@ -124,26 +124,26 @@ def lanes_of_bits(builder: Builder, bits: Value) -> Value:
 
 @primitive(types.float32, VECTOR)
 def total(builder: Builder, vector: Value) -> Value:
-    return _fold(builder, vector, builder.fadd)
+    return _reduce(builder, vector, builder.fadd)
 
 
 @primitive(types.float32, VECTOR)
 def largest(builder: Builder, vector: Value) -> Value:
-    return _fold(builder, vector, lambda first, second: _larger(builder, first, second))
+    return _reduce(builder, vector, lambda first, second: _larger(builder, first, second))
 
 
 def _larger(builder: Builder, first: Value, second: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
-def _fold(builder: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def _reduce(builder: Builder, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while (half := vector.type.count // 2) > 0:
         low, high = (emit.shuffle(builder, vector, range(start, start + half)) for start in (0, half))
         vector = combine(low, high)
     return builder.extract_element(vector, I32(0))
 
 
-# Adding this leaves no room for a fraction: the sum's lowest bits are the nearest integer.
+# Adding this shifts the fraction out of a float32, so the sum's lowest bits are the nearest integer.
 _ROUNDER = 1.5 * 2**23
 _EXPONENT_BIAS = 127
 EXPONENT_LIMIT = 80.0
@@ -156,7 +156,7 @@ def nearest_whole(vector: Vector) -> Vector:
 
 @primitive(VECTOR, VECTOR)
 def exp2(builder: Builder, power: Value) -> Value:
-    """For powers up to `EXPONENT_LIMIT`. Below its negative the result is 0, which avoids slow subnormals."""
+    """`2 ** power`, up to `EXPONENT_LIMIT`. Below its negative the result is 0, to avoid slow subnormals."""
 
     def number(value: float) -> Value:
         return emit.constant(FLOAT_VECTOR, value)

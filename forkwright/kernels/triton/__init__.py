@@ -1,6 +1,6 @@
-"""Kernels for GPUs, in Triton.
+"""GPU kernels, written in Triton.
 
-Triton compiles a kernel again for each new kind of integer argument, and a CUDA graph freezes its arguments.
-So whatever a model fixes is a `constexpr`, and whatever changes between steps is read from device memory.
-Any index that is multiplied by a stride is widened to 64 bits first.
+Triton recompiles a kernel when the specialization of an integer argument changes, and a CUDA graph freezes
+its arguments. So values fixed by the model are `constexpr`, and values that change between steps are read
+from device memory. Any index that is multiplied by a stride is widened to 64 bits first.
 """

@@ -1,4 +1,7 @@
-"""Paged flash attention over the step's tasks, and the merge of their results. Scores are in base two."""
+"""Paged flash attention with split-KV: one kernel runs the tasks, and another merges their results.
+
+`tasks.py` divides a step into tasks. Scores are in base two.
+"""
 
 import math
 from typing import NamedTuple
@@ -15,10 +18,10 @@ from forkwright.kernels.triton.pages import SLOTS, TritonLayerPages, load_entrie
 
 _FIELDS = tl.constexpr(TASK_FIELDS)
 _NO_SCORE = tl.constexpr(-1e30)
-"""Finite, so that a lane which has seen nothing yet subtracts no infinity from another."""
+"""The initial maximum. It is finite, so that a fully masked lane does not compute `inf - inf`."""
 
 _BLOCK_BYTES = 2**14
-"""Of keys, and again of values. With the blocks in flight, that fits the smallest shared memory: 64 KB."""
+"""Bytes of keys per block, and likewise of values. With pipelining, that fits 64 KB of shared memory."""
 
 _MERGED_AT_ONCE = 16
 
@@ -28,11 +31,11 @@ class AttentionParams(NamedTuple):
     scale: tl.constexpr
     window: tl.constexpr
     soft_cap: tl.constexpr
-    """Zero turns off the window or the cap."""
+    """Zero disables `window` or `soft_cap`."""
 
 
-class Results(NamedTuple):
-    """For each head of each row of each task."""
+class PartialResults(NamedTuple):
+    """The attention output and its log-sum-exp, for each head of each row of each task."""
 
     means: tl.tensor
     log_sums: tl.tensor
@@ -43,7 +46,7 @@ def attend(
 ) -> Tensor:
     heads, size, padded_size = attention.heads, pages.head_size.value, pages.padded_size.value
     count, wanted_tasks = bucket.division.most_results(bucket.rows), bucket.division.wanted_tasks
-    results = Results(
+    results = PartialResults(
         queries.new_empty(count, heads, size, dtype=torch.float32),
         queries.new_empty(count, heads, dtype=torch.float32),
     )
@@ -91,85 +94,88 @@ def _attend(
     queries: tl.tensor,
     pages: TritonLayerPages,
     step: Sections,
-    results: Results,
-    scoring: AttentionParams,
+    results: PartialResults,
+    params: AttentionParams,
     lanes: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """All the heads that share a KV head are lanes of one tile. A graph fixes the grid, so programs loop."""
-    group: tl.constexpr = scoring.heads // pages.kv_heads
-    readers = tl.arange(0, lanes) // group
+    """Run the tasks for one KV head, whose query heads share a tile.
+
+    A CUDA graph fixes the grid size, so each program loops over tasks.
+    """
+    group: tl.constexpr = params.heads // pages.kv_heads
+    row_indices = tl.arange(0, lanes) // group
     heads = tl.program_id(0) * group + tl.arange(0, lanes) % group
     dimensions = tl.arange(0, pages.padded_size)[None, :]
     for number in range(tl.program_id(1), tl.load(step.task_count), tl.num_programs(1)):
         task = step.tasks + number * _FIELDS
-        first_reader = tl.load(task)
-        live = readers < tl.load(task + 1)
+        first_row = tl.load(task)
+        live = row_indices < tl.load(task + 1)
         inside = live[:, None] & (dimensions < pages.head_size)
-        # Spare lanes stand where the first row does, so that they do not widen the window.
-        rows = tl.load(step.reader_rows + first_reader + tl.where(live, readers, 0))
-        lines = rows.to(tl.int64) * scoring.heads + heads
-        tile = tl.load(queries + lines[:, None] * pages.head_size + dimensions, inside, 0.0)
-        means, log_sums = _sweep(
-            tile, tl.load(step.positions + rows), task, step.tables, pages, scoring, block
+        # Padding lanes take the first row's position, so that they do not widen the sliding window.
+        rows = tl.load(step.task_rows + first_row + tl.where(live, row_indices, 0))
+        indices = rows.to(tl.int64) * params.heads + heads
+        tile = tl.load(queries + indices[:, None] * pages.head_size + dimensions, inside, 0.0)
+        means, log_sums = _attend_range(
+            tile, tl.load(step.positions + rows), task, step.tables, pages, params, block
         )
 
-        lines = (
-            tl.load(step.reader_results + first_reader + readers, live, 0).to(tl.int64) * scoring.heads
+        indices = (
+            tl.load(step.result_indices + first_row + row_indices, live, 0).to(tl.int64) * params.heads
             + heads
         )
-        tl.store(results.means + lines[:, None] * pages.head_size + dimensions, means, inside)
-        tl.store(results.log_sums + lines, log_sums, live)
+        tl.store(results.means + indices[:, None] * pages.head_size + dimensions, means, inside)
+        tl.store(results.log_sums + indices, log_sums, live)
 
 
 @triton.jit
-def _sweep(
+def _attend_range(
     tile: tl.tensor,
     positions: tl.tensor,
     task: tl.tensor,
     tables: tl.tensor,
     pages: TritonLayerPages,
-    scoring: AttentionParams,
+    params: AttentionParams,
     block: tl.constexpr,
 ) -> tl.tensor:
-    """The softmax-weighted mean of the task's values for each lane, and the logarithm of the weights' sum."""
+    """Online softmax over one task's KV range. Returns each lane's output and log-sum-exp."""
     table = tl.load(task + 2)
     start = tl.load(task + 3)
     stop = tl.load(task + 4)
-    if scoring.window > 0:
-        start = tl.maximum(start, tl.min(positions, 0) - scoring.window + 1)
-    peaks = tl.full(positions.shape, _NO_SCORE, tl.float32)
+    if params.window > 0:
+        start = tl.maximum(start, tl.min(positions, 0) - params.window + 1)
+    maxima = tl.full(positions.shape, _NO_SCORE, tl.float32)
     sums = tl.full(positions.shape, 0.0, tl.float32)
     totals = tl.full(tile.shape, 0.0, tl.float32)
     for first in range(start, stop, block):
-        places = first + tl.arange(0, block)
-        wanted = places < stop
-        page = tl.load(tables + (table + places // SLOTS), wanted, 0)
-        line = tl.program_id(0) * SLOTS + places % SLOTS
-        keys = load_entries(pages, page, line, wanted, tile.dtype)
-        values = load_entries(pages, page, line + pages.kv_heads * SLOTS, wanted, tile.dtype)
+        key_positions = first + tl.arange(0, block)
+        in_range = key_positions < stop
+        page = tl.load(tables + (table + key_positions // SLOTS), in_range, 0)
+        entry = tl.program_id(0) * SLOTS + key_positions % SLOTS
+        keys = load_entries(pages, page, entry, in_range, tile.dtype)
+        values = load_entries(pages, page, entry + pages.kv_heads * SLOTS, in_range, tile.dtype)
 
-        scores = tl.dot(tile, tl.trans(keys), input_precision="ieee") * scoring.scale
-        if scoring.soft_cap > 0:
-            scores = (2 * tl.sigmoid(scores * (2 / scoring.soft_cap)) - 1) * scoring.soft_cap
-        visible = wanted[None, :] & (places[None, :] <= positions[:, None])
-        if scoring.window > 0:
-            visible &= places[None, :] > positions[:, None] - scoring.window
+        scores = tl.dot(tile, tl.trans(keys), input_precision="ieee") * params.scale
+        if params.soft_cap > 0:
+            scores = (2 * tl.sigmoid(scores * (2 / params.soft_cap)) - 1) * params.soft_cap
+        visible = in_range[None, :] & (key_positions[None, :] <= positions[:, None])
+        if params.window > 0:
+            visible &= key_positions[None, :] > positions[:, None] - params.window
         scores = tl.where(visible, scores, float("-inf"))
 
-        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
-        fading = tl.exp2(peaks - new_peaks)
-        weights = tl.exp2(scores - new_peaks[:, None])
-        sums = sums * fading + tl.sum(weights, 1)
-        totals = tl.dot(weights.to(tile.dtype), values, totals * fading[:, None], input_precision="ieee")
-        peaks = new_peaks
+        new_maxima = tl.maximum(maxima, tl.max(scores, 1))
+        correction = tl.exp2(maxima - new_maxima)
+        weights = tl.exp2(scores - new_maxima[:, None])
+        sums = sums * correction + tl.sum(weights, 1)
+        totals = tl.dot(weights.to(tile.dtype), values, totals * correction[:, None], input_precision="ieee")
+        maxima = new_maxima
     sums = tl.where(sums == 0, 1.0, sums)
-    return totals / sums[:, None], peaks + tl.log2(sums)
+    return totals / sums[:, None], maxima + tl.log2(sums)
 
 
 @triton.jit
 def _merge(
-    results: Results,
+    results: PartialResults,
     first_results: tl.tensor,
     out: tl.tensor,
     head_count: tl.constexpr,
@@ -178,28 +184,28 @@ def _merge(
     depth: tl.constexpr,
     breadth: tl.constexpr,
 ) -> None:
-    """Takes `depth` results of `breadth` heads at a time. A row of padding has none, and gets zeros."""
+    """Merge a row's partial results, `depth` for `breadth` heads at a time. Padding rows get zeros."""
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * breadth + tl.arange(0, breadth)
     dimensions = tl.arange(0, padded_size)
-    peaks = tl.full([breadth], _NO_SCORE, tl.float32)
+    maxima = tl.full([breadth], _NO_SCORE, tl.float32)
     sums = tl.full([breadth], 0.0, tl.float32)
     totals = tl.full([breadth, padded_size], 0.0, tl.float32)
     stop = tl.load(first_results + row + 1)
     for first in range(tl.load(first_results + row), stop, depth):
         numbers = first + tl.arange(0, depth)[:, None]
         live = (numbers < stop) & (heads[None, :] < head_count)
-        lines = numbers.to(tl.int64) * head_count + heads[None, :]
-        log_sums = tl.load(results.log_sums + lines, live, float("-inf"))
+        indices = numbers.to(tl.int64) * head_count + heads[None, :]
+        log_sums = tl.load(results.log_sums + indices, live, float("-inf"))
         inside = live[:, :, None] & (dimensions[None, None, :] < size)
-        means = tl.load(results.means + lines[:, :, None] * size + dimensions[None, None, :], inside, 0.0)
+        means = tl.load(results.means + indices[:, :, None] * size + dimensions[None, None, :], inside, 0.0)
 
-        new_peaks = tl.maximum(peaks, tl.max(log_sums, 0))
-        fading = tl.exp2(peaks - new_peaks)
-        weights = tl.exp2(log_sums - new_peaks[None, :])
-        sums = sums * fading + tl.sum(weights, 0)
-        totals = totals * fading[:, None] + tl.sum(means * weights[:, :, None], 0)
-        peaks = new_peaks
+        new_maxima = tl.maximum(maxima, tl.max(log_sums, 0))
+        correction = tl.exp2(maxima - new_maxima)
+        weights = tl.exp2(log_sums - new_maxima[None, :])
+        sums = sums * correction + tl.sum(weights, 0)
+        totals = totals * correction[:, None] + tl.sum(means * weights[:, :, None], 0)
+        maxima = new_maxima
     target = out + (row * head_count + heads[:, None]) * size + dimensions[None, :]
     merged = totals / tl.where(sums == 0, 1.0, sums)[:, None]
     tl.store(target, merged, (heads[:, None] < head_count) & (dimensions[None, :] < size))

@@ -1,4 +1,4 @@
-"""Draws tokens on the device, as `reference_sampling` states. Nothing here waits for the device."""
+"""The GPU sampler, which follows `reference_sampling`. Nothing here synchronizes with the device."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -21,45 +21,46 @@ _LARGEST = 1e30
 _BLOCK = 1024
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
-    """A token for each row, or -1 where the mask is empty or allows a logit that is not a number."""
+def draw_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
+    """Sample a token per row. It is -1 where the mask is empty or allows a logit that is not finite."""
     count, size = logits.shape
-    scores = _masked(logits, draws)
-    _penalize(scores, draws)
-    _bias(scores, draws)
+    scores = _masked(logits, params)
+    _penalize(scores, params)
+    _bias(scores, params)
     peaks = scores.amax(1)
     settings = [
         (
-            min(1 / max(draw.temperature, 1 / _LARGEST), _LARGEST),
-            draw.min_p,
-            draw.temperature == 0,
-            draw.top_p,
+            min(1 / max(each.temperature, 1 / _LARGEST), _LARGEST),
+            each.min_p,
+            each.temperature == 0,
+            each.top_p,
         )
-        for draw in draws
+        for each in params
     ]
     rates = upload(np.array(settings, np.float32), logits.device)
-    truncates = any(draw.temperature and (0 < draw.top_k < size or draw.top_p < 1) for draw in draws)
-    floors = _lowest_kept(scores, rates, draws) if truncates else torch.full_like(peaks, -math.inf)
-    keys = upload(np.array([draw.key % 2**64 for draw in draws], np.uint64).view(np.int64), logits.device)
-    leaders = keys.new_empty(count, triton.cdiv(size, _BLOCK))
-    launch(_race, tuple(leaders.shape), scores, peaks, floors, rates, keys, leaders, size, _BLOCK)
-    return ~leaders.amax(1).int()
+    truncates = any(each.temperature and (0 < each.top_k < size or each.top_p < 1) for each in params)
+    thresholds = _lowest_kept(scores, rates, params) if truncates else torch.full_like(peaks, -math.inf)
+    keys = upload(np.array([each.key % 2**64 for each in params], np.uint64).view(np.int64), logits.device)
+    block_best = keys.new_empty(count, triton.cdiv(size, _BLOCK))
+    launch(_race, tuple(block_best.shape), scores, peaks, thresholds, rates, keys, block_best, size, _BLOCK)
+    return ~block_best.amax(1).int()
 
 
-def flat_places(tokens: Sequence[Collection[int]], size: int) -> NDArray[np.int64]:
-    """Where each row's tokens are in the flattened logits."""
+def flat_indices(tokens: Sequence[Collection[int]], size: int) -> NDArray[np.int64]:
+    """The indices of each row's `tokens` in the flattened logits, which have `size` columns."""
     rows = [
-        within(np.fromiter(some, np.int64), size, "token") + row * size for row, some in enumerate(tokens)
+        within(np.fromiter(row_tokens, np.int64), size, "token") + row * size
+        for row, row_tokens in enumerate(tokens)
     ]
     return np.concatenate(rows)
 
 
-def _masked(logits: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
+def _masked(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
     count, size = logits.shape
     words = triton.cdiv(size, 32)
-    # First comes where each row's mask starts. Then come the masks, of which the first allows everything.
+    # One upload holds each row's mask offset, then a mask that allows everything, then the rows' masks.
     parts = [np.full(count, count, np.int32), np.full(words, -1, np.int32)]
-    for row, mask in enumerate(draw.mask for draw in draws):
+    for row, mask in enumerate(each.mask for each in params):
         if mask is not None:
             if mask.dtype != np.int32 or mask.ndim != 1 or len(mask) < words:
                 raise EngineError(f"A mask must be {words} int32 words, not {mask.dtype}{list(mask.shape)}")
@@ -75,7 +76,7 @@ def _masked(logits: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
 def _apply_masks(
     logits: tl.tensor, masks: tl.tensor, scores: tl.tensor, size: tl.constexpr, block: tl.constexpr
 ) -> None:
-    """An allowed logit that is infinite becomes NaN, which then spoils its row's maximum."""
+    """Set masked logits to minus infinity. An allowed infinite one becomes NaN, which fails its row."""
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * block + tl.arange(0, block)
     inside = tokens < size
@@ -86,31 +87,35 @@ def _apply_masks(
     tl.store(scores + row * size + tokens, tl.where(allowed, numbers, float("-inf")), inside)
 
 
-def _penalize(scores: Tensor, draws: Sequence[TokenSamplingParams]) -> None:
-    if any(draw.repeated for draw in draws):
-        places = upload(flat_places([draw.repeated for draw in draws], scores.shape[1]), scores.device)
-        each = np.clip([draw.repetition_penalty for draw in draws], 1 / _LARGEST, _LARGEST).astype(np.float32)
-        penalties = upload(each.repeat([len(draw.repeated) for draw in draws]), scores.device)
-        old = scores.take(places)
-        _replace(scores, places, old, torch.where(old > 0, old / penalties, old * penalties))
+def _penalize(scores: Tensor, params: Sequence[TokenSamplingParams]) -> None:
+    if any(each.repeated for each in params):
+        indices = upload(flat_indices([each.repeated for each in params], scores.shape[1]), scores.device)
+        clipped = np.clip([each.repetition_penalty for each in params], 1 / _LARGEST, _LARGEST).astype(
+            np.float32
+        )
+        penalties = upload(clipped.repeat([len(each.repeated) for each in params]), scores.device)
+        old = scores.take(indices)
+        _replace(scores, indices, old, torch.where(old > 0, old / penalties, old * penalties))
 
 
-def _bias(scores: Tensor, draws: Sequence[TokenSamplingParams]) -> None:
-    if any(draw.bias for draw in draws):
-        places = upload(flat_places([draw.bias for draw in draws], scores.shape[1]), scores.device)
-        biases = np.clip([bias for draw in draws for bias in draw.bias.values()], -2 * _LARGEST, 2 * _LARGEST)
-        old = scores.take(places)
-        _replace(scores, places, old, old + upload(biases.astype(np.float32), scores.device))
+def _bias(scores: Tensor, params: Sequence[TokenSamplingParams]) -> None:
+    if any(each.bias for each in params):
+        indices = upload(flat_indices([each.bias for each in params], scores.shape[1]), scores.device)
+        biases = np.clip(
+            [bias for each in params for bias in each.bias.values()], -2 * _LARGEST, 2 * _LARGEST
+        )
+        old = scores.take(indices)
+        _replace(scores, indices, old, old + upload(biases.astype(np.float32), scores.device))
 
 
-def _replace(scores: Tensor, places: Tensor, old: Tensor, new: Tensor) -> None:
-    scores.view(-1).index_copy_(0, places, new.clamp(-_LARGEST, _LARGEST).where(old > -math.inf, old))
+def _replace(scores: Tensor, indices: Tensor, old: Tensor, new: Tensor) -> None:
+    scores.view(-1).index_copy_(0, indices, new.clamp(-_LARGEST, _LARGEST).where(old > -math.inf, old))
 
 
-def _lowest_kept(scores: Tensor, settings: Tensor, draws: Sequence[TokenSamplingParams]) -> Tensor:
+def _lowest_kept(scores: Tensor, settings: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
     """The lowest score that top-k and then top-p keep. Tokens that tie stay or go together."""
     size, rates, top_p = scores.shape[1], settings[:, :1], settings[:, 3:]
-    last_ranks = [[draw.top_k - 1 if 0 < draw.top_k < size else size - 1] for draw in draws]
+    last_ranks = [[each.top_k - 1 if 0 < each.top_k < size else size - 1] for each in params]
     ranked = scores.sort(descending=True).values
     by_count = ranked.gather(1, upload(np.array(last_ranks, np.int64), scores.device))
     weights = ((ranked - ranked[:, :1]) * rates).exp_().nan_to_num_(0).masked_fill_(ranked < by_count, 0)
@@ -123,30 +128,33 @@ def _lowest_kept(scores: Tensor, settings: Tensor, draws: Sequence[TokenSampling
 def _race(
     scores: tl.tensor,
     peaks: tl.tensor,
-    floors: tl.tensor,
+    thresholds: tl.tensor,
     settings: tl.tensor,
     keys: tl.tensor,
-    leaders: tl.tensor,
+    block_best: tl.tensor,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Writes each block's best pace above its token's complement, so the largest word names the winner."""
+    """Gumbel-max sampling: find each block's largest ratio of weight to exponential noise.
+
+    The ratio is packed above the token's complement in an int64, so a maximum over blocks gives the token.
+    """
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * block + tl.arange(0, block)
     score = tl.load(scores + row * size + tokens, tokens < size, float("-inf"))
     peak = tl.load(peaks + row)
     weights = tl.exp((score - peak) * tl.load(settings + 4 * row))
     is_greedy = tl.load(settings + 4 * row + 2) != 0
-    floor = tl.where(is_greedy, peak, tl.load(floors + row))
-    kept = (score > float("-inf")) & (score >= floor) & (weights >= tl.load(settings + 4 * row + 1))
-    paces = tl.where(is_greedy, 1.0, weights / _distances(tl.load(keys + row), tokens))
-    # Floats that are not negative are in the order of their bits.
-    words = (paces.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (~tokens).to(tl.uint32).to(tl.int64)
-    tl.store(leaders + row * tl.num_programs(1) + tl.program_id(1), tl.max(tl.where(kept, words, 0), 0))
+    threshold = tl.where(is_greedy, peak, tl.load(thresholds + row))
+    kept = (score > float("-inf")) & (score >= threshold) & (weights >= tl.load(settings + 4 * row + 1))
+    ratios = tl.where(is_greedy, 1.0, weights / _exponential_noise(tl.load(keys + row), tokens))
+    # Non-negative floats sort in the same order as their bit patterns.
+    words = (ratios.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (~tokens).to(tl.uint32).to(tl.int64)
+    tl.store(block_best + row * tl.num_programs(1) + tl.program_id(1), tl.max(tl.where(kept, words, 0), 0))
 
 
 @triton.jit
-def _distances(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _exponential_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """An exponential variate for each token, from the SplitMix64 stream that `key` seeds."""
     bits = (tokens + 1).to(tl.uint64) * 0x9E3779B97F4A7C15 + key.to(tl.uint64, bitcast=True)
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
@@ -154,6 +162,6 @@ def _distances(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     high = (bits >> 32).to(tl.uint32)
     uniform = (high.to(tl.float32) + 0.5) * 2.0**-32
     rest = ((high ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
-    # Short distances are the ones that win, and there the logarithm of a float32 near one is too coarse.
+    # Small variates decide the sample, and for them a float32 logarithm near one is too coarse.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4 + uniform / 5))))
     return tl.where(uniform < 1 / 16, series, -tl.log(rest))

@@ -1,4 +1,4 @@
-"""CUDA graphs, one for each size of step, so that a step costs one launch."""
+"""Captures and replays CUDA graphs, one per bucket of step sizes, so that a step costs one launch."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Graphs:
-    """They share their memory, so an output is good only until the next replay."""
+    """A cache of CUDA graphs. They share a memory pool, so an output is valid only until the next replay."""
 
     def __init__(self) -> None:
         cuda: Any = torch.cuda
@@ -16,11 +16,15 @@ class Graphs:
         self._memory = cuda.graph_pool_handle()
         self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
-    def run(self, kind: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        """`compute` must read only memory that outlives the graphs, and be harmless to repeat."""
-        if kind not in self._captured:
-            self._captured[kind] = self._capture(compute)
-        graph, output = self._captured[kind]
+    def run(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """Replay the graph for `key`, capturing `compute` first if there is none.
+
+        `compute` must read only memory that outlives the graphs. It must be idempotent, since it also runs
+        once before the capture.
+        """
+        if key not in self._captured:
+            self._captured[key] = self._capture(compute)
+        graph, output = self._captured[key]
         graph.replay()
         return output
 

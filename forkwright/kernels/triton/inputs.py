@@ -1,4 +1,4 @@
-"""A step's plan as one array of integers, padded to a bucket, at an address that graphs can rely on."""
+"""Serializes a step's plan into one padded int32 array, at a fixed device address for CUDA graphs."""
 
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -19,30 +19,34 @@ TASK_FIELDS = 5
 _ALIGNMENT = 4
 """Triton compiles a slower variant for a pointer that is not a multiple of 16 bytes."""
 
-_PROGRAMS_FOR_EACH_PROCESSOR = 4
+_PROGRAMS_PER_SM = 4
 
 _TABLE_ROOM = 2**22
-"""Chunks can name a shared page many times, so the pool sets no useful bound. Few steps will pass this."""
+"""Initial capacity for page tables. Shared pages repeat in them, so the pool's size is no bound."""
 
 
 class Sections(NamedTuple):
-    """Views of the array, on the host or on the device."""
+    """Named views of the input array, on the host or on the device."""
 
     tokens: Any
     positions: Any
     slots: Any
+    """Each row's slot in the KV pool, or -1 for padding."""
     first_results: Any
     """Row `r` merges the results from `first_results[r]` up to `first_results[r + 1]`."""
     task_count: Any
     tasks: Any
-    """For each: its first reader, how many it has, and its table, start and stop."""
-    reader_rows: Any
-    reader_results: Any
+    """For each task: its first index in `task_rows`, its row count, and its table, start and stop."""
+    task_rows: Any
+    """The rows of all tasks, concatenated."""
+    result_indices: Any
+    """For each entry of `task_rows`, where its partial result is written."""
     tables: Any
+    """The page tables that the tasks read, concatenated."""
 
 
 class Bucket(NamedTuple):
-    """What all steps of about one size have in common."""
+    """A padded step size, with its attention parameters. Steps in a bucket share a CUDA graph."""
 
     rows: int
     lanes: int
@@ -51,7 +55,7 @@ class Bucket(NamedTuple):
 
     @property
     def lengths(self) -> list[int]:
-        """Of every section but the tables, which take the rest."""
+        """The length of every section except `tables`, which takes the rest of the array."""
         rows, results = self.rows, self.division.most_results(self.rows)
         lengths = [
             rows,
@@ -73,18 +77,18 @@ class Bucket(NamedTuple):
 def buckets(
     step_tokens: int, heads: int, cache: CacheShape, dtype: torch.dtype, processors: int
 ) -> list[Bucket]:
-    """Powers of two up to 8, and then four sizes to each doubling, at least 8 apart."""
+    """The buckets: powers of two up to 8 rows, then four sizes per doubling, at least 8 apart."""
     sizes = [1]
     while sizes[-1] < step_tokens:
         size = sizes[-1]
         sizes.append(min(size + max(min(size, 8), 2 ** size.bit_length() // 8), step_tokens))
     group = heads // cache.kv_heads
     # The tile of queries lives in shared memory.
-    tall = 64 if cache.head_size * dtype.itemsize <= 512 else 32
-    wanted_tasks = triton.cdiv(_PROGRAMS_FOR_EACH_PROCESSOR * processors, cache.kv_heads)
+    max_lanes = 64 if cache.head_size * dtype.itemsize <= 512 else 32
+    wanted_tasks = triton.cdiv(_PROGRAMS_PER_SM * processors, cache.kv_heads)
 
     def bucket(rows: int) -> Bucket:
-        lanes = 16 if rows * group <= 16 else max(tall, triton.next_power_of_2(group))
+        lanes = 16 if rows * group <= 16 else max(max_lanes, triton.next_power_of_2(group))
         return Bucket(rows, lanes, Division(lanes // group, wanted_tasks))
 
     return [bucket(rows) for rows in sizes]
@@ -97,7 +101,7 @@ class TritonStepInputs:
         self.array = torch.zeros(sum(largest.lengths) + _TABLE_ROOM, dtype=torch.int32, device=device)
 
     def lay_out(self, chunks: list[Chunk], bucket: Bucket) -> NDArray[np.int32]:
-        """Rows of padding write no page and are in no task."""
+        """Build the input array on the host. Padding rows write no slot and belong to no task."""
         chunks = [_checked(chunk) for chunk in chunks if chunk.tokens]
         tasks, tables = bucket.division.divide(chunks)
         numbers = np.zeros(sum(bucket.lengths) + len(tables), np.int32)
@@ -108,7 +112,7 @@ class TritonStepInputs:
         return numbers
 
     def send(self, numbers: NDArray[np.int32]) -> bool:
-        """Returns whether the array had to move, which leaves every graph with a stale address."""
+        """Copy the inputs to the device. Returns whether the array grew, which invalidates every graph."""
         outgrown = len(numbers) > len(self.array)
         if outgrown:
             self.array = self.array.new_zeros(2 * len(numbers))
@@ -117,14 +121,14 @@ class TritonStepInputs:
 
     def _write_rows(self, sections: Sections, chunks: list[Chunk]) -> None:
         tokens = [token for chunk in chunks for token in chunk.tokens]
-        places = [
+        row_pages = [
             (chunk.pages, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))
         ]
         count = len(tokens)
         sections.tokens[:count] = within(np.array(tokens), self._token_count, "token")
-        sections.positions[:count] = [position for _, position in places]
+        sections.positions[:count] = [position for _, position in row_pages]
         sections.slots[:count] = [
-            pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for pages, at in places
+            pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for pages, at in row_pages
         ]
         sections.slots[count:] = -1
 
@@ -138,8 +142,8 @@ def _write_tasks(sections: Sections, tasks: list[AttentionTask]) -> None:
         first += len(task.rows)
     sections.task_count[0] = len(tasks)
     sections.tasks[: len(fields)] = fields
-    sections.reader_rows[: len(rows)] = rows
-    sections.reader_results[rows.argsort(kind="stable")] = np.arange(len(rows))
+    sections.task_rows[: len(rows)] = rows
+    sections.result_indices[rows.argsort(kind="stable")] = np.arange(len(rows))
     sections.first_results[1:] = np.bincount(rows, minlength=len(sections.first_results) - 1).cumsum()
 
 

@@ -1,4 +1,4 @@
-"""Weights on the device. Dense ones are left to torch; integers are widened tile by tile, in registers."""
+"""Weight matrices on the GPU. Dense matmuls use torch, and quantized ones dequantize tiles in registers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch.nn import functional
 from forkwright.kernels.quantization import GROUP, QuantizedWeight
 from forkwright.kernels.triton.launch import launch
 
-_LEAST_GROUP = tl.constexpr(GROUP)
+_MIN_GROUP = tl.constexpr(GROUP)
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class DenseMatrix:
             return functional.linear(rows, self.weight, self.bias)
         return torch.addmm(residual if self.bias is None else residual + self.bias, rows, self.weight.T)
 
-    def lines(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.weight.index_select(0, numbers).to(dtype)
+    def lines(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.weight.index_select(0, indices).to(dtype)
 
 
 class Tile(NamedTuple):
@@ -41,29 +41,29 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """`QuantizedWeight` of any multiple of `GROUP` inputs."""
+    """A `QuantizedWeight` packed for the GPU. Its group size may be any multiple of `GROUP`."""
 
     integers: Tensor
-    """One to an int8, or two to a uint8 with the earlier in the low bits."""
+    """One weight per int8, or two per uint8 with the first in the low bits."""
     scales: Tensor
     offsets: Tensor | None
     inputs: int
-    """Without the padding that fills the last group."""
+    """The number of inputs, without the padding that fills the last group."""
     bias: Tensor | None
     order: Tensor | None
 
     @classmethod
-    def pack(cls, groups: QuantizedWeight, bias: Tensor | None) -> "QuantizedMatrix":
-        inputs = groups.shape[1]
-        integers = functional.pad(groups.integers, (0, -inputs % GROUP))
-        if groups.bits == 4:
+    def pack(cls, weight: QuantizedWeight, bias: Tensor | None) -> "QuantizedMatrix":
+        inputs = weight.shape[1]
+        integers = functional.pad(weight.integers, (0, -inputs % GROUP))
+        if weight.bits == 4:
             integers = integers[:, ::2].to(torch.uint8) | integers[:, 1::2].to(torch.uint8) << 4
-        numbers = torch.stack([part for part in (groups.scales, groups.offsets) if part is not None])
-        # Many checkpoints have wider groups, whose numbers need be kept and read only once.
-        while numbers.shape[2] % 2 == 0 and torch.equal(numbers[..., ::2], numbers[..., 1::2]):
-            numbers = numbers[..., ::2]
-        scales, *offsets = (part.clone(memory_format=torch.contiguous_format) for part in numbers)
-        return cls(integers.contiguous(), scales, offsets[0] if offsets else None, inputs, bias, groups.order)
+        parameters = torch.stack([part for part in (weight.scales, weight.offsets) if part is not None])
+        # Many checkpoints have wider groups, so their repeated scales and offsets are stored only once.
+        while parameters.shape[2] % 2 == 0 and torch.equal(parameters[..., ::2], parameters[..., 1::2]):
+            parameters = parameters[..., ::2]
+        scales, *offsets = (part.clone(memory_format=torch.contiguous_format) for part in parameters)
+        return cls(integers.contiguous(), scales, offsets[0] if offsets else None, inputs, bias, weight.order)
 
     @property
     def outputs(self) -> int:
@@ -73,7 +73,7 @@ class QuantizedMatrix:
         if self.order is not None:
             rows = rows.index_select(1, self.order)
         out = rows.new_empty(len(rows), self.outputs)
-        # With few rows, narrow tiles make enough programs to keep the memory busy.
+        # With few rows, narrow tiles give enough programs to saturate the memory bandwidth.
         height, width, depth = (16, 32, 128) if len(rows) <= 16 else (64, 64, 64)
         groups = self.scales.shape[1]
         group = self.integers.shape[1] * (2 if self.integers.dtype == torch.uint8 else 1) // groups
@@ -85,15 +85,15 @@ class QuantizedMatrix:
         launch(_multiply, grid, rows, len(rows), weights, self.bias, residual, out, self.inputs, tile)
         return out
 
-    def lines(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
-        integers = self.integers.index_select(0, numbers)
+    def lines(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        integers = self.integers.index_select(0, indices)
         if integers.dtype == torch.uint8:
             integers = torch.stack([integers & 15, integers >> 4], dim=-1)
-        lines = integers.view(len(numbers), self.scales.shape[1], -1).float()
-        lines *= self.scales.index_select(0, numbers)[..., None]
+        rows = integers.view(len(indices), self.scales.shape[1], -1).float()
+        rows *= self.scales.index_select(0, indices)[..., None]
         if self.offsets is not None:
-            lines += self.offsets.index_select(0, numbers)[..., None]
-        return lines.flatten(1)[:, : self.inputs].to(dtype).contiguous()
+            rows += self.offsets.index_select(0, indices)[..., None]
+        return rows.flatten(1)[:, : self.inputs].to(dtype).contiguous()
 
 
 class QuantizedArguments(NamedTuple):
@@ -122,35 +122,35 @@ def _multiply(
     for first in range(0, inputs, tile.inputs):
         column = first + tl.arange(0, tile.inputs)[None, :]
         block = tl.load(rows + row * inputs + column, (row < row_count) & (column < inputs), 0.0)
-        widened = _widen(weights, output[:, None], first, tile).to(block.dtype)
-        sums = tl.dot(block, tl.trans(widened), sums, input_precision="ieee")
-    places = row * weights.outputs + output[None, :]
+        dequantized = _dequantize(weights, output[:, None], first, tile).to(block.dtype)
+        sums = tl.dot(block, tl.trans(dequantized), sums, input_precision="ieee")
+    indices = row * weights.outputs + output[None, :]
     inside = (row < row_count) & (output[None, :] < weights.outputs)
     if bias is not None:
         sums += tl.load(bias + output, output < weights.outputs, 0.0).to(tl.float32)[None, :]
     if residual is not None:
-        sums += tl.load(residual + places, inside, 0.0).to(tl.float32)
-    tl.store(out + places, sums, inside)
+        sums += tl.load(residual + indices, inside, 0.0).to(tl.float32)
+    tl.store(out + indices, sums, inside)
 
 
 @triton.jit
-def _widen(weights: QuantizedArguments, output: tl.tensor, first: tl.tensor, tile: Tile) -> tl.tensor:
-    """A tile of weights, outputs by inputs, from input `first` on."""
+def _dequantize(weights: QuantizedArguments, output: tl.tensor, first: tl.tensor, tile: Tile) -> tl.tensor:
+    """Dequantize a tile of weights, outputs by inputs, starting at input `first`."""
     is_packed: tl.constexpr = weights.integers.dtype.element_ty == tl.uint8
-    to_a_byte: tl.constexpr = 2 if is_packed else 1
-    line_bytes: tl.constexpr = weights.groups * weights.group_size // to_a_byte
-    runs: tl.constexpr = tile.inputs // _LEAST_GROUP
+    per_byte: tl.constexpr = 2 if is_packed else 1
+    row_bytes: tl.constexpr = weights.groups * weights.group_size // per_byte
+    runs: tl.constexpr = tile.inputs // _MIN_GROUP
     live = output < weights.outputs
-    byte = first // to_a_byte + tl.arange(0, tile.inputs // to_a_byte)[None, :]
-    integers = tl.load(weights.integers + output * line_bytes + byte, live & (byte < line_bytes), 0)
+    byte = first // per_byte + tl.arange(0, tile.inputs // per_byte)[None, :]
+    integers = tl.load(weights.integers + output * row_bytes + byte, live & (byte < row_bytes), 0)
     if is_packed:
         integers = tl.join(integers & 15, integers >> 4)
-    widened = tl.reshape(integers, [tile.outputs, runs, _LEAST_GROUP]).to(tl.float32)
+    dequantized = tl.reshape(integers, [tile.outputs, runs, _MIN_GROUP]).to(tl.float32)
 
-    group = (first // _LEAST_GROUP + tl.arange(0, runs)[None, :]) // (weights.group_size // _LEAST_GROUP)
-    places = output * weights.groups + group
+    group = (first // _MIN_GROUP + tl.arange(0, runs)[None, :]) // (weights.group_size // _MIN_GROUP)
+    indices = output * weights.groups + group
     inside = live & (group < weights.groups)
-    widened *= tl.load(weights.scales + places, inside, 0.0).to(tl.float32)[:, :, None]
+    dequantized *= tl.load(weights.scales + indices, inside, 0.0).to(tl.float32)[:, :, None]
     if weights.offsets is not None:
-        widened += tl.load(weights.offsets + places, inside, 0.0).to(tl.float32)[:, :, None]
-    return tl.reshape(widened, [tile.outputs, tile.inputs])
+        dequantized += tl.load(weights.offsets + indices, inside, 0.0).to(tl.float32)[:, :, None]
+    return tl.reshape(dequantized, [tile.outputs, tile.inputs])

@@ -1,10 +1,10 @@
-"""The KV pool, and the kernels that write it.
+"""The GPU's KV pool, and the kernels that write to it: page copies, and RoPE with the KV store.
 
-A page is one run of bytes, so that it moves to or from the host in one copy. For each layer it holds the key
-heads and then the value heads, each as slots by dimensions. In eight bits, a scale for each slot of each head
-follows at the page's end.
+A page is contiguous, so that it moves to or from the host in one copy. For each layer it holds the key heads
+and then the value heads, each as slots by dimensions. An eight-bit page ends with a scale for each slot of
+each head.
 
-FP8 is E4M3, made and read with integer operations: sm_80 has no such type, and gfx942's is a different one.
+FP8 is E4M3, converted with integer operations: sm_80 has no such type, and gfx942's is a different one.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ _COPY_BLOCK = 4096
 
 
 class TritonLayerPages(NamedTuple):
-    """One layer's part of every page. A stride is from page to page."""
+    """A view of one layer in every page. The strides are between pages."""
 
     entries: tl.tensor
     scales: tl.tensor
@@ -55,7 +55,7 @@ class TritonPagePool:
         scales = self.memory.view(torch.float32)
         if self._storage.itemsize == 1:
             scales = scales[:, self._entry_bytes // 4 + first_slot :]
-        # A product needs at least 16 columns.
+        # `tl.dot` needs at least 16 columns.
         padded_size = max(triton.next_power_of_2(size), 16)
         sizes = (entries.stride(0), scales.stride(0), self._shape.kv_heads, size, padded_size)
         return TritonLayerPages(entries, scales, *map(tl.constexpr, sizes))
@@ -80,7 +80,10 @@ def _copy_pages(words: tl.tensor, pairs: tl.tensor, page_words: tl.constexpr, bl
 
 
 def rotate_and_store(projected: Tensor, cos_sin: Tensor, slots: Tensor, pages: TritonLayerPages) -> Tensor:
-    """A slot is its page's number times `PAGE_TOKENS` plus its own, or negative for a row of padding."""
+    """Apply RoPE, store keys and values at `slots`, and return the queries.
+
+    A slot is `page * PAGE_TOKENS + offset`, or negative for a padding row.
+    """
     all_heads = projected.shape[1] // pages.head_size.value
     heads = all_heads - 2 * pages.kv_heads.value
     queries = projected.new_empty(len(projected), heads * pages.head_size.value)
@@ -102,7 +105,7 @@ def _rotate_and_store(
     block: tl.constexpr,
 ) -> None:
     size: tl.constexpr = pages.head_size
-    turning: tl.constexpr = 2 * half
+    rotary_size: tl.constexpr = 2 * half
     all_heads: tl.constexpr = heads + 2 * pages.kv_heads
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * block + tl.arange(0, block)[:, None]
@@ -110,51 +113,51 @@ def _rotate_and_store(
     inside = (head < all_heads) & (dimension < size)
 
     source = projected + (row * all_heads + head) * size
-    own = tl.load(source + dimension, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + (dimension + half) % turning, inside, 0.0).to(tl.float32)
-    cosine = tl.load(cos_sin + row * turning + dimension % half)
-    sine = tl.load(cos_sin + row * turning + half + dimension % half)
-    rotated = own * cosine + tl.where(dimension < half, -partner, partner) * sine
-    if turning < size:
-        rotated = tl.where(dimension < turning, rotated, own)
+    unrotated = tl.load(source + dimension, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + (dimension + half) % rotary_size, inside, 0.0).to(tl.float32)
+    cosine = tl.load(cos_sin + row * rotary_size + dimension % half)
+    sine = tl.load(cos_sin + row * rotary_size + half + dimension % half)
+    rotated = unrotated * cosine + tl.where(dimension < half, -partner, partner) * sine
+    if rotary_size < size:
+        rotated = tl.where(dimension < rotary_size, rotated, unrotated)
 
     tl.store(queries + (row * heads + head) * size + dimension, rotated, inside & (head < heads))
     slot = tl.load(slots + row)
-    entries = tl.where(head < heads + pages.kv_heads, rotated, own)
-    wanted = (head >= heads) & (head < tl.where(slot < 0, 0, all_heads))
-    _store_entries(pages, slot // SLOTS, (head - heads) * SLOTS + slot % SLOTS, entries, wanted)
+    entries = tl.where(head < heads + pages.kv_heads, rotated, unrotated)
+    mask = (head >= heads) & (head < tl.where(slot < 0, 0, all_heads))
+    _store_entries(pages, slot // SLOTS, (head - heads) * SLOTS + slot % SLOTS, entries, mask)
 
 
 @triton.jit
 def _store_entries(
-    pages: TritonLayerPages, page: tl.tensor, line: tl.tensor, entries: tl.tensor, wanted: tl.tensor
+    pages: TritonLayerPages, page: tl.tensor, entry: tl.tensor, entries: tl.tensor, mask: tl.tensor
 ) -> None:
-    """A line is a head's number times `SLOTS`, plus a slot. It and `wanted` are columns."""
+    """Store keys or values. `entry` is `head * SLOTS + slot`, and it and `mask` are column vectors."""
     storage: tl.constexpr = pages.entries.dtype.element_ty
     page = page.to(tl.int64)
     if storage.is_int():
         # The sum makes the scale NaN if any entry is, which a maximum does not.
         peak = tl.maximum(tl.max(tl.abs(entries), 1), 1e-20) + tl.sum(entries * 0.0, 1)
         scale = peak[:, None] / (127.0 if storage == tl.int8 else 1.75)
-        tl.store(pages.scales + page * pages.scale_stride + line, scale, wanted)
+        tl.store(pages.scales + page * pages.scale_stride + entry, scale, mask)
         entries = tl.floor(entries / scale + 0.5) if storage == tl.int8 else _to_fp8(entries / scale)
     dimension = tl.arange(0, pages.padded_size)[None, :]
-    target = pages.entries + page * pages.entry_stride + line * pages.head_size + dimension
-    tl.store(target, entries.to(storage), wanted & (dimension < pages.head_size))
+    target = pages.entries + page * pages.entry_stride + entry * pages.head_size + dimension
+    tl.store(target, entries.to(storage), mask & (dimension < pages.head_size))
 
 
 @triton.jit
 def load_entries(
-    pages: TritonLayerPages, page: tl.tensor, line: tl.tensor, wanted: tl.tensor, dtype: tl.constexpr
+    pages: TritonLayerPages, page: tl.tensor, entry: tl.tensor, mask: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Lines by dimensions. The rest are zeros and are not read, since a stale slot may hold anything."""
+    """Load keys or values, entries by dimensions. Masked ones are zeros, since a stale slot may hold NaN."""
     storage: tl.constexpr = pages.entries.dtype.element_ty
     page = page.to(tl.int64)
     dimension = tl.arange(0, pages.padded_size)[None, :]
-    source = pages.entries + (page * pages.entry_stride + line * pages.head_size)[:, None] + dimension
-    entries = tl.load(source, wanted[:, None] & (dimension < pages.head_size), 0)
+    source = pages.entries + (page * pages.entry_stride + entry * pages.head_size)[:, None] + dimension
+    entries = tl.load(source, mask[:, None] & (dimension < pages.head_size), 0)
     if storage.is_int():
-        scale = tl.load(pages.scales + page * pages.scale_stride + line, wanted, 0.0)
+        scale = tl.load(pages.scales + page * pages.scale_stride + entry, mask, 0.0)
         numbers = entries if storage == tl.int8 else _from_fp8(entries)
         entries = (numbers.to(tl.float32) * scale[:, None]).to(dtype)
     return entries
@@ -162,7 +165,10 @@ def load_entries(
 
 @triton.jit
 def _to_fp8(numbers: tl.tensor) -> tl.tensor:
-    """E4M3 of 256 times `numbers`. Up to 1.75, that is float16 less its top exponent bit and last seven."""
+    """Encode `256 * numbers` as E4M3.
+
+    For magnitudes up to 1.75, that is the float16 without its top exponent bit and its last seven bits.
+    """
     bits = numbers.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
     nearest_even = ((bits & 0x3FFF) + 0x3F + ((bits >> 7) & 1)) >> 7
     return ((bits >> 8) & 0x80) | nearest_even

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone."""
+"""Row-wise kernels: RMSNorm, RMSNorm of query and key heads, and gated activations."""
 
 import torch
 import triton
@@ -29,14 +29,14 @@ def _norm(
 ) -> None:
     columns = tl.arange(0, block)
     inside = columns < width
-    places = tl.program_id(0).to(tl.int64) * width + columns
-    row = tl.load(rows + places, inside, 0.0).to(tl.float32)
+    indices = tl.program_id(0).to(tl.int64) * width + columns
+    row = tl.load(rows + indices, inside, 0.0).to(tl.float32)
     normed = row * tl.rsqrt(tl.sum(row * row, 0) / width + epsilon)
-    tl.store(out + places, normed * tl.load(weight + columns, inside), inside)
+    tl.store(out + indices, normed * tl.load(weight + columns, inside), inside)
 
 
 def norm_heads(projected: Tensor, weights: tuple[Tensor, Tensor], epsilon: float, heads: int) -> None:
-    """In place. `heads` of queries are followed by the keys, and by as many values."""
+    """Normalize query and key heads in place. A row is `heads` queries, then keys, then as many values."""
     (count, width), size = projected.shape, len(weights[0])
     grid, block = (count, (width // size + heads) // 2), triton.next_power_of_2(size)
     launch(_norm_heads, grid, projected, *weights, float(epsilon), width, heads, size, block, warps=1)
@@ -55,18 +55,18 @@ def _norm_heads(
 ) -> None:
     dimensions = tl.arange(0, block)
     inside = dimensions < size
-    places = projected + tl.program_id(0).to(tl.int64) * width + tl.program_id(1) * size + dimensions
-    head = tl.load(places, inside, 0.0).to(tl.float32)
+    pointers = projected + tl.program_id(0).to(tl.int64) * width + tl.program_id(1) * size + dimensions
+    head = tl.load(pointers, inside, 0.0).to(tl.float32)
     weight = tl.where(
         tl.program_id(1) < heads,
         tl.load(query_weight + dimensions, inside),
         tl.load(key_weight + dimensions, inside),
     )
-    tl.store(places, head * tl.rsqrt(tl.sum(head * head, 0) / size + epsilon) * weight, inside)
+    tl.store(pointers, head * tl.rsqrt(tl.sum(head * head, 0) / size + epsilon) * weight, inside)
 
 
 def gate(halves: Tensor, activation: Activation) -> Tensor:
-    """Each row of `halves` is the gates, then what they multiply."""
+    """`activation(gate) * up`, where each row of `halves` is the gate projection and then the up one."""
     count, width = len(halves), halves.shape[1] // 2
     out = halves.new_empty(count, width)
     grid = (count, triton.cdiv(width, _GATE_BLOCK))
@@ -84,5 +84,5 @@ def _gate(
     gates = tl.load(halves + row * 2 * width + columns, inside, 0.0).to(tl.float32)
     ups = tl.load(halves + row * 2 * width + width + columns, inside, 0.0).to(tl.float32)
     # GELU's (1 + tanh(x)) / 2 is the sigmoid of 2x, and its constant here is 2 * sqrt(2 / pi).
-    drive = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates) if is_gelu else gates
-    tl.store(out + row * width + columns, gates * tl.sigmoid(drive) * ups, inside)
+    argument = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates) if is_gelu else gates
+    tl.store(out + row * width + columns, gates * tl.sigmoid(argument) * ups, inside)

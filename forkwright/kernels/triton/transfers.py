@@ -1,4 +1,4 @@
-"""Numbers on their way to the device: checked, since kernels check no bounds, and sent without waiting."""
+"""Asynchronous copies to the device, and bounds checks for indices, which kernels do not check."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def within(numbers: NDArray[Any], end: int, name: str) -> NDArray[Any]:
 
 
 def staged(numbers: NDArray[Any], device: torch.device) -> Tensor:
-    """A source for a copy that does not block. torch reuses pinned memory only once such copies are done."""
+    """Pin `numbers` for a non-blocking copy. torch reuses pinned memory only once such copies are done."""
     source = torch.from_numpy(numbers)
     return source.pin_memory() if device.type == "cuda" else source
 
