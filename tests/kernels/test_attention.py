@@ -97,8 +97,8 @@ def test_sums_cannot_overflow_when_every_key_and_value_is_the_same():
     assert_close(found, torch.ones(200, 64), atol=1e-3, rtol=0)
 
 
-def test_a_later_token_that_is_not_a_number_spoils_only_what_follows_it():
+def test_a_nan_token_affects_only_later_positions():
     attend = attender(cpu(CACHE))
-    spoilt = alone(attend, [1, 2, 3, 255, 4])
-    assert torch.equal(spoilt[:3], alone(attend, [1, 2, 3]))
-    assert spoilt[3:].isnan().all()
+    attended = alone(attend, [1, 2, 3, 255, 4])
+    assert torch.equal(attended[:3], alone(attend, [1, 2, 3]))
+    assert attended[3:].isnan().all()

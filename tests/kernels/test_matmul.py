@@ -12,9 +12,11 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.float32, "int8"), (torch.float32, "int4")]
 
 
-def restored(groups):
-    weight = groups.integers.unflatten(1, (groups.scales.shape[1], -1)) * groups.scales[..., None].float()
-    return (weight if groups.offsets is None else weight + groups.offsets[..., None]).flatten(1)
+def dequantized(quantized):
+    weight = (
+        quantized.integers.unflatten(1, (quantized.scales.shape[1], -1)) * quantized.scales[..., None].float()
+    )
+    return (weight if quantized.offsets is None else weight + quantized.offsets[..., None]).flatten(1)
 
 
 def linear(kernels, inputs, projection):
@@ -46,7 +48,7 @@ def test_without_pair_products_weights_are_widened_exactly(monkeypatch, dtype):
 
 def test_int16_keeps_nearly_all_bfloat16_weights_exactly():
     weight = (random(64, 256) * 10.0 ** torch.arange(-4, 4).repeat(8)[:, None]).bfloat16()
-    assert (restored(quantize_int16(weight)) == weight).float().mean() > 0.97
+    assert (dequantized(quantize_int16(weight)) == weight).float().mean() > 0.97
 
 
 @pytest.mark.parametrize("length", [1, 2, 4, 63, 64])
@@ -74,22 +76,22 @@ def test_integer_products_match_the_weights_that_they_stand_for(name, quantize):
     rows, weight = random(20, 928), random(70, 928, seed=1) + 0.5
     rows[:, 5] *= 300
     ours = linear(cpu(quantize=name), rows, Projection(weight))(one_chunk(range(20)))
-    assert_close(ours, rows @ restored(quantize(weight)).T, atol=0.2, rtol=1e-4)
+    assert_close(ours, rows @ dequantized(quantize(weight)).T, atol=0.2, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("quantize", "error"), [(quantize_int8, 0.006), (quantize_int4, 0.077)])
 def test_quantization_error_is_small_even_for_constant_groups(quantize, error):
     weight = random(64, 256)
     weight[0], weight[1] = 0.0, 0.25
-    assert (restored(quantize(weight)) - weight).square().mean().sqrt() < error
-    assert_close(restored(quantize(weight))[:2], weight[:2], atol=1e-3, rtol=0)
+    assert (dequantized(quantize(weight)) - weight).square().mean().sqrt() < error
+    assert_close(dequantized(quantize(weight))[:2], weight[:2], atol=1e-3, rtol=0)
 
 
 def test_a_quantized_table_is_looked_up_like_its_weights():
     kernels, weight = cpu(quantize="int8"), random(70, 64)
     table = kernels.vocabulary_matrix(weight)
     found = Bench(kernels, weight, lambda _: kernels.embed(table))(one_chunk(range(70)))
-    assert torch.equal(found, restored(quantize_int8(weight)))
+    assert torch.equal(found, dequantized(quantize_int8(weight)))
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -110,7 +112,7 @@ def test_a_feed_forward_block_matches_the_reference(activation):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_a_row_that_is_not_a_number_stays_so_and_spoils_no_other(quantize):
+def test_a_nan_row_stays_nan_and_affects_no_other_row(quantize):
     rows = random(7, 40)
     rows[3, 20] = torch.nan
     result = linear(cpu(quantize=quantize), rows, Projection(random(40, 40)))(one_chunk(range(7)))

@@ -13,18 +13,18 @@ SIZE = 1003
 
 
 def sampler(kernels, logits):
-    """Returns a function that answers its question `n` from row `n % len(logits)`."""
+    """Returns a function that serves its logits request `n` from row `n % len(logits)`."""
     table = kernels.vocabulary_matrix(logits.T.contiguous())
     runner = Bench(
         kernels, torch.eye(len(logits)), lambda rows: kernels.logits(kernels.keep_logit_rows(rows), table)
     ).runner
 
-    def ask(*questions):
-        rows = list(range(len(questions)))
+    def sample(*requests):
+        rows = list(range(len(requests)))
         runner.forward(StepPlan([Chunk([row % len(logits) for row in rows], 0, list(range(16)))], rows, []))
-        return runner.sample(questions)
+        return runner.sample(requests)
 
-    return ask
+    return sample
 
 
 def mask_of(tokens, size=SIZE):
@@ -33,11 +33,11 @@ def mask_of(tokens, size=SIZE):
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-def any_question(rng):
+def random_request(rng):
     def tokens(*counts):
         return rng.sample(range(SIZE), rng.choice(counts))
 
-    draw = TokenSamplingParams(
+    params = TokenSamplingParams(
         key=rng.getrandbits(64),
         temperature=rng.choice([0, 0.3, 1, 1, 5]),
         top_k=rng.choice([0, 0, 1, 7, 400, 10**30]),
@@ -49,9 +49,9 @@ def any_question(rng):
         mask=rng.choice([None, mask_of(tokens(1, 4, 600))]),
     )
     if rng.random() < 0.6:
-        return LogitsRequest(draw)
+        return LogitsRequest(params)
     return LogitsRequest(
-        rng.choice([draw, draw, None]), rng.random() < 0.5, tokens(0, 3), rng.choice([0, 1, 20])
+        rng.choice([params, params, None]), rng.random() < 0.5, tokens(0, 3), rng.choice([0, 1, 20])
     )
 
 
@@ -60,19 +60,19 @@ def kernels(request):
     return request.param()
 
 
-def test_matches_the_reference_on_random_questions():
+def test_matches_the_reference_on_random_requests():
     logits, rng = random(8, SIZE) * torch.tensor([0.1, 1, 2, 3, 4, 5, 10, 30])[:, None], randomness.Random(0)
     ours, theirs = sampler(cpu(), logits), sampler(reference(), logits)
     for count in (1, 2, 5, 30, 256, 256):
-        questions = [any_question(rng) for _ in range(count)]
-        for answer, expected in zip(ours(*questions), theirs(*questions), strict=True):
-            assert answer.token == expected.token
-            assert [token for token, _ in answer.top] == [token for token, _ in expected.top]
-            assert numbers(answer) == pytest.approx(numbers(expected), abs=1e-4)
+        requests = [random_request(rng) for _ in range(count)]
+        for output, expected in zip(ours(*requests), theirs(*requests), strict=True):
+            assert output.token == expected.token
+            assert [token for token, _ in output.top] == [token for token, _ in expected.top]
+            assert numbers(output) == pytest.approx(numbers(expected), abs=1e-4)
 
 
-def numbers(answer):
-    return [answer.logprob, *answer.targets, *(logprob for _, logprob in answer.top)]
+def numbers(output):
+    return [output.logprob, *output.targets, *(logprob for _, logprob in output.top)]
 
 
 @pytest.mark.parametrize(
@@ -87,13 +87,13 @@ def numbers(answer):
         ({"bias": {4: math.log(8)}, "mask": mask_of([1, 4], 5)}, [0, 4, 0, 0, 8]),
     ],
 )
-def test_draws_follow_the_distribution(settings, weights):
-    ask = sampler(cpu(), torch.tensor([[8.0, 4, 2, 1, 1]]).log())
+def test_samples_follow_the_distribution(settings, weights):
+    sample = sampler(cpu(), torch.tensor([[8.0, 4, 2, 1, 1]]).log())
     keys = np.arange(4000).reshape(-1, 250).tolist()
     counts = Counter(
-        answer.token
+        output.token
         for some in keys
-        for answer in ask(*(LogitsRequest(TokenSamplingParams(key, **settings)) for key in some))
+        for output in sample(*(LogitsRequest(TokenSamplingParams(key, **settings)) for key in some))
     )
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     for token, weight in enumerate(weights):
@@ -106,10 +106,10 @@ def test_draws_follow_the_distribution(settings, weights):
 )
 def test_extreme_settings_are_greedy(kernels, settings):
     logits = random(8, SIZE)
-    answers = sampler(kernels, logits)(
+    outputs = sampler(kernels, logits)(
         *(LogitsRequest(TokenSamplingParams(key, **settings)) for key in range(8))
     )
-    assert [answer.token for answer in answers] == logits.argmax(1).tolist()
+    assert [output.token for output in outputs] == logits.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -122,24 +122,24 @@ def test_extreme_settings_are_greedy(kernels, settings):
         {"repetition_penalty": 1e-300, "repeated": [5, 6, 1002]},
     ],
 )
-def test_a_masked_token_or_padding_is_never_drawn(kernels, settings):
+def test_a_masked_token_or_padding_is_never_sampled(kernels, settings):
     mask = mask_of([5, 1002, 1003, 1020])
-    answers = sampler(kernels, random(8, SIZE) - 9)(
+    outputs = sampler(kernels, random(8, SIZE) - 9)(
         *(LogitsRequest(TokenSamplingParams(key, mask=mask, **settings)) for key in range(64))
     )
-    assert {answer.token for answer in answers} <= {5, 1002}
+    assert {output.token for output in outputs} <= {5, 1002}
 
 
-def test_nothing_is_drawn_from_an_empty_mask_or_from_what_is_not_a_number(kernels):
+def test_nothing_is_sampled_from_an_empty_mask_or_from_nan(kernels):
     logits = random(1, SIZE)
     logits[0, 700] = torch.nan
-    draws = [
+    params = [
         TokenSamplingParams(1),
         TokenSamplingParams(1, temperature=0),
         TokenSamplingParams(1, mask=mask_of([])),
         TokenSamplingParams(1, mask=mask_of([701])),
     ]
-    assert [answer.token for answer in sampler(kernels, logits)(*map(LogitsRequest, draws))] == [
+    assert [output.token for output in sampler(kernels, logits)(*map(LogitsRequest, params))] == [
         -1,
         -1,
         -1,
@@ -147,11 +147,12 @@ def test_nothing_is_drawn_from_an_empty_mask_or_from_what_is_not_a_number(kernel
     ]
 
 
-def test_similar_logits_and_one_key_usually_draw_the_same_token():
+def test_similar_logits_and_one_key_usually_sample_the_same_token():
     logits = random(1, SIZE) * 2
-    ask = sampler(cpu(), torch.cat([logits, logits + random(1, SIZE, seed=1) / 10]))
+    sample = sampler(cpu(), torch.cat([logits, logits + random(1, SIZE, seed=1) / 10]))
     tokens = [
-        answer.token for answer in ask(*(LogitsRequest(TokenSamplingParams(row // 2)) for row in range(256)))
+        output.token
+        for output in sample(*(LogitsRequest(TokenSamplingParams(row // 2)) for row in range(256)))
     ]
     assert len(set(tokens)) > 30
     assert sum(first == second for first, second in zip(tokens[::2], tokens[1::2], strict=True)) > 110

@@ -1,7 +1,7 @@
-"""A stand-in for CUDA graphs that has their two hazards.
+"""A fake of CUDA graphs that reproduces their two hazards.
 
-A replay runs none of the Python that was captured, only its operations, on the very tensors that they had.
-And a capture may not bring a value back to the host.
+A replay runs none of the captured Python, only its tensor operations, on the same tensors. And a capture may
+not copy a value back to the host.
 """
 
 from contextlib import contextmanager, nullcontext

@@ -1,4 +1,4 @@
-"""What a runtime would choose on a GPU, with torch's answers about the device stood in for."""
+"""What a runtime would choose on a GPU, with torch's device queries mocked."""
 
 import pytest
 import torch
@@ -36,10 +36,10 @@ def test_the_pool_leaves_room_for_a_step(monkeypatch):
     kernels = TritonKernels(
         CacheShape(32, 8, 128), 32, TritonOptions(torch.device("cpu"), torch.bfloat16, 2048)
     )
-    pool = loading._page_count(kernels, GPU, None) * kernels.page_bytes
+    pool = loading._page_count(kernels, GPU, None, memory_share=1.0) * kernels.page_bytes
     assert 6 * 2**30 < pool < 8 * 2**30 - kernels.working_bytes
     with pytest.raises(fw.InputError, match="kv_cache_tokens"):
-        loading._page_count(kernels, GPU, 65536)
+        loading._page_count(kernels, GPU, 65536, memory_share=1.0)
 
 
 @pytest.mark.parametrize("options", [{"kernels": "triton"}, {"kv_cache_dtype": "fp8"}, {"dtype": "float16"}])

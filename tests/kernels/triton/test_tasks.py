@@ -27,25 +27,27 @@ def test_each_row_reads_each_of_its_positions_once_and_the_buffers_suffice(seed)
     rng = Random(seed)
     chunks, division = forest(rng), Division(rng.choice([1, 4, 16]), rng.choice([1, 66, 500]))
     tasks, tables = division.divide(chunks)
-    places = [(chunk, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))]
-    stretches = [[] for _ in places]
+    rows_and_positions = [
+        (chunk, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))
+    ]
+    kv_ranges = [[] for _ in rows_and_positions]
     for task in tasks:
         assert 0 < len(task.rows) <= division.tile_rows
         first, last = task.start // PAGE_TOKENS, pages_for(task.stop)
         for row in task.rows:
-            chunk, _ = places[row]
+            chunk, _ = rows_and_positions[row]
             assert task.stop <= chunk.start + len(chunk.tokens)
             assert tables[task.table + first : task.table + last] == chunk.pages[first:last]
-            stretches[row].append((task.start, task.stop))
-    for (_, position), own in zip(places, stretches, strict=True):
+            kv_ranges[row].append((task.start, task.stop))
+    for (_, position), own in zip(rows_and_positions, kv_ranges, strict=True):
         starts, stops = zip(*sorted(own), strict=True)
         assert starts == (0, *stops[:-1])
         assert stops[-1] > position
-    assert len(tasks) <= division.most_tasks(len(places))
-    assert sum(map(len, stretches)) <= division.most_results(len(places))
+    assert len(tasks) <= division.most_tasks(len(rows_and_positions))
+    assert sum(map(len, kv_ranges)) <= division.most_results(len(rows_and_positions))
 
 
-def test_a_long_context_is_cut_up_to_fill_the_device():
+def test_a_long_context_is_split_to_fill_the_device():
     tasks, _ = Division(4, 64).divide([Chunk([0], 32767, list(range(2048)))])
     assert [task.stop - task.start for task in tasks] == [512] * 64
 

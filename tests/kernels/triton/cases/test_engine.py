@@ -74,7 +74,7 @@ def logprobs(runner, *chunks, moves=()):
     rows = list(range(sum(len(chunk.tokens) for chunk in chunks)))
     runner.forward(StepPlan(list(chunks), rows, [], moves))
     return torch.tensor(
-        [answer.targets for answer in runner.sample([LogitsRequest(targets=range(9))] * len(rows))]
+        [output.targets for output in runner.sample([LogitsRequest(targets=range(9))] * len(rows))]
     )
 
 
@@ -116,9 +116,9 @@ def test_a_wrong_step_is_refused_and_the_runner_carries_on():
             with pytest.raises(EngineError, match=cause):
                 runner.forward(plan)
         assert logprobs(runner, Chunk([1], 0, [0])).isfinite().all()
-        for questions in ([], [LogitsRequest(targets=[256])]):
+        for requests in ([], [LogitsRequest(targets=[256])]):
             with pytest.raises(EngineError):
-                runner.sample(questions)
+                runner.sample(requests)
     runner.close()
     with pytest.raises(EngineError, match="closed"):
         logprobs(runner, Chunk([1], 0, [0]))
