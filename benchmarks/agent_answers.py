@@ -42,7 +42,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct") -> None:
             is_right = any(expected in run.result for run in runs) and expected in result.value
             calls, right = calls + len(runs), right + is_right
             print("right" if is_right else "WRONG", question, len(runs), repr(result.error or result.value))
-    print(f"{calls} calls, all valid; {right} of {len(ANSWERS)} answers are right and drawn from a result")
+    print(f"{calls} calls, all valid; {right} of {len(ANSWERS)} answers are right and taken from a result")
 
 
 if __name__ == "__main__":

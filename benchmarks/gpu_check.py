@@ -1,4 +1,4 @@
-"""Prove the GPU path on a real GPU, then time it. Run by `make gpu-check`; it needs no network."""
+"""Check the GPU back end on a real GPU, then time it. Run by `make gpu-check`; it needs no network."""
 
 import random
 import subprocess
@@ -15,7 +15,7 @@ from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, 
 from forkwright.radix import pages_for
 
 _TOLERANCE = 0.1
-"""Of the logits' spread. It leaves room for sixteen-bit rounding, while unrelated logits differ by 1.4."""
+"""A share of the logits' spread. It allows for sixteen-bit rounding, while unrelated logits differ by 1.4."""
 
 _FORKS = 3
 
@@ -57,7 +57,7 @@ def compare(setup: Setup) -> None:
 
 
 def _plans(setup: Setup) -> list[StepPlan]:
-    """A prompt in shuffled pages, then two steps of its forks, so that a graph meets new inputs."""
+    """A prefill into shuffled pages, then two decode steps of its forks, so a graph replays on new inputs."""
     rng, length, size = random.Random(0), setup.prompt, setup.architecture.vocabulary_size
     pages = rng.sample(range(pages_for(length)), pages_for(length))
     own = range(len(pages), len(pages) + 2 * _FORKS, 2)
@@ -72,22 +72,22 @@ def _plans(setup: Setup) -> list[StepPlan]:
 
 def _centred_logits(runner: Runner, plan: StepPlan) -> Tensor:
     runner.forward(plan)
-    answers = runner.sample([LogitsRequest(targets=range(256))] * len(plan.logit_rows))
-    logprobs = torch.tensor([answer.targets for answer in answers])
+    outputs = runner.sample([LogitsRequest(targets=range(256))] * len(plan.logit_rows))
+    logprobs = torch.tensor([output.targets for output in outputs])
     return logprobs - logprobs.mean(1, keepdim=True)
 
 
 def _synchronisations(runner: Runner) -> int:
-    """As torch counts them, in a step that uses every part of the sampler."""
+    """How many times torch synchronizes with the device in a step that uses every part of the sampler."""
     mask = torch.full((2**14,), -1, dtype=torch.int32).numpy()
-    draw = TokenSamplingParams(
+    params = TokenSamplingParams(
         0, top_k=40, top_p=0.9, repetition_penalty=1.1, repeated=[1], bias={2: 1.0}, mask=mask
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         runner.forward(StepPlan([Chunk([1], 0, [0])], [0], [(1, 2)]))
-        runner.sample([LogitsRequest(draw, logprob=True, targets=[3], top=2)])
+        runner.sample([LogitsRequest(params, logprob=True, targets=[3], top=2)])
         torch.cuda.set_sync_debug_mode("default")
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 

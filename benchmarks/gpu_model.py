@@ -35,14 +35,14 @@ LLAMA_3_8B = {
 
 @dataclass(frozen=True)
 class Setup:
-    """The defaults take 16 GB for weights, and about 6 more."""
+    """The benchmark's sizes. The defaults take 16 GB for weights, and about 6 GB more."""
 
     config: dict[str, Any]
     device: torch.device
     dtype: torch.dtype = torch.bfloat16
     step_tokens: int = 2048
     context: int = 2048
-    """For attention alone."""
+    """The context length for the attention timings."""
     prompt: int = 600
     new_tokens: int = 128
     batch: int = 32
@@ -64,12 +64,12 @@ class Setup:
 
 
 class RandomWeights(Weights):
-    """A tensor follows from its name, so back ends can take turns with the device's memory."""
+    """Each tensor is seeded by its name, so back ends can load the same weights one after another."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.streamed_bytes = 0
-        """What each step reads: all but the embeddings."""
+        """The bytes of weights that each step reads: all but the embeddings."""
 
     def __contains__(self, name: str) -> bool:
         return True

@@ -29,11 +29,11 @@ from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
 
 _MOST_LAYERS = 8
-"""Attention goes round this many layers' keys, so that it does not find them in the device's cache."""
+"""Attention cycles through this many layers, so that it does not find their keys in the GPU's cache."""
 
 
 def device_seconds(setup: Setup, work: Callable[[], Tensor]) -> float:
-    """Replayed from a graph, so that Python's share is left out."""
+    """The seconds that `work` takes when replayed from a CUDA graph, which excludes Python's overhead."""
     run = partial(Graphs().run, 0, work)
     run()
     torch.cuda.synchronize()
@@ -107,7 +107,7 @@ def time_engine(setup: Setup, peak: float) -> None:
 
 
 class _Greedy:
-    """The plainest job for the engine: random weights have no tokenizer."""
+    """A minimal greedy decoding job, since a model of random weights has no tokenizer."""
 
     def __init__(self, prompt: list[int], new_tokens: int) -> None:
         self.sequence = Sequence(prompt, len(prompt) - 1)
@@ -124,15 +124,15 @@ class _Greedy:
     def logits_request(self, position: int) -> LogitsRequest:
         return LogitsRequest(TokenSamplingParams(key=0, temperature=0))
 
-    def commit(self, answers: dict[int, SamplerOutput]) -> None:
-        for answer in answers.values():
-            self.sequence.tokens.append(answer.token)
+    def commit(self, outputs: dict[int, SamplerOutput]) -> None:
+        for output in outputs.values():
+            self.sequence.tokens.append(output.token)
             self.sequence.wanted_from += 1
             self.arrivals.append(time.perf_counter())
 
 
 async def _generate(setup: Setup, runner: Runner, batch: Tensor) -> tuple[float, float]:
-    """The seconds for all of it, and for the median step of decoding, the scheduler's share included."""
+    """Returns the total seconds, and the median seconds of a decode step including the scheduler."""
     engine = Engine(runner, setup.step_tokens)
     jobs = [_Greedy(prompt, setup.new_tokens) for prompt in batch.tolist()]
     serving, start = asyncio.create_task(engine.serve()), time.perf_counter()

@@ -32,6 +32,7 @@ def step_seconds(runner: CpuRunner, plan: StepPlan, sharing: bool, budget: float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_runner_options(parser)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each step")
     parser.add_argument("--branches", type=int, default=32)
     parser.add_argument("--shared", type=int, nargs="+", default=[1000, 4000], help="tokens")
     arguments = parser.parse_args()
@@ -43,9 +44,9 @@ def main() -> None:
     print("shared tokens  ms without them  ms apart  ms together  gain on the step  on the prefix")
     for shared in arguments.shared:
         plan = forked(arguments.branches, shared // PAGE_TOKENS)
-        ways = [(forked(arguments.branches, 0), False), (plan, False), (plan, True)]
-        # In turns, so that a machine whose speed drifts treats them alike.
-        rounds = [[step_seconds(runner, *way, arguments.seconds) for way in ways] for _ in range(ROUNDS)]
+        cases = [(forked(arguments.branches, 0), False), (plan, False), (plan, True)]
+        # Interleaved, so that drift in the machine's speed affects all three alike.
+        rounds = [[step_seconds(runner, *case, arguments.seconds) for case in cases] for _ in range(ROUNDS)]
         bare, apart, together = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
         gains = f"{apart / together:16.1f}  {(apart - bare) / (together - bare):13.1f}"
         print(f"{shared:13}  {bare:15.1f}  {apart:8.1f}  {together:11.1f}  {gains}", flush=True)

@@ -9,13 +9,13 @@ from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, 
 from forkwright.runtime.models import Checkpoint, load_runner
 from forkwright.runtime.options import RunnerOptions
 
-# Sequences, positions that each has already, and new rows of each.
+# Each is a number of sequences, their context length, and the new rows of each.
 STEPS = [(1, 128, 1), (1, 2048, 1), (1, 128, 2), (1, 128, 4), (1, 128, 8), (8, 128, 1), (32, 128, 1)]
 STEPS += [(1, 0, 256), (1, 1792, 256)]
 
 
 def median_seconds(runner: Runner, plan: StepPlan, budget: float) -> float:
-    questions = [
+    requests = [
         LogitsRequest(TokenSamplingParams(row, temperature=0.8, top_k=40, top_p=0.95))
         for row in plan.logit_rows
     ]
@@ -23,7 +23,7 @@ def median_seconds(runner: Runner, plan: StepPlan, budget: float) -> float:
     while sum(times) < budget or len(times) < 3:
         start = time.perf_counter()
         runner.forward(plan)
-        runner.sample(questions)
+        runner.sample(requests)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -42,7 +42,6 @@ def add_runner_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize")
     parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each step")
 
 
 def open_runner(arguments: argparse.Namespace, kv_cache_tokens: int) -> Runner:
@@ -54,6 +53,7 @@ def open_runner(arguments: argparse.Namespace, kv_cache_tokens: int) -> Runner:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_runner_options(parser)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each step")
     arguments = parser.parse_args()
     runner = open_runner(arguments, 32 * 144)
     tokens = random.Random(0).sample(range(10_000), 256)

@@ -23,9 +23,9 @@ def serve(arguments: list[str], kernel_seconds) -> None:
 
     run = KernelGraph.run
 
-    def timed(program: KernelGraph) -> None:
+    def timed(graph: KernelGraph) -> None:
         started = time.perf_counter()
-        run(program)
+        run(graph)
         kernel_seconds.value += time.perf_counter() - started
 
     KernelGraph.run = timed

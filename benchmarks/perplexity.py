@@ -21,15 +21,15 @@ SETTINGS = {
 
 
 def logprobs(runner: Runner, tokens: list[int]) -> list[float]:
-    """Of each token but the first."""
+    """The log-probability of each token but the first."""
     pages, found = list(range(-(-len(tokens) // PAGE_TOKENS))), []
     for start in range(0, len(tokens) - 1, STEP_TOKENS):
         targets = tokens[start + 1 : start + 1 + STEP_TOKENS]
         chunk = Chunk(tokens[start : start + len(targets)], start, pages)
         runner.forward(StepPlan([chunk], list(range(len(targets))), []))
         found += [
-            answer.targets[0]
-            for answer in runner.sample([LogitsRequest(targets=[token]) for token in targets])
+            output.targets[0]
+            for output in runner.sample([LogitsRequest(targets=[token]) for token in targets])
         ]
     return found
 

@@ -2,7 +2,7 @@
 
 usage: python benchmarks/remote.py URL {tree,agent} [--rounds N]
 
-Every run draws new text of the same length, so the cache starts cold for both ways.
+Every run uses new text of the same length, so the prefix cache starts cold for both clients.
 """
 
 import argparse
@@ -81,7 +81,7 @@ def together(work, items) -> list:
 
 
 def inputs(job: str, seed: int) -> list[tuple]:
-    """The same words for one seed, behind a fresh number."""
+    """A job's inputs. A seed fixes the words, and a fresh number in front prevents cache hits across runs."""
     words = random.Random(seed)
 
     def prose(length: int) -> str:

@@ -43,13 +43,13 @@ def ask(s, document, question, tokens):
     return s.details("answer").token_ids
 
 
-class Switchable(Router):
-    """So that one set of replicas can show both policies."""
+class SwitchableRouter(Router):
+    """A router that can switch to round-robin, so that one set of replicas measures both policies."""
 
-    turns = None
+    round_robin = None
 
     def choose(self, hashes, loads):
-        return next(self.turns) if self.turns else super().choose(hashes, loads)
+        return next(self.round_robin) if self.round_robin else super().choose(hashes, loads)
 
 
 def hit_rate(client, calls, concurrency, salt):
@@ -69,14 +69,12 @@ def routing(arguments):
     pool = PREFIXES_HELD * (longest + PAGE_TOKENS)
     print(f"{len(calls)} requests, prompts of up to {longest} tokens, pools of {pool} tokens")
     print(f"one unlimited pool: hit rate {unlimited:.3f}")
-    fleet, router = (
-        ReplicaConfig(RuntimeOptions(device="cpu", kv_cache_tokens=pool), 2, 0, None),
-        Switchable(),
-    )
-    backend, is_met = start(arguments.model, fleet, router), True
+    config = ReplicaConfig(RuntimeOptions(device="cpu", kv_cache_tokens=pool), 2, 0, None)
+    router = SwitchableRouter()
+    backend, is_met = start(arguments.model, config, router), True
     with Client(backend) as client:
         for policy, concurrency in (("prefix", 1), ("prefix", 8), ("round-robin", 8)):
-            router.turns = cycle(range(2)) if policy == "round-robin" else None
+            router.round_robin = cycle(range(2)) if policy == "round-robin" else None
             before, began = Counter(backend.dispatcher.placed), time.perf_counter()
             rate = hit_rate(client, calls, concurrency, f"{policy} {concurrency}")
             share = max((Counter(backend.dispatcher.placed) - before).values()) / len(calls)
@@ -96,7 +94,7 @@ def replica_processes(server):
 
 
 def outcome(http, url, number):
-    """Requests that are whole or streamed, and programs through `fw.connect`, in turn."""
+    """Send request `number` and describe how it ended: in turn unstreamed, streamed and by `fw.connect`."""
     prompt = text(number, 10)
     if number % 3 == 2:
         with fw.connect(url) as client:

@@ -21,7 +21,7 @@ def arrive(scheduler: Scheduler, prefixes: list[list[int]], rng: random.Random) 
 
 
 def step(scheduler: Scheduler) -> int:
-    """Returns how many tokens were computed."""
+    """Run one step, and return how many tokens it computed."""
     chunks = scheduler.schedule().chunks
     for sequence, chunk in chunks.items():
         if chunk.start + len(chunk.tokens) == len(sequence.tokens):
@@ -34,7 +34,7 @@ def step(scheduler: Scheduler) -> int:
 
 
 def microseconds_per_token(queued: int, cached_tokens: int, steps: int = 300) -> float:
-    """With the queue kept at its length, and the cache full, so that every new page evicts one."""
+    """Measured with the queue kept at its length and the cache full, so that every new page evicts one."""
     rng = random.Random(0)
     scheduler = Scheduler(RadixCache(cached_tokens // PAGE_TOKENS), step_tokens=256)
     prefixes = [rng.choices(range(50_000), k=SHARED) for _ in range(8)]

@@ -1,7 +1,7 @@
-"""A bounded soak of a server that this script starts on loopback, with a small KV pool.
+"""A bounded soak test of a server that this script starts on loopback, with a small KV pool.
 
-A fifth of the clients leave at a random point, and a tenth send something malformed. It must end with no
-5xx, no page held, and flat memory.
+A fifth of the clients disconnect at a random point, and a tenth send a malformed request. The run must end
+with no 5xx, no page in use, and flat memory.
 """
 
 import argparse
@@ -42,7 +42,7 @@ class Report:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-def draw_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+def random_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
     text = " ".join(rng.choices(WORDS, k=rng.randint(1, 5)))
     body = {"max_tokens": rng.randint(1, 8), "stream": rng.random() < 0.5, "seed": rng.getrandbits(32)}
     chat = body | {"messages": [{"role": "user", "content": text}]}
@@ -61,22 +61,22 @@ def draw_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
     )
 
 
-async def visit(client: httpx.AsyncClient, rng: random.Random, report: Report) -> None:
-    route, body = draw_request(rng)
-    fate = rng.choices(["left", "malformed", "answered"], [2, 1, 7])[0]
-    report.outcomes[fate] += 1
-    if fate == "left":
-        await leave(client, route, body | {"max_tokens": 200, "ignore_eos": True}, rng, report)
-    elif fate == "malformed":
-        judge(await client.post(CHAT, content=rng.choice(MALFORMED)), 400, report)
+async def send_one(client: httpx.AsyncClient, rng: random.Random, report: Report) -> None:
+    route, body = random_request(rng)
+    kind = rng.choices(["left", "malformed", "answered"], [2, 1, 7])[0]
+    report.outcomes[kind] += 1
+    if kind == "left":
+        await disconnect(client, route, body | {"max_tokens": 200, "ignore_eos": True}, rng, report)
+    elif kind == "malformed":
+        check_response(await client.post(CHAT, content=rng.choice(MALFORMED)), 400, report)
     else:
-        judge(await client.post(route, json=body), 200, report)
+        check_response(await client.post(route, json=body), 200, report)
 
 
-async def leave(
+async def disconnect(
     client: httpx.AsyncClient, route: str, body: dict[str, Any], rng: random.Random, report: Report
 ) -> None:
-    """After a time of up to a few seconds, or a few chunks: while queued, compiling, reading or writing."""
+    """Disconnect after up to a few seconds or a few chunks: while queued, compiling, in prefill or decode."""
     chunks = rng.randint(1, 5)
     with suppress(TimeoutError):
         async with (
@@ -91,7 +91,7 @@ async def leave(
                     return
 
 
-def judge(reply: httpx.Response, status: int, report: Report) -> None:
+def check_response(reply: httpx.Response, status: int, report: Report) -> None:
     is_stream = reply.headers["content-type"].startswith("text/event-stream")
     if reply.status_code != status or (is_stream and not reply.text.endswith("data: [DONE]\n\n")):
         report.faults.append(f"{reply.status_code}: {reply.text[-300:]}")
@@ -115,14 +115,14 @@ async def soak(
 
     async def work(client: httpx.AsyncClient) -> None:
         for number in numbers:
-            await visit(client, random.Random(f"{seed} {number}"), report)
+            await send_one(client, random.Random(f"{seed} {number}"), report)
             if number % max(requests // 10, 1) == 0:
                 resident = (await read_metrics(client)).get("process_resident_memory_bytes", 0)
                 report.megabytes.append(round(resident / 2**20))
 
     async with httpx.AsyncClient(base_url=url, headers=headers, timeout=300, limits=limits) as client:
         await asyncio.gather(*[work(client) for _ in range(at_once)])
-        for _ in range(50):  # The last clients to leave are a step ahead of the engine.
+        for _ in range(50):  # The engine notices the last disconnects a step later.
             report.metrics = await read_metrics(client)
             if not (
                 held := [name for name in ("kv_pages_in_use", "running", "waiting") if report.metrics[name]]

@@ -64,7 +64,7 @@ def techniques(model: str) -> None:
         ("prefix cache", {"prefix_cache": False}, [workloads.agent]),
         ("shared attention", {}, [workloads.shared]),
         ("fast-forward", {"fast_forward": False}, [workloads.extract]),
-        ("n-gram guesses", {"draft": None}, [quoting, explaining]),
+        ("n-gram drafts", {"draft": None}, [quoting, explaining]),
     ]
     with closing(InProcess(model, {})) as on:
         for label, options, chosen in cases:
