@@ -11,6 +11,7 @@ import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import docstring_parser
@@ -127,8 +128,7 @@ class Reference:
             [
                 f"`{name}`",
                 ", ".join(f"`{base.__name__}`" for base in error.__bases__),
-                self._text(name, _docstring(error))
-                + "".join(f" `.{each.name}`: {each.description}" for each in self._fields(name, error)),
+                " ".join([self._text(name, _docstring(error)), *_assigned_attributes(error)]),
             ]
             for name, error in errors.items()
         ]
@@ -204,6 +204,16 @@ def _methods(cls: type) -> list[Function]:
         if _is_public(cls, node.name) or (node.name in OPERATORS and ast.get_docstring(node))
     }
     return list(methods.values())
+
+
+def _assigned_attributes(cls: type) -> Iterator[str]:
+    """The attributes that a constructor assigns and documents."""
+    for node in _definition(cls).body:
+        if isinstance(node, Function) and node.name == "__init__":
+            for pair in pairwise(node.body):
+                match pair:
+                    case ast.Assign([ast.Attribute(attr=name)]), ast.Expr(ast.Constant(str(text))):
+                        yield f"`.{name}`: {text}"
 
 
 def _is_public(cls: type, name: str) -> bool:
