@@ -1,12 +1,13 @@
 import json
-import time
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.polling import eventually as eventually
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Say hello."}]
 ENDLESS = {"prompt": "Count:", "max_tokens": 900, "ignore_eos": True}
-# SmolLM2's tokens. With `logit_bias` they stand in for a model that misbehaves.
+# SmolLM2's tokens. With `logit_bias` they make the model misbehave.
 END, QUOTE, COMMA, ZERO, NINE, LETTER_A, BLANKS = 2, 18, 28, 32, 41, 81, (197, 198, 216)
 
 
@@ -42,9 +43,3 @@ def metric(http, name, **labels):
         sample for family in families for sample in family.samples if sample.name == f"forkwright_{name}"
     ]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
-
-def eventually(condition):
-    """Only the test's own timeout ends the wait, so a slow machine cannot fail it."""
-    while not condition():
-        time.sleep(0.02)

@@ -28,7 +28,7 @@ TRACE = "0af7651916cd43dd8448eb211c80319c"
 def strict(model_name):
     limits = ["--max-body-bytes", "10000", "--max-queue", "64", "--kv-cache-tokens", "1024"]
     with (
-        serving(model_name, "--api-key", "sesame", *limits) as (_, url),
+        serving(model_name, "--api-key", "sesame", "--step-tokens", "32", *limits) as (_, url),
         httpx.Client(base_url=url, headers=KEY, timeout=None) as client,
     ):
         yield client
@@ -122,13 +122,13 @@ def test_a_small_soak_ends_with_no_fault_and_no_page_held(strict):
     assert report.outcomes.keys() == {"answered", "left", "malformed"}
 
 
-def test_decode_continues_during_a_long_prefill(http, tokenizer, prose):
-    ids = (tokenizer.encode(prose(1000, start=7)) * 5)[:4000]
+def test_decode_continues_during_a_long_prefill(strict, tokenizer, prose):
+    eventually(lambda: is_idle(strict))
+    ids = tokenizer.encode(prose(1000, start=7))[:485]
     # As two choices of one response, their tokens arrive in the order in which the engine made them.
     body = ENDLESS | {"prompt": [ids[:3], ids], "max_tokens": 20, "logprobs": 0, "cache_salt": "unread"}
-    order = [
-        chunk["choices"][0]["index"] for chunk in chunks(http.post(COMPLETIONS, json=body | {"stream": True}))
-    ]
+    response = strict.post(COMPLETIONS, json=body | {"stream": True})
+    order = [chunk["choices"][0]["index"] for chunk in chunks(response)]
     assert 15 <= order.index(1) < 20  # A token for each of the 16 steps that the long prompt takes.
 
 
