@@ -1,19 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Container images often set this. Every process that a test starts would then compile torch from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow integrations lint install constraints gpu-check
+.PHONY: demo test test-slow warm integrations lint install constraints gpu-check
 
 demo: install
 	$(BIN)/forkwright demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# Download the tests' model, and compile bytecode and CPU kernels. Each test process would otherwise start
+# by doing the same work, side by side.
+warm: install
+	$(BIN)/python -c 'import forkwright as fw; fw.Runtime("$(TEST_MODEL)", device="cpu").close()'
 
 # Other libraries' clients against a real server. Not part of CI.
 integrations: install .venv-integrations/installed

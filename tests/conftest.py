@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pydoc_data.topics import topics
@@ -19,6 +20,29 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Workers take whole files in order. If one of these came last, the other worker would sit idle meanwhile.
+LONGEST_FILES = {"test_interpreted.py", "test_docs.py"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from scanning, over and over, the modules that collection imports."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    # Triton's bindings would report every frozen object as a leak at exit.
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
