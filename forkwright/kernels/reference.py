@@ -11,7 +11,7 @@ from forkwright.kernels.experts import mix
 from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, dense
-from forkwright.kernels.reference_sampling import answer_question
+from forkwright.kernels.reference_sampling import sample_row
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput, StepPlan
 
@@ -189,7 +189,7 @@ class ReferenceRunner:
 
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         rows = self._logits.cpu().numpy()
-        return [answer_question(row, request) for row, request in zip(rows, requests, strict=True)]
+        return [sample_row(row, request) for row, request in zip(rows, requests, strict=True)]
 
     def close(self) -> None:
         vars(self).pop("_step", None)

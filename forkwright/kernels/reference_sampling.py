@@ -11,7 +11,7 @@ _LARGEST = 1e30
 """Penalties and biases saturate here, so that an allowed token never ties with a masked one."""
 
 
-def answer_question(logits: NDArray[np.float32], request: LogitsRequest) -> SamplerOutput:
+def sample_row(logits: NDArray[np.float32], request: LogitsRequest) -> SamplerOutput:
     scores = logits.astype(np.float64)
     with np.errstate(all="ignore"):
         logprobs = scores - np.logaddexp.reduce(scores)

@@ -49,7 +49,7 @@ class Checks:
         work = WorkBudget(_STEPS + _STEPS_PER_BYTE * len(text))
         reason = None
         for terms in options:
-            reasons = (self._validator.complaint(term, value, work) for term in terms)
+            reasons = (self._validator.first_error(term, value, work) for term in terms)
             if (reason := next(filter(None, reasons), None)) is None:
                 break
         return reason

@@ -64,7 +64,7 @@ class Logic:
         return self._alternatives[key][1]
 
     def admits(self, terms: Iterable[Schema], value: Any) -> bool:
-        return not any(self._validator.complaint(term, value, self._work) for term in terms)
+        return not any(self._validator.first_error(term, value, self._work) for term in terms)
 
     def _expand(self, schema: Schema) -> list[Alternative]:
         if isinstance(schema, bool):

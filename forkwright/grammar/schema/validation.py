@@ -28,7 +28,7 @@ class Validator:
         }
         self._validator = _Bounded({"$defs": definitions}, format_checker=FORMATS)
 
-    def complaint(self, schema: Schema, value: Any, work: WorkBudget) -> str | None:
+    def first_error(self, schema: Schema, value: Any, work: WorkBudget) -> str | None:
         """The reason that the value is invalid under the schema, or None if it is valid."""
         previous = _work.set(work)
         try:

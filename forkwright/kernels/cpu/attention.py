@@ -46,7 +46,7 @@ class Attend(NamedTuple):
     """Arguments of `attend`. A work item is one row of one KV head, and the row varies fastest."""
 
     queries: Grid
-    places: Pointer
+    row_infos: Pointer
     row_count: Pointer
     layer: CpuLayerPages
     group: int
@@ -108,12 +108,12 @@ def attend(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     queries = _SoftmaxState(pairs, scales, Grid(state, stride), totals, maxima, scratch)
     while first < last:
         head, row = divmod(first, rows)
-        places, count = task.places + row, 1
+        row_infos, count = task.row_infos + row, 1
         most = min(task.room // task.group, last - first, rows - row)
-        while count < most and places[count].family == places[0].family:
+        while count < most and row_infos[count].family == row_infos[0].family:
             count += 1
         _load_queries(task, queries, head, row, count)
-        _attend_blocks(task, queries, head, places, count, task.places[(row + count) % rows].pages)
+        _attend_blocks(task, queries, head, row_infos, count, task.row_infos[(row + count) % rows].pages)
         _write_outputs(task, queries, head, row, count)
         first += count
 
@@ -153,16 +153,16 @@ def _write_outputs(task: Attend, queries: _SoftmaxState, head: int, row: int, co
 
 @inlined
 def _attend_blocks(
-    task: Attend, queries: _SoftmaxState, head: int, places: Pointer, count: int, next_pages: Pointer
+    task: Attend, queries: _SoftmaxState, head: int, row_infos: Pointer, count: int, next_pages: Pointer
 ) -> None:
     """Attend to every block. Each run is found one step early, so that its pages can be prefetched."""
     max_position = 0
     for row in range(count):
-        max_position = max(max_position, places[row].position)
+        max_position = max(max_position, row_infos[row].position)
     run = _BlockRun(0, 0, 0, next_pages, 0)
     while True:
-        next_run = _next_run(task, places, count, max_position, run, next_pages)
-        _attend_block(task, queries, head, places, run, next_run.pages)
+        next_run = _next_run(task, row_infos, count, max_position, run, next_pages)
+        _attend_block(task, queries, head, row_infos, run, next_run.pages)
         if next_run.end == 0:
             return
         run = next_run
@@ -170,17 +170,17 @@ def _attend_blocks(
 
 @compiled
 def _next_run(
-    task: Attend, places: Pointer, count: int, max_position: int, run: _BlockRun, next_pages: Pointer
+    task: Attend, row_infos: Pointer, count: int, max_position: int, run: _BlockRun, next_pages: Pointer
 ) -> _BlockRun:
     first_row = run.end
     for start in range(run.start, max_position + 1, SCORE_ROW):
         for row in range(first_row, count):
             end, run_max_position = row, 0
-            while end < count and _shares_block(task, places + end, places + row, start):
-                run_max_position = max(run_max_position, places[end].position)
+            while end < count and _shares_block(task, row_infos + end, row_infos + row, start):
+                run_max_position = max(run_max_position, row_infos[end].position)
                 end += 1
             if end > row:
-                pages = places[row].pages + start // PAGE_TOKENS
+                pages = row_infos[row].pages + start // PAGE_TOKENS
                 return _BlockRun(
                     row, end, start, pages, min(BLOCK_PAGES, (run_max_position - start) // PAGE_TOKENS + 1)
                 )
@@ -202,7 +202,7 @@ def _shares_block(task: Attend, place: Pointer, first_place: Pointer, start: int
 
 @inlined
 def _attend_block(
-    task: Attend, queries: _SoftmaxState, head: int, places: Pointer, run: _BlockRun, ahead: Pointer
+    task: Attend, queries: _SoftmaxState, head: int, row_infos: Pointer, run: _BlockRun, ahead: Pointer
 ) -> None:
     row, end, start, pages, count = run
     layer, size, scores = task.layer, task.layer.padded_size, queries.scores
@@ -216,7 +216,7 @@ def _attend_block(
             out = scores + page * PAGE_TOKENS
             score_tile(height, _offset(queries.pairs, 0, top), keys, pages + page, ahead + page, size, out)
         for tile_row in range(height):
-            distance = places[row].position - start
+            distance = row_infos[row].position - start
             _softmax_block(
                 task, queries, top + tile_row, scores + tile_row * SCORE_ROW, scales, pages, distance
             )

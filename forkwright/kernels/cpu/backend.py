@@ -77,7 +77,7 @@ class CpuKernels:
 
         def mix(rows: Buffer) -> Buffer:
             chosen = self._recorder.route(self.linear(rows, router_matrix), routing)
-            sums = self._recorder.accumulator(rows.width, rows.places, None)
+            sums = self._recorder.accumulator(rows.width, rows.row_infos, None)
             for subset, (gate_and_up, down) in zip(chosen, networks, strict=True):
                 inner = self.gated(self._recorder.gather(rows, subset.items, subset), gate_and_up, activation)
                 self._recorder.scatter(self.linear(inner, down), subset, sums)
@@ -95,20 +95,22 @@ class CpuKernels:
     def embed(self, table: PackedMatrix) -> Buffer:
         self._inputs.token_count = table.outputs
         out = self._recorder.buffer(table.inputs, self._inputs.rows)
-        job = rowwise.Embed(out.places.items, table.panels, out.grid)
-        self._recorder.add(rowwise.embed, job, WorkSize(out.places.count), table.layout.block_inputs * LANES)
+        job = rowwise.Embed(out.row_infos.items, table.panels, out.grid)
+        self._recorder.add(
+            rowwise.embed, job, WorkSize(out.row_infos.count), table.layout.block_inputs * LANES
+        )
         return out
 
     def rope_cos_sin(self, frequencies: PaddedVector, scale: float) -> Buffer:
         out = self._recorder.buffer(2 * frequencies.length, self._inputs.rows)
         job = rowwise.RopeCosSin(
-            out.places.items, frequencies.start, frequencies.length, float(scale), out.grid
+            out.row_infos.items, frequencies.start, frequencies.length, float(scale), out.grid
         )
         self._recorder.add(rowwise.rope_cos_sin, job, each_row(out))
         return out
 
     def norm(self, rows: Buffer, weight: PaddedVector, epsilon: float) -> Buffer:
-        out = self._recorder.buffer(rows.width, rows.places)
+        out = self._recorder.buffer(rows.width, rows.row_infos)
         job = rowwise.Norm(rows.grid, rows.width, weight.start, float(epsilon), out.grid)
         self._recorder.add(rowwise.norm, job, each_row(out))
         return out
@@ -135,7 +137,7 @@ class CpuKernels:
 
     def scale(self, rows: Buffer, factor: float, residual: Buffer | None = None) -> Buffer:
         return self._recorder.scale(
-            rows.grid, factor, residual, self._recorder.buffer(rows.width, rows.places)
+            rows.grid, factor, residual, self._recorder.buffer(rows.width, rows.row_infos)
         )
 
     def linear(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None = None) -> Buffer:
@@ -146,12 +148,12 @@ class CpuKernels:
 
     def rotate_and_store(self, projected: Buffer, cos_sin: Buffer, attention: Attention) -> Buffer:
         size, layer = self.pool.padded_size, self.pool.layer(attention.layer)
-        out = self._recorder.buffer(attention.heads * size, projected.places)
+        out = self._recorder.buffer(attention.heads * size, projected.row_infos)
         job = pages.RotateAndStore(
             projected.grid,
             cos_sin.grid,
             cos_sin.width // 2,
-            out.places.items,
+            out.row_infos.items,
             attention.heads,
             layer,
             out.grid,
@@ -160,12 +162,12 @@ class CpuKernels:
         return out
 
     def attend(self, queries: Buffer, attention: Attention) -> Buffer:
-        layer, places = self.pool.layer(attention.layer), queries.places
-        out = self._recorder.buffer(attention.heads * layer.head_size, places)
+        layer, row_infos = self.pool.layer(attention.layer), queries.row_infos
+        out = self._recorder.buffer(attention.heads * layer.head_size, row_infos)
         job = attention_kernel.Attend(
             queries=queries.grid,
-            places=places.items,
-            row_count=places.count,
+            row_infos=row_infos.items,
+            row_count=row_infos.count,
             layer=layer,
             group=attention.heads // layer.kv_heads,
             room=attention_kernel.room(attention.heads // layer.kv_heads),
@@ -175,7 +177,7 @@ class CpuKernels:
             out=out.grid,
         )
         # Each batch of rows that a thread takes reads the shared prefix again, so batches stay large.
-        work = WorkSize(places.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
+        work = WorkSize(row_infos.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
         scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
         self._recorder.add(attention_kernel.attend, job, work, scratch)
         return out
@@ -192,7 +194,7 @@ class CpuKernels:
             sampling.rank_rows, ranking, WorkSize(requests.count, 0, 1), self._options.step_tokens
         )
         sorted_rows = self._recorder.gather(rows, self._row_order, self._inputs.logit_rows)
-        out = self._recorder.buffer(table.outputs, rows.places)
+        out = self._recorder.buffer(table.outputs, rows.row_infos)
         self._recorder.multiply(
             self._recorder.product(sorted_rows, table, out)._replace(row_counts=Grid(row_counts, 1)),
             table,
@@ -207,14 +209,14 @@ class CpuKernels:
     def add_callback(self, rows: Buffer, callback: Callable[[Tensor], None]) -> None:
         """Record a call to `callback`, which may change `rows` in place. A step without rows skips it."""
         memory = torch.as_tensor(rows.grid.start.owner).view(-1, rows.grid.stride)[:, : rows.width]
-        places = rows.places
-        assert isinstance(places, StepList)
+        row_infos = rows.row_infos
+        assert isinstance(row_infos, StepList)
 
         def call_with_rows() -> None:
-            if places.length:
-                callback(memory[: places.length])
+            if row_infos.length:
+                callback(memory[: row_infos.length])
 
-        self._recorder.recording.pauses.append((len(self._recorder.recording.calls), call_with_rows))
+        self._recorder.recording.callbacks.append((len(self._recorder.recording.calls), call_with_rows))
 
     def runner(
         self, body: Callable[[], Buffer], head: Callable[[Buffer], Buffer], page_count: int
@@ -266,11 +268,11 @@ class CpuKernels:
         """Return `residual` plus each row's LoRA term for `matrix`, for the matmul to add to its output."""
         if not any(id(matrix) in loras for loras in self._adapters):
             return residual
-        assert isinstance(rows.places, StepList)
-        sums = self._recorder.accumulator(matrix.outputs, rows.places, residual)
+        assert isinstance(rows.row_infos, StepList)
+        sums = self._recorder.accumulator(matrix.outputs, rows.row_infos, residual)
         for loras, adapter_rows in zip(self._adapters, self._inputs.adapter_rows, strict=True):
             if id(matrix) in loras:
-                (lora_a, lora_b), row_numbers = loras[id(matrix)], adapter_rows[rows.places]
+                (lora_a, lora_b), row_numbers = loras[id(matrix)], adapter_rows[rows.row_infos]
                 subset = Subset(row_numbers.items, row_numbers.count, self._ones)
                 low_rank = self.linear(self._recorder.gather(rows, row_numbers.items, subset), lora_a)
                 self._recorder.scatter(self.linear(low_rank, lora_b), subset, sums)
@@ -280,7 +282,7 @@ class CpuKernels:
         self, rows: Buffer, matrix: PackedMatrix, activation: int, residual: Buffer | None
     ) -> Buffer:
         addend = self._add_loras(rows, matrix, residual)
-        out = self._recorder.buffer(matrix.outputs // 2 if activation else matrix.outputs, rows.places)
+        out = self._recorder.buffer(matrix.outputs // 2 if activation else matrix.outputs, rows.row_infos)
         product = self._recorder.product(rows, matrix, out)._replace(activation=activation)
         self._recorder.multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
         return out

@@ -35,7 +35,7 @@ class Recording:
     def __init__(self) -> None:
         self.calls: list[tuple[BoundKernel, WorkSize]] = []
         self.scratch_floats = 1
-        self.pauses: list[tuple[int, Callable[[], None]]] = []
+        self.callbacks: list[tuple[int, Callable[[], None]]] = []
         """Python callbacks to run during a step, each with the number of kernel calls that precede it."""
 
     def add(self, kernel: Kernel, job: tuple[Any, ...], work: WorkSize, scratch_floats: int = 0) -> None:
@@ -47,7 +47,7 @@ class KernelGraph:
     """Replays a recording on its own thread pool. It is the CPU's counterpart of a CUDA graph."""
 
     def __init__(self, recording: Recording, threads: int) -> None:
-        self._calls, self._pauses = recording.calls, recording.pauses
+        self._calls, self._callbacks = recording.calls, recording.callbacks
         instructions = [
             _Instruction(kernel.address, kernel.job.address, work) for kernel, work in self._calls
         ]
@@ -58,7 +58,7 @@ class KernelGraph:
 
     def run(self) -> None:
         first = 0
-        for last, callback in self._pauses:
+        for last, callback in self._callbacks:
             self._replay(first, last, self._pool.scratch)
             callback()
             first = last

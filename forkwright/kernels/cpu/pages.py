@@ -40,7 +40,7 @@ _LARGEST_VALUE = float(int(INT16_WEIGHT_LENGTH / math.sqrt(SCORE_ROW)))
 """The largest stored value. It keeps one dimension's norm over a block within `INT16_WEIGHT_LENGTH`."""
 
 
-class Place(NamedTuple):
+class RowInfo(NamedTuple):
     """One row of a step: its token, its position and its sequence's page table."""
 
     token: int
@@ -117,17 +117,17 @@ class RotateAndStore(NamedTuple):
     projected: Grid
     cos_sin: Grid
     pairs: int
-    places: Pointer
+    row_infos: Pointer
     heads: int
     layer: CpuLayerPages
     queries: Grid
 
 
 def rotate_and_store(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    projected, cos_sin, pairs, places, heads, layer, queries = job[0]
+    projected, cos_sin, pairs, row_infos, heads, layer, queries = job[0]
     size, padded = layer.head_size, layer.padded_size
     for row in range(first, last):
-        source, angles, place = row_of(projected, row), row_of(cos_sin, row), places[row]
+        source, angles, place = row_of(projected, row), row_of(cos_sin, row), row_infos[row]
         for head in range(heads):
             _rotate(source + head * size, angles, pairs, layer, row_of(queries, row) + head * padded)
         page, slot = (

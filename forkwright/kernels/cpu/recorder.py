@@ -28,7 +28,7 @@ class Buffer:
 
     grid: Grid
     width: int
-    places: StepList | Subset
+    row_infos: StepList | Subset
     """The rows that it holds: all of the step's, its logit rows, or an expert's or adapter's subset."""
 
 
@@ -45,18 +45,18 @@ class GraphRecorder:
     def add(self, kernel: Kernel, job: tuple[Any, ...], work: WorkSize, scratch_floats: int = 0) -> None:
         self.recording.add(kernel, job, work, scratch_floats)
 
-    def buffer(self, width: int, places: StepList | Subset) -> Buffer:
+    def buffer(self, width: int, row_infos: StepList | Subset) -> Buffer:
         # A stride of an odd number of cache lines spreads a tile's rows over different cache sets.
         stride = round_up(width, BLOCK) + LANES
         free = self._free_grids[stride]
         if not free:
             free.append(Grid(Pointer(self._activations.zeros(self._step_tokens * stride)), stride))
-        buffer = Buffer(free.pop(), width, places)
+        buffer = Buffer(free.pop(), width, row_infos)
         weakref.finalize(buffer, free.append, buffer.grid)
         return buffer
 
-    def gather(self, rows: Buffer, indices: Pointer, places: StepList | Subset) -> Buffer:
-        out = self.buffer(rows.width, places)
+    def gather(self, rows: Buffer, indices: Pointer, row_infos: StepList | Subset) -> Buffer:
+        out = self.buffer(rows.width, row_infos)
         self.add(rowwise.gather, rowwise.Gather(rows.grid, indices, out.grid), each_row(out))
         return out
 
@@ -66,13 +66,13 @@ class GraphRecorder:
         self.add(rowwise.scale, job, each_row(out))
         return out
 
-    def accumulator(self, width: int, places: StepList | Subset, start: Buffer | None) -> Buffer:
-        return self.scale(self._zero_rows(width), 0.0, start, self.buffer(width, places))
+    def accumulator(self, width: int, row_infos: StepList | Subset, start: Buffer | None) -> Buffer:
+        return self.scale(self._zero_rows(width), 0.0, start, self.buffer(width, row_infos))
 
     def route(self, scores: Buffer, routing: Routing) -> list[Subset]:
-        choices, chosen = subsets.new_choices(scores.width, self._step_tokens)
+        choices, chosen = subsets.new_expert_subsets(scores.width, self._step_tokens)
         job = subsets.Route(
-            scores.grid, scores.places.count, routing.chosen, int(routing.normalizes), choices
+            scores.grid, scores.row_infos.count, routing.chosen, int(routing.normalizes), choices
         )
         self.add(subsets.route, job, self._once, scores.width)
         return chosen
@@ -92,7 +92,7 @@ class GraphRecorder:
             rows=grid,
             row_floats=row_floats,
             block_floats=block_floats,
-            row_counts=Grid(rows.places.count, 0),
+            row_counts=Grid(rows.row_infos.count, 0),
             panels=matrix.panels,
             bias=matrix.bias or zeros.start,
             activation=NO_ACTIVATION,
@@ -101,7 +101,7 @@ class GraphRecorder:
         )
 
     def multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
-        work = WorkSize(out.places.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
+        work = WorkSize(out.row_infos.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
         self.add(matmul.multiply, product, work, matmul.SCRATCH_FLOATS)
 
     def _zero_rows(self, width: int) -> Grid:
@@ -110,7 +110,7 @@ class GraphRecorder:
         return Grid(self._zeros[width], 0)
 
     def _reorder(self, rows: Buffer, order: Pointer) -> Buffer:
-        out = self.buffer(rows.width, rows.places)
+        out = self.buffer(rows.width, rows.row_infos)
         job = rowwise.Reorder(rows.grid, order, rows.width, out.grid)
         self.add(rowwise.reorder, job, each_row(out))
         return out
@@ -127,4 +127,4 @@ class GraphRecorder:
 
 
 def each_row(rows: Buffer) -> WorkSize:
-    return WorkSize(rows.places.count, grain=_ROW_GRAIN)
+    return WorkSize(rows.row_infos.count, grain=_ROW_GRAIN)

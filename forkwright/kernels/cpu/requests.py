@@ -55,7 +55,7 @@ class RequestEncoder:
         self._full_mask = Pointer(np.full(self._words, -1, np.int32))
         self._empty = Numbers(Pointer(array("d")), 0)
 
-    def ask(self, request: LogitsRequest) -> RequestRecord:
+    def encode(self, request: LogitsRequest) -> RequestRecord:
         params = request.sampling or TokenSamplingParams(key=0)
         mask = self._full_mask if params.mask is None else self._mask(params.mask)
         top = min(request.top, self._size)
@@ -94,7 +94,7 @@ class RequestEncoder:
         return Numbers(Pointer(array("d", values)), len(values)) if values else self._empty
 
 
-def read_answer(request: LogitsRequest, record: RequestRecord) -> SamplerOutput:
+def decode_output(request: LogitsRequest, record: RequestRecord) -> SamplerOutput:
     token, logprob = _doubles(record.sampled)
     top = zip(_doubles(record.top_tokens.start), _doubles(record.top_logprobs.start), strict=True)
     return SamplerOutput(

@@ -35,16 +35,16 @@ def row_of(grid: Grid, row: int) -> Pointer:
 
 
 class Embed(NamedTuple):
-    places: Pointer
+    row_infos: Pointer
     table: Panels
     out: Grid
 
 
 def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     """Look tokens up in the packed LM head's layout, so that tied embeddings are stored only once."""
-    places, (weights, blocks, block_bytes, block_inputs), out = job[0]
+    row_infos, (weights, blocks, block_bytes, block_inputs), out = job[0]
     for row in range(first, last):
-        panel, column = divmod(places[row].token, PANEL)
+        panel, column = divmod(row_infos[row].token, PANEL)
         for block in range(blocks):
             unpack_block(weights + (panel * blocks + block) * block_bytes, column // LANES, scratch)
             for index in range(min(block_inputs, out.stride - block * block_inputs)):
@@ -52,7 +52,7 @@ def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
 
 
 class RopeCosSin(NamedTuple):
-    places: Pointer
+    row_infos: Pointer
     frequencies: Pointer
     pairs: int
     scale: float
@@ -60,12 +60,12 @@ class RopeCosSin(NamedTuple):
 
 
 def rope_cos_sin(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    places, frequencies, pairs, scale, out = job[0]
+    row_infos, frequencies, pairs, scale, out = job[0]
     for row in range(first, last):
         target = row_of(out, row)
         for index in range(pairs):
             # Models are trained with the angle rounded to float32.
-            angle = np.float64(np.float32(places[row].position) * frequencies[index])
+            angle = np.float64(np.float32(row_infos[row].position) * frequencies[index])
             target[index], target[pairs + index] = math.cos(angle) * scale, math.sin(angle) * scale
         for index in range(2 * pairs, out.stride):
             target[index] = 0.0

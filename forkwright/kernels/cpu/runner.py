@@ -9,8 +9,8 @@ from forkwright.kernels.cpu.attention import TABLE_PADDING
 from forkwright.kernels.cpu.graph import KernelGraph
 from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.memory import Pointer, Records
-from forkwright.kernels.cpu.pages import Place
-from forkwright.kernels.cpu.requests import RequestEncoder, RequestRecord, read_answer
+from forkwright.kernels.cpu.pages import RowInfo
+from forkwright.kernels.cpu.requests import RequestEncoder, RequestRecord, decode_output
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, SamplerOutput, StepPlan
 
@@ -35,7 +35,7 @@ class StepList:
 
 class CpuStepInputs:
     def __init__(self, step_tokens: int, page_count: int) -> None:
-        place = Place(0, 0, Pointer(array("I")), 0)
+        place = RowInfo(0, 0, Pointer(array("I")), 0)
         self.step_tokens = step_tokens
         self.page_count = page_count
         self.token_count = 0
@@ -43,7 +43,7 @@ class CpuStepInputs:
         self.logit_rows = StepList(place, step_tokens)
         self.logit_row_numbers = StepList(0, step_tokens)
         self.page_copies = StepList((0, 0), page_count)
-        self.requests = StepList(RequestEncoder(1).ask(LogitsRequest()), step_tokens)
+        self.requests = StepList(RequestEncoder(1).encode(LogitsRequest()), step_tokens)
         self.adapter_rows: list[dict[StepList, StepList]] = []
         """For each adapter, the indices of the rows that use it, within `rows` and within `logit_rows`."""
 
@@ -84,7 +84,7 @@ class CpuRunner:
         # Sorting by page table makes chunks with a shared prefix adjacent, which attention relies on.
         first_rows = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
         request_of_row = {row: number for number, row in enumerate(plan.logit_rows)}
-        places: list[Place] = []
+        row_infos: list[RowInfo] = []
         request_of_logit_row: dict[int, int] = {}
         ordered = sorted(zip(plan.chunks, first_rows, strict=False), key=lambda pair: pair[0].pages)
         for chunk, first_row in ordered:
@@ -92,10 +92,10 @@ class CpuRunner:
             prefix_group = chunk.pages[0] if self.shares_prefixes and chunk.pages else first_row
             for index, token in enumerate(chunk.tokens):
                 if first_row + index in request_of_row:
-                    request_of_logit_row[len(places)] = request_of_row[first_row + index]
-                places.append(Place(token, chunk.start + index, pages, prefix_group))
-        self._inputs.rows.write(places)
-        self._inputs.logit_rows.write([places[row] for row in request_of_logit_row])
+                    request_of_logit_row[len(row_infos)] = request_of_row[first_row + index]
+                row_infos.append(RowInfo(token, chunk.start + index, pages, prefix_group))
+        self._inputs.rows.write(row_infos)
+        self._inputs.logit_rows.write([row_infos[row] for row in request_of_logit_row])
         self._inputs.logit_row_numbers.write(list(request_of_logit_row))
         self._inputs.page_copies.write([tuple(pair) for pair in plan.page_copies])
         if self._inputs.adapter_rows:
@@ -111,10 +111,10 @@ class CpuRunner:
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         if len(requests) != len(self._pending):
             raise EngineError(f"The step has {len(self._pending)} logit rows, but {len(requests)} requests")
-        records = [self._encoder.ask(request) for request in requests]
+        records = [self._encoder.encode(request) for request in requests]
         if records:
             self._run([records[number] for number in self._pending])
-        return [read_answer(request, record) for request, record in zip(requests, records, strict=True)]
+        return [decode_output(request, record) for request, record in zip(requests, records, strict=True)]
 
     def replace_graph(self, graph: KernelGraph | None) -> None:
         previous, self._graph = self._graph, graph

@@ -38,7 +38,7 @@ class ExpertSubsets(NamedTuple):
     experts: int
 
 
-def new_choices(experts: int, max_rows: int) -> tuple[ExpertSubsets, list[Subset]]:
+def new_expert_subsets(experts: int, max_rows: int) -> tuple[ExpertSubsets, list[Subset]]:
     rows, shares = np.zeros((experts, max_rows), np.int64), np.zeros((experts, max_rows), np.float32)
     counts = np.zeros((experts, 1), np.int64)
     subsets = [

@@ -25,7 +25,7 @@ class _Stack(NamedTuple):
 
 class LoraStacks:
     def __init__(self, step_tokens: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.in_play = 0
+        self.active_count = 0
         """How many adapters this step computes: all or none. It is part of a CUDA graph's key."""
         self._count = 0
         self._dtype = dtype
@@ -38,8 +38,8 @@ class LoraStacks:
         self._count += 1
 
     def begin_step(self, chunks: list[Chunk]) -> None:
-        self.in_play = self._count if any(chunk.adapter for chunk in chunks) else 0
-        if self.in_play:
+        self.active_count = self._count if any(chunk.adapter for chunk in chunks) else 0
+        if self.active_count:
             ids = np.array([chunk.adapter for chunk in chunks for _ in chunk.tokens], np.int32)
             self._row_adapters[: len(ids)].copy_(staged(ids, self._row_adapters.device), non_blocking=True)
 
@@ -49,7 +49,7 @@ class LoraStacks:
 
     def update(self, rows: Tensor, matrix: object, residual: Tensor | None) -> Tensor | None:
         """`residual` plus each row's LoRA delta for `matrix`."""
-        stack = self._stacks.get(id(matrix)) if self.in_play else None
+        stack = self._stacks.get(id(matrix)) if self.active_count else None
         if stack is None:
             return residual
         inner = functional.linear(rows, stack.down).where(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forkwright.kernels.interface import Attention
-from forkwright.kernels.triton.inputs import TASK_FIELDS, Bucket, Sections
+from forkwright.kernels.triton.inputs import TASK_FIELDS, Bucket, StepArrays
 from forkwright.kernels.triton.launch import launch
 from forkwright.kernels.triton.pages import SLOTS, TritonLayerPages, load_entries
 
@@ -42,7 +42,7 @@ class PartialResults(NamedTuple):
 
 
 def attend(
-    queries: Tensor, attention: Attention, pages: TritonLayerPages, bucket: Bucket, step: Sections
+    queries: Tensor, attention: Attention, pages: TritonLayerPages, bucket: Bucket, step: StepArrays
 ) -> Tensor:
     heads, size, padded_size = attention.heads, pages.head_size.value, pages.padded_size.value
     count, wanted_tasks = bucket.division.most_results(bucket.rows), bucket.division.wanted_tasks
@@ -93,7 +93,7 @@ def attend(
 def _attend(
     queries: tl.tensor,
     pages: TritonLayerPages,
-    step: Sections,
+    step: StepArrays,
     results: PartialResults,
     params: AttentionParams,
     lanes: tl.constexpr,

@@ -14,7 +14,7 @@ from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise
 from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.attention import attend
-from forkwright.kernels.triton.inputs import Bucket, Sections, buckets
+from forkwright.kernels.triton.inputs import Bucket, StepArrays, buckets
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
 from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, TritonModel, TritonRunner
 
@@ -54,7 +54,7 @@ class TritonKernels:
         self._uses_graphs = options.graphs
         self._vocabulary_size = 0
         self._bucket: Bucket
-        self._step: Sections
+        self._step: StepArrays
         self.page_bytes = self._pool.page_bytes
 
     @property
@@ -143,7 +143,7 @@ class TritonKernels:
     def runner(
         self, body: Callable[[], Tensor], head: Callable[[Tensor], Tensor], page_count: int
     ) -> TritonRunner:
-        def run_body(bucket: Bucket, step: Sections) -> Tensor:
+        def run_body(bucket: Bucket, step: StepArrays) -> Tensor:
             self._bucket, self._step = bucket, step
             return body()
 

@@ -9,7 +9,7 @@ import triton
 from numpy.typing import NDArray
 
 from forkwright.kernels.interface import CacheShape
-from forkwright.kernels.triton.tasks import AttentionTask, Division
+from forkwright.kernels.triton.tasks import AttentionTask, TaskPlanner
 from forkwright.kernels.triton.transfers import staged, within
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import PAGE_TOKENS, Chunk
@@ -25,7 +25,7 @@ _TABLE_ROOM = 2**22
 """Initial capacity for page tables. Shared pages repeat in them, so the pool's size is no bound."""
 
 
-class Sections(NamedTuple):
+class StepArrays(NamedTuple):
     """Named views of the input array, on the host or on the device."""
 
     tokens: Any
@@ -51,7 +51,7 @@ class Bucket(NamedTuple):
     rows: int
     lanes: int
     """The height of attention's tile. A lane is one head of one row."""
-    division: Division
+    division: TaskPlanner
 
     @property
     def lengths(self) -> list[int]:
@@ -69,9 +69,9 @@ class Bucket(NamedTuple):
         ]
         return [length + -length % _ALIGNMENT for length in lengths]
 
-    def carve(self, array: Any) -> Sections:
+    def carve(self, array: Any) -> StepArrays:
         bounds = [0, *accumulate(self.lengths), len(array)]
-        return Sections(*(array[start:stop] for start, stop in pairwise(bounds)))
+        return StepArrays(*(array[start:stop] for start, stop in pairwise(bounds)))
 
 
 def buckets(
@@ -89,7 +89,7 @@ def buckets(
 
     def bucket(rows: int) -> Bucket:
         lanes = 16 if rows * group <= 16 else max(max_lanes, triton.next_power_of_2(group))
-        return Bucket(rows, lanes, Division(lanes // group, wanted_tasks))
+        return Bucket(rows, lanes, TaskPlanner(lanes // group, wanted_tasks))
 
     return [bucket(rows) for rows in sizes]
 
@@ -119,7 +119,7 @@ class TritonStepInputs:
         self.array[: len(numbers)].copy_(staged(numbers, self.array.device), non_blocking=True)
         return outgrown
 
-    def _write_rows(self, sections: Sections, chunks: list[Chunk]) -> None:
+    def _write_rows(self, sections: StepArrays, chunks: list[Chunk]) -> None:
         tokens = [token for chunk in chunks for token in chunk.tokens]
         row_pages = [
             (chunk.pages, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))
@@ -133,7 +133,7 @@ class TritonStepInputs:
         sections.slots[count:] = -1
 
 
-def _write_tasks(sections: Sections, tasks: list[AttentionTask]) -> None:
+def _write_tasks(sections: StepArrays, tasks: list[AttentionTask]) -> None:
     rows = np.array([row for task in tasks for row in task.rows], np.int32)
     fields: list[int] = []
     first = 0

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from forkwright.kernels.triton.draws import draw_tokens, flat_indices
+from forkwright.kernels.triton.sampling import flat_indices, sample_tokens
 from forkwright.kernels.triton.transfers import upload
 from forkwright.protocol.step import LogitsRequest, SamplerOutput, TokenSamplingParams
 
@@ -24,7 +24,7 @@ class DeviceOutputs:
         self._requests = requests
         self._top = min(max(request.top for request in requests), logits.shape[1])
         self._needs_logprobs = any(request.logprob or request.targets or request.top for request in requests)
-        tokens = draw_tokens(logits, [request.sampling or _GREEDY for request in requests])
+        tokens = sample_tokens(logits, [request.sampling or _GREEDY for request in requests])
         columns = [tokens[:, None]]
         targets = []
         if self._needs_logprobs:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.graphs import Graphs
-from forkwright.kernels.triton.inputs import Bucket, Sections, TritonStepInputs
+from forkwright.kernels.triton.inputs import Bucket, StepArrays, TritonStepInputs
 from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
 from forkwright.kernels.triton.pages import TritonPagePool
 from forkwright.kernels.triton.transfers import upload, within
@@ -28,7 +28,7 @@ _MAX_GRAPH_ROWS = 512
 @dataclass(frozen=True)
 class TritonModel:
     pool: TritonPagePool
-    body: Callable[[Bucket, Sections], Tensor]
+    body: Callable[[Bucket, StepArrays], Tensor]
     """Computes the final hidden states of every row. This is the part that CUDA graphs capture."""
     head: Callable[[Tensor], Tensor]
     """Computes logits. It runs outside the graphs, so that they do not depend on the number of logit rows."""
@@ -112,7 +112,7 @@ class TritonRunner:
             return self._model.body(bucket, bucket.carve(self._inputs.array))
 
         if self._graphs and bucket.rows <= _MAX_GRAPH_ROWS:
-            self._hidden_states = self._graphs.run((bucket.rows, self._model.adapters.in_play), compute)
+            self._hidden_states = self._graphs.run((bucket.rows, self._model.adapters.active_count), compute)
         else:
             self._hidden_states = compute()
 

@@ -38,7 +38,7 @@ class _ChunkRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Division:
+class TaskPlanner:
     """How a bucket's attention is divided into tasks."""
 
     tile_rows: int

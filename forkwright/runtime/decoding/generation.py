@@ -180,7 +180,7 @@ class Generation:
 
     def _report_progress(self) -> None:
         if self._on_delta:
-            text, count = self._output.release(final=self.finished)
+            text, count = self._output.take_delta(final=self.finished)
             if text or count > self._reported_tokens:
                 self._on_delta(self._new_delta(text, self._reported_tokens, count))
                 self._reported_tokens = max(count, self._reported_tokens)

@@ -125,7 +125,7 @@ class RequestPreparer:
         heals = may_heal and self._needs_healing(request, transcript, prompt)
         # A constrained value follows the turn's leading space, as if that were a healed token.
         is_spaced = may_heal if request.constraint else not is_search
-        space = self._encoder.awaited_space(transcript) if is_spaced else None
+        space = self._encoder.turn_start_space(transcript) if is_spaced else None
         return DecodeConfig(
             vocabulary=vocabulary,
             sampler=Sampler(sampling, random_stream, endings),

@@ -78,7 +78,6 @@ def _active_parameters(checkpoint: Checkpoint) -> int:
     """Roughly, how many weights a token passes through."""
     shape = checkpoint.architecture
     layers = [
-        3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer))
-        for each in shape.attention
+        3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer)) for each in shape.attention
     ]
     return shape.hidden_size * (sum(layers) + shape.vocabulary_size)

@@ -34,7 +34,7 @@ class Detokenizer:
                 place, stop = min(found)
                 self._cut(place + len(stop) * self._keep_stop)
 
-    def release(self, final: bool) -> tuple[str, int]:
+    def take_delta(self, final: bool) -> tuple[str, int]:
         """Return the new text that is safe to stream, and the total number of tokens that are.
 
         Unless `final`, a suffix that could grow into a stop string is held back.

@@ -55,7 +55,7 @@ class Encoder:
             )
         return self._bos + ids if self._lacks_bos(transcript, ids) else ids
 
-    def awaited_space(self, transcript: Transcript) -> int | None:
+    def turn_start_space(self, transcript: Transcript) -> int | None:
         """The space token, if an empty assistant turn is open and this model's turns start with one."""
         return (
             self._space if transcript.open_role == "assistant" and not transcript.turns[-1].pieces else None

@@ -33,5 +33,5 @@ def _validate(program: Compiled, arguments: dict[str, Any]) -> None:
     validator = Validator(document)
     schemas = document.root.get("properties", {}) if isinstance(document.root, dict) else {}
     for name, value in arguments.items():
-        if complaint := validator.complaint(schemas.get(name, True), value, work):
-            raise InputError(f"Bad argument {name!r:.80} for {program.name:.80}: {complaint}")
+        if error := validator.first_error(schemas.get(name, True), value, work):
+            raise InputError(f"Bad argument {name!r:.80} for {program.name:.80}: {error}")

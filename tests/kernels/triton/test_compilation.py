@@ -18,7 +18,7 @@ from triton.runtime import jit
 from forkwright.kernels.interface import Activation, Attention, CacheShape
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
-from forkwright.kernels.triton.draws import draw_tokens
+from forkwright.kernels.triton.sampling import sample_tokens
 from forkwright.protocol.step import Chunk, StepPlan, TokenSamplingParams
 
 # Each target, with a block's shared memory. sm_80's figure is that of sm_86 and sm_89, which run its code.
@@ -29,7 +29,7 @@ TARGETS = {
 }
 
 KERNELS = {"_norm", "_gate", "_rotate_and_store", "_attend", "_merge", "_copy_pages", "_multiply"}
-KERNELS |= {"_norm_heads", "_apply_masks", "_race"}
+KERNELS |= {"_norm_heads", "_apply_masks", "_gumbel_max"}
 
 FEW, MANY = (1, 2, 4), (17, 32, 200)
 
@@ -86,7 +86,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
     runner = kernels.runner(forward, lambda rows: rows, 32)
     for count, rows in enumerate(sizes, 1):
         runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
-        draw_tokens(torch.ones(count, 3008, dtype=dtype), [TokenSamplingParams(0, top_k=count - 1)] * count)
+        sample_tokens(torch.ones(count, 3008, dtype=dtype), [TokenSamplingParams(0, top_k=count - 1)] * count)
 
 
 def spilled_bytes(binary, tmp_path):

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from forkwright.kernels.triton.tasks import Division
+from forkwright.kernels.triton.tasks import TaskPlanner
 from forkwright.protocol.step import PAGE_TOKENS, Chunk
 from forkwright.radix import pages_for
 
@@ -25,7 +25,7 @@ def forest(rng):
 @pytest.mark.parametrize("seed", range(60))
 def test_each_row_reads_each_of_its_positions_once_and_the_buffers_suffice(seed):
     rng = Random(seed)
-    chunks, division = forest(rng), Division(rng.choice([1, 4, 16]), rng.choice([1, 66, 500]))
+    chunks, division = forest(rng), TaskPlanner(rng.choice([1, 4, 16]), rng.choice([1, 66, 500]))
     tasks, tables = division.divide(chunks)
     rows_and_positions = [
         (chunk, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))
@@ -48,11 +48,11 @@ def test_each_row_reads_each_of_its_positions_once_and_the_buffers_suffice(seed)
 
 
 def test_a_long_context_is_split_to_fill_the_device():
-    tasks, _ = Division(4, 64).divide([Chunk([0], 32767, list(range(2048)))])
+    tasks, _ = TaskPlanner(4, 64).divide([Chunk([0], 32767, list(range(2048)))])
     assert [task.stop - task.start for task in tasks] == [512] * 64
 
 
 def test_forks_read_their_prefix_once():
     forks = [Chunk([0], 2048, [*range(128), 200 + fork]) for fork in range(16)]
-    tasks, tables = Division(16, 64).divide(forks)
+    tasks, tables = TaskPlanner(16, 64).divide(forks)
     assert (sum(task.stop - task.start for task in tasks), len(tables)) == (2048 + 16, 128 + 16)

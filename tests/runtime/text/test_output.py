@@ -17,21 +17,21 @@ def test_any_split_into_tokens_streams_the_text_before_the_stop(text, stops, cut
         output.add(data[start:end])
         if output.stopped:
             break
-        streamed += output.release(final=False)[0]
+        streamed += output.take_delta(final=False)[0]
     expected = text.partition(stops[0])[0] if stops else text
-    assert streamed + output.release(final=True)[0] == output.text == expected
+    assert streamed + output.take_delta(final=True)[0] == output.text == expected
     assert expected.startswith(output.whole_tokens()[1])
 
 
 def test_only_what_could_become_a_stop_is_held_back():
     output = Detokenizer(["END"])
     output.add(b"the EN")
-    assert output.release(final=False) == ("the ", 0)
+    assert output.take_delta(final=False) == ("the ", 0)
     output.add(b"emy")
-    assert output.release(final=False) == ("ENemy", 2)
+    assert output.take_delta(final=False) == ("ENemy", 2)
 
 
 def test_half_a_character_is_left_out():
     output = Detokenizer()
     output.add(b"a" + "🦔".encode()[:2])
-    assert output.text == output.release(final=True)[0] == "a"
+    assert output.text == output.take_delta(final=True)[0] == "a"

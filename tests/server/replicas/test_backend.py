@@ -67,7 +67,7 @@ def single(tiny):
 
 
 @pytest.fixture
-def fleet(wires, caplog):
+def replicas_client(wires, caplog):
     """Makes a client. No page may be left held, and asyncio may have nothing to complain of."""
     with ExitStack() as clients:
         yield lambda split=False: clients.enter_context(
@@ -103,16 +103,18 @@ def review(s, text):
     return notes, s["mood"], s["score"]
 
 
-def test_programs_give_what_one_engine_gives(fleet, single, prose):
-    client, calls = fleet(), [review(prose(100, start)) for start in range(0, 600, 100)]
+def test_programs_give_what_one_engine_gives(replicas_client, single, prose):
+    client, calls = replicas_client(), [review(prose(100, start)) for start in range(0, 600, 100)]
     results = list(client.map(calls, seed=1))
     assert [result.value for result in results] == [result.value for result in single.map(calls, seed=1)]
     assert client._backend.dispatcher.placed == {0: 3, 1: 3}
     assert client.stats().pages_in_use == 0
 
 
-def test_forks_stay_with_their_program_and_a_prefix_is_followed_within_its_salt(fleet, wires, prose):
-    client, call = fleet(), review(prose(500))
+def test_forks_stay_with_their_program_and_a_prefix_is_followed_within_its_salt(
+    replicas_client, wires, prose
+):
+    client, call = replicas_client(), review(prose(500))
 
     def stepping(salt):
         before = [wire.engine.steps for wire in wires]
@@ -122,13 +124,13 @@ def test_forks_stay_with_their_program_and_a_prefix_is_followed_within_its_salt(
     assert [stepping(salt) for salt in "abba"] == [[1], [2], [2], [1]]
 
 
-def test_bad_input_ends_only_its_own_program(fleet):
-    results = list(fleet().map([answer("\ud800"), answer("word " * 5000), answer("Hello")]))
+def test_bad_input_ends_only_its_own_program(replicas_client):
+    results = list(replicas_client().map([answer("\ud800"), answer("word " * 5000), answer("Hello")]))
     assert [type(result.error) for result in results] == [fw.InputError, fw.ContextLengthError, type(None)]
 
 
-def test_a_program_with_no_answer_yet_starts_again_elsewhere(fleet, wires, single):
-    client = fleet()
+def test_a_program_with_no_answer_yet_starts_again_elsewhere(replicas_client, wires, single):
+    client = replicas_client()
     wires[1].held = {"execute"}
     with ThreadPoolExecutor() as threads:
         running = threads.submit(client.run, answer("Hello"), seed=1)
@@ -137,8 +139,8 @@ def test_a_program_with_no_answer_yet_starts_again_elsewhere(fleet, wires, singl
         assert running.result().value == single.run(answer("Hello"), seed=1).value
 
 
-def test_a_call_that_starts_again_is_announced_once(fleet, wires, monkeypatch):
-    backend, heard = fleet()._backend, []
+def test_a_call_that_starts_again_is_announced_once(replicas_client, wires, monkeypatch):
+    backend, heard = replicas_client()._backend, []
     monkeypatch.setattr(wires[1].station._backend, "_prefetch", lambda sequence: asyncio.Event().wait())
     channel = backend.open(SessionOptions(stream=True), lambda event: heard.append(type(event)))
     channel.send(Append(0, "Hello"))
@@ -150,8 +152,8 @@ def test_a_call_that_starts_again_is_announced_once(fleet, wires, monkeypatch):
     assert heard.count(Started) == 1
 
 
-def test_the_front_does_not_hoard_a_session_that_never_asks(fleet):
-    backend = fleet()._backend
+def test_the_front_does_not_hoard_a_session_that_never_asks(replicas_client):
+    backend = replicas_client()._backend
     channel = backend.open(SessionOptions(), lambda event: None)
     for _ in range(10):
         channel.send(Append(0, "word " * 200_000))
@@ -160,8 +162,8 @@ def test_the_front_does_not_hoard_a_session_that_never_asks(fleet):
     )
 
 
-def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(fleet, wires):
-    client = fleet()
+def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(replicas_client, wires):
+    client = replicas_client()
     events = client.stream(answer("Hello", 4000))
     next(event for event in events if event.text)
     wires[1].is_cut = True
@@ -174,8 +176,8 @@ def test_a_program_under_way_fails_as_retryable_and_its_replica_comes_back(fleet
     assert client._backend.dispatcher.placed[0] > 1
 
 
-def test_with_no_replica_up_work_is_refused_at_once(fleet, wires):
-    client = fleet()
+def test_with_no_replica_up_work_is_refused_at_once(replicas_client, wires):
+    client = replicas_client()
     wires[1].is_cut = wires[2].is_cut = True
     eventually(lambda: not any(connection.is_up for connection in connections(client)))
     with pytest.raises(fw.UnreachableError, match="No replica is up"):
@@ -183,8 +185,8 @@ def test_with_no_replica_up_work_is_refused_at_once(fleet, wires):
     wires[1].is_cut = wires[2].is_cut = False
 
 
-def test_a_silent_replica_is_given_up(fleet, wires, monkeypatch):
-    client = fleet()
+def test_a_silent_replica_is_given_up(replicas_client, wires, monkeypatch):
+    client = replicas_client()
     monkeypatch.setattr("forkwright.server.replicas.connection.TIMEOUT_SECONDS", 0)
     eventually(lambda: not any(connection.is_up for connection in connections(client)))
     monkeypatch.undo()
@@ -192,8 +194,10 @@ def test_a_silent_replica_is_given_up(fleet, wires, monkeypatch):
     assert client.run(answer("Hello")).value
 
 
-def test_split_prefill_gives_the_same_tokens_and_leaves_at_most_a_page_to_decode(fleet, single, prose):
-    client = fleet(split=True)
+def test_split_prefill_gives_the_same_tokens_and_leaves_at_most_a_page_to_decode(
+    replicas_client, single, prose
+):
+    client = replicas_client(split=True)
     for length in (1, 15, 16, 17, 700):
         call, salt = answer(prose(length, 2 * length)), f"split {length % 2}"
         split, whole = (each.run(call, seed=1, cache_salt=salt) for each in (client, single))
@@ -202,16 +206,20 @@ def test_split_prefill_gives_the_same_tokens_and_leaves_at_most_a_page_to_decode
     assert split.usage.computed_tokens >= 700
 
 
-def test_forks_fetch_what_they_share_once(fleet, wires, single, prose):
+def test_forks_fetch_what_they_share_once(replicas_client, wires, single, prose):
     call = review(prose(400))
-    split, whole = (each.run(call, seed=1, cache_salt="forks") for each in (fleet(split=True), single))
+    split, whole = (
+        each.run(call, seed=1, cache_salt="forks") for each in (replicas_client(split=True), single)
+    )
     assert split.value == whole.value
     assert split.usage.computed_tokens < 600
     assert wires[0].calls.count("prefill") <= 2  # The document, and perhaps the last turn.
 
 
-def test_a_prompt_is_computed_in_place_when_its_prefill_replica_is_lost(fleet, wires, single, prose):
-    client, call = fleet(split=True), answer(prose(200))
+def test_a_prompt_is_computed_in_place_when_its_prefill_replica_is_lost(
+    replicas_client, wires, single, prose
+):
+    client, call = replicas_client(split=True), answer(prose(200))
     wires[0].held = {"prefill"}
     with ThreadPoolExecutor() as threads:
         running = threads.submit(client.run, call, seed=1, cache_salt="lost")
@@ -221,8 +229,8 @@ def test_a_prompt_is_computed_in_place_when_its_prefill_replica_is_lost(fleet, w
     assert running.result().usage.cached_tokens == 0
 
 
-def test_a_program_can_be_cancelled_while_it_waits_for_pages(fleet, wires, prose):
-    client, call = fleet(split=True), answer(prose(200))
+def test_a_program_can_be_cancelled_while_it_waits_for_pages(replicas_client, wires, prose):
+    client, call = replicas_client(split=True), answer(prose(200))
     wires[0].held = {"prefill"}
     with pytest.raises(fw.DeadlineError):
         client.run(call, cache_salt="cancelled", timeout=0.2)

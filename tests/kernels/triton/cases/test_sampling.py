@@ -4,7 +4,7 @@ from random import Random
 import pytest
 import torch
 
-from forkwright.kernels.reference_sampling import answer_question
+from forkwright.kernels.reference_sampling import sample_row
 from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
 from forkwright.protocol.step import LogitsRequest, TokenSamplingParams
 from tests.kernels.support import random
@@ -17,7 +17,7 @@ def check(logits, requests):
     halves = slice(0, 1), slice(1, None)
     outputs = fetch([DeviceOutputs(logits[half].to(DEVICE), requests[half]) for half in halves])
     for row, request, output in zip(logits.float().numpy(), requests, outputs, strict=True):
-        expected = answer_question(row, request)
+        expected = sample_row(row, request)
         assert output.token == expected.token
         assert [token for token, _ in output.top] == [token for token, _ in expected.top]
         assert numbers(output) == pytest.approx(numbers(expected), abs=1e-4)

@@ -21,7 +21,7 @@ _LARGEST = 1e30
 _BLOCK = 1024
 
 
-def draw_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
+def sample_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
     """Sample a token per row. It is -1 where the mask is empty or allows a logit that is not finite."""
     count, size = logits.shape
     scores = _masked(logits, params)
@@ -42,7 +42,9 @@ def draw_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor
     thresholds = _lowest_kept(scores, rates, params) if truncates else torch.full_like(peaks, -math.inf)
     keys = upload(np.array([each.key % 2**64 for each in params], np.uint64).view(np.int64), logits.device)
     block_best = keys.new_empty(count, triton.cdiv(size, _BLOCK))
-    launch(_race, tuple(block_best.shape), scores, peaks, thresholds, rates, keys, block_best, size, _BLOCK)
+    launch(
+        _gumbel_max, tuple(block_best.shape), scores, peaks, thresholds, rates, keys, block_best, size, _BLOCK
+    )
     return ~block_best.amax(1).int()
 
 
@@ -125,7 +127,7 @@ def _lowest_kept(scores: Tensor, settings: Tensor, params: Sequence[TokenSamplin
 
 
 @triton.jit
-def _race(
+def _gumbel_max(
     scores: tl.tensor,
     peaks: tl.tensor,
     thresholds: tl.tensor,
