@@ -172,7 +172,7 @@ def test_no_damage_to_a_header_gives_any_other_kind_of_error(tmp_path):
         data[dice.randrange(length)] = dice.randrange(256)
         (tmp_path / "model.gguf").write_bytes(data)
         try:
-            load(tmp_path / "model.gguf", 16, device="cpu", kernels="reference")
+            load(tmp_path / "model.gguf", 32, device="cpu", kernels="reference")
         except ModelError:
             refusals += 1
     assert refusals > 75
