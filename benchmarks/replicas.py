@@ -25,7 +25,8 @@ from forkwright.runtime.options import RuntimeOptions
 from forkwright.server.replicas.cluster import start
 from forkwright.server.replicas.config import ReplicaConfig
 from forkwright.server.replicas.routing import Router
-from tests.server.support import COMPLETIONS, eventually, metric
+from tests.polling import eventually
+from tests.server.support import COMPLETIONS, metric
 from tests.serving import serving
 
 WORDS = [word for word in " ".join(topics.values()).split() if word.isalpha() and word.islower()]

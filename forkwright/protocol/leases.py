@@ -12,9 +12,9 @@ VERSION = 1
 ROUTE = "/v1/states"
 
 DEFAULT_SECONDS = 30.0
-LEAST_SECONDS = 0.5
-MOST_SECONDS = 3600.0
-BEATS = 4
+MIN_SECONDS = 0.5
+MAX_SECONDS = 3600.0
+HEARTBEATS_PER_LEASE = 4
 """The number of heartbeats that an idle side sends in each lease period."""
 
 

@@ -2,8 +2,6 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.polling import eventually as eventually
-
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Say hello."}]
 ENDLESS = {"prompt": "Count:", "max_tokens": 900, "ignore_eos": True}

@@ -13,7 +13,7 @@ from forkwright.programs.compiled import annotations
 from forkwright.programs.compiled.placeholders import ADVICE, SENTINEL, Placeholders
 from forkwright.programs.compiled.symbols import Symbol, SymbolInfo
 from forkwright.programs.compiled.tracing import ProgramRecorder, TracedState
-from forkwright.programs.schemas.data import hoisted, to_data
+from forkwright.programs.schemas.data import hoist_definitions, to_data
 from forkwright.programs.schemas.parameters import Parameters
 from forkwright.programs.state import Call
 from forkwright.protocol import compiled
@@ -93,7 +93,7 @@ def _arguments_schema(free: Parameters) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
     properties = {
         name: free.schema["properties"][name]
-        | hoisted(annotations.schema_with_defaults(value_type), definitions)
+        | hoist_definitions(annotations.schema_with_defaults(value_type), definitions)
         for name, value_type in free.value_types.items()
     }
     return free.schema | {"properties": properties} | ({"$defs": definitions} if definitions else {})

@@ -18,8 +18,8 @@ class _ErrorResponse(msgspec.Struct):
 
 class Endpoint:
     def __init__(self, url: str, api_key: str | None, seconds: float) -> None:
-        if not (isinstance(seconds, int | float) and leases.LEAST_SECONDS <= seconds <= leases.MOST_SECONDS):
-            bounds = f"{leases.LEAST_SECONDS:g} to {leases.MOST_SECONDS:g}"
+        if not (isinstance(seconds, int | float) and leases.MIN_SECONDS <= seconds <= leases.MAX_SECONDS):
+            bounds = f"{leases.MIN_SECONDS:g} to {leases.MAX_SECONDS:g}"
             raise InputError(f"lease_seconds must be from {bounds}, not {seconds!r}")
         self.seconds = seconds
         self._base = _base_of(url)

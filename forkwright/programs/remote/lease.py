@@ -112,7 +112,7 @@ class ClientLease:
         return command
 
     def _send_loop(self) -> None:
-        heartbeat_seconds = self._endpoint.seconds / leases.BEATS
+        heartbeat_seconds = self._endpoint.seconds / leases.HEARTBEATS_PER_LEASE
         try:
             route, batches = self._endpoint.take_lease(self.outbox.take(heartbeat_seconds))
             receiving = spawn(lambda: self._receive_loop(batches))

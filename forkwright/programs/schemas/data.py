@@ -20,7 +20,7 @@ def check_names(program: str, arguments: object, schema: Mapping[str, Any]) -> N
         raise InputError(f"{program} needs the argument {missing[0]!r}")
 
 
-def hoisted(schema: Any, definitions: dict[str, Any], prefix: str = "#/$defs/") -> Any:
+def hoist_definitions(schema: Any, definitions: dict[str, Any], prefix: str = "#/$defs/") -> Any:
     """Move the schema's `$defs` into `definitions`, renaming them on a clash, and return the rest."""
     own, suffix = schema.get("$defs", {}), 1
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic.fields import FieldInfo
 
-from forkwright.programs.schemas.data import check_names, hoisted, to_data
+from forkwright.programs.schemas.data import check_names, hoist_definitions, to_data
 from forkwright.programs.schemas.value_types import ValueType, value_type_of
 from forkwright.protocol.errors import Error, GrammarError, InputError
 
@@ -41,7 +41,8 @@ class Parameters:
     def schema(self) -> dict[str, Any]:
         definitions: dict[str, Any] = {}
         properties = {
-            name: hoisted(value_type.schema, definitions) for name, value_type in self.value_types.items()
+            name: hoist_definitions(value_type.schema, definitions)
+            for name, value_type in self.value_types.items()
         }
         required = [name for name in properties if _default(self._parameters[name]) is Parameter.empty]
         for name in properties.keys() - required:

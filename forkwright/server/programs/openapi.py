@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from forkwright.programs.schemas.data import hoisted
+from forkwright.programs.schemas.data import hoist_definitions
 from forkwright.protocol.events import Usage
 from forkwright.protocol.sampling import Sampling
 from forkwright.server.service import Service
@@ -32,9 +32,9 @@ def document(service: Service) -> _Json:
             "post": builder.operation(
                 name,
                 interface.description,
-                {"args": hoisted(interface.arguments_schema, schemas, _REF_PREFIX)},
+                {"args": hoist_definitions(interface.arguments_schema, schemas, _REF_PREFIX)},
                 ["args"] if interface.arguments_schema["required"] else [],
-                hoisted(interface.result_schema, schemas, _REF_PREFIX),
+                hoist_definitions(interface.result_schema, schemas, _REF_PREFIX),
             )
         }
         for name, interface in service.programs.items()
@@ -62,7 +62,7 @@ class _OperationBuilder:
     """Builds each program's OpenAPI operation, from schemas for options and usage that all share."""
 
     def __init__(self, schemas: _Json) -> None:
-        self._usage = hoisted(msgspec.json.schema(Usage), schemas, _REF_PREFIX)
+        self._usage = hoist_definitions(msgspec.json.schema(Usage), schemas, _REF_PREFIX)
         self._options = msgspec.json.schema(Sampling)["$defs"]["Sampling"]["properties"] | _OPTIONS
 
     def operation(

@@ -130,7 +130,7 @@ class ServerLease:
         """Batches of events, each as one server-sent event. An empty batch serves as a heartbeat."""
         while self._sessions or self._unread or not self._is_released:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._seconds / leases.BEATS):
+                async with asyncio.timeout(self._seconds / leases.HEARTBEATS_PER_LEASE):
                     await self._changed.wait()
             self._changed.clear()
             if self._revoked_reason:

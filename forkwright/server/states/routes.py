@@ -59,8 +59,8 @@ def _lease_seconds(request: Request) -> float:
         seconds = float(request.query_params.get("seconds", leases.DEFAULT_SECONDS))
     except ValueError:
         seconds = math.nan
-    if not leases.LEAST_SECONDS <= seconds <= leases.MOST_SECONDS:
-        raise InputError(f"A lease lasts from {leases.LEAST_SECONDS:g} to {leases.MOST_SECONDS:g} seconds")
+    if not leases.MIN_SECONDS <= seconds <= leases.MAX_SECONDS:
+        raise InputError(f"A lease lasts from {leases.MIN_SECONDS:g} to {leases.MAX_SECONDS:g} seconds")
     return seconds
 
 

@@ -17,7 +17,7 @@ from forkwright.server.replicas.backend import ReplicaBackend
 from forkwright.server.replicas.dispatcher import Dispatcher
 from forkwright.server.replicas.routing import Router
 from forkwright.server.replicas.worker import ReplicaWorker, load_engine
-from tests.server.support import eventually
+from tests.polling import eventually
 
 OPTIONS = {"device": "cpu", "threads": 1, "kv_cache_tokens": 4096, "draft": "none"}
 
