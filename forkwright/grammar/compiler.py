@@ -169,9 +169,7 @@ def _needs_worker(engine: str, source: GrammarSource) -> bool:
 
     Only llguidance limits its own work, and its limits cover neither stack depth nor automaton intersection.
     """
-    if engine != "llguidance" or source.kind == "ebnf" or len(source.text) > _MAX_IN_PROCESS_CHARACTERS:
-        return True
-    return source.kind == "json_schema" and ('"pattern' in source.text or '"multipleOf"' in source.text)
+    return engine != "llguidance" or source.may_hang or len(source.text) > _MAX_IN_PROCESS_CHARACTERS
 
 
 def _plans(
@@ -193,4 +191,4 @@ def _plans(
             TextReader([one.encode() for one in options]),
         )
     else:
-        yield GrammarSource("ebnf", text), TextReader()
+        yield GrammarSource("ebnf", text, may_hang=True), TextReader()

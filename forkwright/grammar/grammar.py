@@ -7,18 +7,22 @@ from forkwright.grammar.guide import Guide
 from forkwright.grammar.healing import heal
 from forkwright.grammar.history import MatcherHistory
 from forkwright.grammar.masks import allows
-from forkwright.grammar.reader import Reader
+from forkwright.grammar.reader import Reader, Violation
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.grammar.work import WorkBudgetExceeded
 from forkwright.protocol.errors import ConstraintError
 
 
 class Grammar:
     """A compiled constraint, as returned by `Compiler`. It is immutable, so threads can share it."""
 
-    def __init__(self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary, prefill: bytes = b""
+    ) -> None:
         self._matcher = matcher
         self._reader = reader
         self._vocabulary = vocabulary
+        self._prefill = prefill
         self._healing = lru_cache(8)(lambda token: heal(token, matcher.fork(), vocabulary))
 
     def guide(self, healed: int | None = None, close_within: int | None = None) -> Guide:
@@ -28,9 +32,20 @@ class Grammar:
         extend it. With `close_within`, the value is steered to a valid ending within that many tokens.
         """
         healing = None if healed is None else self._healing(healed)
-        return Guide(
-            MatcherHistory(self._matcher.fork(), self._reader, self._vocabulary, healing), close_within
-        )
+        history = MatcherHistory(self._matcher.fork(), self._reader, self._vocabulary, healing, self._prefill)
+        return Guide(history, close_within)
+
+    def after(self, prefill: str) -> "Grammar | None":
+        """Internal to the runtime: the grammar of what may follow `prefill`, or None if it is no valid start."""
+        matcher, text = self._matcher.fork(), prefill.encode()
+        tokens = self._vocabulary.tokenize_greedily(text)
+        try:
+            if tokens is None or not matcher.accepts(tokens):
+                return None
+            matcher.advance(tokens)
+            return Grammar(matcher, self._reader.read(text, 0), self._vocabulary, text)
+        except (ConstraintError, Violation, WorkBudgetExceeded):
+            return None
 
     def accepts(self, text: str, checks: bool = True) -> bool:
         """Return whether a generation under this grammar could produce exactly `text` as its whole output.

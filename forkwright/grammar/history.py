@@ -29,12 +29,18 @@ class MatcherHistory:
     """Advances and rolls back a matcher and a reader together."""
 
     def __init__(
-        self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary, healing: Healing | None = None
+        self,
+        matcher: Matcher,
+        reader: Reader,
+        vocabulary: Vocabulary,
+        healing: Healing | None = None,
+        prefill: bytes = b"",
     ) -> None:
+        """`prefill` is text that the matcher and the reader have consumed. It is never rolled back."""
         self.matcher = matcher
         self.vocabulary = vocabulary
-        self.text = b""
-        self.steps = [MatcherState(0, 0, reader)]
+        self.text = prefill
+        self.steps = [MatcherState(len(prefill), 0, reader)]
         self._healing = healing
 
     @property
@@ -78,7 +84,7 @@ class MatcherHistory:
 
     def count_within(self, length: int) -> int:
         """How many tokens lie entirely within the first `length` bytes."""
-        return bisect_right(self.steps, length, key=attrgetter("length")) - 1
+        return max(bisect_right(self.steps, length, key=attrgetter("length")) - 1, 0)
 
     def count_covering(self, length: int) -> int:
         """How many tokens it takes to cover the first `length` bytes."""

@@ -94,6 +94,8 @@ class Generate(_Numbered, frozen=True):
     """What happens to a constrained value that would exceed `max_tokens`."""
     reply: ReplyOptions | None = None
     """Generate a whole assistant turn. The constraint then applies to its answer."""
+    continues: bool = False
+    """Whether the open turn's text may be the start of the constrained value, which is then continued."""
 
 
 class Select(_Numbered, frozen=True):

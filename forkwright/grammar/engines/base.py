@@ -24,11 +24,13 @@ class FatalCompileError(GrammarError):
 class GrammarSource(NamedTuple):
     """The input to an engine's compiler."""
 
-    kind: Literal["json_schema", "regex", "ebnf"]
+    kind: Literal["json_schema", "regex", "ebnf", "lark"]
     text: str
     before: str = ""
     after: str = ""
     """`before` and `after` are literal text around the JSON, for `json_schema` only."""
+    may_hang: bool = False
+    """Whether it has parts whose compilation llguidance does not bound, such as intersections of automata."""
 
 
 class Matcher(Protocol):

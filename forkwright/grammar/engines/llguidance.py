@@ -111,6 +111,8 @@ def _grammar(source: GrammarSource) -> str:
         return LLMatcher.grammar_from_regex(source.text)
     if source.kind == "json_schema":
         return _json_grammar(source)
+    if source.kind == "lark":
+        return LLMatcher.grammar_from_lark(source.text)
     try:
         return LLMatcher.grammar_from_lark(gbnf_to_lark(source.text))
     except Exception as error:  # The converter raises nothing more specific.

@@ -67,7 +67,8 @@ def at_each_precision(analyse: Callable[[WorkBudget, Precision], SchemaNode]) ->
 
 
 def source_of(root: SchemaNode) -> GrammarSource:
-    return GrammarSource("json_schema", json.dumps(plain_schema(root), ensure_ascii=False))
+    text = json.dumps(plain_schema(root), ensure_ascii=False)
+    return GrammarSource("json_schema", text, may_hang='"pattern' in text or '"multipleOf"' in text)
 
 
 @contextmanager

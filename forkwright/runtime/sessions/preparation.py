@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from forkwright.grammar import Compiler, Grammar
 from forkwright.grammar.constraint import TokenConstraint
+from forkwright.grammar.prefill import json_starts
 from forkwright.protocol import operations
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Context
 from forkwright.protocol.operations import MAX_OPTIONS, Constraint, Generate, Select
 from forkwright.protocol.sampling import Sampling
-from forkwright.protocol.tools import ToolSpec
 from forkwright.runtime.decoding.sampler import Sampler
 from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
 from forkwright.runtime.replies.constraint import ReplyConstraint
@@ -80,7 +80,7 @@ class RequestPreparer:
         self, request: Generate, transcript: Transcript, prompt: list[int], random_stream: bytes
     ) -> DecodeState:
         config = self._decode_config(request, transcript, prompt, random_stream)
-        build = partial(self._token_constraint, request, config, prompt, transcript.tools)
+        build = partial(self._token_constraint, request, config, prompt, transcript)
         constraint = await self._in_worker(build) if request.constraint or request.reply else None
         return DecodeState(config, prompt[: config.base], constraint)
 
@@ -147,12 +147,14 @@ class RequestPreparer:
         return all(pieces[token].startswith(pieces[prompt[-1]]) for token, bias in biases.items() if bias > 0)
 
     def _token_constraint(
-        self, request: Generate, config: DecodeConfig, prompt: list[int], tools: tuple[ToolSpec, ...]
+        self, request: Generate, config: DecodeConfig, prompt: list[int], transcript: Transcript
     ) -> TokenConstraint:
         grammar = _compile(self._compiler, request.constraint) if request.constraint else None
         if request.reply:
-            return ReplyConstraint(self._planner.plan(request, tools, prompt, grammar))
+            return ReplyConstraint(self._planner.plan(request, transcript.tools, prompt, grammar))
         assert grammar
+        if request.continues and transcript.is_open:
+            grammar = _after_prefill(grammar, request.constraint, transcript.turns[-1].text)
         return grammar.guide(config.healed, config.max_tokens if request.on_budget == "close" else None)
 
 
@@ -180,6 +182,17 @@ def _length_range(sampling: Sampling, default: int) -> tuple[int, int]:
     if sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids):
         return most, most
     return max(least, min(most, 1)), most
+
+
+def _after_prefill(grammar: Grammar, constraint: Constraint | None, prefill: str) -> Grammar:
+    """The grammar of the rest of the value. If the prefill starts no value, that is all of it."""
+    is_json = isinstance(constraint, operations.JsonSchema)
+    for start in json_starts(prefill) if is_json else [prefill]:
+        if rest := grammar.after(start):
+            return rest
+    if is_json and prefill.lstrip().startswith(("{", "[")):
+        raise InputError(f"No value that the schema allows starts with the final message, {prefill!r:.200}")
+    return grammar
 
 
 def _compile(compiler: Compiler, constraint: Constraint) -> Grammar:

@@ -69,7 +69,7 @@ def _generate(body: Body, conversation: Conversation) -> Generate:
     if sampling.top_logprobs and not sampling.logprobs:
         raise bad_parameter("top_logprobs", "needs logprobs to be true")
     if conversation.continue_final_message:
-        return Generate(0, 0, sampling, constraint, on_budget="cut")
+        return Generate(0, 0, sampling, constraint, on_budget="cut", continues=True)
     if body.get("add_generation_prompt") is False:
         raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
     budget = parse(body, Thinking).budget(sampling.max_tokens)
