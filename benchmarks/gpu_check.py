@@ -11,7 +11,15 @@ from torch import Tensor
 
 from benchmarks.gpu_model import LLAMA_3_8B, RandomWeights, Setup, loaded
 from benchmarks.gpu_timings import bandwidth, time_attention, time_engine
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, Runner, StepPlan, TokenSamplingParams
+from forkwright.protocol.step import (
+    PAGE_TOKENS,
+    Chunk,
+    LogitBias,
+    LogitsRequest,
+    Runner,
+    StepPlan,
+    TokenSamplingParams,
+)
 from forkwright.radix import pages_for
 
 _TOLERANCE = 0.1
@@ -81,7 +89,7 @@ def _synchronisations(runner: Runner) -> int:
     """How many times torch synchronizes with the device in a step that uses every part of the sampler."""
     mask = torch.full((2**14,), -1, dtype=torch.int32).numpy()
     params = TokenSamplingParams(
-        0, top_k=40, top_p=0.9, repetition_penalty=1.1, repeated=[1], bias={2: 1.0}, mask=mask
+        0, top_k=40, top_p=0.9, repetition_penalty=1.1, repeated=[1], bias=LogitBias.of({2: 1.0}), mask=mask
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

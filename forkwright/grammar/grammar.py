@@ -36,7 +36,7 @@ class Grammar:
         return Guide(history, close_within)
 
     def after(self, prefill: str) -> "Grammar | None":
-        """Internal to the runtime: the grammar of what may follow `prefill`, or None if it is no valid start."""
+        """Internal to the runtime: the grammar of what may follow `prefill`. None if nothing may."""
         matcher, text = self._matcher.fork(), prefill.encode()
         tokens = self._vocabulary.tokenize_greedily(text)
         try:

@@ -46,7 +46,7 @@ def _penalize_and_bias(logits: Scores, params: TokenSamplingParams) -> Scores:
     repeated, penalty = list(params.repeated), params.repetition_penalty
     scores[repeated] = np.where(scores[repeated] > 0, scores[repeated] / penalty, scores[repeated] * penalty)
     scores = scores.clip(-_LARGEST, _LARGEST)
-    scores[list(params.bias)] += list(params.bias.values())
+    scores[params.bias.tokens] += params.bias.values
     return scores.clip(-_LARGEST, _LARGEST)
 
 

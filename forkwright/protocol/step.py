@@ -1,6 +1,6 @@
 """One model step as plain numbers: the scheduler's plan, and the runner's output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -42,6 +42,29 @@ class StepPlan(msgspec.Struct, array_like=True):
     """
 
 
+class LogitBias(msgspec.Struct, frozen=True, eq=False):
+    """Values to add to the logits of distinct tokens. As arrays, even many are cheap in each step."""
+
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "LogitBias":
+        return cls(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float64))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def updated(self, biases: Mapping[int, float]) -> "LogitBias":
+        if not biases:
+            return self
+        new = self.of(biases)
+        if not self:
+            return new
+        kept = ~np.isin(self.tokens, new.tokens)
+        return LogitBias(np.append(self.tokens[kept], new.tokens), np.append(self.values[kept], new.values))
+
+
 class TokenSamplingParams(msgspec.Struct):
     """Applied in this order: repetition penalty, bias, mask, temperature, top-k, top-p, min-p."""
 
@@ -54,7 +77,7 @@ class TokenSamplingParams(msgspec.Struct):
     repetition_penalty: float = 1.0
     repeated: Sequence[int] = ()
     """The distinct tokens that the repetition penalty applies to."""
-    bias: dict[int, float] = {}
+    bias: LogitBias = LogitBias.of({})
     mask: Mask | None = None
 
 

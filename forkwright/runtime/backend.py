@@ -1,6 +1,7 @@
 """The `Backend` of an engine in this process. It hands every operation to the engine's thread."""
 
 import asyncio
+import logging
 import secrets
 from dataclasses import dataclass
 from itertools import count
@@ -12,8 +13,11 @@ from forkwright.protocol.operations import Operation, SessionOptions
 from forkwright.radix import Namespace
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.loop_thread import LoopThread
-from forkwright.runtime.sessions.requests import Prefetch, SessionContext
+from forkwright.runtime.sessions.context import Prefetch, SessionContext
 from forkwright.runtime.sessions.session import Session
+from forkwright.runtime.sessions.workers import SessionWorkers
+
+logger = logging.getLogger("forkwright")
 
 
 @dataclass(eq=False)
@@ -55,8 +59,8 @@ class LocalBackend:
         if session := self._sessions.get(channel):
             try:
                 session.perform(operation)
-            except Error as error:
-                self.end(channel, error)
+            except BaseException as error:
+                self.end(channel, _logged(error).error())
 
     def end(self, channel: LocalChannel, error: Error | None = None) -> None:
         if session := self._sessions.pop(channel, None):
@@ -68,8 +72,8 @@ class LocalBackend:
     def _begin(self, channel: LocalChannel, options: SessionOptions, listener: Listener) -> None:
         try:
             self._sessions[channel] = Session(self._session_context(options, listener))
-        except Error as error:
-            listener(Ended(Usage(), Failure.of(error)))
+        except BaseException as error:  # Whatever it is, the program waits for an answer.
+            listener(Ended(Usage(), _logged(error)))
 
     def _session_context(self, options: SessionOptions, listener: Listener) -> SessionContext:
         adapter = self.context.adapters.find(options.adapter)
@@ -77,6 +81,7 @@ class LocalBackend:
         return SessionContext(
             engine=self.context.engine,
             preparer=self.context.preparer,
+            workers=SessionWorkers(self.context.engine, self.context.workers),
             prefetch=self._prefetch,
             options=options,
             namespace=Namespace(adapter.digest, options.cache_salt, private),
@@ -92,3 +97,9 @@ class LocalBackend:
             await asyncio.gather(*self._endings)
         finally:
             self.context.close()
+
+
+def _logged(error: BaseException) -> Failure:
+    if not isinstance(error, Error):
+        logger.error("A session failed inside the engine", exc_info=error)
+    return Failure.of(error)

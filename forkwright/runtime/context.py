@@ -51,14 +51,12 @@ class EngineContext:
             self._speculator.prepare if self._speculator else None,
         )
         self.limit = ContextLimit.of(model_context, self.engine.scheduler.capacity, self.vocabulary)
-        self._workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
-        self._workers.submit(self._compiler.prepare)
-        self.preparer = RequestPreparer(
-            text_processor, self._compiler, self.limit, self._workers, options.fast_forward
-        )
+        self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
+        self.workers.submit(self._compiler.prepare)
+        self.preparer = RequestPreparer(text_processor, self._compiler, self.limit, options.fast_forward)
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        self.workers.shutdown(cancel_futures=True)
         self._compiler.close()
         if self._speculator:
             self._speculator.close()

@@ -1,6 +1,8 @@
 """An event loop on a thread of its own, which other threads reach through one queue."""
 
 import asyncio
+import logging
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -12,6 +14,8 @@ from typing import Any, TypeVar
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure
 
 T = TypeVar("T")
+
+logger = logging.getLogger("forkwright")
 
 
 class LoopThread:
@@ -27,6 +31,7 @@ class LoopThread:
         shut_down: Callable[[Error], Awaitable[None]],
     ) -> None:
         self._shut_down = shut_down
+        self._process = os.getpid()
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._wakeup_pending = False
         self._lock = threading.Lock()
@@ -38,6 +43,7 @@ class LoopThread:
 
     def post(self, work: Callable[..., object], *arguments: object) -> None:
         """Queue a call. One wake-up serves a whole burst of them. After the shutdown, it is dropped."""
+        self._check_process()
         self._inbox.put(partial(work, *arguments))
         if not self._wakeup_pending:
             self._wakeup_pending = True
@@ -46,6 +52,7 @@ class LoopThread:
 
     def post_unless_stopped(self, work: Callable[..., object], *arguments: object) -> None:
         """Queue a call that is sure to run before `shut_down`, or else raise the reason for stopping."""
+        self._check_process()  # Before the lock, which another thread may have held at the fork.
         with self._lock:
             self.raise_if_stopped()
             self.post(work, *arguments)
@@ -64,14 +71,26 @@ class LoopThread:
         self.post(self._serving.cancel)
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # The thread and all that it holds are the parent's.
         self.stop(CancelledError("The runtime is closed"))
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError(
+                "A runtime cannot be used in a forked process, which does not inherit its threads. "
+                "Create one in each process, or serve the model and use fw.connect"
+            )
+
     def _drain(self) -> None:
         self._wakeup_pending = False
         for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+            try:
+                self._inbox.get()()
+            except BaseException:  # The calls behind it must still run.
+                logger.exception("A call failed on the thread %s", self._thread.name)
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -81,7 +100,7 @@ class LoopThread:
         try:
             with suppress(asyncio.CancelledError):
                 await self._serving
-        except Exception as error:
+        except BaseException as error:
             self.stop(EngineError(f"The engine has stopped: {error!r}"))
             raise
         finally:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan, TokenSamplingParams
+from forkwright.protocol.step import Chunk, LogitBias, LogitsRequest, StepPlan, TokenSamplingParams
 from tests.kernels.support import Bench, cpu, random, reference
 
 SIZE = 1003
@@ -45,7 +45,7 @@ def random_request(rng):
         min_p=rng.choice([0, 0, 0.05]),
         repetition_penalty=rng.choice([1, 1.5, 0.5]),
         repeated=tokens(0, 300),
-        bias={token: rng.uniform(-8, 8) for token in tokens(0, 40)},
+        bias=LogitBias.of({token: rng.uniform(-8, 8) for token in tokens(0, 40)}),
         mask=rng.choice([None, mask_of(tokens(1, 4, 600))]),
     )
     if rng.random() < 0.6:
@@ -84,7 +84,7 @@ def numbers(output):
         ({"top_p": 0.8}, [8, 4, 2]),
         ({"top_k": 3, "top_p": 0.8}, [8, 4]),
         ({"min_p": 0.2}, [8, 4, 2]),
-        ({"bias": {4: math.log(8)}, "mask": mask_of([1, 4], 5)}, [0, 4, 0, 0, 8]),
+        ({"bias": LogitBias.of({4: math.log(8)}), "mask": mask_of([1, 4], 5)}, [0, 4, 0, 0, 8]),
     ],
 )
 def test_samples_follow_the_distribution(settings, weights):
@@ -117,7 +117,7 @@ def test_extreme_settings_are_greedy(kernels, settings):
     [
         {"temperature": 1e300, "top_p": 0.9, "min_p": 0.1},
         {"temperature": math.inf, "top_k": 50},
-        {"bias": {5: -math.inf, 1002: -math.inf, 6: math.inf}},
+        {"bias": LogitBias.of({5: -math.inf, 1002: -math.inf, 6: math.inf})},
         {"repetition_penalty": 1e300, "repeated": [5, 1002]},
         {"repetition_penalty": 1e-300, "repeated": [5, 6, 1002]},
     ],

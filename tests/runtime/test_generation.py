@@ -51,8 +51,9 @@ def test_penalties_cut_repetition(generate, penalty):
 
 
 def test_presence_counts_once_and_frequency_each_time_in_the_output_only():
-    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=1, logit_bias={8: 4}), b"", ())
-    assert sampler.params([6, 7, 7, 8], output_start=1, mask=None).bias == {7: -2.5, 8: 2.5}
+    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=1, logit_bias={8: 4, 9: 1}), ())
+    bias = sampler.params([6, 7, 7, 8], output_start=1, mask=None).bias
+    assert sorted(zip(bias.tokens, bias.values, strict=True)) == [(7, -2.5), (8, 2.5), (9, 1)]
 
 
 def test_a_stop_string_may_span_tokens_and_cut_one(runtime):

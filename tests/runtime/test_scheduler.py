@@ -8,7 +8,7 @@ import pytest
 from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.engine.waiting import MAX_OVERTAKEN
+from forkwright.runtime.engine.waiting import MAX_OVERTAKEN, WINDOW
 
 
 def next_token(context):
@@ -151,6 +151,26 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(bench):
     for _ in range(50):
         b.step()
     assert len(stream.sequence.tokens) == 52
+
+
+def test_a_short_prompt_does_not_wait_behind_a_backlog_of_long_ones(bench):
+    b = bench()
+    for token in range(WINDOW + 1):
+        b.add(Continuation([token] * 100, 1))
+    b.step()
+    short = b.add(Continuation([1000] * 20, 1))
+    b.step()
+    assert short.finished
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(bench):
+    b = bench()
+    long = b.add(Continuation([1] * 640, 1))
+    for step in range(21):
+        for index in range(4):
+            b.add(Continuation([100 + 4 * step + index] * 16, 1))
+        b.step()
+    assert long.finished
 
 
 def test_cached_prefixes_go_first_but_nobody_starves(bench):

@@ -2,14 +2,14 @@
 
 import math
 from array import array
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from forkwright.kernels.cpu.memory import Pointer
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import LogitsRequest, Mask, SamplerOutput, TokenSamplingParams
+from forkwright.protocol.step import LogitBias, LogitsRequest, Mask, SamplerOutput, TokenSamplingParams
 
 _MASK_BITS = 32
 
@@ -58,6 +58,7 @@ class RequestEncoder:
     def encode(self, request: LogitsRequest) -> RequestRecord:
         params = request.sampling or TokenSamplingParams(key=0)
         mask = self._full_mask if params.mask is None else self._mask(params.mask)
+        biased, biases = self._bias(params.bias)
         top = min(request.top, self._size)
         needs_logprobs = bool(request.logprob or request.targets or top > 0)
         return RequestRecord(
@@ -69,8 +70,8 @@ class RequestEncoder:
             min_p=float(params.min_p),
             repetition_penalty=float(params.repetition_penalty),
             repeated=self._tokens(params.repeated),
-            biased=self._tokens(params.bias),
-            biases=self._numbers(params.bias.values()),
+            biased=biased,
+            biases=biases,
             mask=mask,
             needed=self._full_mask if needs_logprobs else mask,
             needs_logprobs=int(needs_logprobs),
@@ -85,12 +86,23 @@ class RequestEncoder:
             raise EngineError(f"A mask must be {self._words} int32 words, not {mask.dtype}{list(mask.shape)}")
         return Pointer(np.ascontiguousarray(mask))
 
-    def _tokens(self, tokens: Collection[int]) -> Numbers:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self._size:
-            raise EngineError(f"A logits request names a token outside the vocabulary of {self._size}")
+    def _tokens(self, tokens: Sequence[int]) -> Numbers:
+        if tokens:
+            self._check_range(min(tokens), max(tokens))
         return self._numbers(tokens)
 
-    def _numbers(self, values: Collection[float]) -> Numbers:
+    def _bias(self, bias: LogitBias) -> tuple[Numbers, Numbers]:
+        if not bias:
+            return self._empty, self._empty
+        self._check_range(int(bias.tokens.min()), int(bias.tokens.max()))
+        tokens, values = (np.ascontiguousarray(each, np.float64) for each in (bias.tokens, bias.values))
+        return Numbers(Pointer(tokens), len(tokens)), Numbers(Pointer(values), len(values))
+
+    def _check_range(self, lowest: int, highest: int) -> None:
+        if lowest < 0 or highest >= self._size:
+            raise EngineError(f"A logits request names a token outside the vocabulary of {self._size}")
+
+    def _numbers(self, values: Sequence[float]) -> Numbers:
         return Numbers(Pointer(array("d", values)), len(values)) if values else self._empty
 
 

@@ -1,13 +1,13 @@
 """The GPU sampler, which follows `reference_sampling`. Nothing here synchronizes with the device."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from forkwright.kernels.triton.launch import launch
@@ -48,10 +48,10 @@ def sample_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tens
     return ~block_best.amax(1).int()
 
 
-def flat_indices(tokens: Sequence[Collection[int]], size: int) -> NDArray[np.int64]:
+def flat_indices(tokens: Sequence[ArrayLike], size: int) -> NDArray[np.int64]:
     """The indices of each row's `tokens` in the flattened logits, which have `size` columns."""
     rows = [
-        within(np.fromiter(row_tokens, np.int64), size, "token") + row * size
+        within(np.asarray(row_tokens, np.int64), size, "token") + row * size
         for row, row_tokens in enumerate(tokens)
     ]
     return np.concatenate(rows)
@@ -102,10 +102,8 @@ def _penalize(scores: Tensor, params: Sequence[TokenSamplingParams]) -> None:
 
 def _bias(scores: Tensor, params: Sequence[TokenSamplingParams]) -> None:
     if any(each.bias for each in params):
-        indices = upload(flat_indices([each.bias for each in params], scores.shape[1]), scores.device)
-        biases = np.clip(
-            [bias for each in params for bias in each.bias.values()], -2 * _LARGEST, 2 * _LARGEST
-        )
+        indices = upload(flat_indices([each.bias.tokens for each in params], scores.shape[1]), scores.device)
+        biases = np.clip(np.concatenate([each.bias.values for each in params]), -2 * _LARGEST, 2 * _LARGEST)
         old = scores.take(indices)
         _replace(scores, indices, old, old + upload(biases.astype(np.float32), scores.device))
 

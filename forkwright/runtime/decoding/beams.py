@@ -1,6 +1,5 @@
 """Beam search. Each beam is a sequence of its own, and finds its parent's pages in the radix tree."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import nlargest
 from operator import attrgetter, itemgetter
@@ -11,7 +10,7 @@ from forkwright.protocol.events import Beam, Details, Usage
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.runtime.decoding.state import DecodeState
-from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.engine.sequence import Sequence, SequenceFactory
 
 _UNSUPPORTED = (
     "stop",
@@ -76,7 +75,7 @@ class BeamSearch:
     def best(self) -> Hypothesis:
         return self._ended[0] if self._ended else self._fallback
 
-    def expansions(self, new_sequence: Callable[[list[int], int], Sequence]) -> list[Expansion]:
+    def expansions(self, new_sequence: SequenceFactory) -> list[Expansion]:
         """The next round's jobs; none once no running beam can beat the worst that has ended."""
         if not self._running or (
             len(self._ended) == self._width and self._score(self._running[0]) <= self._score(self._ended[-1])

@@ -1,11 +1,13 @@
 """Turns sampling arguments and a sequence's history into the parameters for sampling its next token."""
 
+import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
+from typing import Self
 
 from forkwright.protocol.sampling import Sampling
-from forkwright.protocol.step import Mask, TokenSamplingParams
+from forkwright.protocol.step import LogitBias, Mask, TokenSamplingParams
 
 MIN_TOKENS_BIAS = -1e4
 """For end tokens before `min_tokens`. It is finite, since a grammar may allow nothing else."""
@@ -19,15 +21,25 @@ def random_stream(seed: int, index: int, path: Sequence[int]) -> bytes:
 class Sampler:
     """Keeps no state between tokens, so preemption, rollbacks and drafts cannot change a sample."""
 
-    def __init__(self, sampling: Sampling, stream: bytes, endings: Sequence[int]) -> None:
+    def __init__(self, sampling: Sampling, endings: Sequence[int]) -> None:
         self._sampling = sampling
-        self._stream = stream
         self._endings = endings
+        self._stream = b""
+        self._logit_bias = LogitBias.of(sampling.logit_bias or {})
+
+    def with_stream(self, stream: bytes) -> Self:
+        """A copy that samples with the random numbers of this `random_stream`."""
+        clone = copy.copy(self)
+        clone._stream = stream
+        return clone
 
     def key(self, position: int) -> bytes:
         return blake2b(position.to_bytes(8), key=self._stream, digest_size=8).digest()
 
-    def params(self, tokens: list[int], output_start: int, mask: Mask | None) -> TokenSamplingParams:
+    def params(
+        self, tokens: list[int], output_start: int, mask: Mask | None, boosts: Mapping[int, float] = {}
+    ) -> TokenSamplingParams:
+        """`boosts` are added to the bias that the sampling arguments give."""
         sampling = self._sampling
         repetition_penalty = sampling.repetition_penalty or 1.0
         return TokenSamplingParams(
@@ -38,17 +50,22 @@ class Sampler:
             min_p=sampling.min_p or 0.0,
             repetition_penalty=repetition_penalty,
             repeated=list(set(tokens)) if repetition_penalty != 1 else (),
-            bias=self._bias(tokens, output_start),
+            bias=self._logit_bias.updated(self._bias_changes(tokens, output_start, boosts)),
             mask=mask,
         )
 
-    def _bias(self, tokens: list[int], output_start: int) -> dict[int, float]:
-        sampling = self._sampling
-        bias = dict(sampling.logit_bias or {})
+    def _bias_changes(
+        self, tokens: list[int], output_start: int, boosts: Mapping[int, float]
+    ) -> dict[int, float]:
+        """The tokens whose bias here is not `logit_bias`. That may be large, so it is not copied."""
+        sampling, changes = self._sampling, {}
+        given = sampling.logit_bias or {}
         presence, frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
         if presence or frequency:
             for token, times in Counter(tokens[output_start:]).items():
-                bias[token] = bias.get(token, 0.0) - presence - frequency * times
+                changes[token] = given.get(token, 0.0) - presence - frequency * times
         if len(tokens) - output_start < (sampling.min_tokens or 0):
-            bias |= dict.fromkeys(self._endings, MIN_TOKENS_BIAS)
-        return bias
+            changes |= dict.fromkeys(self._endings, MIN_TOKENS_BIAS)
+        for token, boost in boosts.items():
+            changes[token] = changes.get(token, given.get(token, 0.0)) + boost
+        return changes

@@ -2,13 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.events import Details, Usage
 from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.radix import common_length
-from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.engine.sequence import Sequence, SequenceFactory
 
 
 class ScoringJob:
@@ -43,13 +42,13 @@ class Selection:
         prompt: list[int],
         texts: list[list[int]],
         vocabulary: Vocabulary,
-        new_sequence: Callable[[list[int], int], Sequence],
+        new_sequence: SequenceFactory,
     ) -> None:
         texts = [ids if ids[0] == prompt[0] else _unmerged(prompt, ids, vocabulary) for ids in texts]
         # An option may merge with the prompt's last token; all are then scored from before that token.
         self.start = max(min(common_length(prompt, ids[:-1]) for ids in texts), 1)
         self._tails = [tuple(ids[self.start :]) for ids in texts]
-        self._prompt = prompt
+        self.prompt = prompt
         self._vocabulary = vocabulary
         self.jobs: list[ScoringJob] = []
         self._owners: dict[tuple[int, ...], ScoringJob] = {}
@@ -65,7 +64,7 @@ class Selection:
 
     def usage(self) -> Usage:
         return Usage(
-            prompt_tokens=len(self._prompt),
+            prompt_tokens=len(self.prompt),
             cached_tokens=min((job.sequence.cached_tokens or 0 for job in self.jobs), default=0),
             computed_tokens=sum(job.sequence.computed_tokens for job in self.jobs),
         )
@@ -78,7 +77,7 @@ class Selection:
         mass, tail = sum(weights), self._tails[best]
         # Count the tokens that overlap the option, leaving out those that hold only the terminator.
         # A tokenizer or a template may have put a space before it.
-        before, option = len(vocabulary.join(self._prompt[self.start :])), options[best].encode()
+        before, option = len(vocabulary.join(self.prompt[self.start :])), options[best].encode()
         size = max(vocabulary.join(tail).find(option, before), before) + len(option)
         count = sum(len(vocabulary.join(tail[:depth])) < size for depth in range(len(tail)))
         return Details(

@@ -1,7 +1,7 @@
 """The one path by which a token joins an output, whether it was sampled, forced or drafted."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from forkwright.grammar.constraint import TokenConstraint
@@ -94,10 +94,10 @@ class DecodeState:
             self._end_at_max_tokens()
 
     def sampling_params(self) -> TokenSamplingParams:
-        params = self.config.sampler.params(self.tokens, self.output_start, self._mask())
-        if (healed := self.healing) is not None and not self.config.vocabulary.token_bytes[healed].isspace():
-            params.bias[healed] = params.bias.get(healed, 0.0) + WHOLE_WORD_BIAS
-        return params
+        healed, boosts = self.healing, {}
+        if healed is not None and not self.config.vocabulary.token_bytes[healed].isspace():
+            boosts[healed] = WHOLE_WORD_BIAS
+        return self.config.sampler.params(self.tokens, self.output_start, self._mask(), boosts)
 
     def take(self, token: int) -> None:
         """Add a sampled token, and then any tokens that the grammar forces."""
@@ -108,6 +108,11 @@ class DecodeState:
         clone = copy.copy(self)
         clone.tokens, clone.forced = self.tokens.copy(), self.forced.copy()
         clone.constraint = self.constraint.fork() if self.constraint else None
+        return clone
+
+    def fork_with_stream(self, random_stream: bytes) -> Self:
+        clone = self.fork()
+        clone.config = replace(self.config, sampler=self.config.sampler.with_stream(random_stream))
         return clone
 
     def _mask(self) -> Mask | None:

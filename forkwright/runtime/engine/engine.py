@@ -29,11 +29,14 @@ class _JobGroup:
     """Jobs that one caller waits for. The first failure ends the wait."""
 
     unfinished: int
-    outcome: Completion[Exception | None]
+    outcome: Completion[BaseException | None]
 
 
 class Engine:
-    """Runs jobs in shared steps. It lives on one event loop, whose thread owns all mutable state."""
+    """Runs jobs in shared steps. It lives on one event loop, whose thread owns all mutable state.
+
+    Any failure ends only the jobs that it concerns, even a `BaseException` such as a Rust library's panic.
+    """
 
     def __init__(
         self, runner: Runner, step_tokens: int, host_page_count: int = 0, speculate: Speculate | None = None
@@ -102,7 +105,7 @@ class Engine:
         batch, started = self.scheduler.schedule(), time.perf_counter()
         try:
             outputs = self._run(batch)
-        except Exception as error:
+        except BaseException as error:
             for sequence in batch.chunks.keys() & self._jobs.keys():
                 self._fail(sequence, error)
             return
@@ -127,7 +130,7 @@ class Engine:
                 self._speculate([job for job, _ in self._jobs.values()])
         except Error:
             pass  # The job at fault meets the same error in the step, where it fails alone.
-        except Exception:
+        except BaseException:
             logger.exception("Drafting failed, so the step runs without draft tokens")
 
     def _submit(self, jobs: Collection[Job]) -> _JobGroup:
@@ -160,7 +163,7 @@ class Engine:
         if sequence in self._jobs:
             try:
                 return self._jobs[sequence][0].logits_request(position)
-            except Exception as error:
+            except BaseException as error:
                 self._fail(sequence, error)
         return LogitsRequest()
 
@@ -168,7 +171,7 @@ class Engine:
         job, group = self._jobs[sequence]
         try:
             job.commit(outputs)
-        except Exception as error:
+        except BaseException as error:
             self._fail(sequence, error)
             return
         self.scheduler.commit(sequence, chunk)
@@ -179,7 +182,7 @@ class Engine:
             if not group.unfinished:
                 group.outcome.set(None)
 
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
+    def _fail(self, sequence: Sequence, error: BaseException) -> None:
         if not isinstance(error, Error):
             logger.error("A request failed inside the engine", exc_info=error)
         _, group = self._jobs[sequence]

@@ -62,9 +62,11 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         batch = Batch(self.step_tokens)
-        self._continue_running(batch)
+        # Up to half of the spare budget goes to short prompts, so that no backlog of long ones holds them up.
+        short = self.waiting.shortest((self.step_tokens - len(self.running)) // 2)
+        self._continue_running(batch, self.step_tokens - sum(each.prefill_tokens for each in short))
         if batch.budget and self.waiting:
-            self._admit_waiting(batch)
+            self._admit_waiting(batch, short)
         self._add_drafts(batch)
         return batch
 
@@ -76,27 +78,27 @@ class Scheduler:
         self.cache.commit(sequence.table, sequence.tokens, min(kept, sequence.wanted_from))
         sequence.computed_tokens += len(chunk.tokens)
 
-    def _continue_running(self, batch: Batch) -> None:
+    def _continue_running(self, batch: Batch, budget: int) -> None:
         """Out of pages, preempt the newest sequence, so that the oldest always advances."""
-        for sequence, share in self._token_shares().items():
+        for sequence, share in self._token_shares(budget).items():
             while sequence.table and not self.make_room(sequence.table, sequence.computed + share):
                 self._preempt(self.running[-1])
             if sequence.table:
                 self._extend(batch, sequence, sequence.tokens[sequence.computed : sequence.computed + share])
 
-    def _token_shares(self) -> dict[Sequence, int]:
+    def _token_shares(self, budget: int) -> dict[Sequence, int]:
         """One token each, then short gaps before long ones, so a long prefill never stalls decoding."""
         shares = dict.fromkeys(self.running, 1)
-        spare = self.step_tokens - len(shares)
+        spare = budget - len(shares)
         for sequence in sorted(self.running, key=attrgetter("gap")):
             extra = min(sequence.gap - 1, spare)
             shares[sequence] += extra
             spare -= extra
         return shares
 
-    def _admit_waiting(self, batch: Batch) -> None:
+    def _admit_waiting(self, batch: Batch, first: list[Sequence]) -> None:
         in_progress = {sequence.next_slot(sequence.table) for sequence in self.running if sequence.table}
-        for sequence in self.waiting.candidates():
+        for sequence in self.waiting.candidates(first):
             match = self.cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from)
             slot = sequence.next_slot(match)
             if match.length < sequence.wanted_from and slot in in_progress:

@@ -1,6 +1,6 @@
 """A run of tokens as the scheduler sees it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from forkwright.protocol.step import PAGE_TOKENS
@@ -22,6 +22,8 @@ class Sequence:
 
     table: PageTable | None = None
     arrival: int = 0
+    prefill_tokens: int = 0
+    """How many tokens the cache lacked when the sequence was last queued."""
     overtaken: int = 0
     """How often a later sequence was admitted while this one led the queue."""
     cached_tokens: int | None = None
@@ -47,3 +49,7 @@ class Sequence:
         full_pages = known.length // PAGE_TOKENS
         parent = known.nodes[full_pages - 1] if full_pages else self.namespace
         return parent, *self.tokens[full_pages * PAGE_TOKENS : known.length + 1]
+
+
+SequenceFactory = Callable[[list[int], int], Sequence]
+"""Makes one of a session's sequences from its `tokens` and `wanted_from`."""

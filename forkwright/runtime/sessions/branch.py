@@ -9,7 +9,8 @@ from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, Failure, InputError
 from forkwright.protocol.events import Context, Details, Done, Failed
 from forkwright.runtime.engine.wakeups import Completion
-from forkwright.runtime.sessions.requests import RequestRunner, SessionContext
+from forkwright.runtime.sessions.context import SessionContext
+from forkwright.runtime.sessions.requests import RequestRunner
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
 
 logger = logging.getLogger("forkwright")
@@ -57,6 +58,7 @@ class Branch:
         self._fault: Fault | None = None
         self._queue: deque[QueuedOperation] = deque()
         self._forks = 0
+        self._is_closed = False
         self.task: asyncio.Task[None] | None = None
 
     def new_branch(self) -> "Branch":
@@ -71,6 +73,7 @@ class Branch:
             self._runnable.add(self.task)
 
     def close(self, fault: Fault) -> None:
+        self._is_closed = True
         if self.task:
             self.task.cancel()
             self._runnable.add(self.task)
@@ -84,13 +87,15 @@ class Branch:
             queued = self._queue[0]
             try:
                 await self._perform(queued)
-            except Exception as error:
+            except BaseException as error:
+                if self._is_closed:  # The task is cancelled, and its operations have been refused.
+                    raise
                 if not isinstance(error, Error):
                     logger.exception("An operation failed inside the engine")
                 self._fail(queued, error)
             self._queue.popleft()
 
-    def _fail(self, queued: QueuedOperation, error: Exception) -> None:
+    def _fail(self, queued: QueuedOperation, error: BaseException) -> None:
         cause = queued.operation.id if isinstance(queued.operation, ops.Request) else NO_REQUEST
         self._fault = self._fault or Fault(Failure.of(error), cause)
         queued.refuse(self._session, self._fault)
@@ -120,7 +125,7 @@ class Branch:
 
     async def _run_request(self, request: ops.Request) -> Details | Context | None:
         if isinstance(request, ops.Describe):
-            return await self._preparer.describe(self._transcript, request.with_tokens)
+            return await self._requests.describe(request, self._transcript)
         if not isinstance(request, ops.Generate | ops.Select):
             return None
         # A model call straight after a user, system or tool turn opens an assistant turn.

@@ -1,13 +1,9 @@
 """Everything that happens to a model call before it is queued: tokenizing, defaults and grammar compilation.
 
-A call that can never succeed is refused here. Slow work runs on worker threads, so that steps go on.
+A call that can never succeed is refused here. Nothing here touches the engine, so any thread may run it.
 """
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import Executor
-from functools import partial
-from typing import TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +16,9 @@ from forkwright.protocol.events import Context
 from forkwright.protocol.operations import MAX_OPTIONS, Constraint, Generate, Select
 from forkwright.protocol.sampling import Sampling
 from forkwright.runtime.decoding.sampler import Sampler
+from forkwright.runtime.decoding.selection import Selection
 from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
+from forkwright.runtime.engine.sequence import SequenceFactory
 from forkwright.runtime.replies.constraint import ReplyConstraint
 from forkwright.runtime.replies.markers import ReplyMarkers
 from forkwright.runtime.replies.planning import ReplyPlanner
@@ -29,10 +27,21 @@ from forkwright.runtime.text.encoder import LONG_TEXT
 from forkwright.runtime.text.processor import TextProcessor
 from forkwright.runtime.text.transcript import Text, Transcript
 
-T = TypeVar("T")
-
 FREE_TEXT_TOKENS = 1024
 """The default `max_tokens` of unconstrained text, so that a model that loops does not fill the context."""
+
+_CHARACTERS_PER_TURN = 128
+"""Rendering one turn through a chat template takes about as long as tokenizing this much text."""
+
+
+class PreparedGeneration(NamedTuple):
+    """All of a call but its random numbers, so that forks which make the same call can share it."""
+
+    request: Generate
+    """With every default filled in."""
+    prompt_tokens: int
+    state: DecodeState
+    """Never advanced: each call starts from a copy."""
 
 
 class RequestPreparer:
@@ -41,7 +50,6 @@ class RequestPreparer:
         text_processor: TextProcessor,
         compiler: Compiler,
         limit: ContextLimit,
-        workers: Executor,
         fast_forward: bool,
     ) -> None:
         self.vocabulary = text_processor.vocabulary
@@ -50,44 +58,50 @@ class RequestPreparer:
         self._model_defaults = text_processor.defaults
         self._compiler = compiler
         self._planner = ReplyPlanner(ReplyMarkers(self.vocabulary, self._encoder.call_format), compiler)
-        self._workers = workers
         self._fast_forward = fast_forward
 
-    async def encode_prompt(self, transcript: Transcript) -> list[int]:
-        encode = partial(self._encoder.encode, transcript)
-        prompt = await self._in_worker(encode) if transcript.characters > LONG_TEXT else encode()
+    def is_quick(self, transcript: Transcript, request: Generate | None = None) -> bool:
+        """Whether preparing a call takes only a few milliseconds: a short prompt, and no grammar."""
+        size = transcript.characters + _CHARACTERS_PER_TURN * len(transcript.turns)
+        if request is None:
+            return size <= LONG_TEXT
+        has_grammar = request.constraint or self._is_reply(request, transcript)
+        return not has_grammar and size + len(request.sampling.logit_bias or ()) <= LONG_TEXT
+
+    def generation(self, request: Generate, defaults: Sampling, transcript: Transcript) -> PreparedGeneration:
+        prompt = self._encode_prompt(transcript)
+        sampling = self._resolve_sampling(request, defaults, len(prompt))
+        reply = request.reply if self._is_reply(request, transcript) else None
+        request = replace(request, sampling=sampling, reply=reply)
+        config = self._decode_config(request, transcript, prompt)
+        has_grammar = request.constraint or request.reply
+        constraint = self._token_constraint(request, config, prompt, transcript) if has_grammar else None
+        return PreparedGeneration(
+            request, len(prompt), DecodeState(config, prompt[: config.base], constraint)
+        )
+
+    def selection(self, request: Select, transcript: Transcript, new_sequence: SequenceFactory) -> Selection:
+        _check_options(request.options)
+        prompt = self._encode_prompt(transcript)
+        return Selection(prompt, self._encode_options(request, transcript), self.vocabulary, new_sequence)
+
+    def describe(self, transcript: Transcript, with_tokens: bool) -> Context:
+        ids = self._encoder.encode(transcript) if with_tokens else []
+        return Context(self._encoder.text(transcript), transcript.messages(), ids)
+
+    def _is_reply(self, request: Generate, transcript: Transcript) -> bool:
+        return request.reply is not None and self._planner.is_needed(request.reply, transcript.tools)
+
+    def _encode_prompt(self, transcript: Transcript) -> list[int]:
+        prompt = self._encoder.encode(transcript)
         if not prompt:
             raise InputError("The prompt is empty: add text or a role before asking the model")
         if len(prompt) > self.limit.tokens:
             raise self.limit.error(f"it has {len(prompt)} tokens")
         return prompt
 
-    async def encode_options(self, request: Select, transcript: Transcript) -> list[list[int]]:
-        """For each option, the ids of the whole prompt with that option and the terminator."""
-        return await self._in_worker(partial(self._encode_options, request, transcript))
-
-    async def describe(self, transcript: Transcript, with_tokens: bool) -> Context:
-        ids = await self._in_worker(partial(self._encoder.encode, transcript)) if with_tokens else []
-        return Context(self._encoder.text(transcript), transcript.messages(), ids)
-
-    def resolve(self, request: Generate, defaults: Sampling, transcript: Transcript, length: int) -> Generate:
-        """The request with every default filled in, for a prompt of `length` tokens."""
-        is_reply = request.reply and self._planner.is_needed(request.reply, transcript.tools)
-        sampling = self._resolve_sampling(request, defaults, length)
-        return replace(request, sampling=sampling, reply=request.reply if is_reply else None)
-
-    async def decode_state(
-        self, request: Generate, transcript: Transcript, prompt: list[int], random_stream: bytes
-    ) -> DecodeState:
-        config = self._decode_config(request, transcript, prompt, random_stream)
-        build = partial(self._token_constraint, request, config, prompt, transcript)
-        constraint = await self._in_worker(build) if request.constraint or request.reply else None
-        return DecodeState(config, prompt[: config.base], constraint)
-
-    async def _in_worker(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
-
     def _encode_options(self, request: Select, transcript: Transcript) -> list[list[int]]:
+        """For each option, the ids of the whole prompt with that option and the terminator."""
         ends_turn = request.terminator is None and transcript.open_role
         ending = self._encoder.turn_ending(transcript) if ends_turn else ""
         terminator = ("" if ending else "\n") if request.terminator is None else request.terminator
@@ -113,9 +127,7 @@ class RequestPreparer:
             raise self.limit.error(f"it has {prompt_tokens} tokens and needs room for {least} more")
         return replace(sampling, max_tokens=min(most, room))
 
-    def _decode_config(
-        self, request: Generate, transcript: Transcript, prompt: list[int], random_stream: bytes
-    ) -> DecodeConfig:
+    def _decode_config(self, request: Generate, transcript: Transcript, prompt: list[int]) -> DecodeConfig:
         sampling, vocabulary = request.sampling, self.vocabulary
         endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
         # Beams are compared token by token, so none may start earlier or run ahead.
@@ -128,7 +140,7 @@ class RequestPreparer:
         space = self._encoder.turn_start_space(transcript) if is_spaced else None
         return DecodeConfig(
             vocabulary=vocabulary,
-            sampler=Sampler(sampling, random_stream, endings),
+            sampler=Sampler(sampling, endings),
             base=len(prompt) - heals,
             healed=prompt[-1] if heals else space if request.constraint else None,
             max_tokens=sampling.max_tokens or 0,
@@ -158,7 +170,7 @@ class RequestPreparer:
         return grammar.guide(config.healed, config.max_tokens if request.on_budget == "close" else None)
 
 
-def check_options(options: tuple[str, ...]) -> None:
+def _check_options(options: tuple[str, ...]) -> None:
     if not 0 < len(options) <= MAX_OPTIONS:
         raise InputError(f"select needs from 1 to {MAX_OPTIONS} options, not {len(options)}")
     if len(set(options)) < len(options):

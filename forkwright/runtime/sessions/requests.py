@@ -1,45 +1,23 @@
 """Runs a branch's model calls as engine jobs, and adds their output to its transcript."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
-from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import ConstraintError, InputError
-from forkwright.protocol.events import Delta, Details, Started, Usage
-from forkwright.protocol.operations import Generate, Request, Select, SessionOptions
-from forkwright.radix import Namespace
+from forkwright.protocol.events import Context, Delta, Details, Started, Usage
+from forkwright.protocol.operations import Describe, Generate, Request, Select
 from forkwright.runtime.decoding.beams import BeamSearch
 from forkwright.runtime.decoding.generation import Generation
 from forkwright.runtime.decoding.sampler import random_stream
-from forkwright.runtime.decoding.selection import Selection
 from forkwright.runtime.decoding.state import DecodeState
-from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.job import Job
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.replies.generation import ReplyGeneration
-from forkwright.runtime.sessions.preparation import RequestPreparer, check_options
+from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.tracer import Origins, Tracer
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript
-
-Prefetch = Callable[[Sequence], Awaitable[None]]
-"""May put a sequence's prefix in the cache before it is queued, as disaggregated prefill does."""
-
-
-@dataclass(kw_only=True)
-class SessionContext:
-    """What the branches of one session share."""
-
-    engine: Engine
-    preparer: RequestPreparer
-    prefetch: Prefetch | None
-    options: SessionOptions
-    namespace: Namespace
-    adapter: int
-    seed: int
-    listener: Listener
-    usage: Usage = field(default_factory=Usage)
 
 
 class RequestRunner:
@@ -55,12 +33,12 @@ class RequestRunner:
 
     async def generate(self, request: Generate, transcript: Transcript) -> tuple[Details, Transcript]:
         self.tracer.begin()
-        prompt = await self._preparer.encode_prompt(transcript)
-        request = self._preparer.resolve(request, self._session.options.defaults, transcript, len(prompt))
-        state = await self._preparer.decode_state(request, transcript, prompt, self._random_stream(request))
+        prepared = await self._session.prepare(request, transcript).result()
+        request = replace(prepared.request, state=request.state, id=request.id)
+        state = prepared.state.fork_with_stream(self._random_stream(request))
         if request.sampling.beam_width:
             return await self._beam_search(request, transcript, state)
-        self._report_started(request, len(prompt))
+        self._report_started(request, prepared.prompt_tokens)
         on_delta = self._session.listener if self._session.options.stream else None
         sequence = self._new_sequence(state.tokens, state.config.base - 1)
         job = (ReplyGeneration if request.reply else Generation)(request, state, sequence, on_delta)
@@ -69,15 +47,18 @@ class RequestRunner:
 
     async def select(self, request: Select, transcript: Transcript) -> tuple[Details, Transcript]:
         self.tracer.begin()
-        check_options(request.options)
-        prompt = await self._preparer.encode_prompt(transcript)
-        texts = await self._preparer.encode_options(request, transcript)
-        selection = Selection(prompt, texts, self._preparer.vocabulary, self._new_sequence)
+        prepare = partial(self._preparer.selection, request, transcript, self._new_sequence)
+        selection = await self._session.workers.start(prepare).result()
+        prompt = selection.prompt
         self._report_started(request, len(prompt))
         await self._run_jobs(list(selection.jobs), selection.usage)
         details = selection.details(request.options)
         self._trace(request, prompt[: selection.start], (("selected", token) for token in details.token_ids))
         return details, transcript.append(Text(details.text, heals=False))
+
+    async def describe(self, request: Describe, transcript: Transcript) -> Context:
+        describe = partial(self._preparer.describe, transcript, request.with_tokens)
+        return await self._session.workers.start(describe, self._preparer.is_quick(transcript)).result()
 
     def release(self) -> None:
         for sequence in self._held:

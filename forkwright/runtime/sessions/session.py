@@ -7,7 +7,7 @@ from forkwright.protocol.errors import CancelledError, Error, Failure, InputErro
 from forkwright.protocol.events import Ended
 from forkwright.runtime.engine.wakeups import Completion
 from forkwright.runtime.sessions.branch import NO_REQUEST, Branch, Fault, QueuedOperation, Snapshot
-from forkwright.runtime.sessions.requests import SessionContext
+from forkwright.runtime.sessions.context import SessionContext
 
 _CLOSED = Fault(Failure.of(CancelledError("The branch was closed")), NO_REQUEST)
 
@@ -36,6 +36,7 @@ class Session:
         listener, self._context.listener = self._context.listener, lambda event: None
         for state in list(self._branches):
             self._close(state)
+        self._context.workers.close()
         if self._stopping:
             await asyncio.wait(self._stopping)
         if self._context.namespace.session:

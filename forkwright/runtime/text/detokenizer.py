@@ -8,7 +8,7 @@ from collections.abc import Iterable
 class Detokenizer:
     def __init__(self, stops: Iterable[str] = (), keep_stop: bool = False) -> None:
         self.stopped = False
-        self._stops = [stop.encode() for stop in stops]
+        self._stops = sorted(stop.encode() for stop in stops)
         self._keep_stop = keep_stop
         self._data = bytearray()
         self._token_ends: list[int] = []
@@ -39,7 +39,7 @@ class Detokenizer:
 
         Unless `final`, a suffix that could grow into a stop string is held back.
         """
-        end = len(self._data) - (0 if final else self._possible_stop())
+        end = len(self._data) if final else self._possible_stop_start()
         text = self._decoder.decode(bytes(self._data[self._released : end]))
         self._released = max(end, self._released)
         return text, len(self) if final else bisect_right(self._token_ends, end)
@@ -58,12 +58,14 @@ class Detokenizer:
         begun = bisect_left(self._token_ends, length) + 1 if length else 0
         del self._token_ends[max(begun, bisect_right(self._token_ends, length)) :]
 
-    def _possible_stop(self) -> int:
-        """The length of the longest tail that could grow into a stop string."""
-        sizes = (
-            size for stop in self._stops for size in range(1, len(stop)) if self._data.endswith(stop[:size])
-        )
-        return max(sizes, default=0)
+    def _possible_stop_start(self) -> int:
+        """Where the longest tail that could grow into a stop string starts. It is never in released text."""
+        starts = range(self._released, len(self._data)) if self._stops else ()
+        return next((at for at in starts if self._begins_a_stop(bytes(self._data[at:]))), len(self._data))
+
+    def _begins_a_stop(self, tail: bytes) -> bool:
+        index = bisect_right(self._stops, tail)
+        return index < len(self._stops) and self._stops[index].startswith(tail)
 
 
 def _decode(data: bytearray) -> tuple[str, int]:

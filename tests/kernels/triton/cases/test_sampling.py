@@ -6,7 +6,7 @@ import torch
 
 from forkwright.kernels.reference_sampling import sample_row
 from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
-from forkwright.protocol.step import LogitsRequest, TokenSamplingParams
+from forkwright.protocol.step import LogitBias, LogitsRequest, TokenSamplingParams
 from tests.kernels.support import random
 from tests.kernels.test_sampling import SIZE, mask_of, numbers, random_request
 from tests.kernels.triton.support import DEVICE, ON_GPU
@@ -57,7 +57,7 @@ def test_extreme_settings():
         {"min_p": 1},
         {"temperature": 1e300, "top_p": 0.9, "min_p": 0.1},
         {"temperature": 1e300, "top_k": 50},
-        {"bias": {5: -math.inf, 6: math.inf}},
+        {"bias": LogitBias.of({5: -math.inf, 6: math.inf})},
         {"repetition_penalty": 1e300, "repeated": [5, 1002]},
         {"repetition_penalty": 1e-300, "repeated": [5, 6]},
     ]

@@ -1,0 +1,57 @@
+"""What the branches of one session share."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from forkwright.protocol.backend import Listener
+from forkwright.protocol.events import Usage
+from forkwright.protocol.operations import Generate, SessionOptions
+from forkwright.radix import Namespace
+from forkwright.runtime.engine.engine import Engine
+from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.sessions.preparation import PreparedGeneration, RequestPreparer
+from forkwright.runtime.sessions.workers import SessionWorkers, Work
+from forkwright.runtime.text.transcript import Transcript
+
+Prefetch = Callable[[Sequence], Awaitable[None]]
+"""May put a sequence's prefix in the cache before it is queued, as disaggregated prefill does."""
+
+
+class _CallKey(NamedTuple):
+    request: Generate
+    transcript: Transcript
+
+    def matches(self, other: "_CallKey") -> bool:
+        # `==` ignores the order of a schema's keys, and takes 1 for true.
+        schemas = (
+            (self.request.constraint, other.request.constraint),
+            (self.transcript.tools, other.transcript.tools),
+        )
+        return self == other and all(ours is theirs or repr(ours) == repr(theirs) for ours, theirs in schemas)
+
+
+@dataclass(kw_only=True)
+class SessionContext:
+    engine: Engine
+    preparer: RequestPreparer
+    workers: SessionWorkers
+    prefetch: Prefetch | None
+    options: SessionOptions
+    namespace: Namespace
+    adapter: int
+    seed: int
+    listener: Listener
+    usage: Usage = field(default_factory=Usage)
+    _latest: tuple[_CallKey, Work[PreparedGeneration]] | None = None
+
+    def prepare(self, request: Generate, transcript: Transcript) -> Work[PreparedGeneration]:
+        """Forks that make the same call, such as a request's `n` choices, tokenize and compile it once."""
+        key = _CallKey(replace(request, state=0, id=0), transcript)
+        if not (self._latest and self._latest[0].matches(key)):
+            prepare = partial(self.preparer.generation, request, self.options.defaults, transcript)
+            self._latest = key, self.workers.start(prepare, self.preparer.is_quick(transcript, request))
+        return self._latest[1]
