@@ -37,7 +37,7 @@ Prompt = str | tuple[int, ...]
 _UNSUPPORTED = UNSUPPORTED | {"add_special_tokens": (True,), "messages": (), "tools": ([],)}
 
 
-class Completion(msgspec.Struct):
+class CompletionRequest(msgspec.Struct):
     prompt: str | Annotated[list[Any], Meta(min_length=1)]
     echo: bool = False
 
@@ -51,7 +51,7 @@ class Completion(msgspec.Struct):
 
 async def completions(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
-    completion, parameters = parse(body, Completion), parse(body, CommonParameters)
+    completion, parameters = parse(body, CompletionRequest), parse(body, CommonParameters)
     constraint, prompts = constraint_of(body), completion.prompts()
     check_fan_out(service, len(prompts), parameters.n)
     sampling = _sampling(body, completion.echo, is_unconstrained=constraint is None)
