@@ -95,7 +95,7 @@ def _attend(
     pages: TritonLayerPages,
     step: StepArrays,
     results: PartialResults,
-    params: AttentionParams,
+    config: AttentionParams,
     lanes: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -103,7 +103,7 @@ def _attend(
 
     A CUDA graph fixes the grid size, so each program loops over tasks.
     """
-    group: tl.constexpr = params.heads // pages.kv_heads
+    group: tl.constexpr = config.heads // pages.kv_heads
     row_indices = tl.arange(0, lanes) // group
     heads = tl.program_id(0) * group + tl.arange(0, lanes) % group
     dimensions = tl.arange(0, pages.padded_size)[None, :]
@@ -114,14 +114,14 @@ def _attend(
         inside = live[:, None] & (dimensions < pages.head_size)
         # Padding lanes take the first row's position, so that they do not widen the sliding window.
         rows = tl.load(step.task_rows + first_row + tl.where(live, row_indices, 0))
-        indices = rows.to(tl.int64) * params.heads + heads
+        indices = rows.to(tl.int64) * config.heads + heads
         tile = tl.load(queries + indices[:, None] * pages.head_size + dimensions, inside, 0.0)
         means, log_sums = _attend_range(
-            tile, tl.load(step.positions + rows), task, step.tables, pages, params, block
+            tile, tl.load(step.positions + rows), task, step.tables, pages, config, block
         )
 
         indices = (
-            tl.load(step.result_indices + first_row + row_indices, live, 0).to(tl.int64) * params.heads
+            tl.load(step.result_indices + first_row + row_indices, live, 0).to(tl.int64) * config.heads
             + heads
         )
         tl.store(results.means + indices[:, None] * pages.head_size + dimensions, means, inside)
@@ -135,15 +135,15 @@ def _attend_range(
     task: tl.tensor,
     tables: tl.tensor,
     pages: TritonLayerPages,
-    params: AttentionParams,
+    config: AttentionParams,
     block: tl.constexpr,
 ) -> tl.tensor:
     """Online softmax over one task's KV range. Returns each lane's output and log-sum-exp."""
     table = tl.load(task + 2)
     start = tl.load(task + 3)
     stop = tl.load(task + 4)
-    if params.window > 0:
-        start = tl.maximum(start, tl.min(positions, 0) - params.window + 1)
+    if config.window > 0:
+        start = tl.maximum(start, tl.min(positions, 0) - config.window + 1)
     maxima = tl.full(positions.shape, _NO_SCORE, tl.float32)
     sums = tl.full(positions.shape, 0.0, tl.float32)
     totals = tl.full(tile.shape, 0.0, tl.float32)
@@ -155,12 +155,12 @@ def _attend_range(
         keys = load_entries(pages, page, entry, in_range, tile.dtype)
         values = load_entries(pages, page, entry + pages.kv_heads * SLOTS, in_range, tile.dtype)
 
-        scores = tl.dot(tile, tl.trans(keys), input_precision="ieee") * params.scale
-        if params.soft_cap > 0:
-            scores = (2 * tl.sigmoid(scores * (2 / params.soft_cap)) - 1) * params.soft_cap
+        scores = tl.dot(tile, tl.trans(keys), input_precision="ieee") * config.scale
+        if config.soft_cap > 0:
+            scores = (2 * tl.sigmoid(scores * (2 / config.soft_cap)) - 1) * config.soft_cap
         visible = in_range[None, :] & (key_positions[None, :] <= positions[:, None])
-        if params.window > 0:
-            visible &= key_positions[None, :] > positions[:, None] - params.window
+        if config.window > 0:
+            visible &= key_positions[None, :] > positions[:, None] - config.window
         scores = tl.where(visible, scores, float("-inf"))
 
         new_maxima = tl.maximum(maxima, tl.max(scores, 1))
