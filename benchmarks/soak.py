@@ -1,7 +1,7 @@
-"""A bounded soak test of a server that this script starts on loopback, with a small KV pool.
+"""A bounded soak test of servers that this script starts on loopback.
 
-A fifth of the clients disconnect at a random point, and a tenth send a malformed request. The run must end
-with no 5xx, no page in use, and flat memory.
+In the first phase, on a small KV pool, a fifth of the clients disconnect at a random point and a tenth send a
+malformed request. It must end with no 5xx, no page in use, and flat memory. The second is in `soak_limits`.
 """
 
 import argparse
@@ -11,26 +11,15 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-WORDS = ["river", "stone", "market", "winter", "letter", "garden", "engine", "candle", "harbour", "violin"]
-TOOL = {"type": "function", "function": {"name": "tally", "parameters": {"type": "object"}}}
-MALFORMED = [
-    b"",
-    b'{"messages": [',
-    b"[" * 500,
-    b'{"messages": "hello"}',
-    b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
-    b'{"messages": [{"role": "user", "content": "Hi"}], "n": 100000}',
-    b'{"messages": [{"role": "user", "content": "Hi"}], "logit_bias": {"99999999": 1}}',
-    b'{"messages": [{"role": "user", "content": "Hi"}], "stream": true, "guided_regex": "(a"}',
-]
+from benchmarks.soak_limits import measure_waits, report_waits
+from benchmarks.soak_requests import CHAT, MALFORMED, random_request, read_metrics
 
 
 @dataclass
@@ -40,25 +29,6 @@ class Report:
     megabytes: list[int] = field(default_factory=list)
     """The server's resident memory after each tenth of the requests."""
     metrics: dict[str, float] = field(default_factory=dict)
-
-
-def random_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
-    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 5)))
-    body = {"max_tokens": rng.randint(1, 8), "stream": rng.random() < 0.5, "seed": rng.getrandbits(32)}
-    chat = body | {"messages": [{"role": "user", "content": text}]}
-    schema = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": rng.randint(1, 30)}}
-    return rng.choice(
-        [
-            (COMPLETIONS, body | {"prompt": text, "stop": ["."]}),
-            (COMPLETIONS, body | {"prompt": [text, text[::-1]], "echo": True, "logprobs": 2}),
-            (COMPLETIONS, body | {"prompt": text, "max_tokens": rng.randint(16, 40), "ignore_eos": True}),
-            (CHAT, chat),
-            (CHAT, chat | {"n": 3, "priority": rng.randint(-1, 1)}),
-            (CHAT, chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
-            (CHAT, chat | {"structured_outputs": {"choice": rng.sample(WORDS, 3)}, "logprobs": True}),
-            (CHAT, chat | {"tools": [TOOL], "tool_choice": "required"}),
-        ]
-    )
 
 
 async def send_one(client: httpx.AsyncClient, rng: random.Random, report: Report) -> None:
@@ -97,16 +67,6 @@ def check_response(reply: httpx.Response, status: int, report: Report) -> None:
         report.faults.append(f"{reply.status_code}: {reply.text[-300:]}")
 
 
-async def read_metrics(client: httpx.AsyncClient) -> dict[str, float]:
-    totals: dict[str, float] = {}
-    for family in text_string_to_metric_families((await client.get("/metrics")).text):
-        for sample in family.samples:
-            is_5xx = sample.labels.get("status", "").startswith("5") and sample.name.endswith("_total")
-            name = "5xx" if is_5xx else sample.name.removeprefix("forkwright_")
-            totals[name] = totals.get(name, 0) + sample.value
-    return totals
-
-
 async def soak(
     url: str, requests: int, at_once: int, seed: int, headers: dict[str, str] | None = None
 ) -> Report:
@@ -135,29 +95,43 @@ async def soak(
     return report
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--at-once", type=int, default=64)
-    parser.add_argument("--kv-cache-tokens", default="768")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments, flags = parser.parse_known_args()
-    flags += ["--port", "0", "--kv-cache-tokens", arguments.kv_cache_tokens]
-    command = [sys.executable, "-m", "forkwright", "serve", arguments.model, *flags]
+@contextmanager
+def serving(model: str, flags: list[str]) -> Iterator[str]:
+    command = [sys.executable, "-m", "forkwright", "serve", model, "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
-            url = server.stdout.readline().split()[-1]
-            report = asyncio.run(soak(url, arguments.requests, arguments.at_once, arguments.seed))
+            yield server.stdout.readline().split()[-1]
         finally:
             server.terminate()
-    counts = {
-        name: report.metrics[name] for name in ("kv_pages", "calls_total", "steps_total", "preemptions_total")
-    }
-    print(json.dumps({**report.outcomes, **counts}), *report.faults, sep="\n")
-    print(f"{len(report.faults)} faults; resident MiB after each tenth: {report.megabytes}")
-    sys.exit(bool(report.faults))
+
+
+def print_report(report: Report) -> None:
+    names = ("kv_pages", "calls_total", "steps_total", "preemptions_total")
+    print(json.dumps({**report.outcomes, **{name: report.metrics[name] for name in names}}))
+    print(f"Resident MiB after each tenth: {report.megabytes}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--requests", type=int, default=2000, help="In the first phase. 0 skips it.")
+    parser.add_argument("--at-once", type=int, default=64)
+    parser.add_argument("--kv-cache-tokens", default="768", help="In the first phase.")
+    parser.add_argument("--seconds", type=float, default=15, help="For each load of the second. 0 skips it.")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, flags = parser.parse_known_args()
+    faults = []
+    if arguments.requests:
+        with serving(arguments.model, [*flags, "--kv-cache-tokens", arguments.kv_cache_tokens]) as url:
+            report = asyncio.run(soak(url, arguments.requests, arguments.at_once, arguments.seed))
+        print_report(report)
+        faults += report.faults
+    if arguments.seconds:
+        with serving(arguments.model, flags) as url:
+            faults += report_waits(asyncio.run(measure_waits(url, arguments.seconds, arguments.seed)))
+    print(*faults, f"{len(faults)} faults", sep="\n")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

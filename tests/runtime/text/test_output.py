@@ -35,3 +35,15 @@ def test_half_a_character_is_left_out():
     output = Detokenizer()
     output.add(b"a" + "🦔".encode()[:2])
     assert output.text == output.take_delta(final=True)[0] == "a"
+
+
+@given(texts, st.lists(texts.filter(bool), max_size=6))
+def test_the_longest_start_of_any_stop_is_held_back(text, stops):
+    output, streamed = Detokenizer(stops), ""
+    for end, character in enumerate(text, 1):
+        output.add(character.encode(), may_stop=False)
+        streamed += output.take_delta(final=False)[0]
+        tails = (text[start:end] for start in range(end))
+        held = next((tail for tail in tails if any(s != tail and s.startswith(tail) for s in stops)), "")
+        assert text[:end].startswith(streamed)
+        assert len(streamed) == end - len(held)
