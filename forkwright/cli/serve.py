@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forkwright.cli.fingerprint import fingerprint
 from forkwright.cli.options import with_runtime_flags
 from forkwright.cli.replicas import PrefillReplicas, RayAddress, Replicas, replica_config
 from forkwright.protocol.errors import InputError
@@ -82,6 +83,7 @@ def serve(
                 bare,
                 model=served_model_name or model,
                 adapters=list(runtime["adapters"]),
+                fingerprint=fingerprint(model, options),
                 limits=limits,
                 programs=served,
                 api_key=api_key,

@@ -38,6 +38,8 @@ class Service:
     max_context: int
     adapters: Sequence[str] = ()
     """Names of LoRA adapters. On the OpenAI routes, a request selects one with `model`."""
+    fingerprint: Mapping[str, Any] = field(default_factory=dict)
+    """A digest of the model's files, and the flags that can change a result. A resumed batch compares it."""
     limits: Limits = Limits()
     programs: Mapping[str, "ProgramInterface[Any]"] = field(default_factory=dict)
     api_key: str | None = None

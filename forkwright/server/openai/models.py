@@ -39,4 +39,4 @@ def _model_card(service: Service, name: str) -> dict[str, Any]:
         "created": service.created,
         "owned_by": "forkwright",
         "max_model_len": service.max_context,
-    } | ({"parent": service.model} if name in service.adapters else {})
+    } | ({"parent": service.model} if name in service.adapters else {"fingerprint": service.fingerprint})

@@ -1,0 +1,84 @@
+"""What decides an engine's results: the model's files, and some of the runtime's options.
+
+A batch records this fingerprint, and resumes only on an engine that has the same. A server reports its own.
+"""
+
+import hashlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forkwright.runtime.options import RuntimeOptions
+
+NEUTRAL_OPTIONS = {
+    "adapters",  # A request that names none runs on the base model.
+    "draft",
+    "host_cache_tokens",
+    "kv_cache_tokens",
+    "pipeline_parallel",
+    "prefix_cache",
+    "step_tokens",
+    "threads",
+}
+"""The options that change only speed and capacity. Any other is taken to change results."""
+
+_MODEL_FILES = re.compile(
+    r".*\.safetensors|(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
+    r"|added_tokens\.json|special_tokens_map\.json|chat_template\.(jinja|json)"
+)
+_DEFAULT_KERNELS = {"cpu": "cpu", "cuda": "triton"}
+
+
+def fingerprint(model: str, options: RuntimeOptions) -> dict[str, Any]:
+    """Call it once the model has loaded, so that a model from the hub is in the cache."""
+    with ThreadPoolExecutor() as pool:
+        digests = sorted(pool.map(_content_digest, model_files(model)))
+    # A model that only the replicas of a Ray cluster have is identified by its name.
+    return {"model": hashlib.sha256(repr(digests or model).encode()).hexdigest()} | result_flags(options)
+
+
+def result_flags(options: RuntimeOptions) -> dict[str, Any]:
+    """The options that can change a result, by flag. Naming the default device or kernels is no change."""
+    import torch
+
+    has_gpu = options.kernels != "cpu" and torch.cuda.is_available()
+    device = (options.device or ("cuda" if has_gpu else "cpu")).partition(":")[0]
+    kernels = options.kernels or _DEFAULT_KERNELS.get(device, "reference")
+    values = vars(options) | {"device": device, "kernels": kernels}
+    return {f"--{name.replace('_', '-')}": values[name] for name in values if name not in NEUTRAL_OPTIONS}
+
+
+def model_files(model: str) -> list[Path]:
+    """The model's weights, configs and tokenizer, as far as they are on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    from forkwright.hub.files import is_gguf
+
+    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    if not path.exists():
+        steps = model.split("/", 2)
+        with suppress(ValueError):  # It is not a hub name.
+            cached = try_to_load_from_cache("/".join(steps[:2]), (*steps[2:], "config.json")[0])
+            if isinstance(cached, str):
+                path = Path(cached) if is_gguf(model) else Path(cached).parent
+    if path.is_dir():
+        return [file for file in path.iterdir() if _MODEL_FILES.fullmatch(file.name) and file.is_file()]
+    if not (path.is_file() and is_gguf(model)):
+        return []
+    from forkwright.hub.gguf import gguf_files
+
+    return gguf_files(str(path))
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _content_digest(path: Path) -> str:
+    """The hub's cache names a large file by its SHA-256, which saves reading it."""
+    blob = path.resolve()
+    is_named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    return blob.name if is_named else file_digest(path)
