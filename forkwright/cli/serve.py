@@ -36,6 +36,10 @@ def serve(
         str | None,
         typer.Option(help="Require this key on every route but /health.", envvar="FORKWRIGHT_API_KEY"),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Accept web pages from this origin, or * for all. Repeatable."),
+    ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
     adapter: Annotated[
         list[str] | None,
@@ -57,10 +61,12 @@ def serve(
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, and programs."""
     from forkwright.programs.loading import load_interfaces
+    from forkwright.server.middleware.origin import normalize_origin
     from forkwright.server.running import Server, listen
 
     if api_key == "":
         raise InputError("The API key is empty: give one, or leave --api-key out")
+    origins = [normalize_origin(origin) for origin in allow_origin or []]
     if otlp_endpoint:
         _check_telemetry()
     runtime["adapters"] = _adapters(adapter or [], served_model_name or model)
@@ -87,6 +93,7 @@ def serve(
                 limits=limits,
                 programs=served,
                 api_key=api_key,
+                allowed_origins=origins,
                 otlp_endpoint=otlp_endpoint,
             )
             Server(create_app(service)).run([listener])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,11 +16,13 @@ from forkwright.server.middleware.admission import AdmissionControl
 from forkwright.server.middleware.auth import AuthMiddleware
 from forkwright.server.middleware.body_limit import BodyLimitMiddleware
 from forkwright.server.middleware.disconnect import DisconnectMiddleware
+from forkwright.server.middleware.origin import OriginMiddleware
 from forkwright.server.service import Service
 from forkwright.server.states import routes as states
 from forkwright.server.telemetry.metrics import Metrics
 from forkwright.server.telemetry.middleware import RequestObserver, TelemetryMiddleware
 from forkwright.server.telemetry.observers import ObservedBackend
+from forkwright.server.unmatched import explain_unmatched
 from forkwright.server.wire import error_response
 
 
@@ -41,11 +44,19 @@ def create_app(service: Service) -> Starlette:
         ],
         middleware=[
             Middleware(TelemetryMiddleware, observers),
+            Middleware(OriginMiddleware, service.allowed_origins, service.api_key),
+            # Starlette's own is the outermost, so its 500 would lack the CORS headers.
+            Middleware(ServerErrorMiddleware, _handle_error),
             Middleware(AuthMiddleware, service.api_key),
             Middleware(BodyLimitMiddleware, service.limits.max_body_bytes),
             Middleware(DisconnectMiddleware),
         ],
-        exception_handlers=dict.fromkeys((Error, HTTPException, Exception), _handle_error),
+        exception_handlers={
+            Error: _handle_error,
+            HTTPException: _handle_error,
+            404: _handle_unmatched,
+            405: _handle_unmatched,
+        },
     )
     app.state.admission = admission
     app.state.leases = {}
@@ -58,3 +69,7 @@ def create_app(service: Service) -> Starlette:
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error)
+
+
+async def _handle_unmatched(request: Request, error: Exception) -> Response:
+    return error_response(explain_unmatched(request))

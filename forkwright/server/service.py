@@ -29,6 +29,11 @@ class Limits:
     drain_seconds: float = 30
     """How long running work may go on once the server is told to stop."""
 
+    @property
+    def max_json_nodes(self) -> int:
+        """How many arrays, objects and keys a body may have. Each costs far more to parse than its bytes."""
+        return max(400_000, self.max_body_bytes // 32)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
@@ -43,6 +48,8 @@ class Service:
     limits: Limits = Limits()
     programs: Mapping[str, "ProgramInterface[Any]"] = field(default_factory=dict)
     api_key: str | None = None
+    allowed_origins: Sequence[str] = ()
+    """Origins whose web pages may use the server, as browsers write them, or `*` for all."""
     otlp_endpoint: str | None = None
     collectors: Sequence["Collector"] = ()
     """Prometheus collectors for metrics that are specific to the backend."""

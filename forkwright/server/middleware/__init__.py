@@ -1,1 +1,1 @@
-"""Checks that run before a route: the API key, the body's size, client disconnects and admission control."""
+"""Checks that run before a route: origin, API key, body size, client disconnects and admission control."""

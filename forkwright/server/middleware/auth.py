@@ -24,7 +24,12 @@ class AuthMiddleware:
             await Upload(receive).reject(error, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
-        if not self._api_key or scope["path"] == "/health":
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
-        return scheme.lower() == b"bearer" and secrets.compare_digest(key, self._api_key.encode())
+        return not self._api_key or scope["path"] == "/health" or has_api_key(scope, self._api_key)
+
+
+def has_api_key(scope: Scope, api_key: str | None) -> bool:
+    """Whether the server has a key, and the request carries it."""
+    if not api_key:
+        return False
+    scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
+    return scheme.lower() == b"bearer" and secrets.compare_digest(key, api_key.encode())

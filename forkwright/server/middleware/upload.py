@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from starlette.types import Message, Receive, Send
 
-from forkwright.protocol.errors import Error
 from forkwright.server.wire import error_response
 
 LINGER_SECONDS = 5
@@ -26,7 +25,7 @@ class Upload:
         self._is_complete = not message.get("more_body")
         return message
 
-    async def reject(self, error: Error, send: Send) -> None:
+    async def reject(self, error: Exception, send: Send) -> None:
         """Sends the error at once, but ends the response only after discarding the rest of the body.
 
         Closing on a client that is still sending would reset the connection before it had read the error.

@@ -1,0 +1,28 @@
+"""The errors for requests that match no route."""
+
+import re
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+
+def explain_unmatched(request: Request) -> HTTPException:
+    """A 405 if the path has a route for other methods, and otherwise a 404."""
+    path, method = request.scope["path"], request.method[:20]
+    if methods := ", ".join(_methods_of(request, path)):
+        message = f"The method {method} is not allowed on {path[:200]!r}: use {methods}"
+        return HTTPException(405, message, {"Allow": methods})
+    return HTTPException(404, f"There is no route {method} {path[:200]!r}{_hint(request, path[:200])}")
+
+
+def _hint(request: Request, path: str) -> str:
+    """Suggests the route that a client with a wrong base URL meant."""
+    bare = re.sub(r"^(/v1)+(?=/)", "", re.sub("/+", "/", path))
+    if _methods_of(request, f"/v1{bare}"):
+        return f". Did you mean {'/v1' + bare!r}? A client's base URL must end in /v1, once"
+    return f". Did you mean {bare!r}?" if _methods_of(request, bare) else ""
+
+
+def _methods_of(request: Request, path: str) -> list[str]:
+    routes = [route for route in request.app.routes if route.path_regex.match(path)]
+    return sorted({method for route in routes for method in route.methods})
