@@ -14,7 +14,7 @@ MALFORMED = [
     b'{"messages": [',
     b"[" * 500,
     b'{"messages": "hello"}',
-    b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+    b'{"messages": [{"role": "user", "content": "\xff"}]}',
     b'{"messages": [{"role": "user", "content": "Hi"}], "n": 100000}',
     b'{"messages": [{"role": "user", "content": "Hi"}], "logit_bias": {"99999999": 1}}',
     b'{"messages": [{"role": "user", "content": "Hi"}], "stream": true, "guided_regex": "(a"}',

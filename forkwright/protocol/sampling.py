@@ -1,5 +1,7 @@
 """Sampling arguments, under OpenAI's and vLLM's names, with their limits."""
 
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict
 
@@ -7,6 +9,14 @@ import msgspec
 from msgspec import Meta
 
 from forkwright.protocol.errors import InputError
+
+NO_LIMIT = 2**31 - 1
+"""The largest count. As `max_tokens` it means the rest of the context."""
+
+_GREEDY_TOP_P = 1e-9
+"""Stands for a `top_p` of 0: only the most probable token is left. A later `top_p` can still override it."""
+
+_ALIASES = {"max_tokens": "max_completion_tokens", "top_logprobs": "logprobs"}
 
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -67,14 +77,11 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Sampling":
-        """Validate users' arguments, accepting OpenAI's and vLLM's aliases."""
+        """Validate users' arguments, accepting OpenAI's and vLLM's aliases, and `5.0` or `"5"` for 5."""
         try:
-            return msgspec.convert(_normalized(arguments), cls, str_keys=True)
+            return msgspec.convert(_normalized(arguments), cls, strict=False, str_keys=True)
         except msgspec.ValidationError as error:
-            problem, _, path = str(error).partition(" - at ")
-            name = next((name for name in arguments if f"$.{name}" in path), None)
-            given = f" {name}={arguments[name]!r:.60}" if name else ""
-            raise InputError(f"Bad sampling argument{given}: {problem}") from None
+            raise _bad_argument(arguments, error) from None
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """These parameters, with the unset ones taken from `defaults`."""
@@ -86,10 +93,27 @@ def _normalized(arguments: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in arguments.items() if value is not None}
     if "max_completion_tokens" in given:
         given["max_tokens"] = given.pop("max_completion_tokens")
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
-    if type(given.get("logprobs")) is int:
+    for name in ("max_tokens", "top_k"):
+        if isinstance(given.get(name), int | float) and given[name] > NO_LIMIT:
+            given[name] = NO_LIMIT
+    if type(given.get("top_p")) in (int, float) and given["top_p"] == 0:
+        given["top_p"] = _GREEDY_TOP_P
+    if isinstance(stop := given.get("stop"), str | list | tuple):
+        given["stop"] = list(filter(None, [stop] if isinstance(stop, str) else stop))
+    if type(given.get("logprobs")) in (int, float):
         given["top_logprobs"], given["logprobs"] = given["logprobs"], True
     if isinstance(given.get("prompt_logprobs"), bool):
         given["prompt_logprobs"] = 0 if given["prompt_logprobs"] else None
     return given
+
+
+def _bad_argument(arguments: Mapping[str, Any], cause: msgspec.ValidationError) -> InputError:
+    """The error for a failed conversion. Its `param` names the argument as the caller did."""
+    problem, _, path = str(cause).partition(" - at ")
+    if not (field := re.search(r"\$\.(\w+)", path)):
+        return InputError(f"Bad sampling argument: {problem:.200}")
+    alias = _ALIASES.get(field[1], "")
+    name = field[1] if arguments.get(alias) is None or isinstance(arguments[alias], bool) else alias
+    error = InputError(f"Bad sampling argument {name}={reprlib.repr(arguments[name]):.60}: {problem}")
+    vars(error)["param"] = name
+    return error

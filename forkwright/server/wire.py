@@ -4,39 +4,40 @@ Middleware limits a body's size before a route reads it, and cancels the route's
 disconnects. So a route must release its resources in a `finally` block, or through its `EventStream`.
 """
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forkwright.protocol.errors import Error, InputError
+from forkwright.protocol.errors import Error
 from forkwright.server.errors import status_and_body
+from forkwright.server.parsing import decode_body
 from forkwright.server.service import service_of
 
 T = TypeVar("T")
 
 logger = logging.getLogger("forkwright")
 
-_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_LARGE_BODY_BYTES = 2**18
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-async def read_json(request: Request, shape: type[T]) -> T:
+async def read_json(request: Request, shape: type[T], *, limit_structure: bool = True) -> T:
     """The body as a msgspec type, or an `InputError` that says what is wrong with it."""
-    body, limit = await request.body(), service_of(request).limits.max_nesting
-    if body.count(b"[") + body.count(b"{") > limit and _nesting(body) > limit:
-        raise InputError(f"The body is nested more than {limit} deep")
-    try:
-        return msgspec.json.decode(body, type=shape)
-    except (msgspec.DecodeError, msgspec.ValidationError, UnicodeDecodeError) as error:
-        raise InputError(f"Bad request body: {error!s:.300}") from None
+    body, limits = await request.body(), service_of(request).limits if limit_structure else None
+    return await offload_if(len(body) > _LARGE_BODY_BYTES, partial(decode_body, body, shape, limits))
+
+
+async def offload_if(is_long: bool, work: Callable[[], T]) -> T:
+    """Runs long work on a thread, so that other streams go on. Short work is not worth the handover."""
+    return await asyncio.to_thread(work) if is_long else work()
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -89,10 +90,3 @@ class EventStream(Response):
                 logger.exception("A stream failed")
             return encode_event(status_and_body(error)[1])
         return b""
-
-
-def _nesting(body: bytes) -> int:
-    """The JSON's nesting depth. It is counted on the raw bytes, since a parser would have to recurse."""
-    outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = np.frombuffer(outside_strings.translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))

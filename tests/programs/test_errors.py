@@ -16,9 +16,9 @@ def add(s, *parts):
     [
         ({"temperature": -1}, "temperature=-1"),
         ({"temperature": float("nan")}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": -0.1}, "top_p"),
         ({"max_tokens": "ten"}, "max_tokens"),
-        ({"stop": ""}, "stop"),
+        ({"stop": [7]}, "stop"),
         ({"logit_bias": {1: 101}}, "logit_bias"),
         ({"temprature": 1}, "temprature"),
         ({"regex": "a", "schema": int}, "only one"),

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests.server.support import HELLO, LETTER_A, favour
+from tests.server.support import COMPLETIONS, HELLO, LETTER_A, chunks, favour
 
 # The SDK marks this whole API as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -103,3 +103,17 @@ def test_tokenize_agrees_with_transformers_and_detokenize_undoes_it(http, tokeni
         assert (
             reply["tokens"] == tokenizer.apply_chat_template(HELLO, add_generation_prompt=opens)["input_ids"]
         )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_choice_has_its_own_prompts_echo_in_a_long_response(http, tokenizer, prose, stream):
+    prompts = [tokenizer.encode(prose(260)), tokenizer.encode("Tea 🍵")]
+    body = {"prompt": prompts, "n": 2, "echo": True, "logprobs": 1, "max_tokens": 2, "ignore_eos": True}
+    reply = http.post(COMPLETIONS, json=body | {"stream": stream})
+    choices = [each for part in (chunks(reply) if stream else [reply.json()]) for each in part["choices"]]
+    assert sorted(choice["index"] for choice in choices) == [0, 1, 2, 3]
+    for choice in choices:
+        ids = prompts[choice["index"] // 2]
+        assert choice["text"].startswith(echo := tokenizer.decode(ids))
+        assert {len(column) for column in choice["logprobs"].values()} == {len(ids) + 2}
+        assert choice["logprobs"]["text_offset"][len(ids)] == len(echo)

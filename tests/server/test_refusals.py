@@ -17,6 +17,9 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (CHAT, {"n": 0}, "n is not valid"),
         (CHAT, {"n": 10**12}, "limit is 128"),
         (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"max_tokens": -2}, "max_tokens=-2"),
+        (CHAT, {"max_completion_tokens": 1.5}, "max_completion_tokens=1.5"),
+        (CHAT, {"stop": "a", "stop_token_ids": ["b"]}, "stop_token_ids="),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logit_bias": {"49152": 1}}, "logit_bias"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
@@ -51,7 +54,7 @@ def test_a_bad_request_gets_400_and_its_cause_before_any_stream(http, route, bod
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"[]", b'{"prompt": "', b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'],
+    [b"", b"[]", b'{"prompt": "', b'{"prompt": "\xff"}', b'{"prompt": "\\ud8zz"}', b'{"top_p": NaN}'],
 )
 def test_a_body_that_is_not_a_json_object_gets_400(http, content):
     assert http.post(COMPLETIONS, content=content).json()["error"]["type"] == "invalid_request_error"
@@ -60,6 +63,12 @@ def test_a_body_that_is_not_a_json_object_gets_400(http, content):
 def test_nesting_is_bounded_but_brackets_in_strings_are_not_nesting(http):
     assert "nested" in http.post(COMPLETIONS, content=b'{"a":' * 100_000).json()["error"]["message"]
     assert http.post("/tokenize", json={"user": "\\", "prompt": '"[' * 200}).status_code == 200
+
+
+def test_the_number_of_arrays_and_keys_is_bounded(http):
+    reply = http.post("/tokenize", content=b'{"prompt": "", "user": [' + b'{"a":[]},' * 140_000 + b"0]}")
+    assert "more than 400000 arrays, objects and keys" in reply.json()["error"]["message"]
+    assert http.post("/tokenize", json={"prompt": "", "user": "{:[" * 140_000}).status_code == 200
 
 
 def test_labels_nulls_and_neutral_values_are_accepted(http):
@@ -80,3 +89,27 @@ def test_errors_have_openais_fields(http):
     )
     assert error(http.get(CHAT)) == (405, None, "method_not_allowed")
     assert error(http.get("/nowhere")) == (404, None, "not_found")
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("/v1/nowhere", "There is no route POST '/v1/nowhere'"),
+        ("/a%0Ab%1B", "There is no route POST '/a\\nb\\x1b'"),
+        ("/" + "x" * 5000, f"There is no route POST '/{'x' * 199}'"),
+        ("/chat/completions", f"Did you mean '{CHAT}'? A client's base URL must end in /v1, once"),
+        ("/v1" + CHAT, f"Did you mean '{CHAT}'? A client's base URL must end in /v1, once"),
+        ("/v1/tokenize", "'/v1/tokenize'. Did you mean '/tokenize'?"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_404_names_the_path(http, path, message):
+    reply = http.post(path, json={})
+    assert reply.status_code == 404
+    assert reply.json()["error"]["message"].endswith(message)
+
+
+def test_a_405_names_the_method_and_those_allowed(http):
+    reply = http.put("/v1/programs")
+    assert (reply.status_code, reply.headers["allow"]) == (405, "GET, HEAD, POST")
+    assert "PUT is not allowed on '/v1/programs'" in reply.json()["error"]["message"]

@@ -8,13 +8,16 @@ import msgspec
 from forkwright.protocol.operations import Choice, Constraint, Ebnf, JsonSchema, Regex
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.parameters import Body, parse
+from forkwright.server.parsing import decode_json
 
 ANY_OBJECT = JsonSchema({"type": "object"})
 _KINDS = ("json", "regex", "choice", "grammar")
+_NO_OP_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
+"""vLLM's switches for what this server does anyway."""
 
 
 class NamedSchema(msgspec.Struct):
-    schema: dict[str, Any] | bool
+    schema: dict[str, Any] | bool | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -36,21 +39,31 @@ def _constraints(body: Body) -> Iterator[tuple[str, Constraint]]:
     if "response_format" in body and (constraint := _from_response_format(body["response_format"])):
         yield "response_format", constraint
     for kind, value in parse(body.get("structured_outputs", {}), Body, "structured_outputs").items():
-        # vLLM's own classes serialize every field, and set the unused ones to null or false.
-        if value is not None and (value is not False or kind in _KINDS):
+        if _is_set(kind, value):
             yield (name := f"structured_outputs.{kind:.100}"), _from_kind(kind, value, name)
     for kind in _KINDS:
-        if (name := f"guided_{kind}") in body:
+        if _is_set(kind, body.get(name := f"guided_{kind}")):
             yield name, _from_kind(kind, body[name], name)
 
 
+def _is_set(kind: str, value: object) -> bool:
+    """vLLM's own classes serialize unused fields as null or false, and forms send them as empty text."""
+    if value is None or kind in _NO_OP_OPTIONS:
+        return False
+    return not (value is False and kind not in _KINDS) and not (value == "" and kind in ("json", "grammar"))
+
+
 def _from_response_format(value: object) -> Constraint | None:
-    response_format = parse(value, ResponseFormat, "response_format")
+    if value in ("", [], {}, {"type": None}, {"type": ""}):
+        return None
+    response_format = parse(
+        {"type": value} if isinstance(value, str) else value, ResponseFormat, "response_format"
+    )
     schema = response_format.json_schema.schema if response_format.json_schema else response_format.schema
     if response_format.type == "text":
         return None
     if schema is None and response_format.type == "json_schema":
-        raise bad_parameter("response_format.json_schema", "is required")
+        raise bad_parameter("response_format.json_schema.schema", "is required")
     return ANY_OBJECT if schema is None else _from_schema(schema)
 
 
@@ -80,6 +93,6 @@ def _from_kind(kind: str, value: object, name: str) -> Constraint:
 
 def _decode_schema(text: str, name: str) -> object:
     try:
-        return msgspec.json.decode(text)
+        return decode_json(text.encode(), object)
     except (msgspec.DecodeError, RecursionError) as error:
         raise bad_parameter(name, f"is not a JSON schema: {error}") from None

@@ -1,20 +1,26 @@
 """The response that completions and chat share: `id`, `choices` and `usage`, whole or streamed in chunks."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Protocol
 
+import msgspec
 from starlette.responses import Response
 
 from forkwright.protocol.events import Delta, Details, Usage
 from forkwright.server.core.generation import GenerationRequest, RunningChoices
 from forkwright.server.openai.parameters import CommonParameters
 from forkwright.server.service import Service
-from forkwright.server.wire import EventStream, encode_event, json_response
+from forkwright.server.wire import EventStream, encode_event, json_response, offload_if
 
 Json = dict[str, Any]
+
+_MAX_COST_ON_LOOP = 256
+"""A few milliseconds' work, if each token has 20 alternatives."""
 
 
 class ChoiceEncoder(Protocol):
@@ -46,28 +52,55 @@ async def respond(
     with ExitStack() as stack:
         choices = stack.enter_context(closing(RunningChoices(service.backend, request)))
         if not parameters.stream:
-            encoded = [encoder.encode(*result) for result in enumerate(await choices.results())]
-            return json_response(envelope | {"choices": encoded, "usage": _encode_usage(choices.usage())})
+            results = await choices.results()
+            return await _whole(results, encoder, envelope | {"usage": _encode_usage(choices.usage())})
         # The status goes out with the headers, so they wait until the request can no longer be rejected.
         await choices.wait_until_started()
         chunks = _stream(choices, encoder, envelope, parameters.include_usage)
         return EventStream(chunks, stack.pop_all().close)
 
 
+async def _whole(results: list[Details], encoder: ChoiceEncoder, envelope: Json) -> Response:
+    """Encodes one choice at a time, so that only one exists as Python objects, and a disconnect stops it."""
+
+    def encode(index: int) -> msgspec.Raw:
+        return msgspec.Raw(msgspec.json.encode(encoder.encode(index, results[index])))
+
+    is_long = sum(map(_encoding_cost, results)) > _MAX_COST_ON_LOOP
+    encoded = [await offload_if(is_long, partial(encode, index)) for index in range(len(results))]
+    return await offload_if(is_long, partial(json_response, envelope | {"choices": encoded}))
+
+
 async def _stream(
     choices: RunningChoices, encoder: ChoiceEncoder, envelope: Json, include_usage: bool
 ) -> AsyncGenerator[bytes, None]:
-    while not choices.is_finished:
-        index, output = await choices.next_output()
+    def encode(index: int, output: Delta | Details) -> bytes:
         if isinstance(output, Delta):
             entries = encoder.encode_delta(index, output)
         else:
             entries = encoder.encode_finish(index, output)
-        if chunks := b"".join([encode_event(envelope | {"choices": [entry]}) for entry in entries]):
+        return b"".join([encode_event(envelope | {"choices": [entry]}) for entry in entries])
+
+    spent = 0
+    while not choices.is_finished:
+        index, output = await choices.next_output()
+        cost = _encoding_cost(output)
+        if chunks := await offload_if(cost > _MAX_COST_ON_LOOP, partial(encode, index, output)):
             yield chunks
+        # Neither reading a backlog of outputs nor sending them gives other requests a turn.
+        if (spent := spent + cost) > _MAX_COST_ON_LOOP:
+            spent = 0
+            await asyncio.sleep(0)
     if include_usage:
         yield encode_event(envelope | {"choices": [], "usage": _encode_usage(choices.usage())})
     yield b"data: [DONE]\n\n"
+
+
+def _encoding_cost(output: Delta | Details) -> int:
+    """An estimate of the time to encode an output, counted in tokens with log-probabilities."""
+    if isinstance(output, Delta):
+        return 1 + len(output.logprobs)
+    return 1 + len(output.logprobs) + len(output.prompt_logprobs)
 
 
 def _encode_usage(usage: Usage) -> Json:

@@ -7,9 +7,8 @@ import msgspec
 from msgspec import Meta
 from starlette.requests import Request
 
-from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import SessionOptions
-from forkwright.protocol.sampling import Sampling, SamplingArguments
+from forkwright.protocol.sampling import NO_LIMIT, Sampling, SamplingArguments
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.models import check_model
 from forkwright.server.service import Service, service_of
@@ -26,17 +25,16 @@ NoOpValues = dict[str, tuple[object, ...]]
 UNSUPPORTED: NoOpValues = {
     # OpenAI
     "audio": (),
-    "best_of": (1,),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
     "functions": ([],),
-    "modalities": (["text"],),
+    "modalities": (["text"], []),
     "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM
-    "allowed_token_ids": (),
+    "allowed_token_ids": ([],),
     "bad_words": ([],),
-    "chat_template": (),
+    "chat_template": ("",),
     "documents": ([],),
     "guided_whitespace_pattern": (),
     "length_penalty": (1,),
@@ -50,16 +48,24 @@ UNSUPPORTED: NoOpValues = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     # SGLang and llama.cpp
-    "ebnf": (),
+    "ebnf": ("",),
     "grammar": ("",),
     "json_schema": (),
-    "lora_path": (),
+    "lora_path": ("",),
     "mirostat": (0,),
-    "n_predict": (),
     "regex": (),
     "repeat_penalty": (1,),
-    "stop_regex": (),
+    "stop_regex": ([], ""),
     "typical_p": (1,),
+}
+
+# What clients of llama.cpp and vLLM send for "no limit" or "off", each with the value that it stands for.
+_PLACEHOLDERS: dict[str, tuple[object, object]] = {
+    "max_tokens": (-1, NO_LIMIT),
+    "max_completion_tokens": (-1, NO_LIMIT),
+    "seed": (-1, None),
+    "repetition_penalty": (0, 1),
+    "logit_bias": ([], None),
 }
 
 
@@ -96,7 +102,7 @@ async def read_body(request: Request, unsupported: NoOpValues) -> Body:
     """Reads the JSON body, checks `model` and `unsupported`, and drops nulls, which mean the default."""
     body = {name: value for name, value in (await read_json(request, Body)).items() if value is not None}
     check_model(service_of(request), body.get("model"))
-    for name, no_op_values in unsupported.items():
+    for name, no_op_values in (unsupported | {"best_of": (1, body.get("n"))}).items():
         if name in body and body[name] not in no_op_values:
             raise bad_parameter(
                 name, f"is supported only as {_json(no_op_values[0])}" if no_op_values else "is not supported"
@@ -105,9 +111,12 @@ async def read_body(request: Request, unsupported: NoOpValues) -> Body:
 
 
 def parse(value: object, shape: type[T], name: str = "") -> T:
-    """Converts `value` to a msgspec type. `name` is the value's path in the body, for error messages."""
+    """Converts `value` to a msgspec type. `name` is the value's path in the body, for error messages.
+
+    As in vLLM, a number may be written as `5.0` or `"5"`.
+    """
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
@@ -117,19 +126,12 @@ def parse(value: object, shape: type[T], name: str = "") -> T:
 
 def sampling_of(body: Body) -> Sampling:
     given = {name: body[name] for name in SamplingArguments.__annotations__ if name in body}
-    try:
-        return Sampling.of(given)
-    except InputError as error:
-        vars(error)["param"] = next((name for name in given if not _is_valid(name, given[name])), None)
-        raise
-
-
-def _is_valid(name: str, value: object) -> bool:
-    try:
-        Sampling.of({name: value})
-    except InputError:
-        return False
-    return True
+    if "n_predict" in body:
+        given.setdefault("max_tokens", body["n_predict"])
+    for name, (placeholder, meaning) in _PLACEHOLDERS.items():
+        if given.get(name) == placeholder:
+            given[name] = meaning
+    return Sampling.of(given)
 
 
 def _json(value: object) -> str:

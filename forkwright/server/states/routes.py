@@ -2,7 +2,6 @@
 
 import math
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,7 +10,7 @@ from forkwright.protocol import leases
 from forkwright.protocol.errors import InputError, NotFoundError, OverloadError
 from forkwright.server.service import service_of
 from forkwright.server.states.leases import ServerLease
-from forkwright.server.wire import EventStream, json_response
+from forkwright.server.wire import EventStream, json_response, read_json
 
 
 async def _server_info(request: Request) -> Response:
@@ -65,11 +64,8 @@ def _lease_seconds(request: Request) -> float:
 
 
 async def _read_commands(request: Request) -> list[leases.Command]:
-    """Skips `read_json`'s nesting limit, or one program's deep schema would fail all that share its lease."""
-    try:
-        return msgspec.json.decode(await request.body(), type=list[leases.Command])
-    except (msgspec.DecodeError, msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"Bad request body: {error!s:.300}") from None
+    """Skips the nesting limit, or one program's deep schema would fail all that share its lease."""
+    return await read_json(request, list[leases.Command], limit_structure=False)
 
 
 routes = [
