@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from forkwright.grammar import Compiler, Grammar
 from forkwright.grammar.constraint import TokenConstraint
-from forkwright.grammar.prefill import json_starts
+from forkwright.grammar.prefill import Prefill, can_heal_prefill
 from forkwright.protocol import operations
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Context
 from forkwright.protocol.operations import MAX_OPTIONS, Constraint, Generate, Select
-from forkwright.protocol.sampling import Sampling
+from forkwright.protocol.sampling import NO_LIMIT, Sampling
 from forkwright.runtime.decoding.sampler import Sampler
 from forkwright.runtime.decoding.selection import Selection
 from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
@@ -153,7 +153,7 @@ class RequestPreparer:
         if not (transcript.heals and len(prompt) > 1 and self.vocabulary.can_extend(prompt[-1])):
             return False
         if request.constraint:
-            return True
+            return not request.continues or can_heal_prefill(transcript.turns[-1].text)
         # Healing restricts the first token, so it must not rule out one that `logit_bias` favours.
         pieces, biases = self.vocabulary.token_bytes, request.sampling.logit_bias or {}
         return all(pieces[token].startswith(pieces[prompt[-1]]) for token, bias in biases.items() if bias > 0)
@@ -165,9 +165,12 @@ class RequestPreparer:
         if request.reply:
             return ReplyConstraint(self._planner.plan(request, transcript.tools, prompt, grammar))
         assert grammar
+        budget = config.max_tokens if request.on_budget == "close" else None
         if request.continues and transcript.is_open:
-            grammar = _after_prefill(grammar, request.constraint, transcript.turns[-1].text)
-        return grammar.guide(config.healed, config.max_tokens if request.on_budget == "close" else None)
+            is_json = isinstance(request.constraint, operations.JsonSchema)
+            prefill = Prefill(transcript.turns[-1].text, grammar, is_json)
+            return prefill.guide(self.vocabulary, config.healed, budget)
+        return grammar.guide(config.healed, budget)
 
 
 def _check_options(options: tuple[str, ...]) -> None:
@@ -191,20 +194,9 @@ def _length_range(sampling: Sampling, default: int) -> tuple[int, int]:
         return max(least, 1), max(least, default)
     if least > most:
         raise InputError(f"min_tokens={least} is more than max_tokens={most}")
-    if sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids):
+    if sampling.ignore_eos and most < NO_LIMIT and not (sampling.stop or sampling.stop_token_ids):
         return most, most
     return max(least, min(most, 1)), most
-
-
-def _after_prefill(grammar: Grammar, constraint: Constraint | None, prefill: str) -> Grammar:
-    """The grammar of the rest of the value. If the prefill starts no value, that is all of it."""
-    is_json = isinstance(constraint, operations.JsonSchema)
-    for start in json_starts(prefill) if is_json else [prefill]:
-        if rest := grammar.after(start):
-            return rest
-    if is_json and prefill.lstrip().startswith(("{", "[")):
-        raise InputError(f"No value that the schema allows starts with the final message, {prefill!r:.200}")
-    return grammar
 
 
 def _compile(compiler: Compiler, constraint: Constraint) -> Grammar:
