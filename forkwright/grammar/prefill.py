@@ -40,12 +40,13 @@ _STRING_OR_SPACING = re.compile(
     re.DOTALL,
 )
 _SPACE_AFTER_WORD = re.compile(rf"[\w.+-]{_SPACE}++\Z")
+_BRACKET_OR_NUMBER_AT_END = re.compile(r"(?:[\[{+-]|\d[.eE]?)\Z")
 _SEPARATORS = {",": ITEM_SEPARATOR, ":": KEY_SEPARATOR}
 
 
 def can_heal_prefill(text: str) -> bool:
-    """Token healing is off after a bracket or a digit, where JSON's masks test a token's first byte."""
-    return not text.rstrip().endswith(("{", "[", *"0123456789"))
+    """Token healing is off after a bracket or in a number, where JSON's masks test a token's first byte."""
+    return not _BRACKET_OR_NUMBER_AT_END.search(text.rstrip())
 
 
 @dataclass(frozen=True)

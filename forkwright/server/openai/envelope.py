@@ -15,7 +15,7 @@ from forkwright.protocol.events import Delta, Details, Usage
 from forkwright.server.core.generation import GenerationRequest, RunningChoices
 from forkwright.server.openai.parameters import CommonParameters
 from forkwright.server.service import Service
-from forkwright.server.wire import EventStream, encode_event, json_response, offload_if
+from forkwright.server.wire import EventStream, encode_event, offload_if
 
 Json = dict[str, Any]
 
@@ -63,12 +63,14 @@ async def respond(
 async def _whole(results: list[Details], encoder: ChoiceEncoder, envelope: Json) -> Response:
     """Encodes one choice at a time, so that only one exists as Python objects, and a disconnect stops it."""
 
-    def encode(index: int) -> msgspec.Raw:
-        return msgspec.Raw(msgspec.json.encode(encoder.encode(index, results[index])))
+    def encode(index: int) -> bytes:
+        return (b"," if index else b"") + msgspec.json.encode(encoder.encode(index, results[index]))
 
     is_long = sum(map(_encoding_cost, results)) > _MAX_COST_ON_LOOP
     encoded = [await offload_if(is_long, partial(encode, index)) for index in range(len(results))]
-    return await offload_if(is_long, partial(json_response, envelope | {"choices": encoded}))
+    # Unlike msgspec, `join` releases the GIL while it copies what may be hundreds of megabytes.
+    parts = [msgspec.json.encode(envelope)[:-1], b',"choices":[', *encoded, b"]}"]
+    return Response(await offload_if(is_long, partial(b"".join, parts)), media_type="application/json")
 
 
 async def _stream(
