@@ -10,7 +10,7 @@ import torch
 
 from forkwright.kernels.interface import Activation, Attention, CacheShape, Routing
 from forkwright.protocol.errors import ModelError
-from forkwright.runtime.models.families import Family, find_family, setting
+from forkwright.runtime.models.families import Family, find_family, setting, supported_fields
 from forkwright.runtime.models.rope import Rope, read_rope
 
 _ACTIVATIONS = {
@@ -64,11 +64,12 @@ class Architecture:
 def read_architecture(fields: Mapping[str, Any]) -> Architecture:
     """Describe the model whose `config.json` holds `fields`, or say why it cannot be run."""
     family = find_family(fields)
-    # Importing transformers takes seconds, which a refusal should not have to wait for.
-    from transformers import AutoConfig
-
     try:
-        architecture = _describe(AutoConfig.for_model(**deepcopy(dict(fields))), family)
+        supported = deepcopy(supported_fields(fields, family))
+        # Importing transformers takes seconds, which a refusal should not have to wait for.
+        from transformers import AutoConfig
+
+        architecture = _describe(AutoConfig.for_model(**supported), family)
     except ModelError:
         raise
     except Exception as error:  # transformers' validators share no base class.

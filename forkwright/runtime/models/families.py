@@ -1,5 +1,6 @@
 """The supported model families, each described by how it differs from Llama."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,20 +82,31 @@ _OFF_VALUES = {
     "use_mrope": False,
 }
 
+# Limits that a config may also turn off with 0.
+_LIMITS = ("attn_logit_softcapping", "final_logit_softcapping", "sliding_window")
+
 
 def find_family(fields: Mapping[str, Any]) -> Family:
-    """Find the family for a `config.json`. Raises if it turns on a field that the family does not support."""
     model_type, classes = str(fields.get("model_type")), fields.get("architectures")
     family = FAMILIES.get(model_type)
-    if family is None or classes not in (None, [family.model_class]):
+    if family is None or classes not in (None, [], [family.model_class]):
         supported = ", ".join(known.model_class for known in FAMILIES.values())
         raise ModelError(
             f"its architecture, {classes or model_type}, is not supported (supported: {supported})"
         )
-    for part in (fields, fields.get("text_config")):
-        if isinstance(part, Mapping):
-            _check_fields(part, family)
     return family
+
+
+def supported_fields(fields: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    """A config without the fields that the family does not support. Raises if one of them has an effect."""
+    unsupported = [field for field in _OFF_VALUES if field in fields and field not in family.fields]
+    for field in unsupported:
+        if _has_effect(field, fields, family):
+            raise ModelError(f"{field}={fields[field]!r:.200} is not supported in {family.model_class}")
+    kept = {field: value for field, value in fields.items() if field not in unsupported}
+    if isinstance(kept.get("text_config"), Mapping):
+        kept["text_config"] = supported_fields(kept["text_config"], family)
+    return kept | {field: None for field in _LIMITS if kept.get(field) == 0}
 
 
 def setting(config: Any, field: str) -> Any:
@@ -103,10 +115,40 @@ def setting(config: Any, field: str) -> Any:
     return _OFF_VALUES[field] if value is None else value
 
 
-def _check_fields(fields: Mapping[str, Any], family: Family) -> None:
-    for field, off in _OFF_VALUES.items():
-        value = fields.get(field)
-        if field == "layer_types" and isinstance(value, list) and not fields.get("sliding_window"):
-            value = [kind for kind in value if kind != "full_attention"] or None
-        if field not in family.fields and value not in (None, off):
-            raise ModelError(f"{field}={fields[field]!r:.200} is not supported in {family.model_class}")
+def _has_effect(field: str, fields: Mapping[str, Any], family: Family) -> bool:
+    value, off = fields[field], _OFF_VALUES[field]
+    if value in (None, off) or (off is None and not value):
+        return False
+    match field, value:
+        case "attention_multiplier", float():
+            size = fields.get("query_pre_attn_scalar") or _head_size(fields)
+            return not (size and math.isclose(value, size**-0.5, rel_tol=1e-6))
+        case "query_pre_attn_scalar", _:
+            return bool(value != _head_size(fields))
+        case "layer_types", list():
+            return set(value) != {"sliding_attention" if _has_window(fields, family) else "full_attention"}
+        case "sliding_window", int():
+            return _has_window(fields, family)
+        case "no_rope_layers", list():
+            return not all(value)
+        case "norm_topk_prob", _:
+            return family.has_experts
+    return True
+
+
+def _head_size(fields: Mapping[str, Any]) -> int:
+    """It is 0 if the config leaves it to the family's defaults."""
+    heads = fields.get("num_attention_heads")
+    return int(fields.get("head_dim") or (heads and fields.get("hidden_size", 0) // heads) or 0)
+
+
+def _has_window(fields: Mapping[str, Any], family: Family) -> bool:
+    """Whether `sliding_window` is turned on and, in a family that has no window, would hide any token."""
+    window = fields.get("sliding_window")
+    if not window or fields.get("use_sliding_window") is False:
+        return False
+    if "sliding_window" in family.fields:
+        return True
+    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    context = fields.get("max_position_embeddings", math.inf) * (rope.get("factor") or 1)
+    return window < context and "sliding_attention" in (fields.get("layer_types") or ["sliding_attention"])

@@ -8,17 +8,36 @@ from torch import Tensor
 
 from forkwright.protocol.errors import ModelError
 
-_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-_SCALING = {"factor", "original_max_position_embeddings"}
+_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+_YARN = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 
 # Each supported type's parameters. Others change frequencies as a sequence grows, invalidating cached keys.
 _KINDS = {
-    "default": _SCALING - {"factor"},
-    "linear": _SCALING,
-    "llama3": _SCALING | {"low_freq_factor", "high_freq_factor"},
-    "yarn": _SCALING
-    | {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
-    "longrope": _SCALING | {"attention_factor", "short_factor", "long_factor"},
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    # transformers and llama.cpp apply neither `attn_factor` nor `finetuned`.
+    "yarn": {"factor", *_YARN, "attn_factor", "finetuned"},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
+}
+
+# With any type, a parameter changes nothing if it is null or has this value.
+_OFF_VALUES = {
+    "apply_yarn_scaling": True,
+    "attention_factor": 1,
+    "attn_factor": 1,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "extrapolation_factor": 1,
+    "factor": 1,
+    "finetuned": False,
+    "high_freq_factor": 4,
+    "llama_4_scaling_beta": 0,
+    "low_freq_factor": 1,
+    "mrope_interleaved": False,
+    "mscale": 1,
+    "mscale_all_dim": 0,
+    "truncate": True,
 }
 
 
@@ -37,7 +56,8 @@ def read_rope(config: Any, head_size: int, layer_type: str, may_be_partial: bool
     kind, rotary_fraction = parameters["rope_type"], parameters.get("partial_rotary_factor") or 1
     if kind not in _KINDS:
         raise ModelError(f"rope_type={kind!r} is not supported (supported: {', '.join(_KINDS)})")
-    if unknown := parameters.keys() - _COMMON - _KINDS[kind]:
+    active = {name for name, value in parameters.items() if value not in (None, _OFF_VALUES.get(name))}
+    if unknown := active - _COMMON - _KINDS[kind]:
         raise ModelError(f"{min(unknown)} is not supported with rope_type={kind!r}")
     if rotary_fraction != 1 and not (may_be_partial and 0 < rotary_fraction < 1):
         raise ModelError(f"partial_rotary_factor={rotary_fraction} is not supported")
@@ -54,7 +74,7 @@ def read_rope(config: Any, head_size: int, layer_type: str, may_be_partial: bool
 
 
 def _max_context(kind: str, parameters: dict[str, Any], declared: int) -> int:
-    original: int = parameters.get("original_max_position_embeddings", declared)
+    original: int = parameters.get("original_max_position_embeddings") or declared
     if kind == "longrope":
         # One token past this, every position takes the long factors, and all cached keys would be wrong.
         return min(original, declared)

@@ -10,7 +10,7 @@ from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.architecture import read_architecture
 from tests.runtime.models.families import FAMILIES, LONG_ROPE, expected, found, journey, tiny_model
-from tests.runtime.models.support import load
+from tests.runtime.models.support import edit_config, load
 from tests.runtime.models.test_runner import answer_alone, answer_in_a_crowd, branches
 
 SEQUENCES = journey(75)
@@ -68,11 +68,43 @@ def test_yarn_lengthens_the_context():
     assert read_architecture({"model_type": "qwen2", "rope_scaling": yarn}).max_context == 131072
 
 
+def test_yarns_attn_factor_is_not_applied_as_in_transformers(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    model = tiny_model("qwen3", rope_scaling=yarn | {"attn_factor": 0.8782488562869419})
+    model.save_pretrained(tmp_path)
+    assert "attn_factor" in (tmp_path / "config.json").read_text()
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"num_experts": 0, "num_local_experts": 0, "norm_topk_prob": False, "architectures": []}),
+        ("llama", {"sliding_window": 8, "use_sliding_window": False, "no_rope_layers": [1, 1]}),
+        ("llama", {"sliding_window": 8, "layer_types": ["full_attention"] * 2, "query_pre_attn_scalar": 6}),
+        ("llama", {"sliding_window": 512, "attn_logit_softcapping": 0.0, "attention_multiplier": 6**-0.5}),
+        ("llama", {"rope_parameters": {"rope_theta": 1e4, "factor": 1.0, "mrope_section": None}}),
+        ("mixtral", {"layer_types": ["sliding_attention"] * 2, "dual_chunk_attention_config": {}}),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 0, "qkv_bias": False, "sliding_window": 0}),
+    ],
+)
+def test_fields_that_change_nothing_leave_the_logits_as_they_were(tmp_path, family, fields):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, **fields)
+    ours = found(load(tmp_path, kernels="reference"), SEQUENCES)
+    assert_close(ours, expected(model, SEQUENCES), atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
     [
         ("qwen2_moe", {}, "qwen2_moe.*Qwen3MoeForCausalLM"),
         ("llama", {"residual_multiplier": 0.5}, "residual_multiplier"),
+        ("llama", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("llama", {"head_dim": 16, "attention_multiplier": 0.5}, "attention_multiplier"),
+        ("llama", {"rope_parameters": {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1}}, "scaling_beta"),
+        ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "linear_attention"),
