@@ -13,7 +13,8 @@ from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Weight, dense
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.quantized.gguf_blocks import read_tensor
-from forkwright.runtime.models.quantized.gguf_config import GGUF_FAMILIES, ROPE_TENSORS
+from forkwright.runtime.models.quantized.gguf_config import GGUF_FAMILIES
+from forkwright.runtime.models.quantized.gguf_rope import ROPE_TENSORS
 from forkwright.runtime.models.weights import Stored
 
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
