@@ -11,34 +11,13 @@ from typing import Any, NamedTuple
 
 import regex
 
-from forkwright.protocol.errors import GrammarError
+from forkwright.grammar.patterns.matching import compile_pattern, measure
+from forkwright.grammar.patterns.syntax import Node, ParsedPattern, parse, reporting_errors
 
-MAX_PATTERN_LENGTH = 20_000
-MAX_REPEATED_ITEMS = 100_000
 ANY_CHARACTER = r"[\s\S]"
 
 _PLAIN_CHARACTERS = "a0A" + string.printable + "éя中"
-_DIALECT = re.compile(
-    r"""(?P<property> \\[pP]\{[\w=]+\} )
-      | (?P<hyphen> \\[dswDSW]- | -(?=\\[dswDSW]) )
-      | (?P<posix> \[:[a-z]+:\] ) (?=[^\[\]]*(?:\]|\[:))
-      | (?P<name> \(\?<(?=\w) )
-      | (?P<end> \\z )
-      | \\.""",
-    re.DOTALL | re.VERBOSE,
-)
 _ENDLESS_DIGITS = re.compile(r"\(\?:\[?[\d-]+\]?\)\{\d+,\}")
-_POSIX = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "blank": r" \t",
-    "digit": "0-9",
-    "lower": "a-z",
-    "space": r" \t-\r",
-    "upper": "A-Z",
-    "xdigit": "0-9A-Fa-f",
-}
-_FIRST_PLACEHOLDER = 0x10F000
 _NARROW = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r"\u0009-\u000d\u0020"}
 """The ASCII members of each class, which is what the class generates."""
 _WIDE = {
@@ -48,19 +27,18 @@ _WIDE = {
 }
 """The Unicode members of each class, which is what its negation avoids."""
 
-_Item = tuple[Any, Any]
-
 
 class Pattern(NamedTuple):
     """A translated regex, with a short `example` that probably matches it.
 
     `text` must match a whole string. Unless it is `exact`, it also matches strings that the original does
-    not.
+    not. `size` counts its items with repetitions unrolled, which is what compiling it for a check costs.
     """
 
     text: str
     example: str = ""
     exact: bool = True
+    size: int = 0
 
     def has_endless_digits(self) -> bool:
         return bool(_ENDLESS_DIGITS.search(self.text))
@@ -73,45 +51,20 @@ def literal(text: str) -> str:
 
 def translate(pattern: str, *, whole: bool) -> Pattern:
     """Translate a pattern that must match a `whole` string, or else anywhere in it. Raises `GrammarError`."""
-    if len(pattern) > MAX_PATTERN_LENGTH:
-        raise GrammarError(f"the pattern is longer than {MAX_PATTERN_LENGTH} characters")
-    try:
-        translated = _Translator(pattern).translate(padded=not whole)
-        regex.compile(pattern)
-    except (re.error, regex.error, FutureWarning, OverflowError, RecursionError) as error:
-        raise GrammarError(f"{pattern[:80]!r} is not a valid regular expression: {error}") from None
-    return translated
+    with reporting_errors(pattern):
+        compile_pattern(pattern)  # First, since it enforces the size limit.
+        regex.compile(pattern)  # `WorkBudget` runs the checks on the text as it was written.
+        return _Translator(parse(pattern)).translate(padded=not whole)._replace(size=measure(pattern).size)
 
 
 class _Translator:
-    def __init__(self, pattern: str) -> None:
-        self._properties: dict[int, str] = {}
-        self._tree = _parser.parse(_DIALECT.sub(self._into_python, pattern))
+    def __init__(self, parsed: ParsedPattern) -> None:
+        self._parsed = parsed
+        self._properties = parsed.properties
         self._groups: dict[int, Pattern] = {}
-        self._repeats = 1
-        self._items = 0
 
     def translate(self, padded: bool) -> Pattern:
-        return self._group(self._tree, self._tree.state.flags, 0, padded, padded)
-
-    def _into_python(self, found: re.Match[str]) -> str:
-        """Rewrite another regex dialect's syntax into what Python's parser accepts."""
-        match found.lastgroup:
-            case "property":  # Replaced by a private-use character until after parsing.
-                placeholder = _FIRST_PLACEHOLDER + len(self._properties)
-                self._properties[placeholder] = found[0]
-                return chr(placeholder)
-            case "hyphen":  # Next to a class, as in [\w-.], it is a literal hyphen.
-                return found[0].replace("-", r"\-")
-            case "posix":
-                if (members := _POSIX.get(found[0][2:-2])) is None:
-                    raise re.error(f"the class {found[0]} is not supported")
-                return members
-            case "name":
-                return "(?P<"
-            case "end":
-                return r"\Z"
-        return found[0]
+        return self._group(self._parsed.nodes, self._parsed.flags, 0, padded, padded)
 
     def _group(
         self, items: Any, flags: int, outer_flags: int, left: bool | None, right: bool | None
@@ -122,7 +75,7 @@ class _Translator:
             return inner._replace(text=f"(?{switch}:{inner.text})", exact=False)
         return inner
 
-    def _sequence(self, items: list[_Item], flags: int, left: bool | None, right: bool | None) -> Pattern:
+    def _sequence(self, items: list[Node], flags: int, left: bool | None, right: bool | None) -> Pattern:
         """Translate consecutive items.
 
         `left` and `right` say whether arbitrary text may come on that side. They are None if that side is not
@@ -142,11 +95,7 @@ class _Translator:
             all(part.exact for part in parts),
         )
 
-    def _item(self, item: _Item, flags: int, left: bool | None, right: bool | None) -> Pattern:
-        # The `regex` package, which runs the checks, unrolls counted repeats when it compiles.
-        self._items += self._repeats
-        if self._items > MAX_REPEATED_ITEMS:
-            raise GrammarError(f"the pattern repeats more than {MAX_REPEATED_ITEMS} items")
+    def _item(self, item: Node, flags: int, left: bool | None, right: bool | None) -> Pattern:
         operation, argument = item
         match operation.name:
             case "SUBPATTERN":
@@ -174,25 +123,22 @@ class _Translator:
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 repeat = self._repeat(argument[0], argument[1], list(argument[2]), flags)
                 return repeat._replace(exact=False) if operation == "POSSESSIVE_REPEAT" else repeat
-            case "ASSERT" | "ASSERT_NOT":
-                self._sequence(list(argument[1]), flags, None, None)  # Only to count its repeats.
-                return Pattern("", exact=False)
             case "GROUPREF" if argument in self._groups:
-                self._items += len(self._groups[argument].text)
                 return self._groups[argument]._replace(exact=False)
-            case "AT" | "FAILURE":
+            case "GROUPREF_EXISTS":
+                branches = [self._sequence(list(items or ()), flags, None, None) for items in argument[1:]]
+                return _either(branches)._replace(exact=False)
+            case "ASSERT" | "ASSERT_NOT" | "AT" | "FAILURE":
                 return Pattern("", exact=False)
             case _:
                 return Pattern(f"{ANY_CHARACTER}*", exact=False)
 
-    def _repeat(self, least: int, most: int, items: list[_Item], flags: int) -> Pattern:
-        outer, self._repeats = self._repeats, self._repeats * max(least, 1)
+    def _repeat(self, least: int, most: int, items: list[Node], flags: int) -> Pattern:
         body = self._sequence(items, flags, None, None)
-        self._repeats = outer
         counts = f"{least}," if most == _parser.MAXREPEAT else f"{least},{most}"
         return Pattern(f"(?:{body.text}){{{counts}}}" if body.text else "", body.example * least, body.exact)
 
-    def _class(self, items: list[_Item], negated: bool) -> Pattern:
+    def _class(self, items: list[Node], negated: bool) -> Pattern:
         categories = {argument.name for operation, argument in items if operation is _parser.CATEGORY}
         if not negated and any(name.replace("_", "_NOT_") in categories for name in categories):
             return Pattern(ANY_CHARACTER, "a")
@@ -232,7 +178,7 @@ def _pad(pattern: Pattern, left: bool | None, right: bool | None) -> Pattern:
     return pattern._replace(text=anything * bool(left) + pattern.text + anything * bool(right))
 
 
-def _is_anchor(item: _Item, kind: str) -> bool:
+def _is_anchor(item: Node, kind: str) -> bool:
     return item[0] is _parser.AT and item[1].name.startswith(kind)
 
 
