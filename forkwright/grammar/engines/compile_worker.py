@@ -11,6 +11,8 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+import psutil
+
 from forkwright.grammar.engines import load_engine
 from forkwright.grammar.engines.base import FatalCompileError, GrammarEngine, GrammarSource, Matcher
 from forkwright.grammar.masks import tokens_of
@@ -18,6 +20,7 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import EngineError, Error
 
 COMPILE_SECONDS = 1.5
+COMPILE_MEBIBYTES = 256
 _START_SECONDS = 120
 _MAX_WORKERS = 2
 _WALK_TOKENS = 8
@@ -90,7 +93,10 @@ class _CompileWorker:
 
     def compile(self, engine: str, source: GrammarSource) -> Error | None:
         self.load(engine)
-        failure = f"the constraint is too complex: {engine} crashed, or took over {COMPILE_SECONDS} s"
+        failure = (
+            f"the constraint is too complex: {engine} crashed, "
+            f"or took over {COMPILE_SECONDS} s or {COMPILE_MEBIBYTES} MiB"
+        )
         return self._call(engine, source, FatalCompileError(failure))
 
     def _call(self, engine: str, request: Vocabulary | GrammarSource, failure: Error) -> Error | None:
@@ -125,6 +131,22 @@ def _random_walk(matcher: Matcher, vocabulary: Vocabulary) -> None:
         matcher.advance([int(options[rng.randrange(len(options))])])
 
 
+@contextlib.contextmanager
+def _memory_limit() -> Iterator[None]:
+    """Make allocations fail once this process has grown by `COMPILE_MEBIBYTES`. Only Linux can enforce it."""
+    if sys.platform != "linux":
+        yield
+        return
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+    limit = process.memory_info().data + COMPILE_MEBIBYTES * 2**20
+    process.rlimit(psutil.RLIMIT_DATA, (limit if soft == psutil.RLIM_INFINITY else min(limit, soft), hard))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
+
+
 def serve() -> None:
     """The worker's main loop. Timeouts use faulthandler's native thread, which needs no GIL to exit."""
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
@@ -138,7 +160,8 @@ def serve() -> None:
         try:
             if compiling:
                 engine, vocabulary = engines[name]
-                _random_walk(engine.compile(request), vocabulary)
+                with _memory_limit():
+                    _random_walk(engine.compile(request), vocabulary)
             else:
                 engines[name] = load_engine(name, request), request
         except Error as error:
