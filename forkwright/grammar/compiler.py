@@ -3,9 +3,9 @@
 import json
 import threading
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any, Self
 
+from forkwright.grammar.cache import GrammarCache
 from forkwright.grammar.calls import CallLayout, call_plans, calls_text
 from forkwright.grammar.engines import ENGINES, load_engine
 from forkwright.grammar.engines.base import NO_TEXT, FatalCompileError, GrammarEngine, GrammarSource, Matcher
@@ -21,7 +21,6 @@ from forkwright.protocol.errors import ConstraintError, GrammarError, InputError
 from forkwright.protocol.tools import ToolSpec
 
 MAX_BYTES = 1_000_000
-CACHED_GRAMMARS = 128
 
 _MAX_IN_PROCESS_CHARACTERS = 32_000
 """A longer source is compiled in a compile worker first."""
@@ -52,7 +51,7 @@ class Compiler:
         self._engines: dict[str, GrammarEngine] = {}
         self._locks = {name: threading.Lock() for name in ENGINES}
         self._workers = CompileWorkerPool(vocabulary)
-        self._cached = lru_cache(CACHED_GRAMMARS)(self._build)
+        self._cache = GrammarCache()
 
     @classmethod
     def for_model(cls, name: str, engine: str = "auto") -> Self:
@@ -120,7 +119,7 @@ class Compiler:
     def close(self) -> None:
         """Stop the idle compile workers and clear the cache. Grammars already compiled remain usable."""
         self._workers.close()
-        self._cached.cache_clear()
+        self._cache.clear()
 
     def _grammar(self, kind: str, text: str, declared_only: bool = False) -> Grammar:
         if not isinstance(text, str):
@@ -130,7 +129,7 @@ class Compiler:
                 raise GrammarError(f"the {kind} is too large: it has over {MAX_BYTES} bytes")
         except UnicodeEncodeError:
             raise GrammarError(f"the {kind} holds a lone surrogate") from None
-        return self._cached(kind, text, declared_only)
+        return self._cache.get((kind, text, declared_only), lambda: self._build(kind, text, declared_only))
 
     def _candidates(self, kind: str) -> tuple[str, ...]:
         return _AUTO_ENGINES[kind] if self._engine_name == "auto" else (self._engine_name,)

@@ -1,9 +1,12 @@
 import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from forkwright.grammar import Compiler, GrammarError
-from forkwright.grammar.engines import ENGINES
+from forkwright.grammar import Compiler, GrammarError, cache
+from forkwright.grammar.engines import ENGINES, compile_worker
 from forkwright.protocol.errors import InputError
 
 SUMS = 'root ::= sum "."\nsum ::= sum "+" digit | digit\ndigit ::= [1-4]\n'
@@ -35,7 +38,7 @@ def test_options_are_literal_and_may_start_one_another(compilers, engine):
     assert [text for text in [*options, "a", "card "] if grammar.accepts(text)] == options
 
 
-@pytest.mark.parametrize("engine", ["auto", "llguidance"])
+@pytest.mark.parametrize("engine", ["auto", "xgrammar"])
 @pytest.mark.parametrize(
     ("text", "valid", "invalid"), [(SUMS, "1+2+4.", "1+."), ('root ::= "(" root ")" | "x"', "((x))", "((x)")]
 )
@@ -68,6 +71,53 @@ def test_a_compilation_that_hangs_ends_only_itself(compilers):
     with pytest.raises(GrammarError, match="too complex"):
         compilers("outlines").regex("[ab]*a[ab]{40}")
     assert compilers("outlines").regex("[ab]{2}").accepts("ab")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_compilation_cannot_take_a_gibibyte():
+    with compile_worker._memory_limit(), pytest.raises(MemoryError):
+        bytes(2**30)
+    assert len(bytes(2**30)) == 2**30
+
+
+@pytest.fixture
+def counting(vocabulary, monkeypatch):
+    """A compiler, and the list of the texts that it has built."""
+    compiler, built = Compiler(vocabulary), []
+    build = compiler._build
+    monkeypatch.setattr(compiler, "_build", lambda *key: built.append(key[1]) or build(*key))
+    yield compiler, built
+    compiler.close()
+
+
+def test_threads_share_one_compilation(counting):
+    compiler, built = counting
+    start = threading.Barrier(8)
+
+    def ask(_):
+        start.wait()
+        return compiler.regex("[a-c]{3}")
+
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(ask, range(8)))) == 1
+    assert built == ["[a-c]{3}"]
+
+
+def test_a_refusal_is_cached_for_a_while(counting, monkeypatch):
+    compiler, built = counting
+
+    def refusal():
+        with pytest.raises(GrammarError) as caught:
+            compiler.json_schema({"type": "whole"})
+        return caught.value
+
+    first, second = refusal(), refusal()
+    assert (str(second), second.keyword, second.pointer) == (str(first), "type", "/type")
+    assert second is not first
+    assert len(built) == 1
+    monkeypatch.setattr(cache, "REFUSAL_SECONDS", 0)
+    refusal()
+    assert len(built) == 2
 
 
 def test_preparing_changes_no_answer(compiler):
