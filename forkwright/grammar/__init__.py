@@ -1,4 +1,4 @@
-"""Constraints on generated text: JSON Schema, regular expressions, EBNF and choices."""
+"""Constraints on generated text: JSON Schema, regular expressions, GBNF, Lark and choices."""
 
 from forkwright.grammar.compiler import Compiler
 from forkwright.grammar.grammar import Grammar

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from forkwright.grammar.cache import GrammarCache
 from forkwright.grammar.calls import CallLayout, call_plans, calls_text
+from forkwright.grammar.ebnf import grammar_sources
 from forkwright.grammar.engines import ENGINES, load_engine
 from forkwright.grammar.engines.base import NO_TEXT, FatalCompileError, GrammarEngine, GrammarSource, Matcher
 from forkwright.grammar.engines.compile_worker import CompileWorkerPool
@@ -24,19 +25,21 @@ MAX_BYTES = 1_000_000
 
 _MAX_IN_PROCESS_CHARACTERS = 32_000
 """A longer source is compiled in a compile worker first."""
+_MAX_IN_PROCESS_PROPERTIES = 32
+"""So is a regex with more Unicode properties, each of which takes llguidance about a millisecond."""
 
 _AUTO_ENGINES = {
     "schema": ("llguidance", "xgrammar"),
     "tool list": ("llguidance", "xgrammar"),
     "regex": ("llguidance", "outlines"),
     "choice": ("llguidance", "outlines"),
-    "grammar": ("xgrammar",),
+    "grammar": ("llguidance", "xgrammar"),
 }
 """The engines that `engine="auto"` tries for each kind of constraint, in order."""
 
 
 class Compiler:
-    """Compiles JSON Schemas, regular expressions, EBNF and choices for one model's vocabulary.
+    """Compiles JSON Schemas, regular expressions, GBNF, Lark and choices for one model's vocabulary.
 
     Create one with `Compiler.for_model`, and call `close` when done. Its methods are thread-safe, and the 128
     most recently used grammars are cached. A constraint that is malformed, too large or too complex raises
@@ -85,9 +88,10 @@ class Compiler:
         return self._grammar("regex", pattern)
 
     def ebnf(self, text: str) -> Grammar:
-        """Compile an EBNF grammar in llama.cpp's GBNF syntax, whose start rule is `root`.
+        """Compile a grammar in llama.cpp's GBNF, which starts at `root`, or in Lark, which starts at `start`.
 
-        Left recursion is allowed. Raises `GrammarError` if the grammar is invalid or too complex.
+        The first rule decides which: GBNF defines it with `::=`, and Lark with `:`. Left recursion is
+        allowed. Raises `GrammarError` if the grammar is invalid or too complex.
         """
         return self._grammar("grammar", text)
 
@@ -107,12 +111,12 @@ class Compiler:
     def prepare(self, ebnf: bool = False) -> None:
         """Warm up, so that the first compilation does not wait for one-time setup.
 
-        This builds the vocabulary's tables, loads the engine for JSON Schema and starts a compile worker
-        process. With `ebnf=True` it also loads the engine for EBNF, which takes several seconds. Calling it
+        This builds the vocabulary's tables, loads the grammar engine and starts a compile worker process.
+        With `ebnf=True` it also loads the fallback engine for GBNF, which takes several seconds. Calling it
         is optional.
         """
         self._vocabulary.build_tables()
-        for engine in dict.fromkeys(self._candidates(kind)[0] for kind in ("schema", *["grammar"] * ebnf)):
+        for engine in self._candidates("grammar") if ebnf else self._candidates("schema")[:1]:
             self._engine(engine)
             self._workers.prepare(engine)
 
@@ -138,15 +142,19 @@ class Compiler:
         """Try each engine with each plan, and return the first grammar that compiles."""
         errors: dict[tuple[str, GrammarSource], str] = {}
         for engine in self._candidates(kind):
-            for source, reader in _plans(kind, text, declared_only, trusted=engine == "llguidance"):
+            for source, reader in _plans(kind, text, declared_only, engine):
                 try:
                     if (engine, source) not in errors:
                         return Grammar(self._compile(engine, source), reader, self._vocabulary)
                 except FatalCompileError as error:
-                    raise GrammarError(str(error)) from None
+                    if kind != "grammar":  # Its engines are slow on different grammars, so try both.
+                        raise GrammarError(str(error)) from None
+                    errors[engine, source] = str(error)
                 except (GrammarError, ConstraintError) as error:
                     errors[engine, source] = f"{engine} refuses the {kind}: {str(error)[:500]}"
-        raise GrammarError(next(iter(errors.values())))
+        raise GrammarError(
+            next(iter(errors.values()), f"{engine} cannot take this {kind}: use the engine auto")
+        )
 
     def _compile(self, engine: str, source: GrammarSource) -> Matcher:
         if _needs_worker(engine, source):
@@ -171,10 +179,9 @@ def _needs_worker(engine: str, source: GrammarSource) -> bool:
     return engine != "llguidance" or source.may_hang or len(source.text) > _MAX_IN_PROCESS_CHARACTERS
 
 
-def _plans(
-    kind: str, text: str, declared_only: bool, trusted: bool
-) -> Iterator[tuple[GrammarSource, Reader]]:
+def _plans(kind: str, text: str, declared_only: bool, engine: str) -> Iterator[tuple[GrammarSource, Reader]]:
     """The (engine source, reader) pairs that can enforce a constraint, most precise mask first."""
+    trusted = engine == "llguidance"
     if kind == "schema":
         yield from plans(text, trusted, declared_only)
     elif kind == "tool list":
@@ -182,7 +189,11 @@ def _plans(
     elif kind == "regex":
         pattern = translate(text, whole=True)
         checked = None if pattern.exact and trusted else text
-        yield GrammarSource("regex", pattern.text), TextReader([pattern.example.encode()], checked)
+        may_hang = pattern.text.lower().count("\\p{") > _MAX_IN_PROCESS_PROPERTIES
+        yield (
+            GrammarSource("regex", pattern.text, may_hang=may_hang),
+            TextReader([pattern.example.encode()], checked),
+        )
     elif kind == "choice":
         options = sorted(dict.fromkeys(json.loads(text)), key=len)
         yield (
@@ -190,4 +201,4 @@ def _plans(
             TextReader([one.encode() for one in options]),
         )
     else:
-        yield GrammarSource("ebnf", text, may_hang=True), TextReader()
+        yield from ((source, TextReader()) for source in grammar_sources(text, engine))

@@ -93,7 +93,7 @@ def gen(
         name: The variable that receives the value.
         schema: A JSON Schema, or a Python type such as a pydantic model. The value is parsed accordingly.
         regex: A pattern or an Outlines term.
-        grammar: A grammar in EBNF.
+        grammar: A grammar in llama.cpp's GBNF or in Lark.
         on_budget: What happens when a constrained value would exceed `max_tokens`. "error" raises
             `ConstraintError` where the value is read; "close" steers the value to a valid end in time.
         reasoning_tokens: Makes the call a whole assistant turn, in which a reasoning model may first reason

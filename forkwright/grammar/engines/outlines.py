@@ -84,8 +84,6 @@ class OutlinesMatcher:
 
 
 def _regex(source: GrammarSource) -> str:
-    if source.kind == "ebnf":
-        raise GrammarError("outlines-core builds finite automata, which cannot hold an EBNF grammar")
     if source.kind == "regex":
         return source.text
     value = outlines_core.json_schema.build_regex_from_schema(source.text, "[ ]?")
