@@ -16,7 +16,11 @@ from forkwright.protocol.step import Mask
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
+_UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_BYTE_ALPHABET = dict(enumerate(_UNPRINTABLE, 256)) | dict.fromkeys(_UNPRINTABLE, ord("\ufffd"))
 
 
 class Vocabulary:
@@ -187,12 +191,15 @@ def _token_bytes(description: dict[str, Any], size: int) -> list[bytes]:
 
 def _piece_decoder(description: dict[str, Any]) -> Callable[[str], bytes]:
     stages = [*_stages(description["decoder"]), *_stages(description["pre_tokenizer"])]
-    if not any(stage["type"] == "ByteLevel" for stage in stages):
-        return _sentencepiece
-    # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
-    unprintable = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-    table = {256 + index: byte for index, byte in enumerate(unprintable)}
-    return lambda piece: piece.translate(table).encode("latin-1", errors="ignore")
+    return _byte_level if any(stage["type"] == "ByteLevel" for stage in stages) else _sentencepiece
+
+
+def _byte_level(piece: str) -> bytes:
+    """A piece with a character outside the byte alphabet is plain text, as in the tokenizer's decoder."""
+    try:
+        return piece.translate(_BYTE_ALPHABET).encode("latin-1")
+    except UnicodeEncodeError:
+        return piece.encode()
 
 
 def _sentencepiece(piece: str) -> bytes:
