@@ -1,37 +1,30 @@
-"""Builds a tokenizer and a generation config from GGUF metadata, mostly through transformers."""
+"""Builds a tokenizer and a generation config from GGUF metadata.
 
+transformers' own conversion is not used: it drops control tokens that are not spelled in the byte alphabet,
+adds tokens that the file does not have, and treats unused ones as text.
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf.gguf_tokenizer_mapping import (
-    GGUF_PRE_TOKENIZER_SPLITS,
-    convert_gguf_tokenizer,
-)
+from transformers.tokenization_utils_base import generate_merges
 
-from forkwright.protocol.errors import ModelError
+from forkwright.hub.gguf_pre_tokenizers import find_splitting
+from forkwright.hub.gguf_vocabulary import GgufVocabulary
 
-# GGUF stores only the pre-tokenizer's name, and transformers silently treats an unknown name as GPT-2's.
-_SINGLE_DIGITS = ("smollm", "starcoder", "refact")
-_KNOWN_PRE_TOKENIZERS = ("gpt-2", *_SINGLE_DIGITS, *GGUF_PRE_TOKENIZER_SPLITS)
+Metadata = Mapping[str, Any]
 
-_IGNORE_MERGES = ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "falcon3", "pixtral", "tekken")
-_NFC_NORMALIZED = ("qwen2", "deepseek-r1-qwen")
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_TEXT = (TokenType.NORMAL, TokenType.USER_DEFINED)
 
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
-_END_TEXTS = {
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-}
-"""Tokens that end generation. Most files name only one, and llama.cpp recognizes the rest by their text."""
+_PHI_3 = re.compile(r"\bphi[-_ ]?3", re.IGNORECASE)
+_PHI_3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 _SAMPLING = {
     "temperature": "temp",
@@ -42,59 +35,112 @@ _SAMPLING = {
 }
 
 
-def build_tokenizer(metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast:
-    fields = _fields(metadata)
-    kind, split = fields.get("model"), fields.get("pre")
-    if kind not in ("gpt2", "llama"):
-        raise ModelError(f"tokenizer.ggml.model={kind!r} is not supported (supported: gpt2, llama)")
-    if kind == "gpt2" and split not in _KNOWN_PRE_TOKENIZERS:
-        raise ModelError(
-            f"tokenizer.ggml.pre={split!r} is not supported (supported: {', '.join(_KNOWN_PRE_TOKENIZERS)})"
-        )
-    described = fields | {"tokenizer_type": kind, "pre_tokenizer_type": split}
-    backend, _ = convert_gguf_tokenizer(metadata["general.architecture"], described)
-    _fix_pre_tokenizer(backend, fields)
-    named = {
-        name: fields["tokens"][fields[f"{key}_token_id"]]
-        for name, key in _NAMED_TOKENS.items()
-        if f"{key}_token_id" in fields
-    }
-    template = metadata.get("tokenizer.chat_template")
-    if for_tools := metadata.get("tokenizer.chat_template.tool_use"):
-        template = {"default": template or for_tools, "tool_use": for_tools}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)  # type: ignore[no-untyped-call]
-    if fields.get("add_bos_token", kind == "llama" or split in ("llama3", "llama-v3", "llama-bpe", "tekken")):
+class GgufTokenizer(PreTrainedTokenizerFast):
+    """Its length counts the file's unused tokens, which the backend lacks, so every id is below it."""
+
+    def __init__(self, size: int, **options: Any) -> None:
+        self._size = size
+        super().__init__(**options)  # type: ignore[no-untyped-call]
+
+    def __len__(self) -> int:
+        return self._size
+
+
+def build_tokenizer(metadata: Metadata) -> PreTrainedTokenizerFast:
+    vocabulary = GgufVocabulary(metadata)
+    backend = _sentencepiece(vocabulary, metadata) if vocabulary.is_sentencepiece else _byte_level(vocabulary)
+    _add_whole_tokens(backend, vocabulary, strips=vocabulary.is_sentencepiece and _is_phi_3(metadata))
+    tokenizer = GgufTokenizer(
+        len(vocabulary.texts), tokenizer_object=backend, chat_template=_template(metadata)
+    )
+    # The constructor would make these control tokens, but some files pad with ordinary text such as "!".
+    for name, role in _NAMED_TOKENS.items():
+        if (token := vocabulary.named(role)) is not None:
+            setattr(tokenizer, name, vocabulary.texts[token])
+    if (bos := vocabulary.named("bos")) is not None and _adds_bos(vocabulary):
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-            [named["bos_token"], "$A"], special_tokens=[(named["bos_token"], fields["bos_token_id"])]
+            "BOS $A", special_tokens=[{"id": "BOS", "ids": [bos], "tokens": [vocabulary.texts[bos]]}]
         )
     return tokenizer
 
 
-def generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    fields = _fields(metadata)
-    ends = [fields.get(f"{name}_token_id") for name in ("eot", "eom")]
-    for token, (text, kind) in enumerate(zip(fields["tokens"], fields.get("token_type", ()), strict=False)):
-        if kind != TokenType.NORMAL and text in _END_TEXTS:
-            ends.append(token)
+def generation_config(metadata: Metadata) -> dict[str, Any]:
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
-    return sampling | {"eos_token_id": ends}
+    return sampling | {"eos_token_id": GgufVocabulary(metadata).end_tokens}
 
 
-def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    prefix = "tokenizer.ggml."
-    return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-
-
-def _fix_pre_tokenizer(backend: Tokenizer, fields: Mapping[str, Any]) -> None:
-    split = fields.get("pre")
-    if split in _SINGLE_DIGITS:
-        digits = pre_tokenizers.Digits(individual_digits=True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    if split in _IGNORE_MERGES:
-        backend.model.ignore_merges = True
-    if split in _NFC_NORMALIZED:
+def _byte_level(vocabulary: GgufVocabulary) -> Tokenizer:
+    splitting = find_splitting(vocabulary.fields.get("pre"))
+    backend = _bpe(vocabulary, vocabulary.fields["merges"], ignore_merges=splitting.ignores_merges)
+    if vocabulary.fields.get("normalizer.nfc", splitting.is_nfc):
         backend.normalizer = normalizers.NFC()
-    if fields.get("add_space_prefix") is False and isinstance(
-        backend.pre_tokenizer, pre_tokenizers.Metaspace
-    ):
-        backend.pre_tokenizer.prepend_scheme = "never"
+    backend.pre_tokenizer = splitting.pre_tokenizer()
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(vocabulary: GgufVocabulary, metadata: Metadata) -> Tokenizer:
+    merges = vocabulary.fields.get("merges") or _merges_from_scores(vocabulary)
+    unknown = next(iter(vocabulary.of_type(TokenType.UNKNOWN)), None)
+    backend = _bpe(vocabulary, merges, byte_fallback=True, unk_token=unknown, fuse_unk=True)
+    is_gemma = metadata["general.architecture"].startswith("gemma")
+    adds_space = vocabulary.fields.get("add_space_prefix", not is_gemma)
+    if adds_space and _is_phi_3(metadata):
+        # Unlike Metaspace, this adds the space after each control token too, and before another space.
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        scheme = "first" if adds_space else "never"
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
+    return backend
+
+
+def _bpe(vocabulary: GgufVocabulary, merges: list[str], **options: Any) -> Tokenizer:
+    """Unused tokens are left out, so they have no text. No merge of users' text gives a control token."""
+    pieces = vocabulary.of_type(*_TEXT)
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    pairs = [(left, right) for left, right in pairs if {left, right, left + right} <= pieces.keys()]
+    return Tokenizer(models.BPE(pieces | vocabulary.of_type(TokenType.BYTE, *_SPECIAL), pairs, **options))
+
+
+def _merges_from_scores(vocabulary: GgufVocabulary) -> list[str]:
+    pieces, scores = vocabulary.of_type(*_TEXT), vocabulary.fields.get("scores", ())
+    # A file converted without its tokenizer.model has one score for all. Ids follow the merges' order too.
+    if len(set(scores)) < 2:
+        scores = range(0, -len(vocabulary.texts), -1)
+    merges = generate_merges(pieces, {text: scores[token] for text, token in pieces.items()})
+    return [" ".join(pair) for pair in merges]
+
+
+def _add_whole_tokens(backend: Tokenizer, vocabulary: GgufVocabulary, strips: bool) -> None:
+    """Add the tokens that are matched in raw text. Phi-3's also consume the whitespace that follows them."""
+    special = vocabulary.of_type(*_SPECIAL)
+    backend.add_tokens(
+        [
+            AddedToken(
+                text,
+                special=text in special,
+                normalized=False,
+                rstrip=strips and text not in _PHI_3_UNSTRIPPED,
+            )
+            for text in vocabulary.of_type(TokenType.USER_DEFINED) | special
+        ]
+    )
+
+
+def _is_phi_3(metadata: Metadata) -> bool:
+    """GGUF does not record how Phi-3's tokenizer differs. Some copies of the model are stored as Llama."""
+    return bool(_PHI_3.search(f"{metadata['general.architecture']} {metadata.get('general.name')}"))
+
+
+def _adds_bos(vocabulary: GgufVocabulary) -> bool:
+    default = vocabulary.is_sentencepiece or find_splitting(vocabulary.fields.get("pre")).adds_bos
+    return bool(vocabulary.fields.get("add_bos_token", default))
+
+
+def _template(metadata: Metadata) -> str | dict[str, str] | None:
+    template: str | None = metadata.get("tokenizer.chat_template")
+    if for_tools := metadata.get("tokenizer.chat_template.tool_use"):
+        return {"default": template or for_tools, "tool_use": for_tools}
+    return template

@@ -36,7 +36,7 @@ def _from_gguf(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
         from forkwright.hub import gguf, gguf_tokenizer
     except ImportError as error:
         raise ModelError(
-            "GGUF files need transformers 5.27 or later, which builds their tokenizers"
+            "GGUF files need transformers 5.27 or later, which has their pre-tokenizers"
         ) from error
     metadata = gguf.read_header(gguf.gguf_files(model)[:1]).metadata
     return gguf_tokenizer.build_tokenizer(metadata), gguf_tokenizer.generation_config(metadata)

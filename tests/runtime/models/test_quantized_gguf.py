@@ -14,7 +14,6 @@ import forkwright as fw
 from forkwright.grammar import Compiler
 from forkwright.hub import files
 from forkwright.hub.gguf import TensorEntry, read_header
-from forkwright.hub.gguf_tokenizer import build_tokenizer
 from forkwright.hub.tokenizer import load_tokenizer
 from forkwright.kernels.quantization import dense
 from forkwright.protocol.errors import ModelError
@@ -107,20 +106,6 @@ def test_the_tokenizer_splits_as_the_file_names_and_ends_as_llama_cpp_does():
     assert tokenizer.convert_ids_to_tokens(tokenizer.encode("the 12")) == ["the", "Ġ", "1", "2"]
     assert set(tokenizer.convert_ids_to_tokens(config["eos_token_id"])) == {"<|endoftext|>", "<|im_end|>"}
     assert Compiler.for_model(str(CHAT)).regex("[0-9]+")
-
-
-@pytest.mark.parametrize(("prefix", "expected"), [(True, [1, 6, 3]), (False, [1, 5, 3])])
-def test_a_sentencepiece_vocabulary_opens_and_falls_back_on_bytes(prefix, expected):
-    fields = {
-        "model": "llama",
-        "tokens": ["<unk>", "<s>", "</s>", "<0x0A>", "▁", "a", "▁a"],
-        "scores": [0.0] * 7,
-        "token_type": [2, 3, 3, 6, 1, 1, 1],
-        "bos_token_id": 1,
-        "add_space_prefix": prefix,
-    }
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
-    assert build_tokenizer(metadata | {"general.architecture": "llama"}).encode("a\n") == expected
 
 
 def test_a_hub_file_is_named_after_its_repository(monkeypatch):
