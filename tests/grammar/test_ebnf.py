@@ -78,9 +78,24 @@ def test_right_recursion_may_run_deep(compiler):
     assert not grammar.accepts("a </b>")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'root ::= (text | "<b>" root "</b>")*\ntext ::= [^<]+',
+        'root ::= item root | ""\nitem ::= text | "<b>" root "</b>"\ntext ::= [^<] text | [^<]',
+        'root ::= item*\nitem ::= [^<]+ | "<b>" item* "</b>"',
+        'root ::= (word " "?)+ ("<b>" root "</b>")?\nword ::= [a-z]+',
+    ],
+)
+def test_nested_loops_may_run_long(compilers, text):
+    grammar = compilers("llguidance").ebnf(text)
+    assert grammar.after("some words " * 300).accepts("and <b>the end</b>")
+    assert not grammar.accepts("a <b>b")
+
+
 def random_rules(rng):
     """Three rules, each a list of alternatives of (symbol, operator) pairs."""
-    symbols, operators = ["root", "x", "y", '"a"', '"b"', '"ab"', "[ab]"], ["", "", "", "?", "*"]
+    symbols, operators = ["root", "x", "y", '"a"', '"b"', '"ab"', "[ab]"], ["", "", "", "?", "*", "+"]
     return {
         name: [
             [(rng.choice(symbols), rng.choice(operators)) for _ in range(rng.randrange(4))]
@@ -99,9 +114,9 @@ def short_texts(rules, longest):
     def expand(sequence):
         found = {""}
         for symbol, operator in sequence:
-            for _ in range(longest if operator == "*" else 1):
+            for repeats in range(longest if operator in ("*", "+") else 1):
                 longer = {a + b for a in found for b in texts[symbol] if len(a + b) <= longest}
-                found = found | longer if operator else longer
+                found = found | longer if repeats or operator in ("?", "*") else longer
         return found
 
     while (grown := texts | {name: set().union(*map(expand, rules[name])) for name in rules}) != texts:

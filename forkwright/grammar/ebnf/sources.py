@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from forkwright.grammar.ebnf.gbnf import read_gbnf
 from forkwright.grammar.ebnf.lark import check_lark
+from forkwright.grammar.ebnf.loops import without_nested_loops
 from forkwright.grammar.ebnf.recursion import non_recursive, without_right_recursion
 from forkwright.grammar.ebnf.rules import CharacterClass, Item, Rules
 from forkwright.grammar.engines.base import GrammarSource
@@ -56,7 +57,7 @@ def _lark_text(rules: Rules) -> str:
     A grammar without recursion becomes one terminal. In any other, each terminal is one character.
     """
     if len(non_recursive(rules)) < len(rules):
-        return _lark_by_characters(without_right_recursion(rules))
+        return _lark_by_characters(without_nested_loops(without_right_recursion(rules)))
     return "start: R0\n" + "".join(f"R{rule}: {_body(rules[rule], _lark_terminal)}\n" for rule in rules)
 
 
