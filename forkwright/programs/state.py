@@ -16,9 +16,10 @@ from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from forkwright.programs import parts
 from forkwright.programs.agents.agent import Agent, AgentLoop
-from forkwright.programs.session.branch import BranchHandle, wait_done
+from forkwright.programs.isolation import isolated
+from forkwright.programs.session.branch import BranchHandle
 from forkwright.programs.session.client_session import PendingResult
-from forkwright.programs.session.threads import in_thread, run_coroutine, spawn
+from forkwright.programs.session.threads import in_thread, run_coroutine, spawn, wait_done
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, InputError, UnknownVariableError
 from forkwright.protocol.events import Context, Details
@@ -110,7 +111,8 @@ class State:
 
     async def acall(self, call: Call[T]) -> T:
         """The awaitable form of `call`."""
-        return await checked(call)._arun(State(self._handle))
+        with isolated():
+            return await checked(call)._arun(State(self._handle))
 
     def fork(self, count: int) -> Forks:
         """Make `count` branches that start with this context and these variables.
@@ -167,6 +169,7 @@ class State:
             self._variables[pending.name] = pending
 
     def _variable(self, name: str) -> PendingResult:
+        self._handle.session.check_process()
         if name not in self._variables:
             known = ", ".join(map(repr, self._variables)) or "none"
             raise UnknownVariableError(f"No variable is named {name!r}; this state has {known}")
@@ -236,7 +239,9 @@ class Forks(Sequence[State]):
 
         Failures are handled as in `join`. Raises `InputError` unless there is one item for each branch.
         """
-        running = [spawn(partial(branch.call, call)) for branch, call in self._pair_calls(program, items)]
+        running = [
+            spawn(partial(isolated()(branch.call), call)) for branch, call in self._pair_calls(program, items)
+        ]
         if running:
             self[0]._handle.session.notify_blocking()
         return _gather([future.result for future in running], return_errors)
@@ -249,7 +254,8 @@ class Forks(Sequence[State]):
             asyncio.create_task(branch.acall(call)) for branch, call in self._pair_calls(program, items)
         ]
         await asyncio.gather(*running, return_exceptions=True)
-        return _gather([task.result for task in running], return_errors)
+        # A sub-program may have cancelled its own task.
+        return _gather([isolated()(task.result) for task in running], return_errors)
 
     def first(self, test: Callable[[State], object]) -> State | None:
         """Return the lowest-numbered branch that passes `test`, or None, and close all the others.
@@ -368,8 +374,8 @@ def _gather(readers: list[Callable[[], Any]], return_errors: bool) -> list[Any]:
 
 async def _passes(test: Callable[[State], object], branch: State) -> object:
     if not inspect.iscoroutinefunction(test):
-        for pending in list(branch._variables.values()):
-            await wait_done(pending.future)
+        for name in list(branch._variables):
+            await wait_done(branch._variable(name).future)
     passed = test(branch)
     return await passed if inspect.isawaitable(passed) else passed
 

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import secrets
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from forkwright.protocol.backend import Listener
 from forkwright.protocol.errors import Error, Failure
-from forkwright.protocol.events import Ended, Stats, Usage
+from forkwright.protocol.events import Ended, Event, Stats, Usage
 from forkwright.protocol.operations import Operation, SessionOptions
 from forkwright.radix import Namespace
 from forkwright.runtime.context import EngineContext
@@ -45,11 +46,14 @@ class LocalBackend:
 
     def open(self, options: SessionOptions, listener: Listener) -> LocalChannel:
         channel = LocalChannel(self)
-        self.thread.post_unless_stopped(self._begin, channel, options, listener)
+        self.thread.post_unless_stopped(
+            self._begin, channel, options, partial(self._notify, channel, listener)
+        )
         return channel
 
     def stats(self) -> Stats:
         """Read without waiting for the step, so the counts may be a moment apart while programs run."""
+        self.thread.check_process()
         return self.context.engine.stats()
 
     def close(self) -> None:
@@ -74,6 +78,13 @@ class LocalBackend:
             self._sessions[channel] = Session(self._session_context(options, listener))
         except BaseException as error:  # Whatever it is, the program waits for an answer.
             listener(Ended(Usage(), _logged(error)))
+
+    def _notify(self, channel: LocalChannel, listener: Listener, event: Event) -> None:
+        """A listener that raises has lost an event, so its session ends, once the current step is over."""
+        try:
+            listener(event)
+        except BaseException as error:
+            self.thread.post(self.end, channel, _logged(error).error())
 
     def _session_context(self, options: SessionOptions, listener: Listener) -> SessionContext:
         adapter = self.context.adapters.find(options.adapter)

@@ -1,5 +1,8 @@
 """Loads a model, and builds everything that a runtime's sessions share."""
 
+import os
+import sys
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from forkwright.grammar import Compiler
@@ -52,7 +55,7 @@ class EngineContext:
         )
         self.limit = ContextLimit.of(model_context, self.engine.scheduler.capacity, self.vocabulary)
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
-        self.workers.submit(self._compiler.prepare)
+        _delay_forks_until(self.workers.submit(self._compiler.prepare))
         self.preparer = RequestPreparer(text_processor, self._compiler, self.limit, options.fast_forward)
 
     def close(self) -> None:
@@ -62,6 +65,14 @@ class EngineContext:
             self._speculator.close()
         self.adapters.close()
         self.engine.runner.close()
+
+
+def _delay_forks_until(warm_up: Future[None]) -> None:
+    """The warm-up holds process-wide locks, such as an import's, which a forked process could never take."""
+    if sys.platform != "win32":
+        done = threading.Event()
+        warm_up.add_done_callback(lambda _: done.set())
+        os.register_at_fork(before=done.wait)
 
 
 def _model_context(checkpoint: Checkpoint, options: RuntimeOptions) -> int:

@@ -37,13 +37,13 @@ class LoopThread:
         self._lock = threading.Lock()
         self._stop_reason: Error | None = None
         self._loop = asyncio.new_event_loop()
-        self._serving = self._loop.create_task(serve())
+        self._serving = self._loop.create_task(self._stop_on_failure(serve))
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
     def post(self, work: Callable[..., object], *arguments: object) -> None:
         """Queue a call. One wake-up serves a whole burst of them. After the shutdown, it is dropped."""
-        self._check_process()
+        self.check_process()
         self._inbox.put(partial(work, *arguments))
         if not self._wakeup_pending:
             self._wakeup_pending = True
@@ -52,7 +52,7 @@ class LoopThread:
 
     def post_unless_stopped(self, work: Callable[..., object], *arguments: object) -> None:
         """Queue a call that is sure to run before `shut_down`, or else raise the reason for stopping."""
-        self._check_process()  # Before the lock, which another thread may have held at the fork.
+        self.check_process()  # Before the lock, which another thread may have held at the fork.
         with self._lock:
             self.raise_if_stopped()
             self.post(work, *arguments)
@@ -77,7 +77,7 @@ class LoopThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _check_process(self) -> None:
+    def check_process(self) -> None:
         if os.getpid() != self._process:
             raise EngineError(
                 "A runtime cannot be used in a forked process, which does not inherit its threads. "
@@ -97,14 +97,16 @@ class LoopThread:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
+        await asyncio.wait([self._serving])
+        self.stop(CancelledError("The runtime is closed"))
+        self._drain()
+        assert self._stop_reason
+        await self._shut_down(self._stop_reason)
+
+    async def _stop_on_failure(self, serve: Callable[[], Coroutine[Any, Any, None]]) -> None:
         try:
-            with suppress(asyncio.CancelledError):
-                await self._serving
-        except BaseException as error:
-            self.stop(EngineError(f"The engine has stopped: {error!r}"))
-            raise
-        finally:
-            self.stop(CancelledError("The runtime is closed"))
-            self._drain()
-            assert self._stop_reason
-            await self._shut_down(self._stop_reason)
+            await serve()
+        except BaseException as error:  # `SystemExit` would otherwise stop the loop before the shutdown.
+            if not self._stop_reason:
+                logger.exception("The thread %s failed", self._thread.name)
+                self.stop(EngineError(f"The engine has stopped: {error!r}"))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from forkwright.programs import parts
 from forkwright.programs.agents.toolbox import Approver, Toolbox
+from forkwright.programs.isolation import isolated
 from forkwright.programs.session.branch import BranchHandle
 from forkwright.programs.session.settings import check_seconds
 from forkwright.programs.session.threads import spawn
@@ -96,10 +97,11 @@ class AgentLoop:
         spawn(self._run)
 
     def _run(self) -> None:
-        outcome: Details | BaseException
+        outcome: Details | Exception
         try:
-            outcome = self._run_steps()
-        except BaseException as error:
+            with isolated():
+                outcome = self._run_steps()
+        except Exception as error:
             outcome = error
         self._rejoin()
         self._session.resolve(self.result, outcome)

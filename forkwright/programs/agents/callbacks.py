@@ -6,9 +6,9 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
+from forkwright.programs.isolation import is_interruption
 from forkwright.programs.session.threads import promise, running_loop, spawn
 
 
@@ -21,7 +21,6 @@ class Callbacks:
     def __init__(self) -> None:
         self._loop = running_loop()
         self._blocked = promise()
-        self._tasks: set[asyncio.Task[None]] = set()
         if self._loop is None:
             self._blocked.set_result(None)
 
@@ -44,25 +43,45 @@ class Callbacks:
         return spawn(finish)
 
     def _schedule(self, awaitable: Awaitable[Any], timeout: float | None) -> Future[Any]:
-        future, claim, context = promise(), threading.Lock(), contextvars.copy_context()
-
-        async def run() -> None:
-            try:
-                future.set_result(await asyncio.wait_for(awaitable, timeout))
-            except BaseException as error:
-                future.set_exception(error)
-
-        def on_program_loop() -> None:
-            if claim.acquire(blocking=False):
-                self._tasks.add(task := asyncio.create_task(run(), context=context))
-                task.add_done_callback(self._tasks.discard)
-
-        def on_own_loop(_: object) -> None:
-            if claim.acquire(blocking=False):
-                context.run(spawn, lambda: asyncio.run(run()))
-
-        self._blocked.add_done_callback(on_own_loop)
+        call = _AsyncCall(awaitable, timeout)
+        self._blocked.add_done_callback(lambda _: call.start_on_own_loop())
         if self._loop:
-            with suppress(RuntimeError):  # The loop is closed; `notify_blocking` handles that.
-                self._loop.call_soon_threadsafe(on_program_loop)
-        return future
+            try:
+                self._loop.call_soon_threadsafe(call.start_on_running_loop)
+            except RuntimeError:  # The loop is closed.
+                call.start_on_own_loop()
+        return call.future
+
+
+class _AsyncCall:
+    """An awaitable that runs once, on whichever loop starts it first."""
+
+    def __init__(self, awaitable: Awaitable[Any], timeout: float | None) -> None:
+        self.future = promise()
+        self._awaitable = awaitable
+        self._timeout = timeout
+        self._claim = threading.Lock()
+        self._context = contextvars.copy_context()
+
+    def start_on_running_loop(self) -> None:
+        if self._claim.acquire(blocking=False):
+            self._task = asyncio.create_task(self._run(), context=self._context)
+            # A loop that is closing may cancel the task before it starts.
+            self._task.add_done_callback(lambda _: None if self.future.done() else self._start_thread())
+
+    def start_on_own_loop(self) -> None:
+        if self._claim.acquire(blocking=False):
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        self._context.run(spawn, lambda: asyncio.run(self._run()))
+
+    async def _run(self) -> None:
+        try:
+            # `wait_for` would start another task, in which `SystemExit` stops the whole event loop.
+            async with asyncio.timeout(self._timeout):
+                self.future.set_result(await self._awaitable)
+        except BaseException as error:
+            self.future.set_exception(error)
+            if is_interruption(error):
+                raise

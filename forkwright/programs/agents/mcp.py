@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from forkwright.programs.isolation import is_interruption
+from forkwright.programs.session.process import OwnerProcess
 from forkwright.programs.session.threads import in_thread, promise, spawn
 from forkwright.programs.tools import Tool
 from forkwright.protocol.errors import Error, InputError, ToolError
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 Tools = list[Tool[..., Any]]
 CONNECT_SECONDS = 60
+_CLOSED = "The connection to the MCP server is closed"
 
 
 class Connection:
@@ -27,6 +30,7 @@ class Connection:
 
     def __enter__(self) -> Tools:
         opened: Future[Tools] = promise()
+        self._process = OwnerProcess("An MCP connection")
         self._closing = promise()
         self._closed = spawn(lambda: asyncio.run(self._run_session(opened)))
         try:
@@ -36,8 +40,9 @@ class Connection:
             raise
 
     def __exit__(self, *exception: object) -> None:
-        self._closing.set_result(None)
-        self._closed.result()
+        if self._process.is_current:
+            self._closing.set_result(None)
+            self._closed.result()
 
     async def __aenter__(self) -> Tools:
         return await in_thread(self.__enter__)
@@ -50,10 +55,10 @@ class Connection:
 
         try:
             async with asyncio.timeout(CONNECT_SECONDS) as deadline, Client(self._server) as client:
-                opened.set_result([_tool(client, listed) for listed in await _list_tools(client)])
+                opened.set_result([_tool(client, one, self._process) for one in await _list_tools(client)])
                 deadline.reschedule(None)
                 await asyncio.wrap_future(self._closing)
-        except Exception as error:
+        except BaseException as error:
             if not opened.done():
                 opened.set_exception(ToolError(f"Cannot use the MCP server {self._label}: {_cause(error)!r}"))
 
@@ -89,14 +94,20 @@ async def _list_tools(client: "mcp.Client") -> list["mcp.Tool"]:
     return tools
 
 
-def _tool(client: "mcp.Client", listed: "mcp.Tool") -> Tool[..., Any]:
+def _tool(client: "mcp.Client", listed: "mcp.Tool", process: OwnerProcess) -> Tool[..., Any]:
     loop = asyncio.get_running_loop()
 
     async def call(**arguments: Any) -> Any:
+        process.check()
         if loop.is_closed():
-            raise ToolError("The connection to the MCP server is closed")
+            raise ToolError(_CLOSED)
         calling = asyncio.run_coroutine_threadsafe(client.call_tool(listed.name, arguments), loop)
-        result = await asyncio.wrap_future(calling)
+        try:
+            result = await asyncio.wrap_future(calling)
+        except asyncio.CancelledError as error:
+            if is_interruption(error):
+                raise
+            raise ToolError(_CLOSED) from None
         text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
         if result.is_error:
             raise ToolError(text)

@@ -21,4 +21,4 @@ def connect(url: str, api_key: str | None = None, *, lease_seconds: float = DEFA
         UnreachableError: No compatible server answers at `url`.
         AuthenticationError: The API key is missing or wrong.
     """
-    return Client(RemoteBackend(Endpoint(url, api_key, lease_seconds)))
+    return Client(RemoteBackend(lambda: Endpoint(url, api_key, lease_seconds)))

@@ -1,5 +1,6 @@
 """The client's end of a lease: one thread posts commands, and another receives events."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from forkwright.protocol.errors import (
 )
 from forkwright.protocol.events import Ended, Event, Usage
 from forkwright.protocol.operations import Append, Operation, SessionOptions
+
+logger = logging.getLogger("forkwright")
 
 
 @dataclass(eq=False)
@@ -119,7 +122,7 @@ class ClientLease:
             while not (self.outbox.is_drained or self._has_failed):
                 self._endpoint.post(route, self.outbox.take(heartbeat_seconds))
             receiving.result()
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
 
     def _receive_loop(self, batches: Iterator[leases.EventBatch]) -> None:
@@ -130,7 +133,7 @@ class ClientLease:
                 for number, event in events:
                     self._deliver(number, event)
             raise UnreachableError("The server ended the lease while programs were running")
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
 
     def _deliver(self, number: int, event: Event) -> None:
@@ -142,9 +145,13 @@ class ClientLease:
                 with self._lock:
                     del self._channels[number]
                 event = Ended(event.usage, channel.failure or event.failure)
-            channel.listener(event)
+            try:
+                channel.listener(event)
+            except BaseException as error:  # The lease's other sessions go on.
+                logger.exception("A session's listener failed")
+                self.end(channel, Failure.of(error))
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         """End the remaining sessions with `error`, since no `Ended` event will come from the server."""
         with self._lock:
             self._is_closing = self._has_failed = True

@@ -5,11 +5,12 @@ import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, TypeVar, cast
 
+from forkwright.programs.isolation import isolated
 from forkwright.programs.results import Result
-from forkwright.programs.session.branch import BranchHandle, wait_done
+from forkwright.programs.session.branch import BranchHandle
 from forkwright.programs.session.client_session import ClientSession, ProgressCallback
 from forkwright.programs.session.settings import RunSettings
-from forkwright.programs.session.threads import spawn
+from forkwright.programs.session.threads import spawn, wait_done
 from forkwright.programs.state import Call, State, checked
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, DeadlineError
@@ -38,12 +39,14 @@ class SessionScope:
 
     def end(self) -> None:
         """Close the session, and wait until its pages are released."""
-        self._close()
-        self.session.ended.result()
+        if not self.session.is_inherited:
+            self._close()
+            self.session.ended.result()
 
     async def aend(self) -> None:
-        self._close()
-        await wait_done(self.session.ended)
+        if not self.session.is_inherited:
+            self._close()
+            await wait_done(self.session.ended)
 
     async def araise_unread(self) -> None:
         """Wait for the unread results, and raise the first failure among them."""
@@ -70,7 +73,7 @@ class StateContext:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            if failure is None:
+            if failure is None and not self._scope.session.is_inherited:
                 self._scope.trunk.unread.raise_unread()
         finally:
             self._scope.end()
@@ -80,7 +83,7 @@ class StateContext:
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            if failure is None:
+            if failure is None and not self._scope.session.is_inherited:
                 await self._scope.araise_unread()
         finally:
             await self._scope.aend()
@@ -116,7 +119,8 @@ class Execution(SessionScope, Generic[T]):
         either: list[asyncio.Future[Any]] = [body, aborted]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            value = body.result() if body.done() else self._raise_abort()
+            with isolated():  # The body may have cancelled its own task.
+                value = body.result() if body.done() else self._raise_abort()
         finally:
             body.cancel()
             aborted.cancel()
@@ -126,7 +130,8 @@ class Execution(SessionScope, Generic[T]):
     def attempt(self) -> Result[T]:
         """As `run`, with a failure returned instead of raised."""
         try:
-            return self.run(detached=True)
+            with isolated():
+                return self.run(detached=True)
         except Exception as error:
             return self._result(cast(T, None), error)
 
@@ -142,7 +147,8 @@ class Execution(SessionScope, Generic[T]):
         return value
 
     async def _arun_body(self) -> T:
-        value = await self._call._arun(self.state)
+        with isolated():
+            value = await self._call._arun(self.state)
         await self.araise_unread()
         return value
 

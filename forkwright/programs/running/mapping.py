@@ -12,11 +12,12 @@ from typing import Generic, TypeVar, cast
 
 from forkwright.programs.results import Result
 from forkwright.programs.running.execution import Execution
+from forkwright.programs.session.process import OwnerProcess
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import promise, spawn
 from forkwright.programs.state import Call
 from forkwright.protocol.backend import Backend
-from forkwright.protocol.errors import CancelledError, Error
+from forkwright.protocol.errors import CancelledError
 from forkwright.protocol.events import Usage
 
 T = TypeVar("T")
@@ -39,19 +40,24 @@ class MapRunner(Generic[T]):
         self._is_cancelled = False
 
     def results(self, calls: Iterable[Call[T]], start: int) -> Generator[Result[T], None, None]:
+        process = OwnerProcess("A map")
         pending: deque[Future[Result[T]]] = deque()
         try:
             for running in self._launched(calls, start):
                 pending.append(running)
                 while pending and (pending[0].done() or len(pending) >= READ_AHEAD * self._concurrency):
                     yield _pop_when_done(pending)
+                    process.check()
             while pending:
                 yield _pop_when_done(pending)
+                process.check()
         finally:
-            self._cancel()
-            wait(pending)
+            if process.is_current:
+                self._cancel()
+                wait(pending)
 
     async def aresults(self, calls: Calls[T]) -> AsyncGenerator[Result[T], None]:
+        process = OwnerProcess("A map")
         pending: deque[asyncio.Future[Result[T]]] = deque()
         try:
             async with aclosing(self._alaunched(calls)) as launched:
@@ -59,12 +65,15 @@ class MapRunner(Generic[T]):
                     pending.append(running)
                     while pending and (pending[0].done() or len(pending) >= READ_AHEAD * self._concurrency):
                         yield await pending.popleft()
+                        process.check()
             while pending:
                 yield await pending.popleft()
+                process.check()
         finally:
-            for running in pending:
-                running.cancel()
-            await asyncio.gather(*pending, return_exceptions=True)
+            if process.is_current:
+                for running in pending:
+                    running.cancel()
+                await asyncio.gather(*pending, return_exceptions=True)
 
     def _launched(self, calls: Iterable[Call[T]], start: int) -> Iterator[Future[Result[T]]]:
         """Start the calls. If iterating `calls` raises, the error is queued after the earlier results."""
@@ -100,14 +109,14 @@ class MapRunner(Generic[T]):
     async def _aattempt(self, index: int, call: Call[T]) -> Result[T]:
         try:
             execution = Execution(self._backend, call, self._settings.at(index))
-        except Error as error:
+        except Exception as error:
             return Result(value=cast(T, None), usage=Usage(), error=error)
         return await execution.aattempt()
 
     def _attempt(self, index: int, call: Call[T]) -> Result[T]:
         try:
             execution = self._start(index, call)
-        except Error as error:
+        except Exception as error:
             return Result(value=cast(T, None), usage=Usage(), error=error)
         try:
             return execution.attempt()

@@ -10,6 +10,7 @@ from forkwright.programs.results import Event
 from forkwright.programs.running.execution import Execution
 from forkwright.programs.schemas.partial import partial_value
 from forkwright.programs.session.client_session import PendingResult, Progress
+from forkwright.programs.session.process import OwnerProcess
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import spawn
 from forkwright.programs.state import Call
@@ -51,6 +52,7 @@ class EventBuilder:
 
 
 def stream(backend: Backend, call: Call[Any], settings: RunSettings) -> Generator[Event, None, None]:
+    process = OwnerProcess("A stream")
     updates: SimpleQueue[Update | None] = SimpleQueue()
     execution = Execution(backend, call, settings, lambda *item: updates.put(item))
     try:
@@ -59,6 +61,7 @@ def stream(backend: Backend, call: Call[Any], settings: RunSettings) -> Generato
         builder = EventBuilder()
         while item := updates.get():
             yield from builder.build(*item)
+            process.check()
         yield running.result()
     finally:
         execution.cancel()
@@ -66,7 +69,7 @@ def stream(backend: Backend, call: Call[Any], settings: RunSettings) -> Generato
 
 
 async def astream(backend: Backend, call: Call[Any], settings: RunSettings) -> AsyncGenerator[Event, None]:
-    loop = asyncio.get_running_loop()
+    process, loop = OwnerProcess("A stream"), asyncio.get_running_loop()
     updates: asyncio.Queue[Update | None] = asyncio.Queue()
 
     def on_progress(pending: PendingResult, progress: Progress) -> None:
@@ -81,7 +84,9 @@ async def astream(backend: Backend, call: Call[Any], settings: RunSettings) -> A
         while item := await updates.get():
             for event in builder.build(*item):
                 yield event
+            process.check()
         yield running.result()
     finally:
         execution.cancel()
-        await asyncio.gather(running, return_exceptions=True)
+        if process.is_current:
+            await asyncio.gather(running, return_exceptions=True)

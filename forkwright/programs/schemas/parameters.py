@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic.fields import FieldInfo
 
+from forkwright.programs.isolation import isolated
 from forkwright.programs.schemas.data import check_names, hoist_definitions, to_data
 from forkwright.programs.schemas.value_types import ValueType, value_type_of
 from forkwright.protocol.errors import Error, GrammarError, InputError
@@ -64,7 +65,8 @@ class Parameters:
 
     def _converted(self, name: str, value: object) -> Any:
         try:
-            return self.value_types[name].validate(json.dumps(value, allow_nan=False))
+            with isolated():
+                return self.value_types[name].validate(json.dumps(value, allow_nan=False))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place, problem = ".".join(map(str, (name, *first["loc"]))), first["msg"]

@@ -11,6 +11,7 @@ import msgspec
 import pydantic
 import pydantic_core
 
+from forkwright.programs.isolation import isolated
 from forkwright.programs.schemas.typing_support import field_types
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -25,8 +26,9 @@ def partial_value(text: str, annotation: Any) -> Any:
     in_string = '"' in _STRING.sub("", text)
     try:
         whole = text if in_string else text.rstrip("0123456789+-.")
-        return _build(pydantic_core.from_json(whole, allow_partial="trailing-strings"), annotation)
-    except ValueError:
+        with isolated():
+            return _build(pydantic_core.from_json(whole, allow_partial="trailing-strings"), annotation)
+    except Exception:  # A model's `model_post_init` still runs, and may raise anything.
         return None
 
 

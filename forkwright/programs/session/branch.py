@@ -1,9 +1,8 @@
 """The client's handle on one branch of a program's fork tree."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -127,11 +126,6 @@ class BranchHandle:
                 hidden.close()
 
     def _check_open(self) -> None:
+        self.session.check_process()
         if self.is_closed:
             raise CancelledError("The branch was closed")
-
-
-async def wait_done(future: Future[Any]) -> None:
-    """Wait for a future without blocking the event loop. A failure is left for a later read to raise."""
-    with suppress(Exception):
-        await asyncio.wrap_future(future)

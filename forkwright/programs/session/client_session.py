@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
+from forkwright.programs.isolation import isolated
 from forkwright.programs.schemas.value_types import ValueType
+from forkwright.programs.session.process import OwnerProcess
 from forkwright.programs.session.threads import promise
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, Error, Failure
@@ -38,7 +40,7 @@ class PendingResult:
     def value(self) -> Any:
         """Wait for the value. Parsing runs users' validators, so it is done once, off the engine's thread."""
         details: Details = self.future.result()
-        with self._parsing:
+        with self._parsing, isolated():
             if self._value is _UNPARSED:
                 self._value = self.value_type.parse(details.text) if self.value_type else details.text
         return self._value
@@ -81,10 +83,22 @@ class ClientSession:
         self._blocking_callbacks: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._failure: Failure | None = None
+        self._process = OwnerProcess("A state")
         self._channel = backend.open(options, self._receive)
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked process's copy of the session. Ending it is then left to the parent."""
+        return not self._process.is_current
+
+    def check_process(self) -> None:
+        """Raise in a forked process, unless the session had ended by the fork and so has all its results."""
+        if not self._failure:
+            self._process.check()
+
     def send(self, operation: Operation) -> None:
-        self._channel.send(operation)
+        if not self.is_inherited:
+            self._channel.send(operation)
 
     def submit(self, request: Request, pending: PendingResult) -> PendingResult:
         if self._register(pending):
@@ -124,8 +138,9 @@ class ClientSession:
 
     def close(self, error: Error | None = None) -> None:
         """End the session. Pending results, and any that are requested later, fail with `error`."""
-        self._fail_all(Failure.of(error or CancelledError("The program has ended")))
-        self._channel.close()
+        if not self.is_inherited:
+            self._fail_all(Failure.of(error or CancelledError("The program has ended")))
+            self._channel.close()
 
     def _register(self, pending: PendingResult) -> bool:
         with self._lock:
@@ -165,9 +180,11 @@ class ClientSession:
             case Traced():
                 self.record(pending, event)
             case Done(outcome=outcome):
-                if isinstance(outcome, Details) and not pending.owner:
-                    self.notify(pending, None)
-                pending.future.set_result(outcome)
+                try:
+                    if isinstance(outcome, Details) and not pending.owner:
+                        self.notify(pending, None)
+                finally:  # It is no longer registered, so the session's end would not resolve it.
+                    pending.future.set_result(outcome)
             case Failed(failure=failure, cause=cause):
                 pending.cause = cause
                 self.record(pending, failure)

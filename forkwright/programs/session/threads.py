@@ -35,7 +35,19 @@ def spawn(work: Callable[[], T]) -> Future[T]:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(spawn(work))
+    await wait_done(future := spawn(work))
+    return future.result()
+
+
+async def wait_done(future: Future[Any]) -> None:
+    """Wait for a future without blocking the event loop. A failure is left for a later read to raise.
+
+    The failure stays out of asyncio's futures, which never finish if it is a `StopIteration`, and which take
+    a `CancelledError` for their own cancellation.
+    """
+    done = promise()
+    future.add_done_callback(lambda _: done.set_result(None))
+    await asyncio.wrap_future(done)
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -35,6 +35,7 @@ class UnreadResults:
 
     def raise_unread(self) -> None:
         """Wait for the unread results, and raise the first failure that has not been raised yet."""
+        self._session.check_process()
         self._session.notify_blocking()
         for pending in self._in_order():
             if not (pending.future.exception() and pending.cause in self.raised):

@@ -98,7 +98,11 @@ class RequestRunner:
         self._trace(request, state.tokens[: state.config.base], state.token_origins())
         if state.is_cut and request.on_budget != "cut":
             budget = f"max_tokens={state.config.max_tokens}"
-            raise ConstraintError(f"The value was cut off by its token budget ({budget})", details.text)
+            # A reply's `text` is only its answer, so it lacks the reasoning or the tool call that was cut.
+            is_cut_in_value = request.constraint and details.text
+            written = state.config.vocabulary.display_text(state.tokens[state.output_start :])
+            text = details.text if is_cut_in_value else written
+            raise ConstraintError(f"The value was cut off by its token budget ({budget})", text)
         return details
 
     def _random_stream(self, request: Generate) -> bytes:

@@ -1,6 +1,9 @@
 """One program on the engine's side: it routes operations to branches, and releases them all at the end."""
 
 import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import CancelledError, Error, Failure, InputError
@@ -8,6 +11,8 @@ from forkwright.protocol.events import Ended
 from forkwright.runtime.engine.wakeups import Completion
 from forkwright.runtime.sessions.branch import NO_REQUEST, Branch, Fault, QueuedOperation, Snapshot
 from forkwright.runtime.sessions.context import SessionContext
+
+logger = logging.getLogger("forkwright")
 
 _CLOSED = Fault(Failure.of(CancelledError("The branch was closed")), NO_REQUEST)
 
@@ -35,12 +40,15 @@ class Session:
     async def end(self, error: Error | None = None) -> None:
         listener, self._context.listener = self._context.listener, lambda event: None
         for state in list(self._branches):
-            self._close(state)
-        self._context.workers.close()
+            with _logging_failure():
+                self._close(state)
+        with _logging_failure():
+            self._context.workers.close()
         if self._stopping:
             await asyncio.wait(self._stopping)
         if self._context.namespace.session:
-            self._context.engine.evict(self._context.namespace)
+            with _logging_failure():
+                self._context.engine.evict(self._context.namespace)
         listener(Ended(self._context.usage, Failure.of(error) if error else None))
 
     def _fork(self, parent: Branch, fork: ops.Fork, queued: QueuedOperation) -> None:
@@ -72,3 +80,12 @@ class Session:
         if branch.task and not branch.task.done():
             self._stopping.add(branch.task)
             branch.task.add_done_callback(self._stopping.discard)
+
+
+@contextmanager
+def _logging_failure() -> Iterator[None]:
+    """If a step of a session's end fails, the rest must still run: the program is waiting for `Ended`."""
+    try:
+        yield
+    except BaseException:
+        logger.exception("A session failed while it ended")

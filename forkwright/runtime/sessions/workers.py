@@ -85,8 +85,8 @@ class SessionWorkers:
         with self._lock:
             self._queue.append(work)
             if self._busy_threads < THREADS_PER_SESSION:
-                self._busy_threads += 1
                 self._pool.submit(partial(self._run_queue, asyncio.get_running_loop()))
+                self._busy_threads += 1  # Only now, since `submit` raises if no thread can start.
 
     def _run_queue(self, loop: asyncio.AbstractEventLoop) -> None:
         while work := self._next_or_retire():

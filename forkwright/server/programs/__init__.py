@@ -1,16 +1,18 @@
 """Programs over HTTP: those that the server loaded, run by name, and compiled ones sent in a request."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from forkwright.programs.session.threads import in_thread
 from forkwright.protocol.errors import InputError, NotFoundError
 from forkwright.server.programs.compiled import bind_compiled
 from forkwright.server.programs.openapi import document
-from forkwright.server.programs.responses import respond
+from forkwright.server.programs.responses import as_server_error, respond
 from forkwright.server.service import service_of
 from forkwright.server.wire import json_response, read_json
 
@@ -34,7 +36,8 @@ async def _run_named(request: Request) -> Response:
         known = ", ".join(service.programs) or "none: start it with --programs FILE.py"
         raise NotFoundError(f"No program is named {name!r:.80}; this server has {known}")
     body = await _read_body(request)
-    call = await asyncio.to_thread(service.programs[name].bind, body.pop("args", {}))
+    with as_server_error():  # Binding runs the program's validators and default factories.
+        call = await in_thread(partial(service.programs[name].bind, body.pop("args", {})))
     return await respond(service.backend, call, body)
 
 

@@ -1,13 +1,14 @@
 """Runs a program for a request, and responds with its result or with a stream of its events."""
 
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from forkwright.programs.isolation import is_interruption
 from forkwright.programs.program import program
 from forkwright.programs.results import Event, Result
 from forkwright.programs.running.execution import Execution
@@ -28,20 +29,28 @@ async def respond(backend: Backend, call: Call[Any], options: dict[str, Any]) ->
         raise InputError(f"stream must be true or false, not {stream!r:.60}")
     settings = RunSettings.of(options, stream=stream)
     if stream:
-        return _ProgramStream(astream(backend, _run_isolated(call), settings))
-    return json_response(_result_json(await Execution(backend, _run_isolated(call), settings).arun()))
+        return _ProgramStream(astream(backend, _run_to_data(call), settings))
+    with as_server_error():
+        result = await Execution(backend, _run_to_data(call), settings).arun()
+        return json_response(_result_json(result))
+
+
+@contextmanager
+def as_server_error() -> Iterator[None]:
+    """Turns whatever a program's own code raises, even `SystemExit`, into a 500 for this request only."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Error) or is_interruption(error):
+            raise
+        logger.exception("A program failed")
+        raise EngineError(f"The program raised {type(error).__name__}: {error!s:.300}") from None
 
 
 @program
-async def _run_isolated(s: State, call: Call[Any]) -> Any:
-    """Runs `call`. An exception in its own code, even `SystemExit`, becomes a 500 for this request only."""
-    try:
+async def _run_to_data(s: State, call: Call[Any]) -> Any:
+    with as_server_error():
         value = await call._arun(s)
-    except Error:
-        raise
-    except (Exception, SystemExit) as error:
-        logger.exception("A program failed")
-        raise EngineError(f"The program raised {type(error).__name__}: {error!s:.300}") from None
     try:
         return to_data(value)
     except Error as error:
@@ -56,12 +65,18 @@ class _ProgramStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
-            await EventStream(self._chunks(await anext(self._events)))(scope, receive, send)
+            await EventStream(self._chunks(await self._next_chunk()))(scope, receive, send)
 
-    async def _chunks(self, first: Event) -> AsyncGenerator[bytes, None]:
-        yield encode_event(_event_json(first))
-        async for event in self._events:
-            yield encode_event(_event_json(event))
+    async def _chunks(self, chunk: bytes) -> AsyncGenerator[bytes, None]:
+        while chunk:
+            yield chunk
+            chunk = await self._next_chunk()
+
+    async def _next_chunk(self) -> bytes:
+        """Empty after the last event."""
+        with as_server_error():
+            event = await anext(self._events, None)
+            return encode_event(_event_json(event)) if event else b""
 
 
 def _event_json(event: Event) -> dict[str, Any]:

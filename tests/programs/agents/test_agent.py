@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import json
 import threading
 from datetime import date
@@ -35,6 +36,14 @@ def ask(s, tools, **options):
     s += fw.user("What is 2 + 3?")
     s += fw.agent("answer", tools, **options)
     return s["answer"], s.messages()
+
+
+@pytest.fixture(scope="module")
+def thinker(tokenizer, tmp_path_factory):
+    own = copy.deepcopy(tokenizer)
+    own.add_tokens(["<think>", "</think>"])
+    with puppet_runtime(own, tmp_path_factory.mktemp("thinker"), "<|im_start|>assistant\n") as runtime:
+        yield runtime
 
 
 def runs_of(result):
@@ -139,12 +148,25 @@ def test_errors_timeouts_and_refusals_go_back_to_the_model(puppet):
     assert not ran
 
 
-def test_a_call_that_is_cut_short_never_runs(puppet):
-    ran = []
-    puppet.say(calls(("note", {"text": "word " * 100})))
-    with pytest.raises(fw.ConstraintError, match="max_tokens=30"):
-        puppet.run(ask([fw.tool(lambda text: ran.append(text), name="note")], max_tokens=30))
+@pytest.mark.parametrize(("preamble", "max_tokens"), [("", 30), ("Wait\n", 30), ("Wait\n", 12)])
+def test_a_call_that_is_cut_short_never_runs(puppet, puppet_client, preamble, max_tokens):
+    ran, line = [], preamble + calls(("note", {"text": "word " * 100}))
+    puppet.say(line)
+    with pytest.raises(fw.ConstraintError, match=f"max_tokens={max_tokens}") as raised:
+        puppet_client.run(ask([fw.tool(lambda text: ran.append(text), name="note")], max_tokens=max_tokens))
     assert not ran
+    assert raised.value.text.startswith(f"{preamble}<tool_call>[")
+    assert line.startswith(raised.value.text)
+
+
+@pytest.mark.parametrize(("max_tokens", "text"), [(3, "<think>One two"), (8, '{"total":')])
+def test_a_typed_reply_that_is_cut_short_has_its_answer_or_else_its_reasoning(thinker, max_tokens, text):
+    thinker.say('<think>One two three</think>{"total": 5}')
+    with thinker.state() as s:
+        s += fw.user("Go.") + fw.gen("x", schema=Sum, reasoning_tokens=100, max_tokens=max_tokens)
+        with pytest.raises(fw.ConstraintError) as raised:
+            s["x"]
+    assert raised.value.text == text
 
 
 def test_control_tokens_in_a_result_stay_text(puppet):
