@@ -12,11 +12,11 @@ from typing import Any
 import typer
 
 import forkwright as fw
-from forkwright.cli.batch.binding import Binder
-from forkwright.cli.batch.output import Job, OutputFile
+from forkwright.cli.batch.binding.binder import Binder
+from forkwright.cli.batch.output.output_file import Job, OutputFile
 from forkwright.cli.batch.progress import ProgressBar
-from forkwright.cli.batch.row import Row
-from forkwright.cli.batch.rows import InputFile
+from forkwright.cli.batch.readers.input_file import InputFile
+from forkwright.cli.batch.readers.row import Row
 from forkwright.programs.client import Client
 from forkwright.programs.schemas.data import to_data
 from forkwright.programs.trace import write_page

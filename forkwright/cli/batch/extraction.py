@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 import forkwright as fw
-from forkwright.cli.batch.binding import available_fields, field_named
-from forkwright.cli.batch.row import Row
+from forkwright.cli.batch.binding.binder import available_fields, field_named
+from forkwright.cli.batch.readers.row import Row
 from forkwright.programs.client import Client
 from forkwright.protocol.errors import InputError
 

@@ -13,11 +13,11 @@ import typer
 
 import forkwright as fw
 from forkwright.cli.batch.batch import BatchJob
-from forkwright.cli.batch.binding import Binder, ByName
+from forkwright.cli.batch.binding.binder import Binder, ByName
 from forkwright.cli.batch.extraction import Extraction
-from forkwright.cli.batch.output import Job
-from forkwright.cli.batch.rows import InputFile
-from forkwright.cli.batch.text import read_json
+from forkwright.cli.batch.output.output_file import Job
+from forkwright.cli.batch.readers.input_file import InputFile
+from forkwright.cli.batch.readers.text import read_json
 from forkwright.programs.client import Client
 from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.loading import load_program

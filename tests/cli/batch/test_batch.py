@@ -9,8 +9,8 @@ import pytest
 
 import forkwright as fw
 from forkwright.cli.batch.batch import BatchJob
-from forkwright.cli.batch.binding import ByName
-from forkwright.cli.batch.rows import InputFile
+from forkwright.cli.batch.binding.binder import ByName
+from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.programs.interface import ProgramInterface
 from tests.polling import eventually
 from tests.puppet import puppet_runtime

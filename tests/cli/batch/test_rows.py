@@ -4,9 +4,9 @@ import pytest
 from pydantic import BaseModel
 
 import forkwright as fw
-from forkwright.cli.batch.binding import ByName
-from forkwright.cli.batch.rows import InputFile
-from forkwright.cli.batch.text import read_json
+from forkwright.cli.batch.binding.binder import ByName
+from forkwright.cli.batch.readers.input_file import InputFile
+from forkwright.cli.batch.readers.text import read_json
 from forkwright.programs.interface import ProgramInterface
 
 TABLE = 'id,text,tags\n1,"Zoë said ""hi"", then; left","[""a""]"\n2,"two\nlines",\n'

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from forkwright.cli.batch.csv_rows import csv_rows
-from forkwright.cli.batch.json_rows import array_rows, line_rows
-from forkwright.cli.batch.row import Row
-from forkwright.cli.batch.text import open_text
+from forkwright.cli.batch.readers.csv_rows import csv_rows
+from forkwright.cli.batch.readers.json_rows import array_rows, line_rows
+from forkwright.cli.batch.readers.row import Row
+from forkwright.cli.batch.readers.text import open_text
 from forkwright.protocol.errors import InputError
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from forkwright.cli.batch.row import Row
-from forkwright.cli.batch.text import NOT_UTF8, has_invalid_bytes
+from forkwright.cli.batch.readers.row import Row
+from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes
 from forkwright.protocol.errors import InputError
 
 _CHUNK = 1 << 16

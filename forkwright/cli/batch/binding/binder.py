@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Protocol
 
-from forkwright.cli.batch.row import Row, normalize_name
+from forkwright.cli.batch.readers.row import Row, normalize_name
 from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.state import Call
 from forkwright.protocol.errors import InputError

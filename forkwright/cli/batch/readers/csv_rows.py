@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from forkwright.cli.batch.row import Row, normalize_name
-from forkwright.cli.batch.text import NOT_UTF8, has_invalid_bytes
+from forkwright.cli.batch.readers.row import Row, normalize_name
+from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes
 from forkwright.protocol.errors import InputError
 
 _DELIMITERS = ",;\t|"

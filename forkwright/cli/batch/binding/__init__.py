@@ -1,0 +1,1 @@
+"""Turns a row into the arguments of a program."""

@@ -1,0 +1,1 @@
+"""The output file, and what a later run needs to resume it."""

@@ -1,0 +1,1 @@
+"""Reads the rows of a CSV, JSON or JSON Lines file."""
