@@ -28,6 +28,7 @@ _MODEL_FILES = re.compile(
     r".*\.safetensors|(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
     r"|added_tokens\.json|special_tokens_map\.json|chat_template\.(jinja|json)"
 )
+_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _DEFAULT_KERNELS = {"cpu": "cpu", "cuda": "triton"}
 
 
@@ -64,12 +65,19 @@ def model_files(model: str) -> list[Path]:
             if isinstance(cached, str):
                 path = Path(cached) if is_gguf(model) else Path(cached).parent
     if path.is_dir():
-        return [file for file in path.iterdir() if _MODEL_FILES.fullmatch(file.name) and file.is_file()]
+        return _folder_files(path)
     if not (path.is_file() and is_gguf(model)):
         return []
     from forkwright.hub.gguf import gguf_files
 
     return gguf_files(str(path))
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    # `tokenizer.json` replaces the older files, which the hub's cache may or may not hold.
+    unused = _OLDER_TOKENIZER_FILES if (folder / "tokenizer.json").is_file() else ()
+    files = (file for file in folder.iterdir() if _MODEL_FILES.fullmatch(file.name) and file.is_file())
+    return [file for file in files if file.name not in unused]
 
 
 def file_digest(path: Path) -> str:

@@ -27,6 +27,13 @@ def test_a_model_is_known_by_the_content_of_its_files(tmp_path, name):
     assert fingerprint(f"{tmp_path}/a", DEFAULTS) != original
 
 
+def test_older_tokenizer_files_count_only_without_tokenizer_json(tmp_path):
+    (tmp_path / "vocab.json").touch()
+    assert model_files(str(tmp_path)) == [tmp_path / "vocab.json"]
+    (tmp_path / "tokenizer.json").touch()
+    assert model_files(str(tmp_path)) == [tmp_path / "tokenizer.json"]
+
+
 def test_only_options_that_can_change_a_result_count():
     faster = RuntimeOptions(device="cpu", kernels="cpu", threads=1, kv_cache_tokens=64, draft="none")
     assert result_flags(faster) == {
