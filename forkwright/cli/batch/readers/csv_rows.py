@@ -1,122 +1,87 @@
-"""Reads rows from CSV. It detects the delimiter, and skips any lines above the header."""
+"""Reads the rows below a CSV file's header. A line that does not become a row of its own gets a note."""
 
-import csv
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
-from forkwright.cli.batch.readers.row import Row, normalize_name
+from forkwright.cli.batch.readers.csv_layout import CsvLayout
+from forkwright.cli.batch.readers.csv_records import Record, read_records
+from forkwright.cli.batch.readers.notes import Notes
+from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes
 from forkwright.protocol.errors import InputError
 
-_DELIMITERS = ",;\t|"
-_SAMPLE_RECORDS = 50
-_MAX_HEADER_WORDS = 2
-_MAX_CELL_LENGTH = 1 << 26
+_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 
 
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
-    fault: str | None = None
-
-
-class _Layout(NamedTuple):
-    """A candidate delimiter and header. The first three fields rank candidates: the highest is chosen."""
-
-    names_found: int
-    matching_records: int
-    width: int
-    delimiter: str
-    header: _Record
-
-
-def csv_rows(file: TextIO, wanted: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
-    layouts = [layout for delimiter in _DELIMITERS if (layout := _layout(file, delimiter, wanted))]
-    if not layouts:
-        return
-    names_found, *_, delimiter, header = max(layouts, key=lambda layout: layout[:3])
-    names = _names(header)
-    if not names_found and len(names) == 1 and len(names[0].split()) > _MAX_HEADER_WORDS:
-        # With one column, nothing else tells a header from a title or from the first row.
-        raise InputError(
-            f"line {header.line}: {names[0]!r:.40} does not look like a header: "
-            f"put one above the rows, such as {next(iter(wanted), 'text')!r}"
-        )
-    for record in _records(file, delimiter):
-        # Concatenated files repeat their header.
-        if record.line > header.line and _cells(record) != names:
-            yield _row(record, names)
-
-
-def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
-    """The file's non-empty records, from its start."""
-    file.seek(0)
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line = reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if reader.line_num > line:  # The reader has consumed later lines, which may be rows.
-                raise InputError(f"line {line}: a quoted cell is not closed ({error})") from None
-            yield _Record(line, [], f"its quotation marks do not pair up ({error})")
+def csv_rows(file: TextIO, layout: CsvLayout, notes: Notes) -> Iterator[Row]:
+    _note_preamble(file, layout, notes)
+    records = read_records(file, layout.delimiter, layout.header_line)
+    header = next(records)
+    _check_header(header)
+    if layout.is_assumed:
+        notes.add(header.line, f"taken as the header, {header.excerpt}. --header-row names another line")
+    blanks = range(0)
+    for record in records:
+        if not record.cells:
+            blanks = range(blanks.start if blanks else record.line, record.line + 1)
+            continue
+        for line in blanks:  # Those at the end of the file shift no row, and get no note.
+            notes.add(line, "skipped as blank")
+        blanks = range(0)
+        if record.cells == header.cells:  # Concatenated files repeat their header.
+            notes.add(record.line, "skipped as a repeat of the header")
+        elif fault := _fault(record, header):
+            yield Row(record.line, fault=fault)
         else:
-            if any(map(str.strip, cells)):
-                yield _Record(line, cells)
+            for message in _oddities(record, header):
+                notes.add(record.line, message)
+            yield _row(record, header)
 
 
-def _layout(file: TextIO, delimiter: str, wanted: Collection[str]) -> _Layout | None:
-    """The header is the record with the most wanted names, or else the first of at least the usual width."""
-    sample: list[_Record] = []
-    with suppress(InputError):
-        sample += islice(_records(file, delimiter), _SAMPLE_RECORDS)
-    if not (sample := [record for record in sample if record.cells]):
-        return None
-    keys = set(map(normalize_name, wanted))
-    widths = Counter(len(_cells(record)) for record in sample)
-    usual = max(widths, key=lambda width: (widths[width], width))
-
-    def names_found(record: _Record) -> int:
-        return len(keys.intersection(normalize_name(cell) for cell in record.cells if len(cell) < 100))
-
-    header = max(sample, key=lambda record: (names_found(record), len(_cells(record)) >= usual))
-    width = len(header.cells)
-    matching = sum(len(record.cells) == width for record in sample) if width > 1 else 0
-    return _Layout(names_found(header), matching, width, delimiter, header)
+def _note_preamble(file: TextIO, layout: CsvLayout, notes: Notes) -> None:
+    file.seek(0)
+    for line, text in enumerate(islice(file, layout.header_line - 1), 1):
+        if text.replace(layout.delimiter, "").strip():
+            notes.add(line, f"skipped above the header, which is line {layout.header_line} (--header-row)")
 
 
-def _cells(record: _Record) -> list[str]:
-    """The record's cells, stripped, and without the trailing empty cells that spreadsheets write."""
-    cells = [cell.strip().replace("\r\n", "\n") for cell in record.cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _names(header: _Record) -> list[str]:
-    names = _cells(header)
-    if any(map(has_invalid_bytes, names)):
+def _check_header(header: Record) -> None:
+    if has_invalid_bytes(header.text):
         raise InputError(NOT_UTF8)
-    if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
-        raise InputError(f"line {header.line}: two columns are named {repeated[0]!r}")
-    return names
+    if header.fault:
+        raise InputError(f"line {header.line}: {header.fault}")
+    if repeated := [name for name, times in Counter(header.cells).items() if name and times > 1]:
+        raise InputError(f"line {header.line}: two columns are named {repeated[0]!r}: rename one")
 
 
-def _row(record: _Record, names: list[str]) -> Row:
-    cells = _cells(record)
-    if record.fault or any(map(has_invalid_bytes, cells)):
-        return Row(record.line, fault=record.fault or NOT_UTF8)
-    if len(cells) > len(names):
-        return Row(
-            record.line, fault=f"it has {len(cells)} cells under {len(names)} headings: is a cell unquoted?"
-        )
-    cells += [""] * (len(names) - len(cells))
-    return Row(
-        record.line, {name: cell for name, cell in zip(names, cells, strict=True) if name}, is_text=True
-    )
+def _fault(record: Record, header: Record) -> str | None:
+    cells, headings = len(record.cells), len(header.cells)
+    if has_invalid_bytes(record.text):
+        return NOT_UTF8
+    if record.is_comment and record.width < headings:
+        return "it looks like a comment, not a row"
+    if cells > headings:
+        return f"it has {cells} cells under {headings} headings: is a cell unquoted, or a heading missing?"
+    return record.fault
+
+
+def _oddities(record: Record, header: Record) -> Iterator[str]:
+    """What is valid CSV, but is often a mistake."""
+    if record.width < len(header.cells):
+        yield "fewer cells than headings, so the last are taken as empty"
+    if any(cell and not name for name, cell in zip(header.cells, record.cells, strict=False)):
+        yield "a cell is left out, because its column has no heading"
+    if len(header.cells) > 1 and _TOTALS.fullmatch(next(filter(None, record.cells))):
+        yield "looks like totals, and is read as a row"
+    _, *later_lines = re.split(r"[\r\n]+", record.text.strip())
+    if any(line.count(record.delimiter) >= len(header.cells) - 1 for line in later_lines):
+        yield "a quoted cell takes in later lines that could be rows. If they are, a quotation mark is stray"
+
+
+def _row(record: Record, header: Record) -> Row:
+    cells = record.cells + [""] * (len(header.cells) - len(record.cells))
+    fields = {name: cell for name, cell in zip(header.cells, cells, strict=True) if name}
+    return Row(record.line, fields, is_text=True, implies_point=record.delimiter == ",")

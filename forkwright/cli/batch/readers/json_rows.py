@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
+from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
-from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes
+from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes, parse_json
 from forkwright.protocol.errors import InputError
 
 _CHUNK = 1 << 16
@@ -14,14 +15,24 @@ _MAX_VALUE_LENGTH = 1 << 26
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
+def has_arrays_as_rows(file: TextIO, notes: Notes) -> bool:
+    """Whether a `.jsonl` file that starts with a bracket has a row on each line, or is one array."""
+    file.seek(0)
+    lines = map(str.strip, iter(lambda: file.readline(_MAX_VALUE_LENGTH), ""))
+    first, second = (next(filter(None, lines), "") for _ in range(2))
+    if second:
+        return first[-1] not in "[{,:" and second[0] not in "]},"
+    if not first[1:].lstrip().startswith(("{", "]")):
+        raise InputError("its one array could be one row (--format jsonl) or a list of rows (--format json)")
+    notes.add(1, "its one array is read as a list of rows. With --format jsonl it is one row")
+    return False
+
+
 def line_rows(file: TextIO) -> Iterator[Row]:
     for number, line in enumerate(file, 1):
         # Files that were joined with `cat` have a byte-order mark in the middle.
         if text := line.lstrip("\ufeff").strip():
-            try:
-                yield _row(number, json.loads(text), text)
-            except (ValueError, RecursionError) as error:
-                yield Row(number, fault=f"not JSON: {_reason(error)}")
+            yield _row(number, text)
 
 
 def array_rows(file: TextIO) -> Iterator[Row]:
@@ -36,7 +47,9 @@ def array_rows(file: TextIO) -> Iterator[Row]:
         if not reader.skip(",") and reader.peek() != "]":
             raise InputError(f"line {reader.line}: not JSON: a comma or a closing bracket is missing")
     if reader.peek():
-        raise InputError(f"line {reader.line}: there is more after the array")
+        raise InputError(
+            f"line {reader.line}: there is more after the array. If each line is a row, pass --format jsonl"
+        )
 
 
 class _JsonReader:
@@ -65,7 +78,7 @@ class _JsonReader:
         self.peek()
         while True:
             try:
-                data, end = json.JSONDecoder().raw_decode(self._text, self._position)
+                _, end = json.JSONDecoder().raw_decode(self._text, self._position)
             except (ValueError, RecursionError) as error:
                 line = self.line + self._text.count(
                     "\n", self._position, getattr(error, "pos", self._position)
@@ -75,7 +88,7 @@ class _JsonReader:
                 continue
             # A number at the end of the buffer may continue in the next chunk.
             if end + 2 < len(self._text) or not self._read_more():
-                row = _row(self.line, data, self._text[self._position : end])
+                row = _row(self.line, self._text[self._position : end])
                 self._advance_to(end)
                 return row
 
@@ -90,8 +103,13 @@ class _JsonReader:
         return bool(more)
 
 
-def _row(line: int, data: Any, text: str) -> Row:
-    return Row(line, fault=NOT_UTF8) if has_invalid_bytes(text) else Row(line, data)
+def _row(line: int, text: str) -> Row:
+    try:
+        return Row(line, fault=NOT_UTF8) if has_invalid_bytes(text) else Row(line, parse_json(text))
+    except InputError as error:
+        return Row(line, fault=str(error))
+    except (ValueError, RecursionError) as error:
+        return Row(line, fault=f"not JSON: {_reason(error)}")
 
 
 def _reason(error: Exception) -> str:

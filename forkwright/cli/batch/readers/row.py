@@ -12,6 +12,8 @@ class Row(NamedTuple):
     """Why the row could not be read, in which case it has no data."""
     is_text: bool = False
     """Whether the fields are CSV cells, which are strings even if they represent numbers or lists."""
+    implies_point: bool = True
+    """Whether the format implies decimal points, as JSON and comma-separated values do."""
 
 
 def normalize_name(name: str) -> str:

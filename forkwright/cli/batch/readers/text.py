@@ -34,18 +34,30 @@ def has_invalid_bytes(text: str) -> bool:
     return bool(_ESCAPED_BYTES.search(text))
 
 
+def parse_json(text: str) -> Any:
+    """Raises `InputError` for a key with two values, of which `json.loads` would silently keep the last."""
+    return json.loads(text, object_pairs_hook=_object)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs) and (repeated := [key for key, value in pairs if fields[key] != value]):
+        raise InputError(f"the key {repeated[0]!r:.60} has two values")
+    return fields
+
+
 def read_json(path: Path, encoding: str | None = None) -> Any:
     with open_text(path, encoding) as file:
         try:
             text = file.read()
             if has_invalid_bytes(text):
-                raise InputError(f"Cannot read {path}: {NOT_UTF8}")
-            return json.loads(text)
+                raise InputError(NOT_UTF8)
+            return parse_json(text)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {error.lineno}, column {error.colno}: not JSON: {error.msg}"
             ) from None
-        except (UnicodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"Cannot read {path}: {error}") from None
 
 
