@@ -1,10 +1,12 @@
 """Binds a row's fields to a program's parameters."""
 
-import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
+from forkwright.cli.batch.binding.cells import Column
+from forkwright.cli.batch.binding.conventions import Conventions
+from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row, normalize_name
 from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.state import Call
@@ -16,6 +18,12 @@ class Binder(Protocol):
     def wanted(self) -> Collection[str]:
         """The names of the fields that `bind` looks for in a row."""
 
+    def observe(self, row: Row) -> None:
+        """Called for every row before any is bound, since one row can decide how another is read."""
+
+    def settle(self, notes: Notes) -> None:
+        """Called after the last `observe`. Raises `InputError` if the rows are ambiguous."""
+
     def bind(self, row: Row) -> Call[Any]:
         """The program call for a row. Raises `InputError` if the row does not fit the parameters."""
 
@@ -23,60 +31,87 @@ class Binder(Protocol):
 class ByName:
     """Binds each field to the parameter of the same normalized name, and ignores the other fields."""
 
-    def __init__(self, interface: ProgramInterface[Any], fixed: dict[str, Any]) -> None:
+    def __init__(
+        self, interface: ProgramInterface[Any], fixed: dict[str, Any], flags: Mapping[str, Any] | None = None
+    ) -> None:
         self._interface = interface
         self._fixed = fixed
+        self._conventions = Conventions(flags or {})
         schema = interface.arguments_schema
         if unknown := sorted(fixed.keys() - schema["properties"].keys()):
             raise InputError(f"--args names {unknown[0]!r}, which is no parameter of the program")
-        self._schemas = {name: field for name, field in schema["properties"].items() if name not in fixed}
-        self._required = [name for name in schema["required"] if name not in fixed]
-        self._whole_row_schema = self._schemas[self._required[0]] if len(self._required) == 1 else None
+        definitions = schema.get("$defs", {})
+        self._parameters = _Fields(schema, definitions, without=fixed)
+        required = self._parameters.required
+        self._whole_row_schema = schema["properties"][required[0]] if len(required) == 1 else None
         """If just one parameter is required, its schema. It takes the whole row when no field matches it."""
-        self.wanted = [*self._schemas, *(self._whole_row_schema or {}).get("properties", ())]
+        self._model_fields = _Fields(self._whole_row_schema or {}, definitions)
+        self.wanted = [*self._parameters.columns, *self._model_fields.columns]
+
+    def observe(self, row: Row) -> None:
+        for fields in (self._parameters, self._model_fields):
+            with suppress(InputError):  # `bind` reports it.
+                for name, value in fields.match(row).items():
+                    if spelling := fields.columns[name].spelling(value, row):
+                        self._conventions.observe(spelling)
+
+    def settle(self, notes: Notes) -> None:
+        self._conventions.settle(notes)
 
     def bind(self, row: Row) -> Call[Any]:
         return self._interface.bind(self._fixed | self._arguments(row))
 
     def _arguments(self, row: Row) -> dict[str, Any]:
-        arguments = _match_fields(row, self._schemas, self._required)
-        if missing := [name for name in self._required if name not in arguments]:
+        arguments, names = self._converted(self._parameters, row), list(self._parameters.columns)
+        if missing := [name for name in self._parameters.required if name not in arguments]:
             return arguments | {missing[0]: self._whole_row(missing[0], row)}
-        if self._schemas and row.data != {} and not any(field_named(name, row) for name in self._schemas):
-            raise _missing_field(
-                next(iter(self._schemas)), row
-            )  # Or every row would run on the same defaults.
+        if names and row.data != {} and not any(field_named(name, row) for name in names):
+            raise missing_field(names[0], row)  # Or every row would run on the same defaults.
         return arguments
 
     def _whole_row(self, name: str, row: Row) -> Any:
         schema = self._whole_row_schema
         if schema is None or (isinstance(row.data, dict) and schema.get("type") != "object"):
-            raise _missing_field(name, row)
-        if isinstance(row.data, dict) and schema.get("additionalProperties") is False:
-            return _match_fields(row, schema.get("properties", {}), schema.get("required", ()))
-        return row.data
+            raise missing_field(name, row)
+        if not isinstance(row.data, dict):
+            return self._parameters.columns[name].convert(row.data, row, self._conventions)
+        fields = self._converted(self._model_fields, row)
+        if schema.get("additionalProperties") is False:
+            return fields
+        # A mapping, or a model that allows extra fields, takes those that match no name too.
+        matched = {field_named(each, row) for each in self._model_fields.columns}
+        extra = schema.get("additionalProperties")
+        return fields | {
+            key: Column(key, extra, {}).convert(value, row, self._conventions)
+            if isinstance(extra, dict)
+            else value
+            for key, value in row.data.items()
+            if key not in matched
+        }
+
+    def _converted(self, fields: "_Fields", row: Row) -> dict[str, Any]:
+        matches = fields.match(row).items()
+        return {name: fields.columns[name].convert(value, row, self._conventions) for name, value in matches}
 
 
-def _match_fields(row: Row, schemas: dict[str, Any], required: Collection[str]) -> dict[str, Any]:
-    """The row's values for the names in `schemas`. An empty optional cell is omitted, to get its default."""
-    fields = {name: row.data[key] for name in schemas if (key := field_named(name, row))}
-    if not row.is_text:
-        return fields
-    return {
-        name: _from_cell(cell, schemas[name]) for name, cell in fields.items() if cell or name in required
-    }
+class _Fields:
+    """The properties of an object's schema."""
 
+    def __init__(
+        self, schema: dict[str, Any], definitions: dict[str, Any], without: Iterable[str] = ()
+    ) -> None:
+        properties = {
+            name: each for name, each in schema.get("properties", {}).items() if name not in without
+        }
+        self.columns = {name: Column(name, each, definitions) for name, each in properties.items()}
+        self.required = [name for name in schema.get("required", ()) if name in properties]
 
-def _from_cell(cell: str, schema: dict[str, Any]) -> Any:
-    """Parses a CSV cell as JSON, unless its schema accepts a string."""
-    if not _may_be_text(schema):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell or "null")
-    return cell
-
-
-def _missing_field(name: str, row: Row) -> InputError:
-    return InputError(f"it has no field {name!r}{available_fields(row)}")
+    def match(self, row: Row) -> dict[str, Any]:
+        """The row's values, by property. An empty optional cell is omitted, to get its default."""
+        values = {name: row.data[key] for name in self.columns if (key := field_named(name, row))}
+        return {
+            name: value for name, value in values.items() if not row.is_text or value or name in self.required
+        }
 
 
 def field_named(name: str, row: Row) -> str | None:
@@ -87,11 +122,8 @@ def field_named(name: str, row: Row) -> str | None:
     return matches[0] if matches else None
 
 
-def available_fields(row: Row) -> str:
-    """The end of a message about a missing field, which lists those that the row does have."""
-    return f", only {', '.join(map(repr, row.data)):.200}" if isinstance(row.data, dict) and row.data else ""
-
-
-def _may_be_text(schema: dict[str, Any]) -> bool:
-    options = schema.get("anyOf", [schema])
-    return any(option.get("type", "string") == "string" and "$ref" not in option for option in options)
+def missing_field(name: str, row: Row) -> InputError:
+    if not isinstance(row.data, dict):
+        return InputError(f"it has no field {name!r}, since it is not an object")
+    others = f", only {', '.join(map(repr, row.data)):.200}" if row.data else ""
+    return InputError(f"it has no field {name!r}{others}")
