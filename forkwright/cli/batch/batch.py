@@ -1,9 +1,8 @@
 """Runs a program on each row of a file, resuming after the last row in the output."""
 
-import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,10 +12,15 @@ import typer
 
 import forkwright as fw
 from forkwright.cli.batch.binding.binder import Binder
-from forkwright.cli.batch.output.output_file import Job, OutputFile
+from forkwright.cli.batch.output.manifest import Job, ResumeError
+from forkwright.cli.batch.output.output_file import OutputFile
+from forkwright.cli.batch.output.version_1 import UNCHECKED, check_version_1
 from forkwright.cli.batch.progress import ProgressBar
 from forkwright.cli.batch.readers.input_file import InputFile
+from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
+from forkwright.cli.batch.target import Target
+from forkwright.cli.fingerprint import file_digest
 from forkwright.programs.client import Client
 from forkwright.programs.schemas.data import to_data
 from forkwright.programs.trace import write_page
@@ -31,52 +35,76 @@ class BatchJob:
     binder: Binder
     source: InputFile
     output: Path
+    target: Target
     job: Job
     overwrite: bool
     concurrency: int
     settings: dict[str, Any]
     trace: Path | None
 
-    def run(self, open_client: Callable[[], Client]) -> None:
+    def run(self, check: Callable[[Client], None] = lambda client: None) -> None:
         """Runs the remaining rows. The files are checked first, so mistakes fail before a model loads."""
-        total = self._check_and_count_rows()
-        with closing(
-            OutputFile(self.output, self.job | {"input": _digest(self.source.path)}, self.overwrite)
-        ) as output:
-            summary = ""
-            if output.rows < total:
-                if output.rows:
-                    typer.echo(f"Resuming after row {output.rows} of {total}", err=True)
-                try:
-                    with open_client() as client, ProgressBar(output.rows, total) as progress:
-                        self._map(client, output, progress)
-                except KeyboardInterrupt:
-                    typer.echo(
-                        f"Stopped after row {output.rows} of {total}. The same command resumes.", err=True
-                    )
-                    raise
-                summary = f" ({progress.summary})"
-        typer.echo(
-            f"{output.rows} rows in {self.output}, {output.failures} of them errors{summary}", err=True
-        )
+        notes = Notes()
+        total = self._check_and_count_rows(notes)
+        job = self.job | self.source.reading() | {"input": file_digest(self.source.path)}
+        with closing(OutputFile(self.output, self.overwrite)) as output, ExitStack() as opened:
+            self._check_resume(output, job, total)
+            if client := opened.enter_context(self.target.open()) if output.rows < total else None:
+                check(client)
+            job |= self.target.fingerprint()
+            if output.manifest and output.manifest.version > 1:
+                output.manifest.check(job)
+            output.begin(job)
+            for note in notes:
+                _say(f"{self.source.path}, {note}")
+            summary = f" ({self._run_rows(client, output, total)})" if client else ""
+        if file_digest(self.source.path) != job["input"]:
+            raise InputError(f"{self.source.path} changed during the run, so {self.output} may not match it")
+        _say(f"{output.rows} rows in {self.output}, {output.failures} of them errors{summary}")
         if output.failures == output.rows:
             raise typer.Exit(1)
 
-    def _check_and_count_rows(self) -> int:
+    def _check_and_count_rows(self, notes: Notes) -> int:
         """Returns the number of rows. If the first rows are all invalid, the whole file is rejected."""
-        if self.output.exists() and self.source.path.exists() and self.output.samefile(self.source.path):
-            raise InputError("--output would overwrite --input")
-        if self.output.exists() and not self.output.is_file():
-            raise InputError(
-                f"Cannot write {self.output}: --output must be a file, which a later run can resume"
-            )
-        rows = self.source.rows()
-        first = list(islice(rows, _CHECKED_ROWS))
+        first, total = [], 0
+        for total, row in enumerate(self.source.rows(notes), 1):
+            self.binder.observe(row)
+            if total <= _CHECKED_ROWS:
+                first.append(row)
         if not first:
-            raise InputError(f"{self.source.path} has no rows")
+            raise InputError(f"{self.source.path} has no rows" + "".join(f"; {note}" for note in notes))
+        try:
+            self.binder.settle(notes)
+        except InputError as error:
+            raise InputError(f"{self.source.path}, {error}") from None
         if all(isinstance(self._bind(row), str) for row in first):
-            raise InputError(f"{self.source.path}, line {first[0].line}: {self._bind(first[0])}")
-        return len(first) + sum(1 for _ in rows)
+            problem = f"line {first[0].line}: {self._bind(first[0])}"
+            raise InputError(f"{self.source.path}, {'; '.join([problem, *notes])}")
+        return total
+
+    def _check_resume(self, output: OutputFile, job: Job, total: int) -> None:
+        """Compares all that is known before the model loads."""
+        if not output.manifest:
+            return
+        if output.manifest.version == 1:
+            check_version_1(output.manifest, job, self.target.model, self.source, output.rows)
+        else:
+            output.manifest.check(job | self.target.flags())
+        if output.rows > total:
+            raise ResumeError(self.output, f"it has {output.rows} rows, and the input only {total}")
+
+    def _run_rows(self, client: Client, output: OutputFile, total: int) -> str:
+        """Returns a summary of the speed."""
+        if output.manifest:
+            caveat = f". {UNCHECKED}" if output.manifest.version == 1 else ""
+            _say(f"Resuming after row {output.rows} of {total}{caveat}")
+        try:
+            with ProgressBar(output.rows, total) as progress:
+                self._map(client, output, progress)
+        except (KeyboardInterrupt, fw.Error):
+            _say(f"Stopped after row {output.rows} of {total}. The same command resumes.")
+            raise
+        return progress.summary
 
     def _bind(self, row: Row) -> fw.Call[Any] | str:
         """The program call for a row, or an error message if the row is invalid."""
@@ -137,6 +165,5 @@ def _record(result: fw.Result[Any], line: int) -> dict[str, Any]:
     return {"error": f"line {line}: {message}", "line": line, **partial_text}
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _say(message: str) -> None:
+    typer.echo(message, err=True)

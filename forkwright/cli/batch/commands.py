@@ -1,5 +1,6 @@
 """The two commands' options."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +17,22 @@ _INPUT = Option("--input", help="Rows, as JSON Lines, a JSON array or CSV.")
 _OUTPUT = Option(help="JSON Lines, one for each row. The same command resumes it.")
 
 
+class InputFormat(StrEnum):
+    CSV = "csv"
+    JSON = "json"
+    JSONL = "jsonl"
+
+
+class DecimalMark(StrEnum):
+    POINT = "."
+    COMMA = ","
+
+
+class DateOrder(StrEnum):
+    DAY_FIRST = "dmy"
+    MONTH_FIRST = "mdy"
+
+
 @with_runtime_flags
 def _launch(
     model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
@@ -25,6 +42,13 @@ def _launch(
     ray_address: RayAddress = None,
     encoding: Annotated[
         str | None, Option(help="For files that are neither UTF-8 nor UTF-16, as in cp1252.")
+    ] = None,
+    format: Annotated[InputFormat | None, Option(help="The input's format, where it is in doubt.")] = None,
+    delimiter: Annotated[
+        str | None, Option(help="The character between CSV cells, or tab, where it is in doubt.")
+    ] = None,
+    header_row: Annotated[
+        int | None, Option(min=1, help="The line of the CSV header, from 1, where it is in doubt.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again instead of resuming.")] = False,
     concurrency: Annotated[int, Option(min=1, max=4096, help="How many rows run at once.")] = 64,
@@ -39,13 +63,14 @@ def _launch(
     runtime: dict[str, Any],
 ) -> "Launch":
     from forkwright.cli.batch.launch import Launch
+    from forkwright.cli.batch.target import Target
 
+    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '" \r\n'):
+        raise InputError(f"--delimiter takes tab or one character, such as ';', not {delimiter!r}")
     return Launch(
-        model=model,
-        url=url,
-        api_key=api_key,
-        runtime=runtime,
-        cluster_config=replica_config(runtime, replicas, ray_address),
+        target=Target(model, url, api_key, runtime, replica_config(runtime, replicas, ray_address)),
+        layout={"format": format, "delimiter": delimiter, "header_row": header_row},
         settings={"seed": seed, "temperature": temperature, "max_tokens": max_tokens, "timeout": timeout},
         trace=trace,
         encoding=encoding,
@@ -60,6 +85,12 @@ def run(
     source: Annotated[Path | None, _INPUT] = None,
     output: Annotated[Path | None, _OUTPUT] = None,
     args: Annotated[str, Option(help="Arguments as a JSON object, the same for every row.")] = "{}",
+    decimal_mark: Annotated[
+        DecimalMark | None, Option(help="Says whether 1.250 is 1.25 (a point) or 1250 (a comma).")
+    ] = None,
+    date_order: Annotated[
+        DateOrder | None, Option(help="Says whether 01/02/2024 has its day or its month first.")
+    ] = None,
     *,
     launch: "Launch",
 ) -> None:
@@ -69,7 +100,9 @@ def run(
     if source is None or output is None:
         launch.once(program, args)
     else:
-        launch.run(program, args, source, output)
+        launch.run(
+            program, args, {"--decimal-mark": decimal_mark, "--date-order": date_order}, source, output
+        )
 
 
 @with_flags("launch", _launch, temperature=0.0, max_tokens=1024)

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
+import sys
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
@@ -15,9 +16,12 @@ import forkwright as fw
 from forkwright.cli.batch.batch import BatchJob
 from forkwright.cli.batch.binding.binder import Binder, ByName
 from forkwright.cli.batch.extraction import Extraction
-from forkwright.cli.batch.output.output_file import Job
+from forkwright.cli.batch.output.manifest import Job, manifest_path
+from forkwright.cli.batch.paths import check_paths
 from forkwright.cli.batch.readers.input_file import InputFile
-from forkwright.cli.batch.readers.text import read_json
+from forkwright.cli.batch.readers.text import parse_json, read_json
+from forkwright.cli.batch.target import Target
+from forkwright.cli.fingerprint import file_digest
 from forkwright.programs.client import Client
 from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.loading import load_program
@@ -25,100 +29,104 @@ from forkwright.programs.schemas.data import to_data
 from forkwright.programs.session.settings import RunSettings
 from forkwright.protocol.errors import InputError
 
-if TYPE_CHECKING:
-    from forkwright.server.replicas.config import ReplicaConfig
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launch:
-    model: str | None
-    url: str | None
-    api_key: str | None
-    runtime: dict[str, Any]
-    cluster_config: "ReplicaConfig | None"
+    target: Target
     settings: dict[str, Any]
     trace: Path | None
     encoding: str | None
+    layout: dict[str, Any]
+    """The arguments of `InputFile` that say how the input is split into rows."""
     overwrite: bool
     concurrency: int
 
     def __post_init__(self) -> None:
-        if (self.model is None) == (self.url is None):
-            raise InputError("Give either --model, as in HuggingFaceTB/SmolLM2-360M-Instruct, or --url")
-        if self.url and self.cluster_config:
-            raise InputError("--replicas goes with --model: a server at --url has its own")
-        if self.trace and not self.trace.parent.is_dir():
-            raise InputError(f"Cannot write {self.trace}: there is no such folder")
         RunSettings.of(self.settings)
 
-    def once(self, target: str, args: str) -> None:
-        call = ProgramInterface(load_program(target)).bind(_arguments(args))
-        with self._open() as client:
+    def once(self, name: str, args: str) -> None:
+        program = load_program(name)
+        self._check_paths([("the program", path) for path in _source_files(name)])
+        call = ProgramInterface(program).bind(_arguments(args))
+        with self.target.open() as client:
             (result,) = client.map([call], **self.settings)
-        if self.trace:
-            result.trace.save(self.trace)
-        if result.error:
-            raise result.error if isinstance(result.error, fw.Error) else _located(result.error)
-        typer.echo(json.dumps(to_data(result.value), ensure_ascii=False))
+        try:
+            if result.error:
+                raise result.error if isinstance(result.error, fw.Error) else _located(result.error)
+            typer.echo(json.dumps(to_data(result.value), ensure_ascii=False).encode())
+        finally:
+            if self.trace:
+                result.trace.save(self.trace)
 
-    def run(self, target: str, args: str, source: Path, output: Path) -> None:
-        program, fixed = load_program(target), _arguments(args)
-        # The whole file, since a program's types and helpers are as much a part of it as its body.
-        path = Path(target.rpartition(":")[0] or target)
-        job = {"program": [program.__name__, _digest(path.read_bytes())], "--args": fixed}
-        self._batch(ByName(ProgramInterface(program), fixed), job, source, output).run(self._open)
+    def run(self, name: str, args: str, conventions: Job, source: Path, output: Path) -> None:
+        program, fixed = load_program(name), _arguments(args)
+        files = _source_files(name)
+        self._check_paths([("--input", source), *(("the program", path) for path in files)], output)
+        # Whole files, since a program's types and helpers are as much a part of it as its body.
+        own, *imported = map(file_digest, files)
+        job = {"program": [program.__name__, own], "module that it imports": imported, "--args": fixed}
+        binder = ByName(ProgramInterface(program), fixed, conventions)
+        self._batch(binder, job | conventions, source, output)
 
     def extract(self, path: Path, instruction: str, field: str | None, source: Path, output: Path) -> None:
+        self._check_paths([("--input", source), ("--schema", path)], output)
         schema = read_json(path, self.encoding)
         if not isinstance(schema, dict | bool):
             raise InputError(f"{path} is not a JSON Schema, which is an object")
         extraction = Extraction(instruction, schema, field)
-        schema_digest = _digest(json.dumps(schema).encode())
+        schema_digest = hashlib.sha256(json.dumps(schema).encode()).hexdigest()
         job = {"program": "extract", "schema": schema_digest, "--instruction": instruction, "--field": field}
-        self._batch(extraction, job, source, output).run(lambda: self._open(extraction.check))
+        self._batch(extraction, job, source, output, extraction.check)
 
-    def _batch(self, binder: Binder, job: Job, source: Path, output: Path) -> BatchJob:
-        sampling = {"--seed": self.settings["seed"], "--temperature": self.settings["temperature"]}
-        return BatchJob(
+    def _check_paths(self, read: list[tuple[str, Path]], output: Path | None = None) -> None:
+        resume = output and manifest_path(output)
+        written = {"--trace": self.trace, "--output": output, "the resume file": resume}
+        check_paths(written, [*read, *(("a file of --model", path) for path in self.target.files())])
+
+    def _batch(
+        self,
+        binder: Binder,
+        job: Job,
+        source: Path,
+        output: Path,
+        check: Callable[[Client], None] = lambda client: None,
+    ) -> None:
+        sampling = {name: self.settings[name] for name in ("seed", "temperature", "max_tokens")}
+        flags = {f"--{name.replace('_', '-')}": value for name, value in sampling.items()}
+        BatchJob(
             binder=binder,
-            source=InputFile(source, self.encoding, binder.wanted),
+            source=InputFile(source, self.encoding, binder.wanted, **self.layout),
             output=output,
-            job=job | sampling | {"model": self.model or "served", "--encoding": self.encoding},
+            target=self.target,
+            job=job | flags | {"--encoding": self.encoding},
             overwrite=self.overwrite,
             concurrency=self.concurrency,
             settings=self.settings,
             trace=self.trace,
-        )
+        ).run(check)
 
-    def _open(self, check: Callable[[Client], None] = lambda client: None) -> Client:
-        client = self._client()
-        with ExitStack() as on_failure:
-            check(on_failure.enter_context(client))
-            on_failure.pop_all()
-        return client
 
-    def _client(self) -> Client:
-        if self.model is None:
-            return fw.connect(str(self.url), api_key=self.api_key)
-        if not self.cluster_config:
-            return fw.Runtime(self.model, **self.runtime)
-        from forkwright.server.replicas.cluster import start
-
-        return Client(start(self.model, self.cluster_config))
+def _source_files(program: str) -> list[Path]:
+    """A loaded program's file, and then the modules and packages beside it that have been imported."""
+    name, _, suffix = program.rpartition(":")
+    path = Path(name if name and suffix.isidentifier() else program.removesuffix(":"))
+    folder, files = path.resolve().parent, set()
+    for name, module in list(sys.modules.items()):
+        root, file = folder / name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        is_beside = isinstance(file, str) and file.startswith((f"{root}.py", f"{root}{os.sep}"))
+        if is_beside and root.name != "forkwright":
+            files.add(Path(str(file)))
+    return [path, *sorted(files)]
 
 
 def _arguments(text: str) -> dict[str, Any]:
     try:
-        arguments = json.loads(text)
+        arguments = parse_json(text)
     except ValueError as error:
         raise InputError(f"--args is not JSON: {error}") from None
     if not isinstance(arguments, dict):
         raise InputError('--args must be a JSON object, as in \'{"topic": "tea"}\'')
     return arguments
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def _located(error: Exception) -> fw.Error:

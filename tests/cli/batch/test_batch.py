@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,7 +108,7 @@ def test_a_program_runs_once_without_an_input(forkwright):
     ("arguments", "complaint"),
     [
         ("run app.py:digit --input app.py --output out.jsonl", "no field 'number'"),
-        ("run app.py:digit --input in.csv --output app.py", "no readable app.py.resume"),
+        ("run app.py:digit --input in.csv --output bad.json", "no readable bad.json.resume"),
         ("run app.py:digit --input in.csv --output in.csv --overwrite", "would overwrite"),
         ("run app.py:digit --input in.csv --output /dev/null", "must be a file"),
         ('run app.py:digit --args {"number":0}', "ZeroDivisionError"),
@@ -135,6 +136,7 @@ def test_a_stopped_engine_ends_the_batch_and_marks_no_row_as_failed(tokenizer, t
     binder, output = ByName(ProgramInterface(fatal), {}), tmp_path / "out.jsonl"
     source = InputFile(tmp_path / "in.csv", None, binder.wanted)
     plain = {"job": {}, "overwrite": False, "concurrency": 1, "settings": {}, "trace": None}
+    target = SimpleNamespace(open=lambda: runtime, fingerprint=dict)
     with pytest.raises(fw.CancelledError, match="runtime is closed"):
-        BatchJob(binder=binder, source=source, output=output, **plain).run(lambda: runtime)
+        BatchJob(binder=binder, source=source, output=output, target=target, **plain).run()
     assert records(output) == [{"row": 1, "value": ""}]

@@ -1,105 +1,95 @@
 """The output file, which also records a batch's progress.
 
-Lines are written whole and in row order, so their count says where to resume. A manifest, `NAME.resume`,
-identifies the job that wrote them.
+Lines are written whole and in row order, so their count says where to resume.
 """
 
 import json
-import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from forkwright.cli.batch.output.manifest import Job, Manifest, ResumeError
 from forkwright.protocol.errors import InputError
-
-FORMAT_VERSION = 1
-
-Job = dict[str, Any]
-"""Every setting that affects the results, keyed by the name that error messages use for it."""
 
 
 class OutputFile:
-    def __init__(self, path: Path, job: Job, overwrite: bool) -> None:
+    """Locks the file and counts its rows. It changes nothing until `begin`, so a refusal loses nothing."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
         self.rows = 0
         self.failures = 0
+        self.manifest: Manifest | None = None
+        """The stored manifest, if this run resumes an earlier one."""
         self._path = path
-        self._manifest = path.with_name(f"{path.name}.resume")
-        try:
-            self._file = path.open("a+b")
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}") from None
+        self._length = 0
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write {path}: --output must be a file, which a later run can resume")
+        with self._write_errors():
+            # A buffer would keep the bytes of a failed write, and fail again on closing.
+            self._file = path.open("ab", buffering=0)
         try:
             _lock(self._file, path)
-            if overwrite or not self._file.tell():
-                self._start(job)
-            else:
-                self._check(job)
-                self._resume()
+            if self._file.tell() and not overwrite:
+                self.manifest = Manifest.read(path)
+                self._count_rows()
         except BaseException:
             self.close()
             raise
 
+    def begin(self, job: Job) -> None:
+        """Removes what follows the rows that are kept: a line that a crash cut off, or everything."""
+        with self._write_errors():
+            self._file.truncate(self._length)
+        if not self.manifest:
+            Manifest(self._path, job).write()
+
     def write(self, record: dict[str, Any]) -> None:
-        line = json.dumps({"row": self.rows + 1} | record, ensure_ascii=False) + "\n"
-        try:
-            # `backslashreplace` writes a lone surrogate as a valid JSON escape.
-            self._file.write(line.encode(errors="backslashreplace"))
-            self._file.flush()
-        except OSError as error:
-            raise InputError(f"Cannot write {self._path}: {error.strerror}") from None
-        self.rows += 1
-        self.failures += "error" in record
+        text = json.dumps({"row": self.rows + 1} | record, ensure_ascii=False) + "\n"
+        # `backslashreplace` writes a lone surrogate as a valid JSON escape.
+        line = rest = text.encode(errors="backslashreplace")
+        with self._write_errors():
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:
+                with suppress(OSError):  # If this fails too, the next run removes the partial line.
+                    self._file.truncate(self._length)
+                raise
+        self._add(line, record)
 
     def close(self) -> None:
-        self._file.close()
+        with self._write_errors():
+            self._file.close()
 
-    def _start(self, job: Job) -> None:
-        self._file.truncate(0)
-        with self._manifest.open("w", encoding="utf-8") as file:
-            json.dump({"version": FORMAT_VERSION, "job": job}, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
+    def _count_rows(self) -> None:
+        with self._write_errors(), self._path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._add(line, self._parse(line))
 
-    def _check(self, job: Job) -> None:
-        try:
-            manifest = json.loads(self._manifest.read_bytes())
-            version, stored = manifest["version"], dict(manifest["job"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise self._resume_error(
-                f"it has no readable {self._manifest.name} to say what wrote it"
-            ) from None
-        if version != FORMAT_VERSION:
-            raise self._resume_error(f"its format, version {version}, is from a later Forkwright")
-        if changed := [name for name in stored if stored[name] != job.get(name)]:
-            raise self._resume_error(f"it was written with another {' and '.join(changed)}")
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        with suppress(ValueError):
+            if isinstance(record := json.loads(line), dict) and record.get("row") == self.rows + 1:
+                return record
+        raise ResumeError(self._path, f"it has been edited: line {self.rows + 1} does not hold that row")
 
-    def _resume(self) -> None:
-        """Counts the finished rows. A last line without a newline was cut off by a crash, and is removed."""
-        self._file.seek(0)
-        length = 0
-        for line in self._file:
-            if line.endswith(b"\n"):
-                self._count(line)
-                length += len(line)
-        self._file.truncate(length)
-
-    def _count(self, line: bytes) -> None:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if not isinstance(record, dict) or record.get("row") != self.rows + 1:
-            raise self._resume_error(f"it has been edited: line {self.rows + 1} does not hold that row")
+    def _add(self, line: bytes, record: dict[str, Any]) -> None:
+        self._length += len(line)
         self.rows += 1
         self.failures += "error" in record
 
-    def _resume_error(self, reason: str) -> InputError:
-        return InputError(
-            f"Cannot add to {self._path}: {reason}. Choose another --output, or pass --overwrite"
-        )
+    @contextmanager
+    def _write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"Cannot write {self._path}: {error.strerror}") from None
 
 
-def _lock(file: BinaryIO, path: Path) -> None:
+def _lock(file: FileIO, path: Path) -> None:
     if sys.platform != "win32":
         import fcntl
 
