@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from forkwright.protocol.errors import InputError
@@ -120,13 +122,10 @@ def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], marku
 def _results_from_user(messages: list[Message]) -> list[Message]:
     """Merge each run of tool results into one user turn, as the template may require alternating roles."""
     merged: list[Message] = []
-    results: list[str] = []
-    for message in messages:
-        if message["role"] == "tool":
-            del merged[len(merged) - bool(results) :]
-            results.append(message["content"])
-            merged.append({"role": "user", "content": RESULTS_PROMPT.format(results="\n".join(results))})
+    for role, run in groupby(messages, key=itemgetter("role")):
+        if role == "tool":
+            results = "\n".join(message["content"] for message in run)
+            merged.append({"role": "user", "content": RESULTS_PROMPT.format(results=results)})
         else:
-            results = []
-            merged.append(message)
+            merged += run
     return merged
