@@ -87,6 +87,16 @@ class DeclareTools(_OnState, frozen=True):
     tools: tuple[ToolSpec, ...]
 
 
+class ConfigureTemplate(_OnState, frozen=True):
+    """Set the options of the chat template. They apply to the whole context, earlier turns too."""
+
+    arguments: dict[str, Any] = {}
+    """JSON values, passed as they are. They override the two options below."""
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    """OpenAI's name for an effort. The template gets the nearest that it accepts, if any."""
+
+
 class Generate(_Numbered, frozen=True):
     sampling: Sampling = Sampling()
     constraint: Constraint | None = None
@@ -134,7 +144,7 @@ class Close(_OnState, frozen=True):
 
 
 Request = Generate | Select | Describe | Offer
-Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | DeclareTools
+Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | DeclareTools | ConfigureTemplate
 Operation = Request | Edit | Fork | Adopt | Resume | Close
 
 

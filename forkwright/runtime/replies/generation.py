@@ -12,7 +12,7 @@ from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.replies.constraint import ReplyConstraint
 from forkwright.runtime.replies.parser import ReplyParser
 from forkwright.runtime.replies.plan import ReplyPart
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
+from forkwright.runtime.text.transcript import Piece, Text, Tokens, Transcript, Turn
 
 
 class ReplyGeneration(Generation):
@@ -38,9 +38,16 @@ class ReplyGeneration(Generation):
         written, rest = self._pieces()
         if not (calls or reasoning):
             return transcript.append(self._with_full_text(written)).append(rest)
-        content = Text(self._output.text.rstrip() if calls else self._output.text)
+        content = self._answer(written, self._output.text.rstrip() if calls else self._output.text)
         turn = Turn("assistant", (content,), calls, None, reasoning, (self._with_full_text(written), rest))
         return transcript.without_open_turn().add(turn)
+
+    def _answer(self, written: Tokens, text: str) -> Piece:
+        """The answer as the ids that were generated, if `text` is all of their text."""
+        part_of = self._reply_constraint.part_of
+        ids = tuple(token for index, token in enumerate(written.ids) if part_of(index) is ReplyPart.ANSWER)
+        is_whole = text and self.state.config.vocabulary.join(ids) == text.encode()
+        return Tokens(text, ids) if is_whole else Text(text)
 
     def _with_full_text(self, written: Tokens) -> Tokens:
         """Set the text of `written` to that of all its parts, including reasoning and tool calls."""

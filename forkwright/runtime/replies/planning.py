@@ -19,6 +19,13 @@ class ReplyPlanner:
             tools or self._markers.reasoning_tags or options.tool_name or options.tool_choice == "required"
         )
 
+    def starts_with_answer(self, request: Generate) -> bool:
+        """Whether the call has no reasoning stage, and yet cannot continue reasoning as free text."""
+        if request.reply is None:
+            return request.constraint is not None
+        is_constrained = request.constraint is not None or request.reply.tool_choice == "required"
+        return request.reply.reasoning_tokens == 0 or (is_constrained and not self._markers.reasoning_tags)
+
     def plan(
         self, request: Generate, tools: tuple[ToolSpec, ...], prompt: list[int], answer: Grammar | None
     ) -> ReplyPlan:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 from forkwright.protocol import operations as ops
@@ -11,6 +12,7 @@ from forkwright.protocol.events import Context, Details, Done, Failed
 from forkwright.runtime.engine.wakeups import Completion
 from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.requests import RequestRunner
+from forkwright.runtime.text.arguments import check_size
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
 
 logger = logging.getLogger("forkwright")
@@ -130,10 +132,14 @@ class Branch:
             return None
         # A model call straight after a user, system or tool turn opens an assistant turn.
         before = self._transcript.begin("assistant") if self._transcript.awaits_reply else self._transcript
+        if isinstance(request, ops.Generate) and request.reply:
+            before = before.for_reply(request.reply)
+        if self._preparer.must_close_reasoning(request, before):
+            close = partial(self._preparer.close_reasoning, before)
+            before = await self._session.workers.start(close, self._preparer.is_quick(before)).result()
         if isinstance(request, ops.Select):
             details, self._transcript = await self._requests.select(request, before)
         else:
-            before = before.for_reply(request.reply) if request.reply else before
             details, self._transcript = await self._requests.generate(request, before)
         return details
 
@@ -148,6 +154,9 @@ class Branch:
                 )
             case ops.DeclareTools(tools=tools):
                 return transcript.declare(tools)
+            case ops.ConfigureTemplate(arguments=arguments):
+                check_size(arguments)
+                return transcript.configure(operation)
             case ops.AppendTokens(token_ids=ids):
                 return transcript.append(self._given_tokens(ids))
             case ops.BeginTurn(role=role):

@@ -68,6 +68,15 @@ class RequestPreparer:
         has_grammar = request.constraint or self._is_reply(request, transcript)
         return not has_grammar and size + len(request.sampling.logit_bias or ()) <= LONG_TEXT
 
+    def must_close_reasoning(self, request: Generate | Select, transcript: Transcript) -> bool:
+        """Whether the call starts with its answer, which must not go in reasoning that the template opens."""
+        if not (self._encoder.reasoning_format and transcript.open_role == "assistant"):
+            return False
+        return isinstance(request, Select) or self._planner.starts_with_answer(request)
+
+    def close_reasoning(self, transcript: Transcript) -> Transcript:
+        return self._encoder.renderer.close_reasoning(transcript)
+
     def generation(self, request: Generate, defaults: Sampling, transcript: Transcript) -> PreparedGeneration:
         prompt = self._encode_prompt(transcript)
         sampling = self._resolve_sampling(request, defaults, len(prompt))
@@ -93,7 +102,7 @@ class RequestPreparer:
         return request.reply is not None and self._planner.is_needed(request.reply, transcript.tools)
 
     def _encode_prompt(self, transcript: Transcript) -> list[int]:
-        prompt = self._encoder.encode(transcript)
+        prompt = self._encoder.encode(transcript, limit=self.limit)
         if not prompt:
             raise InputError("The prompt is empty: add text or a role before asking the model")
         if len(prompt) > self.limit.tokens:
@@ -109,7 +118,8 @@ class RequestPreparer:
         for option in request.options:
             if transcript.characters + len(option) + len(terminator) > self.limit.characters:
                 raise self.limit.error(f"an option has {len(option)} characters")
-            texts.append(self._encoder.encode(transcript.append(Text(option + terminator)), ending))
+            with_option = transcript.append(Text(option + terminator))
+            texts.append(self._encoder.encode(with_option, ending, self.limit))
             if len(texts[-1]) > self.limit.tokens:
                 raise self.limit.error(f"with the option {option!r:.40} it has {len(texts[-1])} tokens")
         return texts
@@ -167,8 +177,9 @@ class RequestPreparer:
         assert grammar
         budget = config.max_tokens if request.on_budget == "close" else None
         if request.continues and transcript.is_open:
+            text, reasoning = transcript.turns[-1].text, self._encoder.reasoning_format
             is_json = isinstance(request.constraint, operations.JsonSchema)
-            prefill = Prefill(transcript.turns[-1].text, grammar, is_json)
+            prefill = Prefill(reasoning.answer_in(text) if reasoning else text, grammar, is_json)
             return prefill.guide(self.vocabulary, config.healed, budget)
         return grammar.guide(config.healed, budget)
 

@@ -1,12 +1,14 @@
 """Turns a transcript into token ids."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.text.markup import ESCAPE, ControlTokens, Markup, unmarked
+from forkwright.runtime.text.markup import ControlTokens
+from forkwright.runtime.text.renderer import Part, Renderer
 from forkwright.runtime.text.template import ChatTemplate
 from forkwright.runtime.text.transcript import CUT, Text, Tokens, Transcript
 
@@ -16,13 +18,25 @@ if TYPE_CHECKING:
 LONG_TEXT = 32_768
 """Text with more characters than this is tokenized off the engine thread, and is not cached."""
 
+_CHARACTERS_PER_TOKEN = 8
+"""More than ordinary text has, so that a prompt that fits is rarely tokenized twice."""
+
+
+class TokenLimit(Protocol):
+    @property
+    def tokens(self) -> int: ...
+
+    def error(self, what: str) -> Exception: ...
+
 
 class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
-        self._template = ChatTemplate(tokenizer)
-        self.call_format = self._template.dialect.calls
         self._vocabulary = vocabulary
-        self._control_tokens = ControlTokens(vocabulary.control_tokens)
+        self._control_tokens = ControlTokens(vocabulary.control_tokens, str(tokenizer.chat_template))
+        template = ChatTemplate(tokenizer, self._control_tokens)
+        self.call_format = template.dialect.calls
+        self.reasoning_format = template.reasoning
+        self.renderer = Renderer(template, vocabulary, self._control_tokens)
         self._bos = _bos_tokens(tokenizer)
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
@@ -32,13 +46,18 @@ class Encoder:
         self._space = self._turn_space()
 
     def text(self, transcript: Transcript) -> str:
-        return unmarked(self._template.render(transcript, Markup(self._control_tokens)))
+        return self._control_tokens.unescape(_text_of(self.renderer.render(transcript)))
 
-    def encode(self, transcript: Transcript, ending: str = "") -> list[int]:
-        """The transcript's ids. `ending` is template text to go after it, such as `turn_ending`'s."""
-        markup = Markup(self._control_tokens)
+    def encode(self, transcript: Transcript, ending: str = "", limit: TokenLimit | None = None) -> list[int]:
+        """The transcript's ids. `ending` is template text to go after it, such as `turn_ending`'s.
+
+        A prompt far past `limit` is refused without being tokenized whole. One just past it is not.
+        """
+        parts = self.renderer.render(transcript, ending)
+        if limit:
+            self._refuse_if_far_past(limit, parts)
         ids: list[int] = []
-        for part in markup.read(self._template.render(transcript, markup) + ending):
+        for part in parts:
             if isinstance(part, str):
                 ids += self._encode_text(part, continues=bool(ids))
             elif part.replaces is None:
@@ -63,9 +82,23 @@ class Encoder:
 
     def turn_ending(self, transcript: Transcript) -> str:
         """The template's text that ends the open turn, up to and including its first control token."""
-        closed = transcript.cut_open_turn()
-        after = self._template.render(closed, Markup(self._control_tokens)).partition(CUT)[2]
+        after = _text_of(self.renderer.render(transcript.cut_open_turn())).partition(CUT)[2]
         return "".join(self._control_tokens.split(after)[:2])
+
+    def _refuse_if_far_past(self, limit: TokenLimit, parts: Sequence[Part]) -> None:
+        """Count tokens chunk by chunk, since the tokenizer takes about 100 bytes for each character.
+
+        A chunk has hundreds of tokens and a cut adds a few, so a count of twice the limit is certain.
+        """
+        texts = [part for part in parts if isinstance(part, str)]
+        if sum(map(len, texts)) <= max(_CHARACTERS_PER_TOKEN * limit.tokens, LONG_TEXT):
+            return
+        text, count = self._control_tokens.unescape("".join(texts)), 0
+        for start in range(0, len(text), LONG_TEXT):
+            chunk = text[start : start + LONG_TEXT]
+            count += len(self._tokenizer.encode_batch_fast([chunk], add_special_tokens=False)[0])
+            if count > 2 * limit.tokens:
+                raise limit.error(f"its first {start + len(chunk)} characters have {count} tokens")
 
     def _turn_space(self) -> int | None:
         """The space token that starts this model's turns, if any.
@@ -95,10 +128,11 @@ class Encoder:
         ids: list[int] = []
         parts = ["", *self._control_tokens.split(text), ""]
         for index in range(1, len(parts), 2):
-            before, plain, after = parts[index - 1 : index + 2]
+            before, escaped, after = parts[index - 1 : index + 2]
+            plain = self._control_tokens.unescape(escaped)
             if continues and not before:
-                ids += self._vocabulary.encode(plain.replace(ESCAPE, ""))
-            elif ESCAPE in plain:
+                ids += self._vocabulary.encode(plain)
+            elif plain != escaped and self._control_tokens.occur_in(plain):
                 ids += self._encode_escaped(before, plain)
             elif plain:
                 ids += (self._tokenize if len(plain) > LONG_TEXT else self._tokenize_cached)(
@@ -116,7 +150,7 @@ class Encoder:
         """
         start = text[: len(text) - len(text.lstrip())]
         shown = self._vocabulary.join(self._tokenize_cached(before, f"{start}a", "")).decode(errors="replace")
-        return self._vocabulary.encode(shown.removesuffix("a") + text[len(start) :].replace(ESCAPE, ""))
+        return self._vocabulary.encode(shown.removesuffix("a") + text[len(start) :])
 
     def _tokenize(self, before: str, text: str, after: str) -> list[int]:
         """Tokenize text between its control tokens, since some tokenizers add or strip a space there."""
@@ -126,6 +160,10 @@ class Encoder:
         else:
             ids = self._tokenizer.encode(whole, add_special_tokens=False).ids
         return list(ids[bool(before) : len(ids) - bool(after)])
+
+
+def _text_of(parts: Sequence[Part]) -> str:
+    return "".join(part if isinstance(part, str) else part.text for part in parts)
 
 
 def _bos_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:

@@ -1,83 +1,90 @@
-"""Marks user text and already tokenized spans, so that both can be found in a chat template's output.
+"""Writes a transcript's text for a chat template, escaping what could become a control token.
 
-The template sees the real text, so its trimming and rewriting still work. The marks are lone surrogates,
-which valid text never contains, so users cannot forge them.
+To escape a character is to replace it with a lone surrogate. Valid text has none, so users cannot forge one.
+The text keeps its length, and however a template cuts it, no mark is left beside the template's own tokens.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from forkwright.runtime.text.transcript import CUT, Piece, Tokens, check_text
+from forkwright.runtime.text.transcript import CUT, Piece, Text, check_text
 
-ESCAPE = "\ud800"
-"""Precedes user text that looks like a control token, so that it is tokenized as plain text."""
-
-_SPAN = re.compile("\ud801([0-9]+)\ud802([^\ud801\ud803]*)\ud803")
-_ANY_MARK = re.compile("\ud801[0-9]+\ud802|[\ud800-\ud804]")
-
-
-def unmarked(text: str) -> str:
-    return _ANY_MARK.sub("", text)
+_FIRST_SURROGATE = 0xDB80
+_TAG = re.compile(r"""[<\[][^\s<>\[\]'"]+[>\]]""")
 
 
 class ControlTokens:
     """Finds and escapes the text of control tokens."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
+    def __init__(self, texts: Iterable[str], template_source: str) -> None:
         longest_first = sorted(texts, key=len, reverse=True) or [CUT]
+        starts = sorted({text[0] for text in longest_first})
+        self._brackets = [start for start in (*starts, "|") if not (start.isalnum() or start.isspace())]
+        escapable = enumerate(dict.fromkeys([*starts, "|", "\\"]), _FIRST_SURROGATE)
+        self._surrogates = {character: chr(code) for code, character in escapable}
         # Test the first character on its own, so ordinary text skips thousands of alternatives.
-        start = "(?=[" + re.escape("".join({text[0] for text in longest_first})) + "])"
-        any_of = "|".join(map(re.escape, longest_first))
-        self._lookalike = re.compile(f"{start}(?={any_of})")
-        self._real = re.compile(f"{start}(?<!{ESCAPE})({any_of})")
-        self._backslashed_mark = re.compile(rf"\\ud800(?={any_of})")
+        any_of = f"(?=[{re.escape(''.join(starts))}])(?:{'|'.join(map(re.escape, longest_first))})"
+        backslashed = "|".join(rf"\\u{ord(surrogate):x}" for surrogate in self._surrogates.values())
+        self._token = re.compile(f"({any_of})")
+        self._backslashed = re.compile(rf"(?:{backslashed})(?!\\ud[c-f])")
+        self._to_escape = re.compile(f"(?={any_of}|{self._backslashed.pattern}).", re.DOTALL)
+        tags = sorted(set(_TAG.findall(template_source))) or [CUT]
+        self._template_tag = re.compile("(" + "|".join(map(re.escape, tags)) + ")")
 
-    def escape(self, value: Any) -> Any:
-        """A copy of a string, or of JSON data, in which nothing will be read as a control token."""
-        if isinstance(value, str):
-            check_text(value)
-            return self._lookalike.sub(ESCAPE, value)
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
-
-    def restore_marks(self, rendered: str) -> str:
-        """Restore the marks that a template wrote as backslash escapes, through `repr` or ASCII-only JSON."""
-        return self._backslashed_mark.sub(ESCAPE, rendered)
+    def occur_in(self, text: str) -> bool:
+        return self._token.search(text) is not None
 
     def split(self, text: str) -> list[str]:
         """Split into alternating text and control tokens, starting and ending with text."""
-        return self._real.split(text)
+        return self._token.split(text)
+
+    def escape_tokens(self, text: str) -> str:
+        """Escape the first character of control tokens, and of what `without_backslashes` would change."""
+        return self._to_escape.sub(lambda found: self._surrogates[found[0]], text)
+
+    def escape_brackets(self, text: str) -> str:
+        """Escape control tokens, and also the punctuation from which a template could assemble one.
+
+        Tags that the template may look for, such as `</think>`, are left as they are.
+        """
+        if not any(start in text for start in self._surrogates):
+            return text
+        parts = self._template_tag.split(self.escape_tokens(text))
+        for bracket in self._brackets:
+            parts[::2] = [part.replace(bracket, self._surrogates[bracket]) for part in parts[::2]]
+        return "".join(parts)
+
+    def unescape(self, text: str) -> str:
+        for character, surrogate in self._surrogates.items():
+            text = text.replace(surrogate, character)
+        return text
+
+    def without_backslashes(self, rendered: str) -> str:
+        """Restore the surrogates that a template wrote with backslashes, through `repr` or ASCII JSON."""
+        return self._backslashed.sub(lambda found: chr(int(found[0][2:], 16)), rendered)
 
 
 class Markup:
-    """Writes and reads the marks for one rendering of a template."""
+    """Writes all text that is not the template's own, for one rendering."""
 
-    def __init__(self, control_tokens: ControlTokens) -> None:
-        self.escape = control_tokens.escape
-        self.restore_marks = control_tokens.restore_marks
-        self._spans: list[Tokens] = []
-        self._numbers: dict[int, int] = {}
+    def __init__(self, escape: Callable[[str], str] = str) -> None:
+        self.has_escaped = False
+        self._escape = escape
 
     def write(self, pieces: Iterable[Piece]) -> str:
-        return "".join(map(self._mark, pieces))
+        return "".join(
+            piece.text if isinstance(piece, Text) and piece.raw else self.escape(piece.text)
+            for piece in pieces
+        )
 
-    def read(self, rendered: str) -> Iterator[str | Tokens]:
-        """Split rendered text into strings and token spans. A span that the template changed becomes text."""
-        position = 0
-        for found in _SPAN.finditer(rendered):
-            span = self._spans[int(found[1])]
-            if found[2] == self.escape(span.text):
-                yield _ANY_MARK.sub(ESCAPE, rendered[position : found.start()])
-                yield span
-                position = found.end()
-        yield _ANY_MARK.sub(ESCAPE, rendered[position:])
-
-    def _mark(self, piece: Piece) -> str:
-        if not isinstance(piece, Tokens):
-            return piece.text if piece.raw else str(self.escape(piece.text))
-        # A piece keeps its number when it is written again, because renderings are compared.
-        number = self._numbers.setdefault(id(piece), len(self._spans))
-        self._spans.append(piece)
-        return f"\ud801{number}\ud802{self.escape(piece.text)}\ud803"
+    def escape(self, value: Any) -> Any:
+        """An escaped copy of a string, or of JSON data."""
+        if isinstance(value, str):
+            check_text(value)
+            escaped = self._escape(value)
+            self.has_escaped |= escaped != value
+            return escaped
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,51 +1,45 @@
-"""Renders a transcript with the model's chat template, including a last turn that is still open."""
+"""Applies the model's chat template to complete turns, working around the roles that it refuses."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
+from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
+from forkwright.runtime.text.arguments import TemplateArguments
 from forkwright.runtime.text.dialect import Message, ToolDialect
-from forkwright.runtime.text.markup import Markup
-from forkwright.runtime.text.transcript import CUT, Text, Transcript, Turn
+from forkwright.runtime.text.markup import ControlTokens, Markup
+from forkwright.runtime.text.reasoning import ReasoningFormat
+from forkwright.runtime.text.transcript import Transcript, Turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", control_tokens: ControlTokens) -> None:
         self._tokenizer = tokenizer
-        self._keeps_system, self._reply_space = True, ""
+        self._control_tokens = control_tokens
+        self._keeps_system = True
+        self.reply_space = ""
+        """The space that starts a reply, if the generation prompt lacks it."""
         with suppress(InputError):
             self._probe()
         self.dialect = ToolDialect.probe(self._apply)
+        self.reasoning = ReasoningFormat.probe(str(tokenizer.chat_template), self._apply)
+        self._arguments = TemplateArguments(tokenizer, self.reasoning, self._apply)
 
-    def render(self, transcript: Transcript, markup: Markup) -> str:
-        options = self.dialect.options(transcript.tools, markup)
-        if transcript.enable_thinking is not None:
-            options["enable_thinking"] = transcript.enable_thinking
-
-        def closed(turns: Sequence[Turn], **more: Any) -> str:
-            messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)
-            return markup.restore_marks(self._apply(messages, **options, **more))
-
-        turns = transcript.turns
-        if not transcript.open_role:
-            rendered = closed(turns)
-        elif transcript.open_role == "assistant" and any(turn.role for turn in turns[:-1]):
-            pieces = turns[-1].pieces
-            is_word = pieces and isinstance(pieces[0], Text) and not pieces[0].text[0].isspace()
-            rendered = closed(turns[:-1], add_generation_prompt=True) + (self._reply_space if is_word else "")
-            rendered += markup.write(pieces)
-        else:
-            rendered = closed(transcript.cut_open_turn().turns).partition(CUT)[0]
-            rendered += markup.write(turns[-1].pieces)
-        for index in reversed([index for index, turn in enumerate(turns) if not turn.role]):
-            rendered = _inserted(markup.write(turns[index].pieces), closed(turns[:index]), rendered)
-        return rendered
+    def render(self, transcript: Transcript, turns: Sequence[Turn], markup: Markup, **options: Any) -> str:
+        """Render `turns`, with the transcript's tools and template arguments."""
+        options |= self.dialect.options(transcript.tools, markup) | self._arguments.of(transcript, markup)
+        if self.reasoning and not self.reasoning.is_kept:
+            turns = [replace(turn, verbatim=()) if not turn.tool_calls else turn for turn in turns]
+        messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)
+        rendered = self._apply(messages, list(transcript.template_arguments), **options)
+        return self._control_tokens.without_backslashes(rendered) if markup.has_escaped else rendered
 
     def _probe(self) -> None:
         """Detect whether the template drops system turns, and whether its generation prompt lacks a space."""
@@ -53,9 +47,10 @@ class ChatTemplate:
         self._keeps_system = "Probe" in self._apply([{"role": "system", "content": "Probe"}, *question])
         answered = self._apply([*question, {"role": "assistant", "content": "Probe"}])
         if answered.startswith(self._apply(question, add_generation_prompt=True) + " Probe"):
-            self._reply_space = " "
+            self.reply_space = " "
 
-    def _apply(self, messages: list[Message], **options: Any) -> str:
+    def _apply(self, messages: list[Message], given: Sequence[str] = (), /, **options: Any) -> str:
+        """`given` names the options that come from the request, for the error message."""
         if not messages:
             return ""
         if not self._tokenizer.chat_template:
@@ -63,9 +58,11 @@ class ChatTemplate:
         for variant in self._message_variants(messages):
             try:
                 return str(self._tokenizer.apply_chat_template(variant, tokenize=False, **options))
-            except (TemplateError, TypeError) as error:
-                reason = f"The model's chat template refuses these messages: {error}"
-        raise InputError(reason)
+            except Exception as error:  # A template is a program, so bad input can make it raise anything.
+                reason = str(error) or type(error).__name__
+        arguments = f" with the arguments {', '.join(given):.200}" if given else ""
+        reason = self._control_tokens.unescape(reason[:500]).encode(errors="ignore").decode()
+        raise InputError(f"The model's chat template refuses these messages{arguments}: {reason}")
 
     def _message_variants(self, messages: list[Message]) -> Iterator[list[Message]]:
         """Versions of the messages to try in order, for templates that restrict roles.
@@ -78,23 +75,17 @@ class ChatTemplate:
         yield _merged(_without_system_role(messages))
 
 
-def _inserted(text: str, before: str, rendered: str) -> str:
-    if not rendered.startswith(before):
-        raise InputError("This model's chat template has no place for text between two turns")
-    return before + text + rendered[len(before) :]
-
-
 def _without_system_role(messages: list[Message]) -> list[Message]:
     return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
 
 
 def _merged(messages: list[Message]) -> list[Message]:
     """Merge consecutive messages of the same role into one, separated by blank lines."""
-    merged = messages[:1]
+    runs = [messages[:1]]
     for message in messages[1:]:
-        last = merged[-1]
+        last = runs[-1][-1]
         if last["role"] == message["role"] != "tool" and "tool_calls" not in last:
-            merged[-1] = last | message | {"content": f"{last['content']}\n\n{message['content']}"}
+            runs[-1].append(message)
         else:
-            merged.append(message)
-    return merged
+            runs.append([message])
+    return [reduce(or_, run) | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import Role
+from forkwright.protocol.operations import ConfigureTemplate, Role
 from forkwright.protocol.tools import MAX_TOOLS, ReplyOptions, ToolCall, ToolSpec
 
 CUT = "\ud804"
@@ -43,6 +43,14 @@ class Turn(Struct, frozen=True):
     reasoning: str | None = None
     verbatim: tuple[Piece, ...] = ()
     """The whole turn as the model generated it, if it has reasoning or tool calls besides its content."""
+    supplied: int = 0
+    """How many characters the program has appended since the last generated or selected text."""
+    skips_reasoning: bool = False
+    """Whether reasoning that the template opens is ended before the turn's text."""
+
+    @classmethod
+    def placeholder(cls, role: Role | None) -> Self:
+        return cls(role, (Text(CUT, raw=True),))
 
     @property
     def text(self) -> str:
@@ -69,6 +77,8 @@ class Transcript(Struct, frozen=True):
     tools: tuple[ToolSpec, ...] = ()
     enable_thinking: bool | None = None
     """The template's `enable_thinking` option. It persists across turns, as it may change the system turn."""
+    reasoning_effort: str | None = None
+    template_arguments: dict[str, Any] = {}
 
     @property
     def open_role(self) -> Role | None:
@@ -97,6 +107,14 @@ class Transcript(Struct, frozen=True):
             raise InputError(f"Each tool needs a name of its own, but one is named {faulty[0]!r:.60}")
         return replace(self, tools=tools, characters=self.characters + _size(tools) - _size(self.tools))
 
+    def configure(self, settings: ConfigureTemplate) -> Self:
+        return replace(
+            self,
+            enable_thinking=settings.enable_thinking,
+            reasoning_effort=settings.reasoning_effort,
+            template_arguments=settings.arguments,
+        )
+
     def for_reply(self, options: ReplyOptions) -> Self:
         """The transcript with an empty assistant turn open, ready for a reply."""
         is_ready = self.open_role == "assistant" and not self.turns[-1].pieces
@@ -111,7 +129,23 @@ class Transcript(Struct, frozen=True):
 
     def cut_open_turn(self) -> Self:
         """The transcript with the open turn closed and its content replaced by `CUT`."""
-        return self.without_open_turn().add(Turn(self.open_role, (Text(CUT, raw=True),)))
+        return self.without_open_turn().add(Turn.placeholder(self.open_role))
+
+    def skip_reasoning(self) -> Self:
+        return replace(self, turns=(*self.turns[:-1], replace(self.turns[-1], skips_reasoning=True)))
+
+    def insert_after_generated(self, piece: Text) -> Self:
+        """Put a piece in the open turn, before the text that the program has supplied last."""
+        turn = self.turns[-1]
+        earlier, later, size = list(turn.pieces), list[Piece](), turn.supplied
+        while size > 0:
+            last = earlier.pop()
+            later.insert(0, replace(last, text=last.text[-size:]))
+            if len(last.text) > size:
+                earlier.append(replace(last, text=last.text[:-size]))
+            size -= len(last.text)
+        turn = replace(turn, pieces=(*earlier, piece, *later))
+        return replace(self, turns=(*self.turns[:-1], turn), characters=self.characters + len(piece.text))
 
     def end(self) -> Self:
         return replace(self, is_open=False) if self.open_role else self
@@ -121,7 +155,8 @@ class Transcript(Struct, frozen=True):
             return self
         check_text(piece.text)
         *earlier, turn = (self if self.is_open else self.begin(None)).turns
-        turn = replace(turn, pieces=_joined(turn.pieces, piece))
+        supplied = turn.supplied + len(piece.text) if isinstance(piece, Text) and piece.heals else 0
+        turn = replace(turn, pieces=_joined(turn.pieces, piece), supplied=supplied)
         characters = self.characters + len(piece.text)
         return replace(self, turns=(*earlier, turn), is_open=True, characters=characters)
 

@@ -133,6 +133,46 @@ def test_reasoning_can_be_turned_off(family):
     assert "/no_think" in result.value
 
 
+def reply_of(runtime, *parts):
+    """The variables of an assistant turn, and its text as the model last saw it."""
+    with runtime.state() as s:
+        s += fw.user("Is it so?")
+        with s.assistant():
+            for part in parts:
+                s += part
+            return s["so"], s.text().rpartition(CHATML)[2]
+
+
+@pytest.mark.parametrize(
+    ("parts", "turn"),
+    [
+        ([fw.gen("so", schema=bool)], "\n</think>\n\ntrue"),
+        ([fw.gen("so", schema=bool, reasoning_tokens=0)], "\n</think>\n\ntrue"),
+        ([fw.select("so", ["true"])], "\n</think>\n\ntrue"),
+        (["So: ", fw.select("so", ["true"])], "\n</think>\n\nSo: true"),
+        ([fw.gen("why", stop="</think>"), "So: ", fw.select("so", ["true"])], "Hm.\n</think>\n\nSo: true"),
+        (["Hm.</think>", fw.select("so", ["true"])], "Hm.</think>true"),
+        ([fw.select("a", ["1"]), fw.select("so", ["true"])], "\n</think>\n\n1true"),
+    ],
+)
+def test_a_value_comes_after_the_reasoning_that_a_template_opens(family, parts, turn):
+    family("thinks first").say("<think>\nHm.\n</think>\n\ntrue")
+    value, text = reply_of(family("thinks first"), *parts)
+    assert value in (True, "true")
+    assert text == f"<think>\n{turn}"
+
+
+def test_a_value_comes_after_the_reasoning_that_the_model_opens(family):
+    family("smollm3").say("<think>\nHm.\n</think>\n\ntrue")
+    parts = fw.gen("why", stop="</think>"), fw.gen("so", schema=bool)
+    assert reply_of(family("smollm3"), *parts) == (True, "<think>\nHm.\n</think>\n\ntrue")
+
+
+def test_free_text_continues_the_reasoning_that_a_template_opens(family):
+    family("thinks first").say("<think>\nHm.</think>Yes.")
+    assert reply_of(family("thinks first"), fw.gen("so")) == ("Hm.</think>Yes.", "<think>\nHm.</think>Yes.")
+
+
 def test_a_template_that_writes_tools_as_python_still_keeps_their_text_as_text(family):
     family("smollm3").say("Fine.")
 
