@@ -8,7 +8,7 @@ import pytest
 
 from forkwright.protocol.errors import ConstraintError, EngineError, Failure
 from forkwright.protocol.events import Delta, Details, Done, Failed, Started, Stats
-from forkwright.protocol.operations import Ebnf, Generate
+from forkwright.protocol.operations import ConfigureTemplate, Ebnf, Generate
 from forkwright.protocol.tools import CallDelta
 from forkwright.server.app import create_app
 from forkwright.server.service import Limits, Service
@@ -72,6 +72,11 @@ class Scripted:
         ({"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}, 0),
         ({"chat_template_kwargs": {"enable_thinking": True}}, 2048),
         ({"thinking_token_budget": 7}, 7),
+        ({"reasoning_effort": "max"}, 131_072),
+        ({"reasoning_effort": "max", "max_tokens": 1}, 1),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, 0),
+        ({"chat_template_kwargs": {"thinking": False}}, 0),
+        ({"chat_template_kwargs": {"preserve_thinking": True, "enable_thinking": None}}, None),
     ],
 )
 def test_reasoning_is_bounded_as_asked_and_returned_apart(asked, tokens):
@@ -83,6 +88,12 @@ def test_reasoning_is_bounded_as_asked_and_returned_apart(asked, tokens):
         "Greet.",
         "Greet.",
     )
+
+
+def test_the_template_gets_its_arguments_and_the_effort():
+    backend = Scripted([Done(0, Details("Hello.", "stop"))])
+    backend.chat(reasoning_effort="max", chat_template_kwargs={"preserve_thinking": True})
+    assert backend.sent[0] == ConfigureTemplate(0, {"preserve_thinking": True}, True, "max")
 
 
 def test_each_of_several_streamed_calls_is_named_once():

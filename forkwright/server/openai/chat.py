@@ -1,10 +1,7 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
 
-import msgspec
-from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -27,44 +24,23 @@ from forkwright.server.openai.parameters import (
     read_body,
     sampling_of,
 )
+from forkwright.server.openai.thinking import Thinking
 from forkwright.server.service import Service, service_of
 
-EFFORT_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192, "xhigh": 32768}
-
 _UNSUPPORTED = UNSUPPORTED | {"add_special_tokens": (False,), "echo": (False,)}
-
-
-class TemplateArguments(msgspec.Struct, forbid_unknown_fields=True):
-    enable_thinking: bool | None = None
-
-
-class Thinking(msgspec.Struct):
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
-    chat_template_kwargs: TemplateArguments = msgspec.field(default_factory=TemplateArguments)
-
-    def budget(self, max_tokens: int | None) -> int | None:
-        """The limit on reasoning tokens. `reasoning_effort` leaves half of `max_tokens` for the answer."""
-        is_enabled = self.chat_template_kwargs.enable_thinking
-        if is_enabled is False:
-            return 0
-        if self.thinking_token_budget is not None:
-            return self.thinking_token_budget
-        if not (effort := self.reasoning_effort or ("medium" if is_enabled else None)):
-            return None
-        return EFFORT_TOKENS[effort] if max_tokens is None else min(EFFORT_TOKENS[effort], max_tokens // 2)
 
 
 async def chat_completions(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
     conversation, parameters = parse(body, Conversation), parse(body, CommonParameters)
     check_fan_out(service, 1, parameters.n)
-    prompt, generate = conversation.edits(), _generate(body, conversation)
+    thinking = Thinking.of(body)
+    prompt, generate = [*thinking.edits(), *conversation.edits()], _generate(body, conversation, thinking)
     generation = GenerationRequest([prompt], parameters.n, generate, parameters.session_options(service))
     return await respond(service, parameters, generation, _ChatEncoder(service, generate.sampling))
 
 
-def _generate(body: Body, conversation: Conversation) -> Generate:
+def _generate(body: Body, conversation: Conversation, thinking: Thinking) -> Generate:
     sampling, constraint = sampling_of(body), constraint_of(body)
     if sampling.top_logprobs and not sampling.logprobs:
         raise bad_parameter("top_logprobs", "needs logprobs to be true")
@@ -72,7 +48,7 @@ def _generate(body: Body, conversation: Conversation) -> Generate:
         return Generate(0, 0, sampling, constraint, on_budget="cut", continues=True)
     if body.get("add_generation_prompt") is False:
         raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
-    budget = parse(body, Thinking).budget(sampling.max_tokens)
+    budget = thinking.budget(sampling.max_tokens)
     return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_options(budget))
 
 

@@ -9,6 +9,7 @@ from forkwright.server.core.session import token_ids_of
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.conversation import Conversation
 from forkwright.server.openai.parameters import Body, parse, read_body
+from forkwright.server.openai.thinking import Thinking
 from forkwright.server.service import Service, service_of
 from forkwright.server.wire import json_response
 
@@ -24,7 +25,7 @@ class DetokenizeRequest(msgspec.Struct):
 
 async def tokenize(request: Request) -> Response:
     service = service_of(request)
-    body = await read_body(request, {"chat_template": (), "chat_template_kwargs": ({},)})
+    body = await read_body(request, {"chat_template": ()})
     ids = await (
         _tokenize_chat(service, body)
         if "messages" in body
@@ -52,7 +53,7 @@ async def detokenize(request: Request) -> Response:
 
 async def _tokenize_chat(service: Service, body: Body) -> list[int]:
     conversation = parse(body, Conversation)
-    edits = conversation.edits()
+    edits = [*Thinking.of(body).edits(), *conversation.edits()]
     if body.get("add_generation_prompt", True) and not conversation.continue_final_message:
         edits.append(BeginTurn(0, "assistant"))
     [ids] = await token_ids_of(service.backend, [edits])
