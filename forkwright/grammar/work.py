@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-import regex
+from forkwright.grammar.patterns import compile_pattern
 
 _MATCHING_SECONDS = 0.1
 
@@ -25,10 +25,10 @@ class WorkBudget:
             raise WorkBudgetExceeded("it takes too many steps")
 
     def search(self, pattern: str, text: str) -> bool:
-        return self._timed(regex.compile(pattern).search, pattern, text)
+        return self._timed(compile_pattern(pattern).search, pattern, text)
 
     def matches(self, pattern: str, text: str) -> bool:
-        return self._timed(regex.compile(pattern).fullmatch, pattern, text)
+        return self._timed(compile_pattern(pattern).fullmatch, pattern, text)
 
     def _timed(self, match: Callable[..., object], pattern: str, text: str) -> bool:
         """Run a regex match under a timeout, since its backtracking cannot be counted in steps."""

@@ -39,6 +39,27 @@ def test_a_pattern_is_refused_wherever_it_stands(compiler, pattern, cause):
         assert caught.value.keyword in schema
 
 
+@pytest.mark.parametrize(
+    ("pattern", "valid", "invalid"),
+    [
+        (r"^\u{1F375}$", "🍵", "u"),
+        (r"^(?!\u{1F370})[\u{1F370}-\u{1F37F}]$", "🍵", "🍰"),
+        (r"^\ud83c\udf75$", "🍵", "🍰"),
+        (r"^\ud83c[\udf71-\udf7f]$", "🍵", "🍰"),
+        (r"^\x{e9}\pL$", "éa", "é1"),
+        (r"^(?<x>[ab])\k<x>$", "aa", "ab"),
+        (r"^a[^]$", "ab", "a"),
+        (r"^(?=a)a{e<=1}$", "a{e<=1}", "b"),
+        ("(?x)(a{2000#{\n}){2000#{\n}", "a{2000}{2000}", "a"),
+    ],
+)
+def test_masks_and_checks_read_a_spelling_alike(compiler, pattern, valid, invalid):
+    assert list(filter(compiler.regex(pattern).accepts, [valid, invalid])) == [valid]
+    grammar = compiler.json_schema({"type": "string", "pattern": pattern})
+    assert grammar.accepts(f'"{valid}"')
+    assert not grammar.accepts(f'"{invalid}"')
+
+
 def random_pattern(rng, depth):
     atoms = ["a", "B", ".", "[^a]", r"[\db-]", r"\W", r"\b", "^", "$", r"\1", "(?<=a)", "(?!)", r"\{1}"]
     if not depth:

@@ -53,7 +53,6 @@ def translate(pattern: str, *, whole: bool) -> Pattern:
     """Translate a pattern that must match a `whole` string, or else anywhere in it. Raises `GrammarError`."""
     with reporting_errors(pattern):
         compile_pattern(pattern)  # First, since it enforces the size limit.
-        regex.compile(pattern)  # `WorkBudget` runs the checks on the text as it was written.
         return _Translator(parse(pattern)).translate(padded=not whole)._replace(size=measure(pattern).size)
 
 
