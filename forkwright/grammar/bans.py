@@ -12,7 +12,7 @@ class Bans(NamedTuple):
     """The byte prefixes that one generation must not write again."""
 
     prefixes: tuple[bytes, ...] = ()
-    """Hard bans: no valid text starts with one of these."""
+    """Hard bans: no valid text starts with one of these, or none that the model means to write."""
     soft_prefixes: tuple[bytes, ...] = ()
     """Soft bans: prefixes whose continuations kept failing. They apply only if another token is allowed."""
     failure_starts: tuple[int, ...] = ()
@@ -28,6 +28,10 @@ class Bans(NamedTuple):
 
     def with_soft_ban(self, prefix: bytes) -> Self:
         return self._replace(soft_prefixes=(*self.soft_prefixes, prefix))
+
+    def restrict(self, text: bytes) -> bool:
+        """Whether some continuation of `text` is banned."""
+        return any(prefix.startswith(text) for prefix in self.prefixes)
 
     def forbids_end(self, text: bytes) -> bool:
         return bool(self.prefixes) and text + END in self.prefixes

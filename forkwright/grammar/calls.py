@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from forkwright.grammar.engines.base import GrammarSource
-from forkwright.grammar.reader import END, Delimiter, Reader, Violation
+from forkwright.grammar.reader import END, Delimiter, OpenNumber, Reader, Violation
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document, Keywords
 from forkwright.grammar.schema.forms import Array, Form, Literals, Object, SchemaNode
@@ -15,6 +15,7 @@ from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.objects import ARGUMENTS
 from forkwright.grammar.schema.plan import READING_STEPS, at_each_precision, bounded, schema_text, source_of
 from forkwright.grammar.schema.reader import JsonReader
+from forkwright.grammar.schema.repairs import repaired_for_tool
 from forkwright.grammar.schema.validation import Validator
 from forkwright.grammar.work import BackgroundWorkBudget, WorkBudget, WorkBudgetExceeded
 from forkwright.protocol.errors import GrammarError
@@ -65,7 +66,7 @@ def call_plans(text: str, trusted: bool) -> Iterator[tuple[GrammarSource, Reader
 
         for root in at_each_precision(analyse):
             reader = JsonReader(Checks(validator, root.terms[0]), (root,))
-            source = source_of(root)._replace(before=layout.before, after=layout.after)
+            source = source_of(root, trusted, layout.before, layout.after)
             yield source, _FramedReader(reader, len(layout.before.encode()), len(layout.after.encode()))
 
 
@@ -73,7 +74,7 @@ def _read_documents(schemas: dict[str, str]) -> dict[str, Document]:
     work, documents = BackgroundWorkBudget(READING_STEPS), {}
     for index, (name, text) in enumerate(schemas.items()):
         with _errors_for_tool(name):
-            document = documents[name] = Document(json.loads(text), work, namespace=f"{index}.")
+            document = documents[name] = Document(json.loads(text), work, f"{index}.", repaired_for_tool)
             if isinstance(document.root, dict) and "object" not in document.root.get("type", "object"):
                 raise document.error(document.root, "type", "must be object")
     return documents
@@ -101,7 +102,7 @@ def _calls_node(arguments: dict[str, SchemaNode], layout: CallLayout) -> SchemaN
     for name, node in arguments.items():
         literal = _node({"const": name}, [Literals([name], [json.dumps(name, ensure_ascii=False)])])
         members = {"name": literal, layout.arguments_key: node}
-        forms.append(Object(members, list(members), [], nothing, 0, 2, [], []))
+        forms.append(Object(members, list(members), [], nothing, 0, 2, [], [list(members)]))
         properties = {key: {"allOf": list(member.terms)} for key, member in members.items()}
         schemas.append({"type": "object", "properties": properties, "required": list(members)})
     call = _node({"anyOf": schemas}, forms)
@@ -123,6 +124,10 @@ class _FramedReader(NamedTuple):
     before: int
     after: int
 
+    @property
+    def number(self) -> OpenNumber | None:
+        return self.inner.number
+
     def read(self, text: bytes, start: int) -> Self:
         inner = self.inner.read(text, max(start, self.before))
         return self if inner is self.inner else self._replace(inner=inner)
@@ -141,6 +146,9 @@ class _FramedReader(NamedTuple):
 
     def blocked_bytes(self, text: bytes) -> bytes:
         return self.inner.blocked_bytes(text)
+
+    def offers_escapes(self) -> bool:
+        return self.inner.offers_escapes()
 
     def delimiter(self, text: bytes) -> Delimiter | None:
         return self.inner.delimiter(text) if len(text) > self.before else None

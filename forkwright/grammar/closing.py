@@ -34,6 +34,8 @@ def next_ending(history: MatcherHistory, token: int, room: int) -> tuple[int, ..
     old, reader = history.steps[-2].ending, history.last.reader
     if old and old[0] == token:
         return old[1:]
+    if reader.number and reader.number.pending_from is not None:
+        return None  # An ending would settle digits that may yet be rolled back.
     search = _Search(history.matcher, history.vocabulary)
     if old is not None and len(old) < room and search.is_ending(reader, history.text, old):
         return old

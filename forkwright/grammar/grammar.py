@@ -50,9 +50,9 @@ class Grammar:
     def accepts(self, text: str, checks: bool = True) -> bool:
         """Return whether a generation under this grammar could produce exactly `text` as its whole output.
 
-        This is stricter than validation: JSON must also have the whitespace of `json.dumps` and a key order
-        that can be generated. With `checks=False` only the token masks apply, so text can pass that breaks a
-        keyword which masks cannot enforce, such as `uniqueItems`.
+        This is stricter than validation: JSON must also have the whitespace of `json.dumps`, and required
+        keys in the schema's order. With `checks=False` only the token masks apply, so text can pass that
+        breaks a keyword which masks cannot enforce, such as `uniqueItems`.
         """
         reader = self._reader if checks else self._reader.without_checks()
         guide = Guide(MatcherHistory(self._matcher.fork(), reader, self._vocabulary))

@@ -37,6 +37,8 @@ class Guide:
     @property
     def can_end(self) -> bool:
         history, bans = self._history, self._mask_builder.bans
+        if (number := history.last.reader.number) and not number.may_end:
+            return False
         return not history.healing and history.matcher.can_end() and not bans.forbids_end(history.text)
 
     def mask(self) -> Mask:
@@ -77,6 +79,8 @@ class Guide:
 
     def _accept(self, token: int) -> None:
         history = self._history
+        if self._mask_builder.end_number(token, self.settled):
+            return
         if token in history.vocabulary.end_tokens and not history.healing:
             if not history.matcher.can_end():
                 raise self._error("the value cannot end here")

@@ -3,7 +3,7 @@
 import copy
 from typing import Self
 
-from forkwright.grammar import whitespace
+from forkwright.grammar import spellings, whitespace
 from forkwright.grammar.bans import Bans
 from forkwright.grammar.history import MatcherHistory
 from forkwright.grammar.masks import allows, is_empty, mask_of
@@ -30,11 +30,16 @@ class MaskBuilder:
         self._vocabulary = history.vocabulary
         self._mask: Mask | None = None
         self._previous_mask: Mask | None = None
+        self._strict_at = -1
+        """A text length at which the open number cannot be ended, because it is prefilled."""
 
     def mask(self) -> Mask:
-        if self._mask is None:
-            self._mask = self._ending_mask() if self.steering_left else self._grammar_mask()
-        return self._mask
+        """The tokens to sample from. Inside a number that may be every token, as `spellings` explains."""
+        history, mask = self.history, self._strict_mask()
+        number = history.last.reader.number
+        if not number or self.steering_left or history.healing or len(history.text) == self._strict_at:
+            return mask
+        return spellings.number_mask(number, mask, self._vocabulary)
 
     def forced_tokens(self) -> list[int]:
         """The candidates for fast-forward. The caller must still test them against bans and checks."""
@@ -43,13 +48,13 @@ class MaskBuilder:
         if healing := self.history.healing:
             alone = (healing.mask == mask_of([healing.token], self._vocabulary.size)).all()
             return [healing.token] if alone and healing.token not in self._vocabulary.end_tokens else []
-        return self.history.matcher.forced_tokens()
+        return spellings.forced_tokens(self.history)
 
     def is_banned(self, token: int) -> bool:
-        return bool(self.bans.prefixes) and not allows(self.mask(), token)
+        return bool(self.bans.prefixes) and not allows(self._strict_mask(), token)
 
     def bracket_may_be_empty(self) -> bool:
-        if self.steering_left or self.bans.prefixes:
+        if self.steering_left or self.bans.restrict(self.history.text):
             return False
         return whitespace.bracket_may_be_empty(self.history)
 
@@ -71,6 +76,21 @@ class MaskBuilder:
             return True
         return not self._retry_bracket(settled)
 
+    def end_number(self, token: int, settled: int) -> bool:
+        """End the open number if the grammar refuses `token`, and return whether it did."""
+        history, number = self.history, self.history.last.reader.number
+        if not number or allows(self._strict_mask(), token) or not allows(self.mask(), token):
+            return False
+        starts = [history.text[: number.start] + one for one in number.detours()]
+        if len(starts[0]) <= history.steps[settled].length:
+            self._strict_at = len(history.text)
+            return True
+        for prefix in starts:
+            self.bans = self.bans.with_ban(prefix)
+        self.rollback_to(history.count_within(len(starts[0]) - 1))
+        self._leave_dead_end(settled)
+        return True
+
     def ban_and_rollback(self, violation: Violation, settled: int) -> bool:
         """Ban the failed text, and roll back until some token is allowed.
 
@@ -81,9 +101,7 @@ class MaskBuilder:
         if history.text.startswith(violation.prefix) and history.count > settled:
             self.rollback_to(history.count - 1)
         self._back_off(violation.start, settled)
-        while is_empty(self.mask()) and history.count > settled:
-            self.bans = self.bans.with_ban(history.text)
-            self.rollback_to(history.count - 1)
+        self._leave_dead_end(settled)
         is_stuck = is_empty(self.mask()) or history.text.startswith(violation.prefix)
         return not is_stuck and len(self.bans.failure_starts) <= MAX_ROLLBACKS
 
@@ -96,17 +114,43 @@ class MaskBuilder:
         clone.history = self.history.fork()
         return clone
 
+    def _leave_dead_end(self, settled: int) -> None:
+        history = self.history
+        while is_empty(self.mask()) and history.count > settled:
+            self.bans = self.bans.with_ban(history.text)
+            self.rollback_to(history.count - 1)
+
+    def _strict_mask(self) -> Mask:
+        if self._mask is None:
+            self._mask = self._ending_mask() if self.steering_left else self._grammar_mask()
+        return self._mask
+
     def _grammar_mask(self) -> Mask:
         history, healing = self.history, self.history.healing
         mask = healing.mask if healing else history.matcher.mask()
-        for byte in history.last.reader.blocked_bytes(history.text):
+        for byte in self._blocked_bytes():
             mask = mask & ~self._vocabulary.starting_with(bytes([byte]))
+        if (number := history.last.reader.number) and not number.may_end:
+            mask = mask & ~self._vocabulary.end_mask
         if self.bans.prefixes:
             healed_bytes = healing.healed_bytes if healing else b""
             mask = self.bans.apply(mask, history.text, healed_bytes, self._vocabulary)
         if self.bracket_may_be_empty():
             return mask | self._vocabulary.whitespace_mask
         return whitespace.adjust_mask(mask, history)
+
+    def _blocked_bytes(self) -> bytes:
+        """Where a check has failed, `1.0` and `1e0` are blocked too: retrying them would only fail again."""
+        reader, failures = self.history.last.reader, self.bans.failure_starts
+        blocked = reader.blocked_bytes(self.history.text)
+        if (
+            failures
+            and reader.number
+            and (start := reader.pending_from()) is not None
+            and start <= max(failures)
+        ):
+            return blocked + reader.number.respellings()
+        return blocked
 
     def _ending_mask(self) -> Mask:
         tokens = (self.history.last.ending or ())[:1] or self._vocabulary.end_tokens

@@ -7,6 +7,8 @@ from forkwright.grammar.work import WorkBudget
 
 END = b"\xff"
 """Marks the end of the text in bans and hints. The byte never occurs in UTF-8."""
+CLOSERS = b",]}"
+"""The bytes that can follow a JSON number."""
 
 _LONGEST_SUFFIX = 128
 
@@ -28,11 +30,38 @@ class Delimiter(NamedTuple):
     is_string: bool
 
 
+class OpenNumber(Protocol):
+    """A JSON number that the text ends in. It is plain if it has no exponent."""
+
+    @property
+    def pending_from(self) -> int | None:
+        """The offset from which `detours` would roll it back: an integer's point, or a first unfit byte."""
+
+    @property
+    def may_end(self) -> bool:
+        """False if it is not valid as it stands, and the matcher may not know that."""
+
+    @property
+    def start(self) -> int: ...
+
+    def detours(self) -> list[bytes]:
+        """The starts of numbers to ban if the model means to end this one here. They are equally long."""
+
+    def respellings(self) -> bytes:
+        """The next bytes that lead only to integers or listed numbers which have a plainer spelling."""
+
+    def remaining_digits(self) -> bytes | None:
+        """If only one integer starts with its digits and no other number is allowed, the rest of that."""
+
+
 class Reader(Protocol):
     """Tracks text that the matcher has accepted, runs checks on it, and suggests endings.
 
     Readers are immutable, so forks and earlier steps of a history can share them.
     """
+
+    @property
+    def number(self) -> OpenNumber | None: ...
 
     def read(self, text: bytes, start: int) -> Self:
         """Return the reader after `text[start:]`, or raise `Violation`."""
@@ -48,6 +77,9 @@ class Reader(Protocol):
 
     def blocked_bytes(self, text: bytes) -> bytes:
         """The bytes that the next token must not start with."""
+
+    def offers_escapes(self) -> bool:
+        """Whether a name or a listed string may follow that has characters outside ASCII."""
 
     def delimiter(self, text: bytes) -> Delimiter | None:
         """The JSON delimiter that the text ends with, if any. A model may want other whitespace there."""
@@ -66,6 +98,10 @@ class TextReader(NamedTuple):
 
     examples: Sequence[bytes] = ()
     check_pattern: str | None = None
+
+    @property
+    def number(self) -> None:
+        return None
 
     def read(self, text: bytes, start: int) -> Self:
         return self
@@ -87,6 +123,9 @@ class TextReader(NamedTuple):
 
     def blocked_bytes(self, text: bytes) -> bytes:
         return b""
+
+    def offers_escapes(self) -> bool:
+        return False
 
     def delimiter(self, text: bytes) -> Delimiter | None:
         return None

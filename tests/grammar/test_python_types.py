@@ -2,6 +2,7 @@ from datetime import timedelta
 from fractions import Fraction
 from ipaddress import IPv4Interface
 
+import msgspec
 import pydantic
 import pytest
 
@@ -30,3 +31,19 @@ def test_a_type_takes_whatever_its_schema_lets_a_model_write(compiler, generate,
 @pytest.mark.parametrize("day", ["2023-02-29", "1900-02-29", "2024-04-31", "2024-13-01"])
 def test_a_naive_datetime_is_on_the_calendar(compiler, day):
     assert not compiler.json_schema(value_type_of(pydantic.NaiveDatetime).schema).accepts(f'"{day}T00:00:00"')
+
+
+class Order(msgspec.Struct):
+    sizes: list[int | None]
+    counts: dict[str, int]
+    pair: tuple[float, int]
+    note: str
+
+
+@pytest.mark.parametrize("schema", [Order, msgspec.json.schema(Order)], ids=["struct", "dict"])
+def test_an_integer_is_an_int_however_it_is_spelled(schema):
+    text = '{"note": "1.0", "sizes": [3.0, null, 1e22], "counts": {"a": -2.5E1}, "pair": [1.0, 1.0]}'
+    value = msgspec.to_builtins(value_type_of(schema).parse(text))
+    assert repr([value["note"], value["sizes"], value["counts"], *value["pair"]]) == repr(
+        ["1.0", [3, None, 10**22], {"a": -25}, 1.0, 1]
+    )

@@ -36,7 +36,7 @@ MASKED = {
         [{"b": 1}],
     ),
     "listed fractions": ({"enum": [0, 0.5, 1, -2.0]}, [0, 0.0, 0.5, 1, 1.0, -2, -2.0], [1.5, -1.5, 0.4, 2.0]),
-    "listed integers": (INTEGER | {"enum": [1.0, 2]}, [1, 2], [1.0]),
+    "listed integers": (INTEGER | {"enum": [1.0, 2]}, [1, 2, 1.0], [1.5]),
     "starts of bounds": ({"minimum": -9.99, "maximum": 2.05}, [-9.9, 2.0, 2.05], [-10.0, 2.1]),
     "parts in any order": (
         {"allOf": [{"properties": {"a": INTEGER}}, {"properties": {"b": INTEGER}}], "required": ["a", "b"]},
@@ -81,12 +81,6 @@ def test_keywords_hold_both_ways(compiler, name):
     grammar = compiler.json_schema(schema)
     texts = [json.dumps(value, ensure_ascii=False) for value in valid + invalid]
     assert [text for text in texts if grammar.accepts(text, checks=name in CHECKED)] == texts[: len(valid)]
-
-
-def test_properties_come_in_the_schemas_order_or_required_first(compiler):
-    grammar = compiler.json_schema({"properties": {name: {} for name in "abcd"}, "required": ["d", "b"]})
-    orders = ["abcd", "bd", "bdac", "db", "bdca", "badc"]
-    assert [order for order in orders if grammar.accepts(json.dumps(dict.fromkeys(order)))] == orders[:3]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +153,7 @@ def nested(depth):
         (nested(200), "too deep"),
         ({"enum": list(range(200_000))}, "too large"),
         ({"description": "x" * 2_000_000}, "too large"),
-        (STRING | {"format": "date", "maxLength": 4}, "admits no text"),
+        (STRING | {"format": "date", "maxLength": 4}, "no valid value"),
         (TREE | {"required": ["next"]}, "no valid value"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

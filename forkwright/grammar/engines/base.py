@@ -1,6 +1,6 @@
 """The interface that each grammar engine's adapter implements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, Self
 
 from forkwright.grammar.masks import first_token, is_empty
@@ -64,12 +64,15 @@ class GrammarEngine(Protocol):
         """Return a matcher at the start of the grammar, or raise `GrammarError`."""
 
 
-def find_forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> list[int]:
+def find_forced_tokens(
+    matcher: Matcher, vocabulary: Vocabulary, next_mask: Callable[[], Mask] | None = None
+) -> list[int]:
     """Compute fast-forward tokens for an engine that has no such call.
 
-    Tokenizes the forced bytes, and stops at the first token that a longer token could replace.
+    Tokenizes the forced bytes, and stops at the first token that a longer token could replace. `next_mask`
+    stands in for the matcher's own masks.
     """
-    forced = _forced_bytes(matcher, vocabulary)
+    forced = _forced_bytes(matcher, vocabulary, next_mask or matcher.mask)
     tokens, start = list(vocabulary.tokenize(forced) or ()), 0
     for index, token in enumerate(tokens):
         if vocabulary.has_longer(forced[start:]):
@@ -78,10 +81,10 @@ def find_forced_tokens(matcher: Matcher, vocabulary: Vocabulary) -> list[int]:
     return tokens
 
 
-def _forced_bytes(matcher: Matcher, vocabulary: Vocabulary) -> bytes:
+def _forced_bytes(matcher: Matcher, vocabulary: Vocabulary, next_mask: Callable[[], Mask]) -> bytes:
     """The bytes that every continuation starts with. The matcher is rolled back afterwards."""
     forced = b""
-    while len(forced) < _MAX_FORCED_BYTES and not matcher.can_end() and not is_empty(mask := matcher.mask()):
+    while len(forced) < _MAX_FORCED_BYTES and not matcher.can_end() and not is_empty(mask := next_mask()):
         byte = vocabulary.token_bytes[first_token(mask)][:1]
         token = vocabulary.byte_tokens[byte[0]]
         if token < 0 or not is_empty(mask & ~vocabulary.starting_with(byte)):

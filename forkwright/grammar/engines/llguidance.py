@@ -1,20 +1,12 @@
 """The adapter for llguidance, an Earley parser over lazily built lexers that limits its own work."""
 
-import json
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from forkwright.grammar.engines.base import (
-    ITEM_SEPARATOR,
-    KEY_SEPARATOR,
-    NO_TEXT,
-    FatalCompileError,
-    GrammarSource,
-)
+from forkwright.grammar.engines.base import GrammarSource
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, GrammarError
 from forkwright.protocol.step import Mask
@@ -38,9 +30,7 @@ class LLGuidanceEngine:
         )
         matcher = LLMatcher(self._tokenizer, _grammar(source), log_level=0, limits=limits)
         if matcher.is_error():
-            # The mask admits every valid value, so if it is empty, a wider fallback would only hide that.
-            error = matcher.get_error()
-            raise FatalCompileError(NO_TEXT) if "Unsatisfiable schema" in error else GrammarError(error)
+            raise GrammarError(matcher.get_error())
         return LLGuidanceMatcher(matcher, self._words)
 
 
@@ -97,23 +87,7 @@ class _Tokenizer:
         return list(self._vocabulary.tokenize(text.encode() if isinstance(text, str) else text) or ())
 
 
-def _json_grammar(source: GrammarSource) -> str:
-    options = {"item_separator": ITEM_SEPARATOR, "key_separator": KEY_SEPARATOR, "whitespace_flexible": False}
-    schema = json.dumps(json.loads(source.text) | {"x-guidance": options}, ensure_ascii=False)
-    before, after = (
-        json.dumps(text, ensure_ascii=False) if text else "" for text in (source.before, source.after)
-    )
-    return LLMatcher.grammar_from_lark(f"start: {before} value {after}\nvalue: %json {schema}\n")
-
-
 def _grammar(source: GrammarSource) -> str:
     if source.kind == "regex":
         return LLMatcher.grammar_from_regex(source.text)
-    if source.kind == "json_schema":
-        return _json_grammar(source)
-    if source.kind == "lark":
-        return LLMatcher.grammar_from_lark(source.text)
-    try:
-        return LLMatcher.grammar_from_lark(gbnf_to_lark(source.text))
-    except Exception as error:  # The converter raises nothing more specific.
-        raise GrammarError(str(error)) from error
+    return LLMatcher.grammar_from_lark(source.text)

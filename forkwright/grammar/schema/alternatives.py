@@ -86,13 +86,17 @@ class Alternative(msgspec.Struct, frozen=True):
             last = (math.ceil(last) - 1 if high.exclusive else math.floor(last)) // step * step
         return first, last, step
 
+    def names_integer(self) -> bool:
+        """Whether a `type` keyword rules out fractions."""
+        return any("fraction" not in kinds_named(types) for types in self.each("type"))
+
     def listed(self, integers: bool) -> tuple[list[Any], frozenset[str]]:
         """Split into the values that are few enough to enumerate, and the remaining kinds.
 
         With `integers`, a small integer range is enumerated too.
         """
         if self.values is not None:
-            is_whole = any("fraction" not in kinds_named(types) for types in self.each("type"))
+            is_whole = self.names_integer()
             return [int(v) if is_whole and type(v) is float else v for v in self.values], frozenset()
         values: list[Any] = [None] * ("null" in self.kinds) + [True, False] * ("boolean" in self.kinds)
         kinds = self.kinds - {"null", "boolean"}

@@ -12,6 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, lookup_recursive_ref, specification_with
 
 from forkwright.grammar.patterns import Pattern, translate
+from forkwright.grammar.schema.repairs import repaired
 from forkwright.grammar.work import WorkBudget
 from forkwright.protocol.errors import GrammarError
 
@@ -97,10 +98,19 @@ _LATEST = _Draft.read_by(Draft202012Validator, DRAFT202012)
 class Document:
     """A normalized schema. Every `$ref` in it is a key of `targets`, and every regex a key of `patterns`."""
 
-    def __init__(self, source: Schema, work: WorkBudget, namespace: str = "") -> None:
+    def __init__(
+        self,
+        source: Schema,
+        work: WorkBudget,
+        namespace: str = "",
+        repair: Callable[[Keywords], Keywords] = repaired,
+    ) -> None:
         self.targets: dict[str, Schema] = {}
         self.patterns: dict[str, Pattern] = {}
+        self.has_draft_4 = False
+        """Whether any part is of draft 4, where `1.0` is not an integer."""
         self._source = source
+        self._repair = repair
         self._namespace = namespace
         self._work = work
         self._origins: dict[int, Keywords] = {}
@@ -128,7 +138,8 @@ class Document:
         if isinstance(schema, bool):
             return schema
         self._work.spend(1 + len(schema))
-        keywords = {key: value for key, value in schema.items() if key in draft.keywords}
+        self.has_draft_4 |= draft.specification.name == "draft-04"
+        keywords = self._repair({key: value for key, value in schema.items() if key in draft.keywords})
         if "$ref" in keywords and "dependentSchemas" not in draft.keywords:
             keywords = {"$ref": keywords["$ref"]}  # Until draft 2019-09, a reference hides its siblings.
         result: Keywords = {}
@@ -142,7 +153,8 @@ class Document:
             else:
                 result[keyword] = self._read_value(schema, keyword, value, resolver, draft)
         self._origins[id(result)] = schema
-        return result
+        # OpenAPI's `nullable`. It is read as a union, so that it also holds beside `enum` and `$ref`.
+        return {"anyOf": [result, {"type": "null"}]} if schema.get("nullable") is True else result
 
     def _read_value(self, schema: Keywords, keyword: str, value: Any, resolver: Any, draft: _Draft) -> Any:
         def read(child: Any) -> Schema:

@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
-from itertools import chain, permutations
 from typing import Any, ClassVar
 
 from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.alternatives import Bound
 from forkwright.grammar.schema.document import Schema
-from forkwright.grammar.schema.formats import ENDLESS_DIGITS
+from forkwright.grammar.schema.formats import ENDLESS_DIGITS, FORMAT_PATTERNS, lengths
 
 EXACT_INTEGERS = 2**53
-"""Grammar engines store numbers as floats, which represent integers exactly up to this value."""
+"""A float represents every integer up to this value."""
 MAX_DIGITS = 21
 """Enough for any 64-bit integer, and any float as Python prints it."""
+UNREACHABLE_COUNT = 2**24
+"""A maximum length or count of this size or more is not masked, since no context is that long."""
 
-_MANY_OPTIONAL = range(8, 65)
-"""The counts of optional properties that may come in any order. With more, engines are too slow."""
+_PARAMETER_BITS = 60
+"""llguidance has 64 bits for an object's state, of which the others count undeclared keys."""
 _KIND_OF_CLASS = {str: "string", int: "number", float: "number"}
 
 
@@ -47,6 +49,8 @@ class Literals:
     values: list[Any]
     texts: list[str]
     """The values as JSON, shortest first."""
+    digits_only: bool = False
+    """As for `Number`. It applies to the values that are not floats."""
 
     def cost(self) -> float:
         return len(self.texts[0])
@@ -54,6 +58,19 @@ class Literals:
     @cached_property
     def kinds(self) -> set[str]:
         return {_KIND_OF_CLASS.get(type(value), "other") for value in self.values}
+
+    @cached_property
+    def is_ascii(self) -> bool:
+        return all(map(str.isascii, self.texts))
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        return [value for value in self.values if type(value) in (int, float)]
+
+    @cached_property
+    def ranges(self) -> list["Number"]:
+        """Each number as a range that holds only itself."""
+        return [Number(type(number) is int, Bound(number), Bound(number)) for number in self.numbers]
 
 
 @dataclass(eq=False)
@@ -63,15 +80,59 @@ class Number:
     low: Bound
     high: Bound
     multiple: Fraction | None = None
+    digits_only: bool = False
+    """Whether an integer must have no fraction and no exponent, as in draft 4."""
 
     def cost(self) -> float:
         return len(str(int(max(self.low.value, -self.high.value, 0)))) + (not self.whole) / 2
 
-    def holds(self, number: Fraction) -> bool:
-        low, high, value = self.low, self.high, float(number)
-        is_above = low.value < value or low == (value, False)
-        is_below = value < high.value or high == (value, False)
-        return is_above and is_below and not (self.multiple and number % self.multiple)
+    @cached_property
+    def is_approximate(self) -> bool:
+        """Whether the grammar allows invalid numbers, so that the reader must narrow the mask."""
+        is_bounded = self.low.value > -math.inf or self.high.value < math.inf
+        return bool(self.multiple) or (self.is_wide() if self.whole else is_bounded)
+
+    @cached_property
+    def negated(self) -> "Number":
+        low, high = self.low, self.high
+        return replace(self, low=Bound(-high.value, high.exclusive), high=Bound(-low.value, low.exclusive))
+
+    @cached_property
+    def digits_needed(self) -> int:
+        """How many digits it takes to spell the bounds and the step."""
+        # A large bound on a non-integer needs no extra digits, since an exponent can reach it.
+        numbers = [bound for bound in (self.low.value, self.high.value) if self.whole or abs(bound) < 1]
+        numbers += [max(self.low.value, -self.high.value, 0)]
+        finite = [Fraction(str(number)) for number in numbers if abs(number) < math.inf]
+        return max(len(positional(number)) + 1 for number in [*finite, self.multiple or Fraction()])
+
+    def holds(self, number: Fraction | int) -> bool:
+        low, _high, step = self._exact
+        is_above = number > low if self.low.exclusive else number >= low
+        return is_above and not self.is_exceeded_by(number) and not (step and number % step)
+
+    def is_exceeded_by(self, number: Fraction | int) -> bool:
+        _low, high, _step = self._exact
+        return bool(number >= high if self.high.exclusive else number > high)
+
+    def holds_any(self, start: Fraction | int, stop: Fraction | int) -> bool:
+        """Whether it holds a number from `start` up to, but not including, `stop`."""
+        low, high, step = self._exact
+        first = max(start, low)
+        if not step:
+            return first < stop and (first < high or self.holds(first))
+        first = -(-first // step) * step
+        first += step if first == low and self.low.exclusive else 0
+        return first < stop and not self.is_exceeded_by(first)
+
+    @cached_property
+    def _exact(self) -> tuple[Any, Any, Fraction | int | None]:
+        """The bounds as the decimals that the schema spells, and the step between valid numbers."""
+        low, high = (
+            Fraction(str(value)) if type(value) is float and math.isfinite(value) else value
+            for value in (self.low.value, self.high.value)
+        )
+        return low, high, (self.multiple or 1).numerator if self.whole else self.multiple
 
     def is_wide(self) -> bool:
         """Whether a finite bound is too large for a float to represent exactly."""
@@ -99,7 +160,19 @@ class String:
         return max(MAX_DIGITS, self.shortest) if is_endless and self.most == math.inf else math.inf
 
     def cost(self) -> float:
-        return 2 + max(self.shortest, 12 * len(self.formats)) if self.shortest <= self.most else math.inf
+        return 2 + max(self.shortest, 12 * len(self.formats)) if self._has_a_length else math.inf
+
+    @cached_property
+    def all_patterns(self) -> list[Pattern]:
+        return [*self.patterns, *(one for name in self.formats for one in FORMAT_PATTERNS.get(name, ()))]
+
+    @cached_property
+    def _has_a_length(self) -> bool:
+        """Whether some length suits every keyword. If none does, the grammar would lead to a dead end."""
+        if not self.least and self.most == math.inf and len(self.patterns) + len(self.formats) < 2:
+            return True
+        leasts, mosts = zip((self.shortest, self.most), *map(lengths, self.all_patterns), strict=True)
+        return bool(max(leasts) <= min(mosts))
 
 
 @dataclass(eq=False)
@@ -119,6 +192,12 @@ class Array:
     def item(self, index: int) -> SchemaNode:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
+    @property
+    def capacity(self) -> float:
+        """The most items that it can hold, since it must end before an item that has no value."""
+        items = enumerate([*self.prefix, self.rest])
+        return min(self.most, next((index for index, node in items if not node.forms), math.inf))
+
     def cost(self) -> float:
         others = self.least - len(self.prefix)
         total = sum(node.cost + 2 for node in self.prefix[: self.least])
@@ -136,8 +215,10 @@ class Object:
     most: float
     name_terms: list[Schema]
     """The `propertyNames` subschemas."""
-    parts: list[list[str]]
-    """The names that each merged subschema declares. These groups may come in any order."""
+    sequences: list[list[str]]
+    """The required names, in groups whose order is kept. Merged subschemas may each have their own group."""
+    mixes_undeclared: bool = False
+    """Whether undeclared properties may come before required ones."""
 
     def children(self) -> list[SchemaNode]:
         return [*self.members.values(), *self.unnamed()]
@@ -146,40 +227,27 @@ class Object:
         return [self.members[name]] if name in self.members else self.unnamed()
 
     @cached_property
+    def is_ascii(self) -> bool:
+        return all(map(str.isascii, self.members))
+
+    @cached_property
     def optional(self) -> list[str]:
         required = set(self.required)
         return [name for name, node in self.members.items() if node.forms and name not in required]
 
     @cached_property
-    def unordered(self) -> list[str]:
-        """The optional properties that may come in any order, because a model cannot keep so many in order.
+    def tracked(self) -> list[str]:
+        """The optional properties that the mask offers only once. A check rejects a repeat of any other."""
+        return self.optional[: _PARAMETER_BITS - sum(len(names).bit_length() for names in self.sequences)]
 
-        The mask then lets a name repeat, and a check rejects it.
-        """
-        return self.optional if len(self.optional) in _MANY_OPTIONAL and not self.patterned else []
+    @property
+    def declared_count(self) -> int:
+        return len(self.required) + len(self.optional)
 
     @cached_property
     def capacity(self) -> float:
         is_open = any(node.forms for node in self.unnamed())
-        return self.most if is_open else min(self.most, len(self.required) + len(self.optional))
-
-    @cached_property
-    def orders(self) -> list[list[str]]:
-        """The key orders that the mask allows.
-
-        Besides the schema's order, required properties may come first: a model that starts with those could
-        otherwise not write the optional ones that are declared earlier. That order omits `unordered`
-        properties.
-        """
-        stated = [name for name, node in self.members.items() if node.forms]
-        optional = set(self.optional)
-        required = [name for name in stated if name not in optional]
-        required_first = required if self.unordered else required + self.optional
-        orders = [required_first] if stated == required + self.optional else [stated, required_first]
-        for parts in permutations(self.parts) if self.parts and not self.unordered else ():
-            order = [name for name in dict.fromkeys(chain(*parts, stated)) if name in stated]
-            orders += [] if order in orders else [order]
-        return orders
+        return self.most if is_open else min(self.most, self.declared_count)
 
     def unnamed(self) -> list[SchemaNode]:
         """The nodes for the value of a property that is not in `members`."""
@@ -198,3 +266,8 @@ class Object:
 
 
 Form = Literals | Number | String | Array | Object
+
+
+def positional(value: Fraction) -> bytes:
+    """The number without an exponent."""
+    return (str(value) if value.denominator == 1 else format(Decimal(repr(float(value))), "f")).encode()

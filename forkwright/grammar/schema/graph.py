@@ -10,7 +10,7 @@ from forkwright.grammar.schema import passes
 from forkwright.grammar.schema.alternatives import NUMBERS, Alternative, Bound
 from forkwright.grammar.schema.document import Schema
 from forkwright.grammar.schema.formats import KNOWN_FORMATS
-from forkwright.grammar.schema.forms import EXACT_INTEGERS, Array, Form, Literals, Number, SchemaNode, String
+from forkwright.grammar.schema.forms import Array, Form, Literals, Number, SchemaNode, String
 from forkwright.grammar.schema.nodes import Nodes
 from forkwright.grammar.schema.objects import object_form
 
@@ -42,20 +42,16 @@ class Graph:
 
     def _fill(self, node: SchemaNode) -> None:
         values: list[Any] = []
+        digits_only = False
         for alternative in self._nodes.logic.alternatives(*node.terms):
             self._nodes.work.spend(4)
             listed, kinds = self._listed(alternative, node)
             values += listed
+            digits_only |= self._nodes.document.has_draft_4 and alternative.names_integer()
             node.forms += self._forms(alternative, kinds, node)
-        wide = [value for value in values if type(value) is int and abs(value) >= EXACT_INTEGERS]
-        node.forms += [Number(True, Bound(value), Bound(value)) for value in wide]
-        by_text = {json.dumps(value, ensure_ascii=False): value for value in values}
-        for value in wide:
-            by_text.pop(str(value), None)
-        node.checked |= bool(wide)
         node.lists_containers = any(isinstance(value, list | dict) for value in values)
-        if by_text:
-            node.forms.append(Literals(list(by_text.values()), sorted(by_text, key=len)))
+        if by_text := {json.dumps(value, ensure_ascii=False): value for value in values}:
+            node.forms.append(Literals(list(by_text.values()), sorted(by_text, key=len), digits_only))
 
     def _listed(self, alternative: Alternative, node: SchemaNode) -> tuple[list[Any], frozenset[str]]:
         """The values that are few enough to list, and the kinds that are left."""
@@ -81,14 +77,11 @@ class Graph:
         multiple = alternative.multiple()
         if "fraction" in alternative.kinds:
             form = Number(False, *alternative.bounds(), multiple)
-            # Digits that are within bounds may not be once they are rounded to a float.
-            node.checked |= (
-                form.low.value > -math.inf or form.high.value < math.inf or "integer" not in alternative.kinds
-            )
+            node.checked |= "integer" not in alternative.kinds
         else:
             first, last, _step = alternative.integers()
-            form = Number(True, Bound(first), Bound(last), multiple)
-        node.checked |= multiple is not None or form.is_wide()
+            form = Number(True, Bound(first), Bound(last), multiple, self._nodes.document.has_draft_4)
+        node.checked |= form.is_approximate
         if not self._nodes.precision.patterns_and_multiples:
             form.multiple = None
         return form

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence, Set
+from fractions import Fraction
 
 from forkwright.grammar.reader import remainders, suffixes
 from forkwright.grammar.schema.formats import FORMAT_EXAMPLES
-from forkwright.grammar.schema.forms import Array, Form, Literals, Number, Object, String
-from forkwright.grammar.schema.numbers import short_numbers
+from forkwright.grammar.schema.forms import Array, Form, Literals, Number, Object, String, positional
+from forkwright.grammar.schema.partial_number import PartialNumber
 
 _FILLER = b"a"
 
@@ -18,8 +19,8 @@ def values(written: bytes, forms: Sequence[Form]) -> Iterator[bytes]:
         match form:
             case Literals():
                 yield from remainders(written, [text.encode() for text in form.texts])
-            case Number():
-                yield from remainders(written, list(short_numbers(form)))
+            case Number() if written[:1] in b"-0123456789":
+                yield from _number_endings(written, form)
             case String() if written.startswith(b'"'):
                 yield from _string_endings(written, form)
             case String() | Array() | Object() if not written:
@@ -42,6 +43,28 @@ def names(written: bytes, forms: Sequence[Object], seen: Set[str]) -> Iterator[b
             )
     if not written:
         yield b'"'
+
+
+def _number_endings(written: bytes, form: Number) -> Iterator[bytes]:
+    _, has_exponent, exponent = written.lower().partition(b"e")
+    if not has_exponent:
+        yield from remainders(written, list(_short_numbers(form)))
+    elif powers := PartialNumber(0, written, [form]).exponents(form):
+        yield from remainders(exponent, [b"%d" % min(max(0, powers[0]), powers[-1])])
+
+
+def _short_numbers(form: Number) -> Iterator[bytes]:
+    """A few short numbers near zero, integers first. Most of them, but not all, satisfy the form."""
+    nearest = Fraction(str(min(max(0, form.low.value), form.high.value)))
+    if form.multiple:
+        steps = [Fraction(form.multiple.numerator), form.multiple]
+    else:
+        steps = [Fraction(1, 10**places) for places in range(1 if form.whole else 4)]
+    for step in steps:
+        for offset in (0, 1, -1, 2):
+            if form.low.value <= (value := (round(nearest / step) + offset) * step) <= form.high.value:
+                yield positional(value)
+    yield positional(nearest)
 
 
 def _string_endings(written: bytes, form: String) -> Iterator[bytes]:

@@ -1,18 +1,21 @@
 """Builds an object's form: the property names that it allows, and the node for each value."""
 
 import math
+import re
+from itertools import combinations
 
 from forkwright.grammar.patterns import ANY_CHARACTER, Pattern
 from forkwright.grammar.schema.alternatives import Alternative, Implied
-from forkwright.grammar.schema.document import Schema
+from forkwright.grammar.schema.document import Keywords, Schema
 from forkwright.grammar.schema.forms import Object, SchemaNode
 from forkwright.grammar.schema.nodes import Nodes
 
 ARGUMENTS = Implied(type="object")
 """Marks a tool's arguments: an object that has undeclared properties only if its schema asks for them."""
 
-_MOST_PARTS = 3
-_MOST_NAMES_IN_PARTS = 12
+_MOST_SEQUENCES = 4
+_MOST_FREE_NAMES = 12
+_LITERAL_PREFIX = re.compile(r"(?:\w|\\u[0-9a-f]{4})*")
 
 
 def object_form(nodes: Nodes, alternative: Alternative, node: SchemaNode) -> Object:
@@ -36,19 +39,40 @@ def object_form(nodes: Nodes, alternative: Alternative, node: SchemaNode) -> Obj
     least, most = alternative.counts("Properties")
     required = alternative.required()
     node.checked |= least > len(required) or most < math.inf
-    return Object(
-        members, required, patterned, rest, least, most, name_terms, _parts(nodes, alternative, node)
-    )
+    sequences = _sequences(nodes, alternative, node, list(members))
+    # Where undeclared keys are only a default, required keys go first: the model may not know their names.
+    asks_for_undeclared = bool(patterned or alternative.each("additionalProperties") or name_terms)
+    mixes_undeclared = asks_for_undeclared and bool(required)
+    return Object(members, required, patterned, rest, least, most, name_terms, sequences, mixes_undeclared)
 
 
-def _parts(nodes: Nodes, alternative: Alternative, node: SchemaNode) -> list[list[str]]:
-    """The names that each subschema adds, if there are few enough for a parser to follow every order."""
-    declarations = alternative.declarations()
-    if not 1 < len(declarations) <= _MOST_PARTS or len(nodes.logic.alternatives(*node.terms)) > 1:
-        return []
-    owners = {name: index for index, names in reversed(list(enumerate(declarations))) for name in names}
-    parts = [[name for name in names if owners[name] == index] for index, names in enumerate(declarations)]
-    return parts if len(owners) <= _MOST_NAMES_IN_PARTS else []
+def _sequences(nodes: Nodes, alternative: Alternative, node: SchemaNode, names: list[str]) -> list[list[str]]:
+    """Group the required names by the subschema that declares them, since `allOf` states no order.
+
+    A name that only some cases require, as under `if` or `dependentRequired`, is in a group of its own. The
+    other names of a union's branch keep one order, so that those which select it stay where they are.
+    """
+    branches = [one for one in nodes.logic.alternatives(*node.terms) if "object" in one.kinds]
+    declarations, needed = alternative.declarations(), set(alternative.required())
+    optional_elsewhere = _optional_names(nodes, branches, declarations) if len(branches) > 1 else set()
+    free = [name for name in names if name in needed and name in optional_elsewhere][:_MOST_FREE_NAMES]
+    ordered = [name for name in names if name in needed and name not in free]
+    owners = {name: index for index, one in reversed(list(enumerate(declarations))) for name in one}
+    groups: dict[int, list[str]] = {}
+    for name in ordered:
+        groups.setdefault(owners.get(name, len(declarations) - 1), []).append(name)
+    is_one_order = len(groups) > (_MOST_SEQUENCES if len(branches) == 1 else 1)
+    return [*([ordered] if is_one_order else groups.values()), *([name] for name in free)]
+
+
+def _optional_names(nodes: Nodes, branches: list[Alternative], declarations: list[Keywords]) -> set[str]:
+    """The names that some branch shares the declaration of, and does not require."""
+    names: set[str] = set()
+    for branch in branches:
+        nodes.work.spend()
+        shared = (one for one in branch.declarations() if any(one is own for own in declarations))
+        names |= set().union(*shared).difference(branch.required())
+    return names
 
 
 def _patterned(nodes: Nodes, alternative: Alternative, node: SchemaNode) -> list[tuple[Pattern, SchemaNode]]:
@@ -69,10 +93,18 @@ def _patterned(nodes: Nodes, alternative: Alternative, node: SchemaNode) -> list
     node.checked |= may_differ or len(holders) > 1 or not all(pattern.exact for pattern, _ in pairs)
     pairs = [(pattern, child if pattern.exact else nodes.union([child, rest])) for pattern, child in pairs]
     if len(pairs) == 1 or nodes.precision.separate_key_patterns:
+        node.checked |= _may_overlap([pattern for pattern, _ in pairs], nodes)
         return pairs
     node.checked = True
     either = Pattern(f"(?:{'|'.join(pattern.text for pattern, _ in pairs)})", pairs[0][0].example)
     return [(either, nodes.union([child for _, child in pairs]))]
+
+
+def _may_overlap(patterns: list[Pattern], nodes: Nodes) -> bool:
+    """Whether a name might match two patterns. The mask would then allow the values of either."""
+    nodes.work.spend(len(patterns) ** 2 // 16)
+    prefixes = [found[0] for one in patterns if (found := _LITERAL_PREFIX.match(one.text))]
+    return any(one.startswith(other) or other.startswith(one) for one, other in combinations(prefixes, 2))
 
 
 def _name_pattern(nodes: Nodes, terms: list[Schema]) -> Pattern | None:

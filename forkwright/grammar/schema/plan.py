@@ -10,6 +10,7 @@ from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document
 from forkwright.grammar.schema.forms import SchemaNode
 from forkwright.grammar.schema.graph import Graph
+from forkwright.grammar.schema.lark.values import lark_source
 from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.rewrite import plain_schema
@@ -23,6 +24,7 @@ MAX_VALUES = 100_000
 READING_STEPS = 200_000
 _ANALYSIS_STEPS = 100_000
 _COARSE_STEPS = 200_000
+_SERIALIZING_STEPS = 200_000
 
 
 def schema_text(schema: Any) -> str:
@@ -54,7 +56,7 @@ def plans(text: str, trusted: bool, declared_only: bool) -> Iterator[tuple[Gramm
             return Graph(Nodes(document, validator, work, precision, declared_only)).checked_root(trusted)
 
         for root in at_each_precision(analyse):
-            yield source_of(root), JsonReader(Checks(validator, document.root), (root,))
+            yield source_of(root, trusted), JsonReader(Checks(validator, document.root), (root,))
 
 
 def at_each_precision(analyse: Callable[[WorkBudget, Precision], SchemaNode]) -> Iterator[SchemaNode]:
@@ -66,9 +68,11 @@ def at_each_precision(analyse: Callable[[WorkBudget, Precision], SchemaNode]) ->
     yield analyse(BackgroundWorkBudget(_COARSE_STEPS), Precision(False, False, False))
 
 
-def source_of(root: SchemaNode) -> GrammarSource:
-    text = json.dumps(plain_schema(root), ensure_ascii=False)
-    return GrammarSource("json_schema", text, may_hang='"pattern' in text or '"multipleOf"' in text)
+def source_of(root: SchemaNode, trusted: bool, before: str = "", after: str = "") -> GrammarSource:
+    """The engine's source for a value of `root` between two literal texts. Only llguidance is `trusted`."""
+    if trusted:
+        return lark_source(root, before, after, BackgroundWorkBudget(_SERIALIZING_STEPS))
+    return GrammarSource("json_schema", json.dumps(plain_schema(root), ensure_ascii=False), before, after)
 
 
 @contextmanager

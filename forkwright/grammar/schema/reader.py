@@ -1,6 +1,7 @@
 """Tracks generated JSON through the schema graph, and checks each value when it is complete."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, Self
@@ -11,8 +12,16 @@ from msgspec.structs import replace
 from forkwright.grammar.reader import END, Delimiter, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
-from forkwright.grammar.schema.forms import MAX_DIGITS, Array, Form, Literals, Object, SchemaNode, String
-from forkwright.grammar.schema.numbers import blocked_digits, blocked_digits_in_string, is_infinite
+from forkwright.grammar.schema.forms import (
+    MAX_DIGITS,
+    Array,
+    Form,
+    Literals,
+    Object,
+    SchemaNode,
+    String,
+)
+from forkwright.grammar.schema.partial_number import DIGITS, PartialNumber
 
 _STRING_STOP = re.compile(rb'["\\]')
 _WORD = re.compile(rb"[-+.\w]*")
@@ -51,6 +60,7 @@ class JsonReader(Struct, frozen=True):
     start: int = 0
     """The offset of the current value or name. Between them, the offset of the last delimiter."""
     escaped: bool = False
+    number: PartialNumber | None = None
 
     def read(self, text: bytes, start: int) -> Self:
         reader, at = self, start
@@ -59,8 +69,11 @@ class JsonReader(Struct, frozen=True):
                 reader, at = reader._read_string(text, at)
             elif reader.state == "in word":
                 reader, at = reader._read_word(text, at)
+            elif text[at] == _SPACE:
+                at += 1
             else:
-                reader, at = reader if text[at] == _SPACE else reader._read_delimiter(text, at), at + 1
+                reader = reader._read_delimiter(text, at)
+                at += reader.state != "in word"
         return reader
 
     def check_end(self, text: bytes) -> None:
@@ -77,19 +90,23 @@ class JsonReader(Struct, frozen=True):
         if self.state in ("name", "in name"):
             # A duplicate name can be fixed by extending it, unless the mask restricts the names.
             assert self.container
-            return (
-                self.start
-                if any(form.patterned or form.unordered for form in self.container.objects)
-                else None
-            )
-        return self.start if self.state in ("value", "in string", "in word") and self._is_checked() else None
+            objects = self.container.objects
+            may_repeat = any(form.patterned or len(form.tracked) < len(form.optional) for form in objects)
+            return self.start if may_repeat else None
+        if self.state in ("value", "in string", "in word") and self._is_checked():
+            return self.start
+        return self.number.pending_from if self.number else None
 
     def blocked_bytes(self, text: bytes) -> bytes:
         if self.state == "in string" and text[-MAX_DIGITS:].isdigit():
-            return blocked_digits_in_string(text[self.start :], self._forms())
-        if self.state != "in word" or text[self.start] not in b"-0123456789":
-            return b""
-        return blocked_digits(text[self.start :], self._forms())
+            return DIGITS if len(text) - len(text.rstrip(DIGITS)) >= self._most_digits() else b""
+        return self.number.blocked_bytes() if self.number else b""
+
+    def offers_escapes(self) -> bool:
+        forms = [*self._forms(), *(self.container.objects if self.container else ())]
+        return not self.escaped and any(
+            isinstance(one, Literals | Object) and not one.is_ascii for one in forms
+        )
 
     def delimiter(self, text: bytes) -> Delimiter | None:
         if self.state not in ("name", "value") or not text or self.start != len(text) - 1:
@@ -125,6 +142,13 @@ class JsonReader(Struct, frozen=True):
     def _is_checked(self) -> bool:
         return any(node.checked for node in self.nodes)
 
+    def _most_digits(self) -> float:
+        """The cap on consecutive digits in the current string."""
+        forms = (form for form in self._forms() if "string" in form.kinds)
+        return max(
+            (form.most_digits if isinstance(form, String) else math.inf for form in forms), default=math.inf
+        )
+
     def _read_string(self, text: bytes, at: int) -> tuple[Self, int]:
         if self.escaped:
             return replace(self, escaped=False), at + 1
@@ -142,9 +166,13 @@ class JsonReader(Struct, frozen=True):
         word = _WORD.match(text, at)
         assert word
         end = word.end()
-        if is_infinite(text[self.start : end]):
+        is_number = text[self.start] in b"-" + DIGITS
+        number = PartialNumber(self.start, text[self.start : end], self._forms()) if is_number else None
+        if number and number.is_infinite:
             raise Violation("the number is too large for a float", text[:end], end)
-        return self if end == len(text) else self._close_value(text, end, end + 1), end
+        if end == len(text):
+            return replace(self, number=number), end
+        return replace(self, number=None)._close_value(text, end, end + 1), end
 
     def _read_delimiter(self, text: bytes, at: int) -> Self:
         match text[at : at + 1]:

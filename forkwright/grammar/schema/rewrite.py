@@ -1,18 +1,18 @@
-"""Serializes the schema graph as a JSON Schema that uses only keywords which engines enforce well."""
+"""Serializes the schema graph as a plain JSON Schema, for the engines other than llguidance."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
-from forkwright.grammar.patterns import Pattern, literal
+from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.alternatives import Bound
 from forkwright.grammar.schema.document import Keywords, Schema
-from forkwright.grammar.schema.formats import FORMAT_PATTERNS, MASKED_FORMATS
+from forkwright.grammar.schema.formats import FORMAT_PATTERNS
 from forkwright.grammar.schema.forms import (
     EXACT_INTEGERS,
+    UNREACHABLE_COUNT,
     Array,
     Form,
     Literals,
@@ -23,12 +23,10 @@ from forkwright.grammar.schema.forms import (
 )
 
 _INLINE_DEPTH = 12
-_MAX_DECIMAL_VARIANTS = 64
 _LARGEST_BOUND = 9e18
 _LARGEST_DIVISOR = 4096
 """The largest `multipleOf` that is masked, since an engine keeps a state for each remainder."""
-_UNREACHABLE_COUNT = 2**24
-"""A maximum of this size or more is dropped, since no context is that long."""
+_BUILT_IN_FORMATS = {"date", "date-time", "duration", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"}
 
 
 def plain_schema(root: SchemaNode) -> Keywords:
@@ -70,19 +68,18 @@ class _SchemaSerializer:
     def _serialize(self, form: Form, depth: int) -> list[Keywords]:
         match form:
             case Literals():
-                return [{"enum": form.values}, *_decimal_variants(form.values)]
+                return _literals(form)
             case Number():
-                return [_number(form), *_bound_prefixes(form)]
+                return [_number(form)]
             case String():
                 return [_string(form)]
             case Array():
                 return [self._array(form, depth)]
             case Object():
-                return [self._object(form, order, depth) for order in form.orders]
+                return [self._object(form, order, depth) for order in _orders(form)]
 
     def _array(self, form: Array, depth: int) -> Keywords:
-        items = [*form.prefix, form.rest]
-        most = min(form.most, next((index for index, node in enumerate(items) if not node.forms), math.inf))
+        most = form.capacity
         schema: Keywords = {"type": "array", **_counts("Items", form.least, most)}
         if prefix := [self._use(node, depth) for index, node in enumerate(form.prefix) if index < most]:
             schema["prefixItems"] = prefix
@@ -100,10 +97,6 @@ class _SchemaSerializer:
         if form.patterned and not closed:
             patterned = {_anchored(key): self._use(node, depth) for key, node in form.patterned}
             schema["patternProperties"] = patterned
-        elif unordered := [name for name in form.unordered if name not in order]:
-            schema["patternProperties"] = {
-                f"^{literal(name)}$": self._use(form.members[name], depth) for name in unordered
-            }
         if len(order + forbidden) == len(form.required):  # Engines count only what follows named properties.
             schema |= _counts("Properties", form.least, form.most)
         return schema
@@ -112,39 +105,25 @@ class _SchemaSerializer:
 def _child_uses(node: SchemaNode) -> Iterator[SchemaNode]:
     for form in node.forms:
         if isinstance(form, Array | Object):
-            yield from form.children() * (len(form.orders) if isinstance(form, Object) else 1)
+            yield from form.children() * (len(_orders(form)) if isinstance(form, Object) else 1)
 
 
-def _decimal_variants(values: list[Any]) -> list[Keywords]:
-    """Schemas that allow `1.0` for each whole number in an enum that has floats.
-
-    Engines write an enumerated 1.0 as `1`, so a model that wants `1.0` would be forced on to a value such as
-    1.5.
-    """
-    numbers = [value for value in values if type(value) in (int, float)]
-    if len(numbers) > _MAX_DECIMAL_VARIANTS or not any(type(number) is float for number in numbers):
-        return []
-    return [_decimal_variant(int(n)) for n in numbers if n % 1 == 0 and abs(n) < EXACT_INTEGERS // 2]
+def _orders(form: Object) -> list[list[str]]:
+    """The schema's order of keys, and that with the required ones first. A plain schema fixes the order."""
+    stated = [name for name, node in form.members.items() if node.forms]
+    required_first = sorted(stated, key=set(form.optional).__contains__)
+    return [stated] if stated == required_first else [stated, required_first]
 
 
-def _decimal_variant(whole: int) -> Keywords:
-    """A schema for exactly `1` and `1.0`, given 1. A range from 1 to 1 would allow only `1`."""
-    return {
-        "type": "number",
-        "exclusiveMinimum": whole - 0.5,
-        "exclusiveMaximum": whole + 0.5,
-        "multipleOf": 0.5,
-    }
+def _literals(form: Literals) -> list[Keywords]:
+    """An integer that a float cannot hold becomes a range, since an engine would round it."""
 
+    def is_wide(value: Any) -> bool:
+        return type(value) is int and abs(value) >= EXACT_INTEGERS
 
-def _bound_prefixes(form: Number) -> Iterator[Keywords]:
-    """Schemas for the prefixes of a bound, which llguidance's ranges miss: 9.9 for 9.99, 2.0 for 2.05."""
-    for bound in (form.low.value, form.high.value):
-        text = format(Decimal(str(bound)), "f")
-        for end in range(text.index(".") + 2, len(text)) if "." in text else ():
-            number = Fraction(text[:end])
-            if form.holds(number) and text[:end] == repr(float(number)):
-                yield _decimal_variant(int(number)) if number % 1 == 0 else {"enum": [float(number)]}
+    ranges = [_number(Number(True, Bound(value), Bound(value))) for value in form.values if is_wide(value)]
+    others = [value for value in form.values if not is_wide(value)]
+    return [*ranges, {"enum": others}] if others else ranges
 
 
 def _number(form: Number) -> Keywords:
@@ -170,9 +149,10 @@ def _floor(bound: Bound) -> Bound | None:
 
 
 def _string(form: String) -> Keywords:
-    patterns = [*form.patterns, *(FORMAT_PATTERNS[name] for name in form.formats if name in FORMAT_PATTERNS)]
+    others = [name for name in form.formats if name not in _BUILT_IN_FORMATS]
+    patterns = [*form.patterns, *(one for name in others for one in FORMAT_PATTERNS.get(name, ()))]
     parts = [{"pattern": _anchored(pattern)} for pattern in patterns]
-    parts += [{"format": name} for name in form.formats if name in MASKED_FORMATS]
+    parts += [{"format": name} for name in form.formats if name in _BUILT_IN_FORMATS]
     schema = {"type": "string", **_counts("Length", form.least, form.most), **(parts[0] if parts else {})}
     return schema | {"allOf": parts[1:]} if parts[1:] else schema
 
@@ -183,4 +163,4 @@ def _anchored(pattern: Pattern) -> str:
 
 def _counts(what: str, least: int, most: float) -> Keywords:
     counts: Keywords = {f"min{what}": least} if least else {}
-    return counts | {f"max{what}": most} if most < _UNREACHABLE_COUNT else counts
+    return counts | {f"max{what}": most} if most < UNREACHABLE_COUNT else counts

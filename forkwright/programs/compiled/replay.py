@@ -42,7 +42,7 @@ def part_of(step: compiled.GenStep, completer: Completer) -> parts.Part:
     if not (step.typed and gen.value_type):
         return gen
     value_type = ValueType(
-        gen.value_type.schema, validate=lambda text: completer.complete(json.loads(text), step.schema)
+        gen.value_type.schema, decode=lambda text: completer.complete(json.loads(text), step.schema)
     )
     return replace(gen, value_type=value_type)
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import pydantic
 
+from forkwright.programs.schemas.integers import with_plain_integers
 from forkwright.programs.schemas.string_formats import TightSchemas
 from forkwright.programs.schemas.typing_support import (
     is_pydantic_rule,
@@ -25,7 +26,11 @@ class ValueType:
 
     schema: dict[str, Any] | bool
     annotation: Any = Any
-    validate: Callable[[str], Any] = json.loads
+    decode: Callable[[str], Any] = json.loads
+
+    def validate(self, text: str) -> Any:
+        """The value of JSON text. Raises whatever the type's own validation raises."""
+        return self.decode(with_plain_integers(text, self.schema))
 
     def parse(self, text: str) -> Any:
         try:
