@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.host_tier import HostTier
+from forkwright.kernels.interface import CacheShape, KvGroups
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.reference import ReferenceKernels
+from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
-from forkwright.protocol.step import Runner
+from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
 from forkwright.runtime.models.architecture import Architecture, read_architecture
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.weights import Weights
@@ -56,7 +57,7 @@ class Setup:
 
     def triton(self, cache: CacheShape, graphs: bool = False) -> TritonKernels:
         options = TritonOptions(self.device, self.dtype, self.step_tokens, graphs=graphs)
-        return TritonKernels(cache, self.architecture.attention[0].heads, options)
+        return TritonKernels(KvGroups(cache), self.architecture.attention[0].heads, options)
 
     def random(self, *shape: int, seed: int = 0) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -85,7 +86,7 @@ class RandomWeights(Weights):
 
 
 @contextmanager
-def loaded(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Iterator[Runner]:
+def loaded(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Iterator[PagedRunner]:
     """`kind` is "reference", "eager" or "graphs"."""
     with closing(_load(setup, weights, kind, pages)) as runner:
         yield runner
@@ -93,12 +94,14 @@ def loaded(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Itera
     torch.cuda.empty_cache()
 
 
-def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Runner:
+def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> PagedRunner:
     cache = setup.architecture.cache
     kernels: Any = (
-        ReferenceKernels(cache, setup.device, setup.dtype)
+        ReferenceKernels(KvGroups(cache), setup.device, setup.dtype)
         if kind == "reference"
         else setup.triton(cache, graphs=kind == "graphs")
     )
     decoder = Decoder(setup.architecture, weights, kernels)
-    return kernels.runner(decoder.hidden_states, decoder.head, pages)
+    layout = CacheLayout(Pools(pages, 0, 0))
+    runner = kernels.runner(decoder.hidden_states, decoder.head, layout.pages)
+    return HostTier(runner, kernels.page_memory(), layout)

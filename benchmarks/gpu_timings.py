@@ -19,6 +19,7 @@ from forkwright.protocol.step import (
     PAGE_TOKENS,
     Chunk,
     LogitsRequest,
+    Pools,
     Runner,
     SamplerOutput,
     StepPlan,
@@ -70,8 +71,8 @@ def _paged_attention(setup: Setup, count: int, rows: int, is_shared: bool) -> fl
     cache = replace(setup.architecture.cache, layers=len(layers))
     kernels = setup.triton(cache)
     table = kernels.vocabulary_matrix(setup.random(1, layers[0].heads * cache.head_size))
-    runner = kernels.runner(lambda: kernels.embed(table), lambda rows: rows, count * pages)
-    kernels.page_memory().view(setup.dtype).normal_()
+    runner = kernels.runner(lambda: kernels.embed(table), lambda rows: rows, Pools(count * pages, 0, 0))
+    kernels.page_memory().full.view(setup.dtype).normal_()
     tables = [list(range(first, first + pages)) for first in range(0, count * pages, pages)]
     if is_shared:
         tables = [tables[0][:-1] + own[-1:] for own in tables]
@@ -96,7 +97,7 @@ def time_engine(setup: Setup, peak: float) -> None:
         # The first run of each size is for cuBLAS to choose its kernels.
         ours = [[asyncio.run(_generate(setup, runner, batch)) for _ in range(2)][1] for batch in batches]
     theirs = _transformers_seconds(setup, batches)
-    token_bytes = setup.triton(setup.architecture.cache).page_bytes / PAGE_TOKENS
+    token_bytes = setup.triton(setup.architecture.cache).page_bytes.full / PAGE_TOKENS
     print(f"\nPrompts of {setup.prompt} tokens, and {setup.new_tokens} greedy tokens after each")
     print("sequences  tokens a second  transformers  ms a decode step  share of bandwidth (target 80%)")
     for batch, (seconds, step), baseline in zip(batches, ours, theirs, strict=True):

@@ -33,7 +33,9 @@ def fill_pages(runner: Runner, tokens: list[int]) -> None:
     count = len(tokens) // PAGE_TOKENS
     runner.forward(StepPlan([Chunk(tokens, 0, list(range(count)))], [], []))
     runner.sample([])
-    runner.forward(StepPlan([], [], [(page % count, page) for page in range(count, runner.page_count)]))
+    runner.forward(
+        StepPlan([], [], [(page % count, page) for page in range(count, runner.cache_layout.pages.full)])
+    )
     runner.sample([])
 
 

@@ -6,8 +6,7 @@ python benchmarks/scheduler.py
 import random
 import time
 
-from forkwright.protocol.step import PAGE_TOKENS
-from forkwright.radix import RadixCache
+from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Pools
 from forkwright.runtime.engine.scheduler import Scheduler
 from forkwright.runtime.engine.sequence import Sequence
 
@@ -36,9 +35,9 @@ def step(scheduler: Scheduler) -> int:
 def microseconds_per_token(queued: int, cached_tokens: int, steps: int = 300) -> float:
     """Measured with the queue kept at its length and the cache full, so that every new page evicts one."""
     rng = random.Random(0)
-    scheduler = Scheduler(RadixCache(cached_tokens // PAGE_TOKENS), step_tokens=256)
+    scheduler = Scheduler(CacheLayout(Pools(cached_tokens // PAGE_TOKENS, 0, 0)), step_tokens=256)
     prefixes = [rng.choices(range(50_000), k=SHARED) for _ in range(8)]
-    while scheduler.cache.pages_cached < 0.98 * scheduler.cache.pages_total:
+    while scheduler.cache.pool.cached < 0.98 * scheduler.cache.pool.total:
         filler = Sequence(rng.choices(range(50_000), k=256), 255)
         scheduler.add(filler)
         chunk = scheduler.schedule().chunks[filler]

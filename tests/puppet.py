@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from forkwright.grammar.masks import allows, first_token
 from forkwright.programs.client import Client
-from forkwright.protocol.step import PAGE_TOKENS, SamplerOutput
+from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Pools, SamplerOutput
 from forkwright.runtime.backend import LocalBackend
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.options import RuntimeOptions
@@ -23,7 +23,7 @@ class Puppet:
     """What the template writes just before the model's own words."""
     lines: list = field(default_factory=list)
     """What to say in each assistant turn of a conversation. The last is repeated."""
-    page_count: int = 4096
+    cache_layout: CacheLayout = None
     _slots: dict = field(default_factory=dict)
 
     def forward(self, plan):
@@ -69,7 +69,8 @@ class Puppet:
 def puppet_runtime(tokenizer, folder, turn_opening, **options):
     """The runtime has a `say` method, which sets the puppet's lines."""
     tokenizer.save_pretrained(folder)
-    puppet = Puppet(tokenizer, turn_opening, page_count=options.get("kv_cache_tokens", 65536) // PAGE_TOKENS)
+    pages = Pools(options.get("kv_cache_tokens", 65536) // PAGE_TOKENS, 0, 0)
+    puppet = Puppet(tokenizer, turn_opening, cache_layout=CacheLayout(pages))
     checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
     context = EngineContext(checkpoint, RuntimeOptions(**options), runner_factory=lambda *_: puppet)
     runtime = Client(LocalBackend(context))

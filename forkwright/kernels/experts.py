@@ -9,12 +9,10 @@ from forkwright.kernels.interface import Routing
 
 
 def mix(
-    rows: Tensor, scores: Tensor, routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]]
+    routing: Routing, experts: Sequence[Callable[[Tensor], Tensor]], rows: Tensor, scores: Tensor
 ) -> Tensor:
     """Sum each row's chosen experts by router weight. Counting each expert's rows waits for the device."""
-    weights, choices = scores.float().softmax(-1).topk(routing.chosen)
-    if routing.normalizes:
-        weights /= weights.sum(-1, keepdim=True)
+    weights, choices = _route(routing, scores.float())
     counts = choices.flatten().bincount(minlength=len(experts)).tolist()
     order = choices.flatten().argsort(stable=True)
     inputs = torch.split(rows[order // routing.chosen], counts)
@@ -23,3 +21,12 @@ def mix(
         return rows
     unsorted = torch.cat(outputs)[order.argsort()].view(len(rows), routing.chosen, -1)
     return torch.bmm(weights[:, None].to(rows.dtype), unsorted)[:, 0]
+
+
+def _route(routing: Routing, scores: Tensor) -> tuple[Tensor, Tensor]:
+    weights = scores.sigmoid() if routing.is_sigmoid else scores.softmax(-1)
+    choices = (weights if routing.bias is None else weights + routing.bias).topk(routing.chosen).indices
+    weights = weights.gather(1, choices)
+    if routing.normalizes:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    return weights if routing.scales is None else weights * routing.scales[choices], choices

@@ -1,4 +1,4 @@
-"""KV cache offloading: a second page pool in host memory, and access to the bytes of both pools."""
+"""KV cache offloading: second page pools in host memory, and access to the bytes of all pools."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forkwright.protocol.step import LogitsRequest, Runner, SamplerOutput, StepPlan
+from forkwright.protocol.step import (
+    CacheKind,
+    CacheLayout,
+    LogitsRequest,
+    PageMove,
+    Pools,
+    Runner,
+    SamplerOutput,
+    StepPlan,
+)
 
 _SLAB_BYTES = 2**28
-"""The host pool is allocated in slabs of this size, since torch rounds pinned sizes up to a power of two."""
+"""A host pool is allocated in slabs of this size, since torch rounds pinned sizes up to a power of two."""
+
+
+class _PoolMemory:
+    """One group's pages, on the device and then in host memory."""
+
+    def __init__(self, device: Tensor, host_page_count: int) -> None:
+        self._device = device
+        self._slab_pages = max(_SLAB_BYTES // max(device.shape[1], 1), 1)
+        self._slabs = []
+        for first in range(0, host_page_count, self._slab_pages):
+            shape = (min(self._slab_pages, host_page_count - first), device.shape[1])
+            self._slabs.append(torch.empty(shape, dtype=torch.uint8, pin_memory=device.is_cuda))
+
+    def __getitem__(self, page: int) -> Tensor:
+        if page < len(self._device):
+            return self._device[page]
+        slab, row = divmod(page - len(self._device), self._slab_pages)
+        return self._slabs[slab][row]
 
 
 class HostTier:
@@ -19,17 +46,13 @@ class HostTier:
     The copies use the step's own stream, which keeps them in order with it.
     """
 
-    def __init__(self, runner: Runner, memory: Tensor, host_page_count: int) -> None:
-        self.page_count, page_bytes = memory.shape
-        self.page_bytes = page_bytes
-        self.layout = type(runner).__name__, memory.device.type
-        """Identifies the format of a page's bytes, together with the runtime's options."""
+    def __init__(self, runner: Runner, memory: Pools[Tensor], cache_layout: CacheLayout) -> None:
         self.runner = runner
-        self._slab_pages = max(_SLAB_BYTES // page_bytes, 1)
-        self._memories = [memory]
-        for first in range(0, host_page_count, self._slab_pages):
-            shape = (min(self._slab_pages, host_page_count - first), page_bytes)
-            self._memories.append(torch.empty(shape, dtype=torch.uint8, pin_memory=memory.is_cuda))
+        self.cache_layout = cache_layout
+        self.page_format = type(runner).__name__, memory.full.device.type
+        """Identifies the format of a page's bytes, together with the runtime's options."""
+        self._is_cuda = memory.full.is_cuda
+        self._pools = list(map(_PoolMemory, memory, cache_layout.host_pages))
 
     def forward(self, plan: StepPlan) -> None:
         self.move(plan.page_moves)
@@ -39,27 +62,21 @@ class HostTier:
         return self.runner.sample(requests)
 
     def close(self) -> None:
-        self._memories.clear()
+        self._pools.clear()
         self.runner.close()
 
-    def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        for source, destination in moves:
-            self._page(destination).copy_(self._page(source), non_blocking=self._memories[0].is_cuda)
+    def move(self, moves: Sequence[PageMove]) -> None:
+        for kind, source, destination in moves:
+            self._pools[kind][destination].copy_(self._pools[kind][source], non_blocking=self._is_cuda)
 
-    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+    def read(self, kind: CacheKind, pages: Sequence[int]) -> NDArray[np.uint8]:
         """Copy out the bytes of `pages`. Call it only between steps."""
-        contents = np.empty((len(pages), self.page_bytes), np.uint8)
+        contents = np.empty((len(pages), self.cache_layout.page_bytes[kind]), np.uint8)
         for page, content in zip(pages, contents, strict=True):
-            torch.from_numpy(content).copy_(self._page(page))
+            torch.from_numpy(content).copy_(self._pools[kind][page])
         return contents
 
-    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+    def write(self, kind: CacheKind, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
         """Overwrite `pages`, only between steps. Rows are copied first, as torch rejects read-only arrays."""
         for page, content in zip(pages, contents, strict=True):
-            self._page(page).copy_(torch.from_numpy(content.copy()))
-
-    def _page(self, number: int) -> Tensor:
-        if number < self.page_count:
-            return self._memories[0][number]
-        slab, page = divmod(number - self.page_count, self._slab_pages)
-        return self._memories[1 + slab][page]
+            self._pools[kind][page].copy_(torch.from_numpy(content.copy()))

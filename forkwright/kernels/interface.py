@@ -4,34 +4,65 @@ Each back end chooses its own types for activations (`Rows`, one row for each to
 It may run an operation at once or record it for replay, so the decoder never inspects those values.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Weight
-from forkwright.protocol.step import Runner
+from forkwright.protocol.step import CacheKind, Pools, Runner
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
 
+SWIGLU_LIMIT = 7.0
+SWIGLU_SLOPE = 1.702
+L2_NORM_EPSILON = 1e-6
+
 
 class Activation(IntEnum):
+    IDENTITY = 0
     SILU = 1
     GELU_TANH = 2
+    SIGMOID = 3
+    RELU = 4
+    CLAMPED_SWIGLU = 5
+    """gpt-oss's, for `gated` only: `g * sigmoid(SWIGLU_SLOPE * g) * (u + 1)`.
+
+    The gate `g` is first clamped from above by `SWIGLU_LIMIT`, and `u` from both sides.
+    """
 
 
 @dataclass(frozen=True)
 class CacheShape:
-    """The dimensions of one token's keys, and of its values, in the KV cache."""
+    """The dimensions of one token's keys, and of its values, in a cache group."""
 
     layers: int
     kv_heads: int
     head_size: int
+
+
+NO_LAYERS = CacheShape(0, 1, 2)
+
+
+class KvGroups(NamedTuple):
+    """The cache groups that hold keys and values, indexed by `CacheKind`."""
+
+    full: CacheShape
+    window: CacheShape = NO_LAYERS
+
+
+class QueryScaling(NamedTuple):
+    """Llama 4's and Ministral's: a query is multiplied by `1 + beta * log(1 + position // interval)`."""
+
+    beta: float
+    interval: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +70,7 @@ class Attention:
     """One layer's attention. Consecutive query heads share a KV head."""
 
     layer: int
+    """Where its keys and values are, among the layers of its cache group."""
     heads: int
     scale: float
     window: int | None = None
@@ -46,23 +78,75 @@ class Attention:
     soft_cap: float | None = None
     rope: int = 0
     """An index into `Architecture.ropes`, since layers may differ in their RoPE parameters."""
+    kind: CacheKind = CacheKind.FULL
+    stores: bool = True
+    """False for a layer that projects only queries, and reads an earlier layer's keys and values."""
+    query_scaling: QueryScaling | None = None
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A linear recurrence: Mamba-2's, or Gated DeltaNet's. Consecutive value heads share a key head.
+
+    A row holds queries, keys and values, which Mamba-2 calls C, B and x. Its gates hold `a` for each value
+    head and then, under the delta rule, `b`. Each value head has a state `S`, of keys by values:
+
+        step = clamp(softplus(a + step_bias), step_limits)
+        S = S * exp(-decay_rate * step)
+        S = S + outer(k, step * v)                     in Mamba-2
+        S = S + outer(k, sigmoid(b) * (v - k @ S))     under the delta rule
+        output = q @ S + skip * v
+
+    Under the delta rule, `q` and `k` are first scaled to unit length, and `q` by `key_size ** -0.5` too.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    is_delta_rule: bool
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+
+class ScanWeights(NamedTuple):
+    """One number of each for every value head."""
+
+    decay_rates: Tensor
+    step_bias: Tensor
+    skips: Tensor
 
 
 class FeedForward(NamedTuple):
-    """`down(activation(gate(rows)) * up(rows))`."""
+    """`down(activation(gate(rows)) * up(rows))`. Without a gate, `up` is its own: ReLU then gives ReLU²."""
 
-    gate: Projection
+    gate: Projection | None
     up: Projection
     down: Projection
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Top-k routing: each row goes to its `chosen` highest-scoring experts, weighted by softmax."""
+    """Top-k routing: each row goes to its `chosen` experts with the highest weights."""
 
     chosen: int
     normalizes: bool
     """Whether the chosen experts' weights are renormalized to sum to one."""
+    is_sigmoid: bool = False
+    """Whether weights are the scores' sigmoids. Otherwise they are their softmax."""
+    bias: Tensor | None = None
+    """For each expert, what is added to its weight only to choose."""
+    scales: Tensor | None = None
+    """For each expert, a final factor on its weight."""
+
+    def to(self, device: torch.device) -> "Routing":
+        bias, scales = (
+            each if each is None else each.to(device).float() for each in (self.bias, self.scales)
+        )
+        return replace(self, bias=bias, scales=scales)
 
 
 class LoraWeights(NamedTuple):
@@ -76,14 +160,18 @@ class LoraWeights(NamedTuple):
 
 
 class Kernels(Protocol[Rows, Matrix, Vector]):
-    page_bytes: int
-    """The memory that one KV page takes, over all layers."""
+    @property
+    def page_bytes(self) -> Pools[int]:
+        """The memory that a page takes in each pool. Each `convolution` and `scan` adds to a state's."""
 
     def vector(self, values: Tensor) -> Vector:
         """Copy a norm's weights or RoPE's frequencies into the back end's format."""
 
     def matrix(self, projection: Projection) -> Matrix:
         """Copy a projection into the back end's format, for `linear`."""
+
+    def exact_matrix(self, projection: Projection) -> Matrix:
+        """Like `matrix`, but never quantized: for small ones that errors would hurt, such as a router."""
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         """Copy an MLP's gate and up projections into one fused matrix, for `gated`."""
@@ -92,9 +180,23 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         """Copy an embedding table or an LM head, for `embed`, `logits` or both."""
 
     def mixture(
-        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+        self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Rows, Rows], Rows]:
+        """Copy a mixture of experts' weights. Returns the operation, on rows and their router's scores."""
+
+    def convolution(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation
     ) -> Callable[[Rows], Rows]:
-        """Copy a mixture of experts' weights, and return the operation that computes it."""
+        """Copy a causal, depthwise convolution's weights, as channels by taps, and return the operation.
+
+        Its state is the inputs before the current one. Like `scan`, it needs all of a step's rows.
+        """
+
+    def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Rows, Rows], Rows]:
+        """Copy a recurrence's weights, and return the operation, on rows and their gates.
+
+        It goes through each chunk in order, from `Chunk.state`, and writes `Chunk.saves`, in float32.
+        """
 
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         """Load a LoRA adapter, at start-up or between steps. `Chunk.adapter` numbers them from 1."""
@@ -105,16 +207,22 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def rope_cos_sin(self, frequencies: Vector, scale: float) -> Rows:
         """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`."""
 
-    def norm(self, rows: Rows, weight: Vector, epsilon: float) -> Rows:
-        """RMSNorm."""
+    def norm(self, rows: Rows, weight: Vector, epsilon: float, group: int | None = None) -> Rows:
+        """RMSNorm of whole rows, or of each `group` columns. `weight` is as wide as a row."""
 
     def norm_heads(
-        self, projected: Rows, weights: tuple[Vector, Vector], epsilon: float, attention: Attention
+        self, projected: Rows, weights: Sequence[Vector], epsilon: float, attention: Attention
     ) -> Rows:
-        """RMSNorm of each query head and each key head, before `rotate_and_store`. It may work in place."""
+        """RMSNorm of each head, before `rotate_and_store`. It may work in place.
+
+        `weights` are the queries', the keys' and the values'. Heads that have none are left as they are.
+        """
 
     def scale(self, rows: Rows, factor: float, residual: Rows | None = None) -> Rows:
         """Multiply `rows`, and add `residual`."""
+
+    def multiply(self, rows: Rows, gates: Rows, activation: Activation) -> Rows:
+        """`activation(gates) * rows`. The gates are as wide as the rows, or have one column."""
 
     def linear(self, rows: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
         """Project `rows`, and add `residual`."""
@@ -128,8 +236,8 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         RoPE rotates only the first dimensions of each head, as many as `cos_sin` has columns.
         """
 
-    def attend(self, queries: Rows, attention: Attention) -> Rows:
-        """Causal attention over each row's pages."""
+    def attend(self, queries: Rows, attention: Attention, sinks: Vector | None = None) -> Rows:
+        """Causal attention over each row's pages. A head's sink is one more score, which has no value."""
 
     def keep_logit_rows(self, rows: Rows) -> Rows:
         """Drop the rows that need no logits. A back end may defer this until just before `head`."""
@@ -137,11 +245,14 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def logits(self, rows: Rows, table: Matrix, soft_cap: float | None = None) -> Rows:
         """Compute the logits. A back end may skip those that cannot affect a `LogitsRequest`'s result."""
 
-    def runner(self, body: Callable[[], Rows], head: Callable[[Rows], Rows], page_count: int) -> Runner:
-        """Allocate the KV pool, and return a runner that computes each step's logits as `head(body())`.
+    def runner(self, body: Callable[[], Rows], head: Callable[[Rows], Rows], pages: Pools[int]) -> Runner:
+        """Allocate the pools, and return a runner that computes each step's logits as `head(body())`.
 
         The two are separate so that a back end can capture `body` in a CUDA graph, and run `head` outside it.
         """
 
-    def page_memory(self) -> Tensor:
-        """A writable view of the KV pool, as bytes, with one row for each page."""
+    def page_memory(self) -> Pools[Tensor]:
+        """A writable view of each pool, as bytes, with one row for each page.
+
+        A pool may have no pages or, in a pipeline stage without such layers, pages of no bytes.
+        """

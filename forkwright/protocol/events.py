@@ -201,3 +201,5 @@ class Stats(msgspec.Struct, frozen=True):
     """Sequences in the running batch."""
     waiting: int
     """Sequences queued for admission."""
+    cache_bytes: int = 0
+    """The memory of all pages in use or cached, those of sliding windows and recurrent states included."""

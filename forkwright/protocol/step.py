@@ -1,7 +1,8 @@
 """One model step as plain numbers: the scheduler's plan, and the runner's output."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from enum import IntEnum
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,6 +15,54 @@ Mask = NDArray[np.int32]
 """Bit `t % 32` of word `t // 32` is set where token `t` is allowed. It spans the logits' full width."""
 
 
+NO_STATE = -1
+"""In place of a page, the recurrent state before the first token. It is all zeros."""
+
+T = TypeVar("T")
+
+
+class CacheKind(IntEnum):
+    """What a layer keeps of earlier tokens. The layers of one kind form a cache group, with its own pool."""
+
+    FULL = 0
+    """Keys and values of every position."""
+    WINDOW = 1
+    """Keys and values of the positions in a sliding window."""
+    RECURRENT = 2
+    """A state of fixed size. One page holds the whole group's state at one position."""
+
+
+class Pools(NamedTuple, Generic[T]):
+    """One value for each cache group, indexed by `CacheKind`."""
+
+    full: T
+    window: T
+    recurrent: T
+
+
+class CacheLayout(NamedTuple):
+    """What the scheduler knows of a model's cache. A group that the model lacks has no pages."""
+
+    pages: Pools[int]
+    host_pages: Pools[int] = Pools(0, 0, 0)
+    """In each pool, they are numbered after `pages`."""
+    page_bytes: Pools[int] = Pools(0, 0, 0)
+    window: int = 0
+    """The widest sliding window."""
+
+
+class PageMove(NamedTuple):
+    kind: CacheKind
+    source: int
+    destination: int
+
+
+class StateSave(NamedTuple):
+    position: int
+    """The state is that after this many of the sequence's tokens."""
+    page: int
+
+
 class Chunk(msgspec.Struct, array_like=True):
     """Consecutive tokens of one sequence. `pages` covers every position up to the chunk's end."""
 
@@ -21,6 +70,19 @@ class Chunk(msgspec.Struct, array_like=True):
     start: int
     pages: list[int]
     adapter: int = 0
+    window_pages: list[int] = []
+    """As long as `pages`, if there are sliding windows. Pages that no window reaches are given as 0."""
+    state: int = NO_STATE
+    """The page that holds the recurrent state at `start`."""
+    saves: list[StateSave] = []
+    """The recurrent states to write, by ascending position. One of them may overwrite `state`."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+    def pages_of(self, kind: CacheKind) -> list[int]:
+        return self.window_pages if kind == CacheKind.WINDOW else self.pages
 
 
 class StepPlan(msgspec.Struct, array_like=True):
@@ -35,10 +97,12 @@ class StepPlan(msgspec.Struct, array_like=True):
     """The rows that need logits, ascending. There may be none, or every row."""
     page_copies: list[tuple[int, int]]
     """Source and destination, copied before any row is computed. No page is both."""
-    page_moves: Sequence[tuple[int, int]] = ()
-    """Copies to and from host memory, whose pages are numbered from the runner's `page_count` up.
+    window_copies: Sequence[tuple[int, int]] = ()
+    """The same, in the window pool."""
+    page_moves: Sequence[PageMove] = ()
+    """Copies to and from host memory.
 
-    They come before `page_copies`, and run in order, because a later one may reuse an earlier one's pages.
+    They come before the other copies, and run in order, because a later one may reuse an earlier one's pages.
     """
 
 
@@ -102,9 +166,7 @@ class SamplerOutput(msgspec.Struct):
 
 
 class Runner(Protocol):
-    """A model with its KV cache. It keeps no per-sequence state."""
-
-    page_count: int
+    """A model with its page pools. It keeps nothing else about a sequence."""
 
     def forward(self, plan: StepPlan) -> None:
         """Launch the step. It may return before the device is done, so that masks are built meanwhile."""
@@ -114,3 +176,9 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Release threads and memory."""
+
+
+class PagedRunner(Runner, Protocol):
+    """A runner that an engine can schedule: it describes its cache, and does a plan's `page_moves`."""
+
+    cache_layout: CacheLayout

@@ -1,107 +1,148 @@
 """The paged KV cache's page tables: prefix reuse, copy-on-write, and eviction to host memory."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from typing import Any
 
-from forkwright.protocol.step import PAGE_TOKENS
-from forkwright.radix.allocator import PageAllocator
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind, CacheLayout, StepPlan
+from forkwright.radix.groups import CheckpointedGroup
+from forkwright.radix.pool import PagePool
+from forkwright.radix.states import StateGroup
+from forkwright.radix.table import PageTable, pages_for
 from forkwright.radix.tree import Match, Namespace, RadixNode, RadixTree
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-@dataclass(eq=False, slots=True)
-class PageTable:
-    """One sequence's pages, holding a reference to each. The first `length` positions are computed."""
-
-    namespace: Namespace
-    nodes: list[RadixNode] = field(default_factory=list)
-    length: int = 0
-    claim: RadixNode | None = None
-    """The partial page that the current step appends to in place."""
-    source: RadixNode | None = None
-    """The partial page that the current step copies. It stays referenced so that it is not evicted."""
-
-    @property
-    def pages(self) -> list[int]:
-        return [node.page for node in self.nodes]
+from forkwright.radix.windows import WindowGroup
 
 
 class RadixCache:
     """The prefix cache. A step calls `reserve` for slots, then `commit` for the tokens that it keeps.
 
-    Committed slots never change. Page numbers from `page_count` up are in host memory. Pages are evicted
-    there leaves first, so host pages are always the tail of a path; `reserve` copies them back.
+    The tree's nodes are the full-attention layers' pages, and the other groups hang theirs on it. Committed
+    slots never change. A table holds a whole path and releases it leaf first, so nodes are evicted leaves
+    first, and those in host memory are always the tail of a path. `reserve` copies them back.
     """
 
-    def __init__(self, page_count: int, host_page_count: int = 0) -> None:
-        self.pages_total = page_count
-        self._device = PageAllocator(range(page_count))
-        self._host = PageAllocator(range(page_count, page_count + host_page_count))
+    def __init__(self, layout: CacheLayout, step_tokens: int) -> None:
+        self.layout = layout
+        self.pool: PagePool[RadixNode] = PagePool(layout, CacheKind.FULL, self._remove)
+        self.windows = WindowGroup(layout, step_tokens) if layout.pages.window else None
+        self.states = StateGroup(layout) if layout.pages.recurrent else None
+        self._groups: list[CheckpointedGroup] = [group for group in (self.windows, self.states) if group]
         self._tree = RadixTree()
-        self._moves: list[tuple[int, int]] = []
+        self._copies: list[tuple[int, int]] = []
 
     @property
-    def pages_cached(self) -> int:
-        return len(self._device.unused)
+    def needs_checkpoints(self) -> bool:
+        return bool(self._groups)
 
     @property
-    def pages_available(self) -> int:
-        return self._device.available_count
+    def pools(self) -> list[PagePool[Any]]:
+        return [self.pool, *(group.pool for group in self._groups)]
 
     @property
-    def pages_in_use(self) -> int:
-        return self.pages_total - self.pages_available
+    def bytes_held(self) -> int:
+        return sum((pool.in_use + pool.cached) * self.layout.page_bytes[pool.kind] for pool in self.pools)
 
     def match(self, namespace: Namespace, tokens: list[int], limit: int) -> Match:
-        return self._tree.match(namespace, tokens, limit)
+        """The longest prefix of `tokens[:limit]` from which every group can resume."""
+        match = self._tree.match(namespace, tokens, limit)
+        if not self._groups:
+            return match
+        length, previous = match.length, None
+        while length != previous:
+            previous = length
+            for group in self._groups:
+                length = group.last_checkpoint(namespace, match.nodes, length)
+        return Match(match.nodes[: pages_for(length)], length, match.seen)
 
     def acquire(self, namespace: Namespace, match: Match) -> PageTable:
-        for node in match.nodes:
-            self._allocator_of(node).retain(node)
-        return PageTable(namespace, list(match.nodes), match.length)
+        table = PageTable(namespace)
+        self._resume(table, match)
+        return table
 
-    def pages_needed(self, table: PageTable, length: int) -> int:
-        """How many available pages `reserve` would take."""
-        return pages_for(length) - len(table.nodes) + self._must_copy(table) + len(self._on_host(table))
+    def acquire_for_import(self, namespace: Namespace, nodes: list[RadixNode], length: int) -> PageTable:
+        """A table of full pages, which reserves only a checkpoint at `length` in the other groups."""
+        for node in nodes:
+            self.pool.retain(node)
+        first_page = self.windows.visible_pages(length).start if self.windows else 0
+        return PageTable(namespace, list(nodes), len(nodes) * PAGE_TOKENS, imported_from=first_page)
 
-    def reserve(self, table: PageTable, length: int) -> tuple[int, int] | None:
-        """Make the slots up to `length` writable. Returns the page copy that must come first, if any."""
-        for node in self._on_host(table):
-            self._move(node, self._device)
-        copy = None
-        if self._must_copy(table):
-            table.source, table.nodes[-1] = table.nodes[-1], self._allocate()
-            copy = table.source.page, table.nodes[-1].page
-        elif self._partial_page(table):
-            table.claim = table.nodes[-1]
-            table.claim.claimed = True
-        while len(table.nodes) < pages_for(length):
-            table.nodes.append(self._allocate())
-        return copy
+    def has_room(self, table: PageTable, length: int) -> bool:
+        """Whether enough pages are available in every pool for the table to grow to `length`."""
+        needed = pages_for(length) - len(table.nodes) + self._must_copy(table) + len(self._on_host(table))
+        return needed <= self.pool.available and all(
+            group.pages_needed(table, length) <= group.pool.available for group in self._groups
+        )
 
-    def take_moves(self) -> list[tuple[int, int]]:
-        """Take the pending copies to and from host memory. They must run in order, before the step."""
-        moves, self._moves = self._moves, []
-        return moves
+    def reserve(self, table: PageTable, length: int) -> None:
+        """Make the slots up to `length` writable, once the step's `take_copies` have run."""
+        for group in self._groups:
+            group.reserve(table, length)
+        self._reserve_nodes(table, length)
 
-    def commit(self, table: PageTable, tokens: list[int], length: int) -> None:
-        """End a step with `tokens[:length]` computed. A shorter length than before is a rollback."""
+    def take_copies(self) -> StepPlan:
+        """A plan without chunks, which holds the copies and moves that reservations have made necessary."""
+        plan = StepPlan([], [], self._copies, page_moves=[m for pool in self.pools for m in pool.moves])
+        self._copies = []
+        for pool in self.pools:
+            pool.moves.clear()
+        if self.windows:
+            plan.window_copies, self.windows.copies = self.windows.copies, []
+        return plan
+
+    def commit(
+        self, table: PageTable, tokens: list[int], length: int, checkpoints: Collection[int] = ()
+    ) -> None:
+        """End a step with `tokens[:length]` computed, and keep `checkpoints`, which are at most `length`.
+
+        A shorter length than before is a rollback. If a group cannot go on from there, the table goes further
+        back, to the last checkpoint.
+        """
         if length > table.length or table.source:
             for index in range(table.length // PAGE_TOKENS, pages_for(length)):
                 start = index * PAGE_TOKENS
                 self._publish(table, index, tuple(tokens[start : min(start + PAGE_TOKENS, length)]))
+        can_go_on = [group.commit(table, length, checkpoints) for group in self._groups]
         self._shorten(table, length)
+        if not all(can_go_on):
+            self.release(table)
+            self._resume(table, self.match(table.namespace, tokens, length))
+
+    def checkpoint(self, table: PageTable) -> None:
+        """Let other sequences resume where the table ends."""
+        for group in self._groups:
+            group.checkpoint(table)
 
     def release(self, table: PageTable) -> None:
         """Release all of the table's pages, even in the middle of a step. Idempotent."""
+        self.checkpoint(table)
+        for group in self._groups:
+            group.release(table)
         self._shorten(table, 0)
 
     def forget(self, namespace: Namespace) -> None:
         """Free the cached pages of a namespace that no table uses any longer."""
         for node in reversed(list(self._tree.descendants(namespace))):
-            self._free(node)
+            self.pool.drop(node)
+        for group in self._groups:
+            group.forget(namespace)
+
+    def _resume(self, table: PageTable, match: Match) -> None:
+        table.nodes, table.length = list(match.nodes), match.length
+        for node in match.nodes:
+            self.pool.retain(node)
+        for group in self._groups:
+            group.acquire(table)
+
+    def _reserve_nodes(self, table: PageTable, length: int) -> None:
+        for node in self._on_host(table):
+            self.pool.restore(node)
+        if self._must_copy(table):
+            table.source, table.nodes[-1] = table.nodes[-1], RadixNode(self.pool.allocate())
+            self._copies.append((table.source.page, table.nodes[-1].page))
+        elif self._partial_page(table):
+            table.claim = table.nodes[-1]
+            table.claim.claimed = True
+        while len(table.nodes) < pages_for(length):
+            table.nodes.append(RadixNode(self.pool.allocate()))
 
     def _partial_page(self, table: PageTable) -> RadixNode | None:
         """The table's last page, if it is partly filled and not yet reserved for this step."""
@@ -111,65 +152,40 @@ class RadixCache:
 
     def _must_copy(self, table: PageTable) -> bool:
         node = self._partial_page(table)
-        return node is not None and (node.claimed or len(node.tokens) != table.length % PAGE_TOKENS)
+        return node is not None and not node.ends_unclaimed_at(table.length % PAGE_TOKENS)
 
     def _publish(self, table: PageTable, index: int, tokens: tuple[int, ...]) -> None:
         node = table.nodes[index]
         parent = table.nodes[index - 1] if index else table.namespace
         duplicate, shared = self._tree.closest(parent, tokens) if len(tokens) == PAGE_TOKENS else (None, 0)
         # Deduplicate full pages: two equal ones would each have children, and a match searches only one.
-        if duplicate and shared == PAGE_TOKENS and duplicate.page in self._device.pages:
-            self._device.retain(duplicate)
+        if duplicate and shared == PAGE_TOKENS and not self.pool.is_on_host(duplicate):
+            self.pool.retain(duplicate)
             table.nodes[index] = duplicate
-            self._release(node)
+            self.pool.release(node)
             return
         self._tree.write(node, parent, tokens)
-        if duplicate and shared == PAGE_TOKENS and duplicate in self._host.unused:
+        if duplicate and shared == PAGE_TOKENS and self.pool.is_unused(duplicate):
             self._tree.move_children(duplicate, node)
-            self._free(duplicate)
+            self.pool.drop(duplicate)
 
     def _shorten(self, table: PageTable, length: int) -> None:
         if table.claim:
             table.claim.claimed = False
         if table.source:
-            self._release(table.source)
+            self.pool.release(table.source)
         table.claim = table.source = None
         while len(table.nodes) > pages_for(length):
-            self._release(table.nodes.pop())
+            self.pool.release(table.nodes.pop())
         table.length = length
 
     def _on_host(self, table: PageTable) -> list[RadixNode]:
         first = len(table.nodes)
-        while first and table.nodes[first - 1].page in self._host.pages:
+        while first and self.pool.is_on_host(table.nodes[first - 1]):
             first -= 1
         return table.nodes[first:]
 
-    def _allocator_of(self, node: RadixNode) -> PageAllocator:
-        return self._device if node.page < self.pages_total else self._host
-
-    def _allocate(self) -> RadixNode:
-        self._ensure_free_page(self._device)
-        return RadixNode(self._device.allocate(references=1))
-
-    def _ensure_free_page(self, allocator: PageAllocator) -> None:
-        if allocator.free_count:
-            return
-        oldest = allocator.oldest_unused
-        if allocator is self._device and self._host.available_count:
-            self._move(oldest, self._host)
-            self._host.unused[oldest] = None
-        else:
-            self._free(oldest)
-
-    def _move(self, node: RadixNode, allocator: PageAllocator) -> None:
-        self._ensure_free_page(allocator)
-        source = node.page
-        node.page = allocator.allocate(references=self._allocator_of(node).free(node))
-        self._moves.append((source, node.page))
-
-    def _release(self, node: RadixNode) -> None:
-        self._allocator_of(node).release(node)
-
-    def _free(self, node: RadixNode) -> None:
+    def _remove(self, node: RadixNode) -> None:
         self._tree.remove(node)
-        self._allocator_of(node).free(node)
+        for group in self._groups:
+            group.forget(node)

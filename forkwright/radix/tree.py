@@ -36,15 +36,27 @@ class RadixNode:
     claimed: bool = False
     """Whether a sequence is appending to the page in the current step."""
 
+    @property
+    def is_cached(self) -> bool:
+        return self.parent is not None
+
+    def ends_unclaimed_at(self, slot: int) -> bool:
+        """Whether a sequence may append in place at this slot."""
+        return len(self.tokens) == slot and not self.claimed
+
 
 class Match(NamedTuple):
     """The pages that hold a prefix. The last one may hold other tokens after it."""
 
     nodes: list[RadixNode]
     length: int
+    seen: int
+    """The length of the prefix in the tree. `length` is less if the last checkpoint lies further back."""
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    if first == second:
+        return len(first)
     for length, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return length
@@ -66,7 +78,7 @@ class RadixTree:
                 break
             nodes.append(node)
             length += shared
-        return Match(nodes, length)
+        return Match(nodes, length, length)
 
     def closest(self, parent: RadixNode | Namespace, tokens: tuple[int, ...]) -> tuple[RadixNode | None, int]:
         """The child that shares the longest prefix with `tokens`, and that prefix's length."""

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from forkwright.grammar import Compiler
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import Error, InputError
-from forkwright.radix import pages_for
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.models import Checkpoint, default_step_tokens
 from forkwright.runtime.models.adapters import AdapterRegistry
@@ -50,7 +49,6 @@ class EngineContext:
         self.engine = Engine(
             runner_factory(checkpoint, options, self.adapters, self.runner_failure.set_result),
             options.step_tokens or default_step_tokens(options),
-            pages_for(options.host_cache_tokens or 0),
             self._speculator.prepare if self._speculator else None,
         )
         self.limit = ContextLimit.of(model_context, self.engine.scheduler.capacity, self.vocabulary)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from forkwright.kernels.host_tier import HostTier
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
-from forkwright.radix import Match, Namespace, pages_for
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind, LogitsRequest, Pools, SamplerOutput
+from forkwright.radix import Namespace, pages_for
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.engine.sequence import Sequence
 
@@ -22,8 +22,8 @@ class Prefix(NamedTuple):
     namespace: Namespace
     tokens: list[int]
     first_page: int
-    contents: NDArray[np.uint8]
-    """Pages by bytes."""
+    contents: Pools[NDArray[np.uint8]]
+    """Pages by bytes. Of the other groups, those that it takes to resume after `tokens`."""
 
 
 class KvTransfer:
@@ -48,7 +48,10 @@ class KvTransfer:
     def export(self, namespace: Namespace, tokens: list[int], first_page: int = 0) -> Prefix:
         """The pages of the longest cached prefix of `tokens`, from `first_page` on."""
         match = self._cache.match(namespace, tokens, len(tokens))
-        contents = self._memory.read([node.page for node in match.nodes[first_page:]])
+        table = self._cache.acquire(namespace, match)
+        pages = Pools(table.pages[first_page:], *table.checkpoint_pages())
+        self._cache.release(table)
+        contents = Pools(*map(self._memory.read, CacheKind, pages))
         return Prefix(self._fingerprint, namespace, tokens[: match.length], first_page, contents)
 
     def admit(self, namespace: Namespace, prefix: Prefix) -> bool:
@@ -60,13 +63,16 @@ class KvTransfer:
         # The pages that the prefix follows on from may have been evicted since it was asked for.
         if match.length == length or kept < prefix.first_page:
             return True
-        table = self._cache.acquire(namespace, Match(match.nodes[:kept], kept * PAGE_TOKENS))
+        table = self._cache.acquire_for_import(namespace, match.nodes[:kept], length)
         try:
             if not self._engine.scheduler.make_room(table, length):
                 return False
             self._cache.reserve(table, length)
-            self._memory.move(self._cache.take_moves())
-            self._memory.write(table.pages[kept:], prefix.contents[kept - prefix.first_page :])
+            self._memory.move(self._cache.take_copies().page_moves)
+            new = prefix.contents._replace(full=prefix.contents.full[kept - prefix.first_page :])
+            pages = Pools(table.pages[kept:], *table.checkpoint_pages())
+            for kind in CacheKind:
+                self._memory.write(kind, pages[kind], new[kind])
             self._cache.commit(table, prefix.tokens, length)
             return True
         finally:
@@ -79,9 +85,15 @@ class KvTransfer:
             )
         if prefix.namespace != namespace:
             raise InputError("The pages are from another cache namespace: their adapter or salt differs")
-        shape = max(pages_for(len(prefix.tokens)) - prefix.first_page, 0), self._memory.page_bytes
-        if prefix.contents.shape != shape or prefix.contents.dtype != np.uint8:
-            raise InputError(f"The prefix should have {shape[0]} pages of {shape[1]} bytes")
+        length, windows = len(prefix.tokens), self._cache.windows
+        counts = Pools(
+            max(pages_for(length) - prefix.first_page, 0),
+            len(windows.visible_pages(length)) if windows else 0,
+            int(bool(self._cache.states and length)),
+        )
+        for contents, count, size in zip(prefix.contents, counts, self._cache.layout.page_bytes, strict=True):
+            if contents.shape != (count, size) or contents.dtype != np.uint8:
+                raise InputError(f"The prefix should have {count} pages of {size} bytes")
 
 
 class _PrefillJob:
@@ -110,7 +122,7 @@ def _fingerprint(context: EngineContext, memory: HostTier) -> str:
     precision = options.dtype, options.quantize, options.kv_cache_dtype
     # An engine is asked for an adapter by number, so both must mean the same one by it.
     adapters = [context.adapters.find(name) for name in options.adapters or ()]
-    layout = version("forkwright"), memory.layout, memory.page_bytes
+    layout = version("forkwright"), memory.page_format, memory.cache_layout.page_bytes
     facts = checkpoint.architecture, adapters, precision, layout
     digest = hashlib.sha256(repr(facts).encode())
     for path in checkpoint.weight_files():

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from forkwright.protocol.errors import Error
-from forkwright.protocol.step import Runner
+from forkwright.protocol.step import PagedRunner
 from forkwright.runtime.models import Checkpoint, load_runner
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.options import RuntimeOptions
 
-RunnerFactory = Callable[[Checkpoint, RuntimeOptions, AdapterRegistry, Callable[[Error], None]], Runner]
+RunnerFactory = Callable[[Checkpoint, RuntimeOptions, AdapterRegistry, Callable[[Error], None]], PagedRunner]
 """The last argument is called, with the reason, if the runner can take no more steps."""
 
 
@@ -19,7 +19,7 @@ def start_runner(
     on_failure: Callable[[Error], None],
     *,
     memory_share: float = 1.0,
-) -> Runner:
+) -> PagedRunner:
     if options.ranks == 1:
         return load_runner(checkpoint, options, adapt=adapters.attach, memory_share=memory_share)
     from forkwright.runtime.parallel.layout import ParallelLayout

@@ -3,19 +3,19 @@
 import torch
 
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
-from forkwright.kernels.interface import CacheShape
-from forkwright.kernels.reference import ReferenceKernels
-from forkwright.protocol.step import Chunk, StepPlan
+from forkwright.kernels.interface import CacheShape, KvGroups
+from forkwright.kernels.reference.backend import ReferenceKernels
+from forkwright.protocol.step import Chunk, Pools, StepPlan
 
 ANY_CACHE = CacheShape(layers=1, kv_heads=1, head_size=2)
 
 
 def cpu(cache=ANY_CACHE, threads=2, **options):
-    return CpuKernels(cache, CpuOptions(step_tokens=256, threads=threads, **options))
+    return CpuKernels(KvGroups(cache), CpuOptions(step_tokens=256, threads=threads, **options))
 
 
 def reference(cache=ANY_CACHE):
-    return ReferenceKernels(cache, torch.device("cpu"))
+    return ReferenceKernels(KvGroups(cache), torch.device("cpu"))
 
 
 def random(*shape, seed=0):
@@ -36,7 +36,7 @@ class Bench:
             self._output = compute(kernels.embed(table))
             return self._output
 
-        self.runner = kernels.runner(forward, lambda rows: rows, pages)
+        self.runner = kernels.runner(forward, lambda rows: rows, Pools(pages, 0, 0))
 
     def __call__(self, plan):
         self.runner.forward(plan)

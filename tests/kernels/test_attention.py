@@ -54,7 +54,7 @@ def test_any_heads_match_the_reference(heads, kv_heads, head_size):
 
 def test_an_int8_cache_is_half_the_size_and_close():
     small, large = cpu(CACHE, kv_cache_dtype="int8"), cpu(CACHE)
-    assert small.page_bytes < 0.55 * large.page_bytes
+    assert small.page_bytes.full < 0.55 * large.page_bytes.full
     assert_close(
         alone(attender(small), list(range(250))), alone(attender(large), list(range(250))), atol=0.1, rtol=0
     )

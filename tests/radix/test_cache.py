@@ -2,7 +2,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from forkwright.protocol.step import PAGE_TOKENS
+from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Pools
 from forkwright.radix import Namespace, RadixCache, common_length, pages_for
 
 NAMESPACES = [Namespace(), Namespace(salt="tenant"), Namespace(adapter="tenant")]
@@ -10,11 +10,15 @@ runs = st.lists(st.tuples(st.integers(0, 2), st.integers(1, 20)), min_size=1, ma
 token_lists = runs.map(lambda pairs: [token for token, times in pairs for _ in range(times)])
 
 
+def new_cache(pages, host_pages=0):
+    return RadixCache(CacheLayout(Pools(pages, 0, 0), Pools(host_pages, 0, 0)), step_tokens=256)
+
+
 def compute(cache, tokens, namespace=NAMESPACES[0]):
     table = cache.acquire(namespace, cache.match(namespace, tokens, len(tokens) - 1))
-    copy = cache.reserve(table, len(tokens))
+    cache.reserve(table, len(tokens))
     cache.commit(table, tokens, len(tokens))
-    return table, copy
+    return table, cache.take_copies()
 
 
 def cached(cache, tokens):
@@ -22,23 +26,23 @@ def cached(cache, tokens):
 
 
 def test_a_match_is_exact_to_the_token():
-    cache = RadixCache(8)
+    cache = new_cache(8)
     compute(cache, list(range(40)))
     assert [cached(cache, [*range(length), -1]) for length in range(41)] == list(range(41))
 
 
 def test_the_first_branch_appends_in_place_and_the_next_copies_one_page():
-    cache = RadixCache(8)
+    cache = new_cache(8)
     trunk, _ = compute(cache, list(range(20)))
-    first, first_copy = compute(cache, [*range(20), 100])
-    second, second_copy = compute(cache, [*range(20), 200])
-    assert (first_copy, first.pages) == (None, trunk.pages)
-    assert second_copy == (trunk.pages[1], second.pages[1])
-    assert cache.pages_in_use == 3
+    first, first_plan = compute(cache, [*range(20), 100])
+    second, second_plan = compute(cache, [*range(20), 200])
+    assert (first_plan.page_copies, first.pages) == ([], trunk.pages)
+    assert second_plan.page_copies == [(trunk.pages[1], second.pages[1])]
+    assert cache.pool.in_use == 3
 
 
 def test_the_least_recently_used_is_evicted_from_its_end():
-    cache = RadixCache(4)
+    cache = new_cache(4)
     old, new = [1] * 32, [2] * 32
     for tokens in (new, old):
         cache.release(compute(cache, tokens)[0])
@@ -48,26 +52,27 @@ def test_the_least_recently_used_is_evicted_from_its_end():
 
 
 def test_evicted_pages_go_to_the_host_and_come_back_on_a_hit():
-    cache = RadixCache(3, host_page_count=4)
+    cache = new_cache(3, host_pages=4)
     for token in (1, 2):
-        cache.release(compute(cache, [token] * 40)[0])
-    assert cache.take_moves() == [(2, 3), (1, 4), (0, 5)]
+        table, plan = compute(cache, [token] * 40)
+        cache.release(table)
+    assert [move[1:] for move in plan.page_moves] == [(2, 3), (1, 4), (0, 5)]
     assert (cached(cache, [1] * 40), cached(cache, [2] * 40)) == (40, 40)
-    table, _ = compute(cache, [1] * 41)
+    table, plan = compute(cache, [1] * 41)
     assert sorted(table.pages) == [0, 1, 2]
-    assert [source for source, _ in cache.take_moves() if source >= 3] == [5, 4, 3]
+    assert [move.source for move in plan.page_moves if move.source >= 3] == [5, 4, 3]
     assert cached(cache, [2] * 40) == 40
 
 
 def test_a_full_host_drops_its_oldest_leaves():
-    cache = RadixCache(2, host_page_count=3)
+    cache = new_cache(2, host_pages=3)
     for token in (1, 2, 3):
         cache.release(compute(cache, [token] * 32)[0])
     assert [cached(cache, [token] * 32) for token in (1, 2, 3)] == [16, 32, 32]
 
 
 def test_a_page_computed_again_inherits_what_followed_it_on_the_host():
-    cache = RadixCache(3, host_page_count=8)
+    cache = new_cache(3, host_pages=8)
     for token in (1, 2):
         cache.release(compute(cache, [token] * 48)[0])
     table = cache.acquire(NAMESPACES[0], cache.match(NAMESPACES[0], [], 0))
@@ -85,7 +90,7 @@ class CacheAgainstNaiveModel(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.cache = RadixCache(self.pages, self.host_pages)
+        self.cache = new_cache(self.pages, self.host_pages)
         self.store = {}
         self.live = []
         self.history = []
@@ -107,15 +112,15 @@ class CacheAgainstNaiveModel(RuleBasedStateMachine):
     @rule(data=st.data())
     def step(self, data):
         """Several tables grow at once, and each keeps only some of what it computed, or rolls back."""
-        work, copies = [], []
+        work = []
         for table, tokens in self.live:
             grown = tokens + data.draw(token_lists)
-            needed = self.cache.pages_needed(table, len(grown))
-            if data.draw(st.booleans()) and needed <= self.cache.pages_available:
-                self.may_have_evicted |= needed > self.cache.pages_available - self.cache.pages_cached
-                copies.append(self.cache.reserve(table, len(grown)))
+            if data.draw(st.booleans()) and self.cache.has_room(table, len(grown)):
+                self.cache.reserve(table, len(grown))
+                self.may_have_evicted |= self.cache.pool.available == self.cache.pool.cached
                 work.append((table, tokens, grown))
-        for source, destination in [*self.cache.take_moves(), *filter(None, copies)]:
+        plan = self.cache.take_copies()
+        for *_, source, destination in [*plan.page_moves, *plan.page_copies]:
             for slot in range(PAGE_TOKENS):
                 self.store[destination, slot] = self.store.get((source, slot))
         for table, tokens, grown in work:
@@ -144,14 +149,14 @@ class CacheAgainstNaiveModel(RuleBasedStateMachine):
     @invariant()
     def pages_in_use_are_those_of_live_tables(self):
         held = {page for table, _ in self.live for page in table.pages if page < self.pages}
-        assert self.cache.pages_in_use == len(held)
+        assert self.cache.pool.in_use == len(held)
 
     def teardown(self):
         for table, _ in self.live:
             self.cache.release(table)
         for namespace in NAMESPACES:
             self.cache.forget(namespace)
-        assert (self.cache.pages_in_use, self.cache.pages_cached) == (0, 0)
+        assert (self.cache.pool.in_use, self.cache.pool.cached) == (0, 0)
 
     @staticmethod
     def slot(table, position):

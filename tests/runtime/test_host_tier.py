@@ -9,10 +9,10 @@ import torch
 import forkwright as fw
 from forkwright.kernels import host_tier
 from forkwright.kernels.host_tier import HostTier
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, StepPlan
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind, Chunk, LogitsRequest, Pools, StepPlan
 from forkwright.runtime.engine.engine import Engine
+from tests.runtime.fake_model import GROUPS, Continuation, FakeRunner, layout_of
 from tests.runtime.models.support import load, save_tiny
-from tests.runtime.test_scheduler import Continuation, FakeRunner
 
 
 @fw.program
@@ -35,14 +35,14 @@ def test_an_evicted_prompt_is_restored_and_gives_the_same_bits(model_name, prose
     assert all(result.usage.computed_tokens < 8 for result in again)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_crowds_that_swap_and_preempt_read_their_own_pages(seed, monkeypatch):
-    monkeypatch.setattr(host_tier, "_SLAB_BYTES", 3 * PAGE_TOKENS)
-    rng, runner = random.Random(seed), FakeRunner(10)
-    memory = torch.zeros(10, PAGE_TOKENS, dtype=torch.uint8)
-    runner.store = Pages(memory.numpy())
-    host_pages = rng.choice([1, 4, 30])
-    engine = Engine(HostTier(runner, memory, host_pages), rng.choice([7, 64]), host_pages)
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("seed", range(8))
+def test_crowds_that_swap_and_preempt_read_their_own_pages(seed, groups, monkeypatch):
+    monkeypatch.setattr(host_tier, "_SLAB_BYTES", 3 * 8 * PAGE_TOKENS)
+    rng = random.Random(seed)
+    runner = FakeRunner(layout_of(groups, 10, states=5, host_pages=rng.choice([1, 4, 30])))
+    memory = Pools(*(torch.from_numpy(pool.view("uint8")) for pool in runner.pools))
+    engine = Engine(HostTier(runner, memory, runner.cache_layout), rng.choice([7, 64]))
     stems = [rng.choices(range(5), k=80) for _ in range(4)]
     jobs = [Continuation(rng.choice(stems)[: rng.randint(1, 80)], rng.randint(1, 30)) for _ in range(60)]
 
@@ -59,20 +59,7 @@ def test_crowds_that_swap_and_preempt_read_their_own_pages(seed, monkeypatch):
     asyncio.run(crowd())
     assert all(job.is_right() for job in jobs)
     assert any(plan.page_moves for plan in runner.plans)
-    assert engine.stats().pages_in_use == 0
-
-
-class Pages:
-    """Lets the fake runner keep its tokens in a tensor's bytes."""
-
-    def __init__(self, array):
-        self._array = array
-
-    def __getitem__(self, page):
-        return memoryview(self._array[page])
-
-    def __setitem__(self, page, tokens):
-        self._array[page] = tokens
+    assert not any(pool.in_use for pool in engine.scheduler.cache.pools)
 
 
 @pytest.fixture(scope="module")
@@ -85,13 +72,13 @@ def test_a_page_survives_the_round_trip(tiny, kernels):
     runner = load(tiny, kv_cache_tokens=32, host_cache_tokens=16, device="cpu", threads=1, kernels=kernels)
 
     def step(chunk, *moves):
-        runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
+        runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], page_moves=moves))
         return runner.sample([LogitsRequest(top=3)])
 
     step(Chunk([1, 2, 3], 0, [0]))
     expected = step(Chunk([4], 3, [0]))
-    step(Chunk([9, 9, 9], 0, [0]), (0, 2))
-    assert step(Chunk([4], 3, [1]), (2, 1)) == expected
+    step(Chunk([9, 9, 9], 0, [0]), (CacheKind.FULL, 0, 2))
+    assert step(Chunk([4], 3, [1]), (CacheKind.FULL, 2, 1)) == expected
 
 
 def test_a_host_pool_past_the_memory_is_refused(tiny):

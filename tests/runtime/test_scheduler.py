@@ -1,121 +1,19 @@
 """The engine and its scheduler, over a runner whose next token is a hash of all that it reads from pages."""
 
-import asyncio
 import random
 
 import pytest
 
-from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest, SamplerOutput
-from forkwright.runtime.engine.engine import Engine
-from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.engine.waiting import MAX_OVERTAKEN, WINDOW
+from tests.runtime.fake_model import GROUPS, Continuation
 
 
-def next_token(context):
-    return hash(tuple(context)) % 5
-
-
-class FakeRunner:
-    def __init__(self, page_count):
-        self.page_count = page_count
-        self.store = [[None] * PAGE_TOKENS for _ in range(page_count)]
-        self.plans = []
-
-    def forward(self, plan):
-        self.plans.append(plan)
-        assert not {source for source, _ in plan.page_copies} & {target for _, target in plan.page_copies}
-        for source, target in plan.page_copies:
-            self.store[target] = list(self.store[source])
-        rows = [
-            (chunk, chunk.start + i, token) for chunk in plan.chunks for i, token in enumerate(chunk.tokens)
-        ]
-        for chunk, position, token in rows:
-            self.store[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = token
-        self.contexts = [self.read(*rows[row][:2]) for row in plan.logit_rows]
-
-    def read(self, chunk, position):
-        return [token for page in chunk.pages for token in self.store[page]][: position + 1]
-
-    def sample(self, requests):
-        return [SamplerOutput(next_token(context)) for context in self.contexts]
-
-
-class Continuation:
-    def __init__(self, prompt, length, priority=0, drafts=False):
-        self.sequence = Sequence(list(prompt), len(prompt) - 1, priority=priority)
-        self.prompt, self.goal, self.drafts = prompt, len(prompt) + length, drafts
-
-    @property
-    def finished(self):
-        return len(self.sequence.tokens) == self.goal
-
-    def wanted(self, start, stop):
-        return list(range(max(start, self.sequence.wanted_from), stop))
-
-    def logits_request(self, position):
-        return LogitsRequest()
-
-    def commit(self, outputs):
-        tokens = self.sequence.tokens
-        for output, drafted in zip(outputs.values(), [*self.sequence.draft, None], strict=False):
-            tokens.append(output.token)
-            if output.token != drafted or self.finished:
-                break
-        self.sequence.wanted_from = len(tokens) - 1
-        self.sequence.draft = [next_token(tokens), 0, 1] if self.drafts else []
-
-    def is_right(self):
-        tokens = self.sequence.tokens
-        return all(tokens[end] == next_token(tokens[:end]) for end in range(len(self.prompt), len(tokens)))
-
-
-class Bench:
-    """Steps an engine by hand."""
-
-    def __init__(self, pages, step_tokens):
-        self.runner = FakeRunner(pages)
-        self.engine = Engine(self.runner, step_tokens)
-        self.loop = asyncio.new_event_loop()
-        self.tasks = {}
-
-    def add(self, job):
-        self.tasks[job] = self.loop.create_task(self.engine.complete(job))
-        return job
-
-    def settle(self):
-        self.loop.run_until_complete(asyncio.sleep(0))
-
-    def step(self):
-        self.settle()
-        if self.engine.stats().running or self.engine.stats().waiting:
-            self.engine.step()
-        self.settle()
-
-    def finish(self):
-        for _ in range(20_000):
-            if all(task.done() for task in self.tasks.values()):
-                return
-            self.step()
-        raise AssertionError("no progress")
-
-
-@pytest.fixture
-def bench():
-    made = []
-    yield lambda pages=512, step_tokens=64: made.append(Bench(pages, step_tokens)) or made[-1]
-    for one in made:
-        one.finish()
-        for job in one.tasks:
-            one.engine.release(job.sequence)
-        assert one.engine.stats().pages_in_use == 0
-        one.loop.close()
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_arrivals_forks_and_cancellations(bench, seed):
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("seed", range(12))
+def test_random_arrivals_forks_and_cancellations(bench, seed, groups):
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 7, 32, 256])
-    b = bench(rng.choice([9, 12, 40]), step_tokens)
+    b = bench(rng.choice([9, 12, 40]), step_tokens, groups, states=rng.choice([2, 4, 30]))
     for _ in range(120):
         jobs = list(b.tasks)
         stem = (
@@ -134,8 +32,9 @@ def test_random_arrivals_forks_and_cancellations(bench, seed):
     assert all(0 < sum(len(chunk.tokens) for chunk in plan.chunks) <= step_tokens for plan in b.runner.plans)
 
 
-def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(bench):
-    b = bench()
+@pytest.mark.parametrize("groups", GROUPS)
+def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(bench, groups):
+    b = bench(groups=groups)
     jobs = [b.add(Continuation([7] * 1000 + [100 + index], 1)) for index in range(32)]
     b.finish()
     assert sum(job.sequence.computed_tokens for job in jobs) == 1000 + 32

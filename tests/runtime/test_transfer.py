@@ -87,7 +87,7 @@ def test_imported_pages_give_the_same_logits_for_one_computed_position(side, opt
     for length in (1, 15, 16, 17, 300):
         tokens = tokens_of(length + 1, seed=length)
         prefix = sender.pages_of(tokens[:-1])
-        prefix.contents.flags.writeable = False  # As in Ray's object store.
+        prefix.contents.full.flags.writeable = False  # As in Ray's object store.
         assert receiver.transfer.admit(PUBLIC, prefix)
         assert receiver.top_tokens(tokens) == (sender.top_tokens(tokens)[0], 1)
     assert receiver.engine.stats().pages_in_use == 0
@@ -98,7 +98,7 @@ def test_only_the_pages_that_the_receiver_lacks_are_sent(side):
     receiver.top_tokens([*tokens[:40], 0])
     first_page = receiver.transfer.held(PUBLIC, tokens) // PAGE_TOKENS
     prefix = sender.pages_of(tokens, first_page=first_page)
-    assert len(prefix.contents) == 5
+    assert len(prefix.contents.full) == 5
     assert receiver.transfer.admit(PUBLIC, prefix)
     assert receiver.top_tokens([*tokens, 1]) == (sender.top_tokens([*tokens, 1])[0], 1)
 
@@ -120,7 +120,9 @@ def test_pages_that_make_room_go_to_host_memory_unharmed_and_are_exported_from_t
     first, second = tokens_of(96, seed=1), tokens_of(96, seed=2)
     for tokens in (first, second):
         assert receiver.transfer.admit(PUBLIC, sender.pages_of(tokens))
-    assert (receiver.transfer.export(PUBLIC, first).contents == sender.pages_of(first).contents).all()
+    assert (
+        receiver.transfer.export(PUBLIC, first).contents.full == sender.pages_of(first).contents.full
+    ).all()
     for tokens in (first, second):
         assert receiver.top_tokens([*tokens, 1]) == (sender.top_tokens([*tokens, 1])[0], 1)
 
@@ -168,4 +170,6 @@ def test_a_prefix_with_pages_missing_is_refused(side):
     receiver = side()
     prefix = receiver.pages_of(tokens_of(40))
     with pytest.raises(fw.InputError, match="should have 3 pages"):
-        receiver.transfer.admit(PUBLIC, prefix._replace(contents=prefix.contents[:2]))
+        receiver.transfer.admit(
+            PUBLIC, prefix._replace(contents=prefix.contents._replace(full=prefix.contents.full[:2]))
+        )

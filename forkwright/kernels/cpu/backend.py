@@ -9,19 +9,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from forkwright.kernels.cpu import attention as attention_kernel
-from forkwright.kernels.cpu import host, matmul, pages, rowwise, sampling
+from forkwright.kernels.cpu import matmul, pages, rowwise, sampling
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.headroom import Headroom
-from forkwright.kernels.cpu.layouts import BLOCK, LAYOUTS, PANEL
+from forkwright.kernels.cpu.layouts import BLOCK, PANEL, layout_for
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, each_row
 from forkwright.kernels.cpu.runner import CpuRunner, CpuStepInputs, StepList
 from forkwright.kernels.cpu.subsets import Subset
-from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, LoraWeights, Routing
+from forkwright.kernels.interface import Activation, Attention, FeedForward, KvGroups, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
+from forkwright.protocol.step import Pools
 
 _NO_WINDOW = 2**40
 
@@ -41,7 +42,7 @@ class PaddedVector:
 
 
 class CpuKernels:
-    def __init__(self, cache: CacheShape, options: CpuOptions) -> None:
+    def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
         self._options = options
         self._weights = Arena()
         self._recorder = GraphRecorder(options.step_tokens)
@@ -50,8 +51,8 @@ class CpuKernels:
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
         self._ones = Pointer(np.ones(options.step_tokens, np.float32))
         self._row_order = Pointer(np.zeros(options.step_tokens, np.int64))
-        self.pool = pages.CpuPagePool(cache, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
-        self.page_bytes = self.pool.page_bytes
+        self.pool = pages.CpuPagePool(cache.full, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
+        self.page_bytes = Pools(self.pool.page_bytes, 0, 0)
 
     def vector(self, values: Tensor) -> PaddedVector:
         padded = self._weights.zeros(round_up(len(values), PANEL))
@@ -61,6 +62,9 @@ class CpuKernels:
     def matrix(self, projection: Projection) -> PackedMatrix:
         return self._pack(projection, self._options.quantize)
 
+    def exact_matrix(self, projection: Projection) -> PackedMatrix:
+        return self._pack(projection, None)
+
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
         return replace(self.matrix(Projection.join(_interleave, gate, up)), is_gated=True)
 
@@ -69,14 +73,12 @@ class CpuKernels:
         return self._pack(Projection(weight), self._options.quantize and "int8")
 
     def mixture(
-        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
-    ) -> Callable[[Buffer], Buffer]:
-        # The router is never quantized: it is tiny, and a small error can select another expert.
-        router_matrix = self._pack(router, None)
-        networks = [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
+        self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Buffer, Buffer], Buffer]:
+        networks = [(self.gated_matrix(gate or up, up), self.matrix(down)) for gate, up, down in experts]
 
-        def mix(rows: Buffer) -> Buffer:
-            chosen = self._recorder.route(self.linear(rows, router_matrix), routing)
+        def mix(rows: Buffer, scores: Buffer) -> Buffer:
+            chosen = self._recorder.route(scores, routing)
             sums = self._recorder.accumulator(rows.width, rows.row_infos, None)
             for subset, (gate_and_up, down) in zip(chosen, networks, strict=True):
                 inner = self.gated(self._recorder.gather(rows, subset.items, subset), gate_and_up, activation)
@@ -219,22 +221,25 @@ class CpuKernels:
         self._recorder.recording.callbacks.append((len(self._recorder.recording.calls), call_with_rows))
 
     def runner(
-        self, body: Callable[[], Buffer], head: Callable[[Buffer], Buffer], page_count: int
+        self, body: Callable[[], Buffer], head: Callable[[Buffer], Buffer], pages: Pools[int]
     ) -> CpuRunner:
         def forward() -> Buffer:
             return head(body())
 
-        self.pool.allocate(page_count)
-        self._inputs = CpuStepInputs(self._options.step_tokens, page_count)
+        self.pool.allocate(pages.full)
+        self._inputs = CpuStepInputs(self._options.step_tokens, pages.full)
         for _ in self._adapters:
             self._inputs.add_adapter()
         graph, vocabulary_size = self._record(forward)
-        runner = CpuRunner(graph, self._inputs, vocabulary_size, Headroom(self.pool.memory, self.page_bytes))
+        runner = CpuRunner(
+            graph, self._inputs, vocabulary_size, Headroom(self.pool.memory, self.page_bytes.full)
+        )
         self._runner_and_forward = runner, forward
         return runner
 
-    def page_memory(self) -> Tensor:
-        return torch.from_numpy(self.pool.memory).view(-1, self.page_bytes)
+    def page_memory(self) -> Pools[Tensor]:
+        full = torch.from_numpy(self.pool.memory).view(-1, self.page_bytes.full)
+        return Pools(full, full[:0, :0], full[:0, :0])
 
     def _record(self, forward: Callable[[], Buffer]) -> tuple[KernelGraph, int]:
         """Record page copies, the forward pass and sampling. Return the graph and the vocabulary size."""
@@ -256,10 +261,8 @@ class CpuKernels:
         weight, order = projection.weight, None
         if isinstance(weight, QuantizedWeight):
             weight = quantize(weight, kind or "int8")
-            layout = LAYOUTS[_integer_layout(weight)]
             order = None if weight.order is None else Pointer(weight.order.numpy().astype(np.int32))
-        else:
-            layout = LAYOUTS[kind or _layout_name(weight.dtype)]
+        layout = layout_for(weight, kind)
         bias = None if projection.bias is None else self.vector(projection.bias).start
         panels = matmul.pack(weight, layout, self._weights)
         return PackedMatrix(panels, layout, projection.outputs, projection.inputs, bias, order)
@@ -286,14 +289,6 @@ class CpuKernels:
         product = self._recorder.product(rows, matrix, out)._replace(activation=activation)
         self._recorder.multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
         return out
-
-
-def _layout_name(dtype: torch.dtype) -> str:
-    return "int16" if dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS else str(dtype).removeprefix("torch.")
-
-
-def _integer_layout(weight: QuantizedWeight) -> str:
-    return "int4" if weight.bits == 4 else "int8" if weight.offsets is None else "int8+offsets"
 
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:

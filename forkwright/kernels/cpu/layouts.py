@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forkwright.kernels.cpu import emit
+from forkwright.kernels.cpu import emit, host
 from forkwright.kernels.cpu.emit import F16, FLOAT_VECTOR, I8, I16, INTEGER_VECTOR, LANES, Builder, Value
 from forkwright.kernels.cpu.memory import CACHE_LINE
 from forkwright.kernels.quantization import (
@@ -170,3 +170,12 @@ LAYOUTS = {
         WeightLayout("int4", 8, _pack_int4, _read_int4, _read_float16, has_offsets=True),
     )
 }
+
+
+def layout_for(weight: Weight, kind: str | None) -> WeightLayout:
+    """The layout that holds `weight` as it is or, if it is not quantized yet, as `kind` asks."""
+    if isinstance(weight, QuantizedWeight):
+        return LAYOUTS["int4" if weight.bits == 4 else "int8" if weight.offsets is None else "int8+offsets"]
+    if kind is None and weight.dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS:
+        return LAYOUTS["int16"]
+    return LAYOUTS[kind or str(weight.dtype).removeprefix("torch.")]

@@ -66,7 +66,6 @@ class CpuRunner:
     def __init__(
         self, graph: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int, headroom: Headroom
     ) -> None:
-        self.page_count = inputs.page_count
         self._headroom = headroom
         self.shares_prefixes = True
         """Turn this off to measure what shared-prefix attention contributes. No result changes."""
@@ -140,7 +139,7 @@ class CpuRunner:
         if rows > self._inputs.step_tokens:
             raise EngineError(f"The plan has {rows} rows, but step_tokens is {self._inputs.step_tokens}")
         _check_range("logit row", plan.logit_rows, rows)
-        _check_range("page", [page for pair in plan.page_copies for page in pair], self.page_count)
+        _check_range("page", [page for pair in plan.page_copies for page in pair], self._inputs.page_count)
         for chunk in plan.chunks:
             self._check_chunk(chunk)
 
@@ -148,7 +147,7 @@ class CpuRunner:
         if not 0 <= chunk.adapter <= len(self._inputs.adapter_rows):
             raise EngineError(f"The plan names adapter {chunk.adapter}, which is not loaded")
         _check_range("token", chunk.tokens, self._inputs.token_count)
-        _check_range("page", chunk.pages, self.page_count)
+        _check_range("page", chunk.pages, self._inputs.page_count)
         positions = range(chunk.start, chunk.start + len(chunk.tokens))
         _check_range("position", positions, len(chunk.pages) * PAGE_TOKENS)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.experts import mix
-from forkwright.kernels.interface import Activation, Attention, CacheShape, FeedForward, LoraWeights, Routing
+from forkwright.kernels.interface import Activation, Attention, FeedForward, KvGroups, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise
@@ -17,6 +17,7 @@ from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.inputs import Bucket, StepArrays, buckets
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
 from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, TritonModel, TritonRunner
+from forkwright.protocol.step import Pools
 
 Matrix = DenseMatrix | QuantizedMatrix
 
@@ -40,8 +41,8 @@ class TritonOptions:
 class TritonKernels:
     """Activations are padded to the step's bucket size. `heads` is the most query heads of any layer."""
 
-    def __init__(self, cache: CacheShape, heads: int, options: TritonOptions) -> None:
-        device = options.device
+    def __init__(self, groups: KvGroups, heads: int, options: TritonOptions) -> None:
+        cache, device = groups.full, options.device
         processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         )
@@ -55,7 +56,7 @@ class TritonKernels:
         self._vocabulary_size = 0
         self._bucket: Bucket
         self._step: StepArrays
-        self.page_bytes = self._pool.page_bytes
+        self.page_bytes = Pools(self._pool.page_bytes, 0, 0)
 
     @property
     def working_bytes(self) -> int:
@@ -74,6 +75,9 @@ class TritonKernels:
         self._widest_activation = max(self._widest_activation, projection.outputs)
         return self._upload(projection, self._options.quantize)
 
+    def exact_matrix(self, projection: Projection) -> Matrix:
+        return self._upload(projection, None)
+
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         return self.matrix(Projection.stack(gate, up))
 
@@ -83,20 +87,19 @@ class TritonKernels:
         return self._upload(Projection(weight), self._options.quantize and "int8")
 
     def mixture(
-        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
-    ) -> Callable[[Tensor], Tensor]:
+        self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         """Turns CUDA graphs off, because the kernels launched depend on each step's routing."""
 
         def expert(gate_and_up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
             return self.linear(self.gated(rows, gate_and_up, activation), down)
 
         self._uses_graphs = False
-        self._widest_activation = max(self._widest_activation, routing.chosen * router.inputs)
-        router_matrix = self._upload(router, None)
-        networks = [
-            partial(expert, self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts
-        ]
-        return lambda rows: mix(rows, router_matrix.multiply(rows), routing, networks)
+        networks = []
+        for gate, up, down in experts:
+            self._widest_activation = max(self._widest_activation, routing.chosen * up.inputs)
+            networks.append(partial(expert, self.gated_matrix(gate or up, up), self.matrix(down)))
+        return partial(mix, routing.to(self._options.device), networks)
 
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.add(loras)
@@ -141,18 +144,19 @@ class TritonKernels:
         return logits.float().div_(soft_cap).tanh_().mul_(soft_cap) if soft_cap else logits
 
     def runner(
-        self, body: Callable[[], Tensor], head: Callable[[Tensor], Tensor], page_count: int
+        self, body: Callable[[], Tensor], head: Callable[[Tensor], Tensor], pages: Pools[int]
     ) -> TritonRunner:
         def run_body(bucket: Bucket, step: StepArrays) -> Tensor:
             self._bucket, self._step = bucket, step
             return body()
 
-        self._pool.allocate(page_count, self._options.device)
+        self._pool.allocate(pages.full, self._options.device)
         model = TritonModel(self._pool, run_body, head, self._vocabulary_size, self._adapters)
         return TritonRunner(model, self._buckets, self._uses_graphs)
 
-    def page_memory(self) -> Tensor:
-        return self._pool.memory
+    def page_memory(self) -> Pools[Tensor]:
+        full = self._pool.memory
+        return Pools(full, full[:0, :0], full[:0, :0])
 
     def _upload(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype

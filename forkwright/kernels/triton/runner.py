@@ -38,11 +38,11 @@ class TritonModel:
 
 class TritonRunner:
     def __init__(self, model: TritonModel, buckets: list[Bucket], uses_graphs: bool) -> None:
-        self.page_count = len(model.pool.memory)
+        self._page_count = len(model.pool.memory)
         self._model = model
         self._buckets = buckets
         self._device = model.pool.memory.device
-        self._inputs = TritonStepInputs(buckets[-1], self.page_count, model.vocabulary_size, self._device)
+        self._inputs = TritonStepInputs(buckets[-1], self._page_count, model.vocabulary_size, self._device)
         self._hidden_states = torch.empty(0)
         self._logit_rows = np.empty(0, np.int64)
         self._is_busy = False
@@ -58,7 +58,7 @@ class TritonRunner:
             raise EngineError(f"The step has {rows} rows, but step_tokens is {max_rows}")
         bucket = self._buckets[bisect_left(self._buckets, rows, key=attrgetter("rows"))]
         logit_rows = within(np.array(plan.logit_rows, np.int64), rows, "logit row")
-        copies = within(np.array(plan.page_copies, np.int64), self.page_count, "page")
+        copies = within(np.array(plan.page_copies, np.int64), self._page_count, "page")
         with self._on_device():
             self._model.adapters.check(plan.chunks)
             packed = self._inputs.lay_out(plan.chunks, bucket)

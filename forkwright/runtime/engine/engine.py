@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from forkwright.protocol.errors import Error
 from forkwright.protocol.events import Stats
-from forkwright.protocol.step import Chunk, LogitsRequest, Runner, SamplerOutput, StepPlan
-from forkwright.radix import Namespace, RadixCache
+from forkwright.protocol.step import Chunk, LogitsRequest, PagedRunner, SamplerOutput
+from forkwright.radix import Namespace
 from forkwright.runtime.engine.job import Job
 from forkwright.runtime.engine.scheduler import Batch, Scheduler
 from forkwright.runtime.engine.sequence import Sequence
@@ -38,11 +38,9 @@ class Engine:
     Any failure ends only the jobs that it concerns, even a `BaseException` such as a Rust library's panic.
     """
 
-    def __init__(
-        self, runner: Runner, step_tokens: int, host_page_count: int = 0, speculate: Speculate | None = None
-    ) -> None:
+    def __init__(self, runner: PagedRunner, step_tokens: int, speculate: Speculate | None = None) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(RadixCache(runner.page_count, host_page_count), step_tokens)
+        self.scheduler = Scheduler(runner.cache_layout, step_tokens)
         self.runnable = RunnableTasks()
         self.steps = 0
         self._speculate = speculate
@@ -81,14 +79,15 @@ class Engine:
     def stats(self) -> Stats:
         cache = self.scheduler.cache
         return Stats(
-            pages_total=cache.pages_total,
-            pages_in_use=cache.pages_in_use,
-            pages_cached=cache.pages_cached,
+            pages_total=cache.pool.total,
+            pages_in_use=cache.pool.in_use,
+            pages_cached=cache.pool.cached,
             page_copies=self._page_copies,
             preemptions=self.scheduler.preemptions,
             steps=self.steps,
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
+            cache_bytes=cache.bytes_held,
         )
 
     async def serve(self) -> None:
@@ -110,7 +109,6 @@ class Engine:
                 self._fail(sequence, error)
             return
         self.steps += 1
-        self._page_copies += len(batch.page_copies)
         for sequence, chunk in batch.chunks.items():
             sequence.first_step_at = sequence.first_step_at or started
             if outputs[sequence] and not sequence.first_logits_at:
@@ -144,14 +142,15 @@ class Engine:
 
     def _run(self, batch: Batch) -> dict[Sequence, dict[int, SamplerOutput]]:
         wanted: list[tuple[Sequence, int]] = []
-        plan = StepPlan(list(batch.chunks.values()), [], batch.page_copies)
+        plan = self.scheduler.cache.take_copies()
+        plan.chunks += batch.chunks.values()
+        self._page_copies += len(plan.page_copies)
         first_row = 0
         for sequence, chunk in batch.chunks.items():
-            for position in self._jobs[sequence][0].wanted(chunk.start, chunk.start + len(chunk.tokens)):
+            for position in self._jobs[sequence][0].wanted(chunk.start, chunk.stop):
                 wanted.append((sequence, position))
                 plan.logit_rows.append(first_row + position - chunk.start)
             first_row += len(chunk.tokens)
-        plan.page_moves = self.scheduler.cache.take_moves()
         self.runner.forward(plan)
         requests = [self._logits_request(sequence, position) for sequence, position in wanted]
         outputs: dict[Sequence, dict[int, SamplerOutput]] = {sequence: {} for sequence in batch.chunks}

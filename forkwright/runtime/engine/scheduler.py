@@ -5,12 +5,15 @@ step spends one token budget on closing gaps.
 """
 
 from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from forkwright.protocol.step import PAGE_TOKENS, Chunk
-from forkwright.radix import PageTable, RadixCache, common_length, pages_for
+from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Chunk
+from forkwright.radix import Match, PageTable, RadixCache, common_length
+from forkwright.runtime.engine.checkpoints import CheckpointPlanner
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.engine.waiting import WaitingQueue
 
@@ -21,33 +24,55 @@ class Batch:
 
     budget: int
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
-    page_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+class _InProgress:
+    """The running sequences, by the position and the token that each computes next."""
+
+    def __init__(self, running: Iterable[Sequence]) -> None:
+        self._sequences: defaultdict[tuple[int, int], list[Sequence]] = defaultdict(list)
+        for sequence in running:
+            self.add(sequence)
+
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence.computed, sequence.tokens[sequence.computed]].append(sequence)
+
+    def will_cache(self, waiting: Sequence, match: Match) -> bool:
+        """Whether one of them is computing what a waiting sequence needs next."""
+        return any(
+            waiting.shares_next_token(running)
+            for position in range(match.length, match.seen + 1)
+            for running in self._sequences.get((position, waiting.tokens[position]), ())
+        )
 
 
 class Scheduler:
-    def __init__(self, cache: RadixCache, step_tokens: int) -> None:
-        self.cache = cache
+    def __init__(self, layout: CacheLayout, step_tokens: int) -> None:
+        self.cache = RadixCache(layout, step_tokens)
         self.step_tokens = step_tokens
-        self.waiting = WaitingQueue(cache)
+        self.waiting = WaitingQueue(self.cache)
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._parked: dict[PageTable, None] = {}
         self._arrivals = count(1)
+        self._planner = CheckpointPlanner(self.cache) if self.cache.needs_checkpoints else None
 
     @property
     def capacity(self) -> int:
         """The longest sequence that can always run. One page is spare, for a copy-on-write."""
-        return (self.cache.pages_total - 1) * PAGE_TOKENS
+        return (self.cache.pool.total - 1) * PAGE_TOKENS
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.wanted_from < len(sequence.tokens) <= self.capacity
         sequence.arrival = next(self._arrivals)
+        sequence.checkpoints.add(sequence.wanted_from)
         self.waiting.add(sequence)
 
     def park(self, sequence: Sequence) -> None:
         """Stop running a sequence, but keep its pages for as long as nobody needs the room."""
         self.running.remove(sequence)
         if sequence.table:
+            self.cache.checkpoint(sequence.table)
             self._parked[sequence.table] = None
 
     def release(self, sequence: Sequence) -> None:
@@ -68,14 +93,19 @@ class Scheduler:
         if batch.budget and self.waiting:
             self._admit_waiting(batch, short)
         self._add_drafts(batch)
+        if self._planner:
+            waiting = self.waiting.oldest
+            for sequence, chunk in batch.chunks.items():
+                self._planner.plan(sequence, chunk, waiting)
         return batch
 
     def commit(self, sequence: Sequence, chunk: Chunk) -> None:
         """Keep the KV of the chunk, less any rejected draft tokens and tokens that were rolled back."""
         assert sequence.table
-        stop = chunk.start + len(chunk.tokens)
-        kept = chunk.start + common_length(chunk.tokens, sequence.tokens[chunk.start : stop])
-        self.cache.commit(sequence.table, sequence.tokens, min(kept, sequence.wanted_from))
+        kept = chunk.start + common_length(chunk.tokens, sequence.tokens[chunk.start : chunk.stop])
+        length = min(kept, sequence.wanted_from)
+        checkpoints = [at for at in sequence.checkpoints_in(chunk) if at <= length] if self._planner else []
+        self.cache.commit(sequence.table, sequence.tokens, length, checkpoints)
         sequence.computed_tokens += len(chunk.tokens)
 
     def _continue_running(self, batch: Batch, budget: int) -> None:
@@ -97,19 +127,19 @@ class Scheduler:
         return shares
 
     def _admit_waiting(self, batch: Batch, first: list[Sequence]) -> None:
-        in_progress = {sequence.next_slot(sequence.table) for sequence in self.running if sequence.table}
+        in_progress = _InProgress(self.running)
         for sequence in self.waiting.candidates(first):
             match = self.cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from)
-            slot = sequence.next_slot(match)
-            if match.length < sequence.wanted_from and slot in in_progress:
-                continue  # Another sequence is computing what this one needs next; it will be cached.
+            if in_progress.will_cache(sequence, match):
+                continue
             table = self.cache.acquire(sequence.namespace, match)
             if not self.make_room(table, len(sequence.tokens)):
                 self.cache.release(table)
                 return
             self._start(sequence, table)
+            sequence.checkpoints.add(match.seen)  # Where two prompts have diverged, more are likely to.
             self._extend(batch, sequence, sequence.tokens[table.length : table.length + batch.budget])
-            in_progress.add(slot)
+            in_progress.add(sequence)
             if not batch.budget:
                 return
 
@@ -119,7 +149,7 @@ class Scheduler:
             draft = sequence.draft[: batch.budget]
             if not draft or len(chunk.tokens) < sequence.gap:
                 continue
-            if pages_for(len(sequence.tokens) + len(draft)) - len(chunk.pages) <= self.cache.pages_available:
+            if sequence.table and self.cache.has_room(sequence.table, chunk.stop + len(draft)):
                 self._extend(batch, sequence, draft)
 
     def _start(self, sequence: Sequence, table: PageTable) -> None:
@@ -133,14 +163,13 @@ class Scheduler:
         assert sequence.table
         chunk = batch.chunks.setdefault(sequence, Chunk([], sequence.computed, [], sequence.adapter))
         chunk.tokens += tokens
-        if copy := self.cache.reserve(sequence.table, chunk.start + len(chunk.tokens)):
-            batch.page_copies.append(copy)
+        self.cache.reserve(sequence.table, chunk.stop)
         chunk.pages = sequence.table.pages
         batch.budget -= len(tokens)
 
     def make_room(self, table: PageTable, length: int) -> bool:
         """Whether the table can grow to `length`, after taking pages from parked sequences if need be."""
-        while self.cache.pages_needed(table, length) > self.cache.pages_available:
+        while not self.cache.has_room(table, length):
             if not self._parked:
                 return False
             oldest_parked = next(iter(self._parked))

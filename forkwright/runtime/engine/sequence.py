@@ -1,10 +1,10 @@
 """A run of tokens as the scheduler sees it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from forkwright.protocol.step import PAGE_TOKENS
-from forkwright.radix import Match, Namespace, PageTable
+from forkwright.protocol.step import Chunk
+from forkwright.radix import Namespace, PageTable
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +19,8 @@ class Sequence:
     priority: int = 0
     draft: list[int] = field(default_factory=list)
     """Draft tokens that may follow `tokens`. They are computed too if the step has room."""
+    checkpoints: set[int] = field(default_factory=set)
+    """Positions from which other sequences may want to resume. Only windows and recurrent layers need any."""
 
     table: PageTable | None = None
     arrival: int = 0
@@ -44,11 +46,18 @@ class Sequence:
     def gap(self) -> int:
         return len(self.tokens) - self.computed
 
-    def next_slot(self, known: Match | PageTable) -> Hashable:
-        """A key that is equal for sequences that would compute the same token after the same prefix."""
-        full_pages = known.length // PAGE_TOKENS
-        parent = known.nodes[full_pages - 1] if full_pages else self.namespace
-        return parent, *self.tokens[full_pages * PAGE_TOKENS : known.length + 1]
+    def shares_next_token(self, running: "Sequence") -> bool:
+        """Whether this sequence could take the next token that `running` computes from the cache."""
+        position = running.computed
+        return (
+            position < self.wanted_from
+            and self.tokens[position] == running.tokens[position]
+            and self.namespace == running.namespace
+            and self.tokens[:position] == running.tokens[:position]
+        )
+
+    def checkpoints_in(self, chunk: Chunk) -> list[int]:
+        return [position for position in self.checkpoints if chunk.start < position <= chunk.stop]
 
 
 SequenceFactory = Callable[[list[int], int], Sequence]

@@ -28,6 +28,10 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._sequences)
 
+    @property
+    def oldest(self) -> list[Sequence]:
+        return self._sequences[:WINDOW]
+
     def add(self, sequence: Sequence) -> None:
         sequence.prefill_tokens = len(sequence.tokens) - self._cached_tokens(sequence)
         insort(self._sequences, sequence, key=_order_of)
@@ -53,7 +57,7 @@ class WaitingQueue:
     def candidates(self, first: list[Sequence]) -> Iterator[Sequence]:
         """`first`, and then the others in the order of admission. They are only sorted if they are needed."""
         yield from first
-        others = (sequence for sequence in self._sequences[:WINDOW] if sequence not in first)
+        others = (sequence for sequence in self.oldest if sequence not in first)
         yield from sorted(others, key=self._admission_key)
 
     def take(self, sequence: Sequence) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape, Routing
+from forkwright.kernels.interface import Activation, Attention, CacheShape, KvGroups, Routing
 from forkwright.protocol.errors import ModelError
+from forkwright.protocol.step import CacheKind
 from forkwright.runtime.models.families import Family, find_family, setting, supported_fields
 from forkwright.runtime.models.rope import Rope, read_rope
 
@@ -52,6 +53,15 @@ class Architecture:
     residual_scale: float
     logit_scale: float
     logit_cap: float | None
+
+    @property
+    def kv_groups(self) -> KvGroups:
+        return KvGroups(self.cache)
+
+    @property
+    def window(self) -> int:
+        """The widest sliding window among the layers of the window group."""
+        return max((each.window or 0 for each in self.attention if each.kind == CacheKind.WINDOW), default=0)
 
     def mixture_at(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None

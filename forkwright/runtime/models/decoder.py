@@ -148,8 +148,11 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         architecture = self._architecture
         if mixture := architecture.mixture_at(layer):
             source = weights, f"{self._root}.layers.{layer}", mixture, architecture.hidden_size
-            router, experts = modules.read_router(*source), modules.read_experts(*source)
-            return self._kernels.mixture(router, experts, mixture.routing, architecture.activation)
+            router = self._kernels.exact_matrix(modules.read_router(*source))
+            mix = self._kernels.mixture(
+                modules.read_experts(*source), mixture.routing, architecture.activation
+            )
+            return lambda rows: mix(rows, self._kernels.linear(rows, router))
         inputs, down = modules.feed_forward_modules(architecture, layer)
         parts = inputs.read(weights, self._root)
         gate_and_up = self._kernels.gated_matrix(*(parts if len(parts) == 2 else modules.halves(*parts)))

@@ -12,12 +12,12 @@ from forkwright.kernels.cpu import host
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
 from forkwright.kernels.host_tier import HostTier
 from forkwright.kernels.interface import Kernels
-from forkwright.kernels.reference import ReferenceKernels
+from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.protocol.errors import InputError, ModelError
-from forkwright.protocol.step import Runner
-from forkwright.radix import pages_for
+from forkwright.protocol.step import CacheLayout, PagedRunner
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
+from forkwright.runtime.models.pool_sizes import PoolSizer
 from forkwright.runtime.models.resources import available_cores, available_memory
 from forkwright.runtime.models.weights import Weights, read_weights
 from forkwright.runtime.options import RunnerOptions
@@ -30,9 +30,6 @@ _GPU_POOL_FRACTION = 0.9
 
 _CPU_STEP_TOKENS = 256
 _GPU_STEP_TOKENS = 2048
-
-_MAX_DEFAULT_PAGES = 2**17
-"""Caps the default pool, since a tiny model's pages are smaller than their bookkeeping."""
 
 # For each back end, the options that it does not support, or supports with only some values.
 _RESTRICTIONS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -52,7 +49,7 @@ class ModelShard(Protocol):
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]: ...
 
-    def page_count(self, affordable: int) -> int: ...
+    def agree(self, own: CacheLayout) -> CacheLayout: ...
 
 
 def default_step_tokens(options: RunnerOptions) -> int:
@@ -67,7 +64,7 @@ def load_runner(
     shard: ModelShard | None = None,
     adapt: Callable[[Decoder[Any, Any, Any]], None] = lambda decoder: None,
     memory_share: float = 1.0,
-) -> Runner:
+) -> PagedRunner:
     """Load the weights, call `adapt` to load any adapters, and size the KV pool from the memory left.
 
     `memory_share` scales a CPU's default pool, for a process that shares its machine with other replicas.
@@ -83,16 +80,14 @@ def load_runner(
                 else Decoder(checkpoint.architecture, weights, kernels)
             )
         adapt(decoder)
-        host_tokens = options.host_cache_tokens or 0
-        host_pages = _pages_within(available_memory(), kernels.page_bytes, "host_cache_tokens", host_tokens)
-        pages = _page_count(kernels, device, options.kv_cache_tokens, memory_share)
-        pages = shard.page_count(pages) if shard else pages
-        runner = kernels.runner(decoder.hidden_states, decoder.head, pages)
+        layout = _cache_layout(kernels, checkpoint.architecture.window, device, options, memory_share)
+        layout = shard.agree(layout) if shard else layout
+        runner = kernels.runner(decoder.hidden_states, decoder.head, layout.pages)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{checkpoint.name!r} does not fit on {device}: quantize, or lower kv_cache_tokens or step_tokens"
         ) from error
-    return HostTier(runner, kernels.page_memory(), host_pages)
+    return HostTier(runner, kernels.page_memory(), layout)
 
 
 @contextmanager
@@ -141,15 +136,15 @@ def _kernels(
     quantization = options.quantize, options.kv_cache_dtype
     if back_end == "cpu":
         threads = options.threads or available_cores()
-        return CpuKernels(architecture.cache, CpuOptions(step_tokens, threads, *quantization))
+        return CpuKernels(architecture.kv_groups, CpuOptions(step_tokens, threads, *quantization))
     dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(checkpoint, device)
     if back_end == "reference":
-        return ReferenceKernels(architecture.cache, device, dtype)
+        return ReferenceKernels(architecture.kv_groups, device, dtype)
     from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 
     heads = max(attention.heads for attention in architecture.attention)
     triton_options = TritonOptions(device, dtype, step_tokens, *quantization, graphs=graphs)
-    return TritonKernels(architecture.cache, heads, triton_options)
+    return TritonKernels(architecture.kv_groups, heads, triton_options)
 
 
 def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
@@ -166,24 +161,17 @@ def _free_memory(device: torch.device) -> int:
     return torch.accelerator.get_memory_info(device)[0]
 
 
-def _page_count(
-    kernels: Kernels[Any, Any, Any], device: torch.device, tokens: int | None, memory_share: float = 1.0
-) -> int:
+def _cache_layout(
+    kernels: Kernels[Any, Any, Any], window: int, device: torch.device, options: RunnerOptions, share: float
+) -> CacheLayout:
+    sizer = PoolSizer(kernels.page_bytes, window, options.step_tokens or default_step_tokens(options))
+    host_pages = sizer.for_tokens("host_cache_tokens", options.host_cache_tokens or 0, available_memory())
     # Only the Triton kernels report a step's working memory, so only they can fill nearly all the rest.
     working = getattr(kernels, "working_bytes", 0) if device.type == "cuda" else 0
     free = max(_free_memory(device) - working, 0)
-    if tokens is not None:
-        return _pages_within(free, kernels.page_bytes, "kv_cache_tokens", tokens)
-    share = memory_share if device.type == "cpu" else 1
-    fraction = _GPU_POOL_FRACTION if working else _CPU_POOL_FRACTION * share
-    pages = min(int(free * fraction) // kernels.page_bytes, _MAX_DEFAULT_PAGES)
-    if pages == 0:
-        raise ModelError(f"The weights leave no memory for the KV cache: {free:,} bytes are free")
-    return pages
-
-
-def _pages_within(free: int, page_bytes: int, option: str, tokens: int) -> int:
-    pages = pages_for(tokens)
-    if pages * page_bytes > free:
-        raise InputError(f"{option}={tokens} needs {pages * page_bytes:,} bytes, but {free:,} are free")
-    return pages
+    if options.kv_cache_tokens:
+        pages = sizer.for_tokens("kv_cache_tokens", options.kv_cache_tokens, free)
+    else:
+        cpu_fraction = _CPU_POOL_FRACTION * (share if device.type == "cpu" else 1)
+        pages = sizer.for_memory(int(free * (_GPU_POOL_FRACTION if working else cpu_fraction)))
+    return CacheLayout(pages, host_pages, kernels.page_bytes, window)

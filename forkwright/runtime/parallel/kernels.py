@@ -40,16 +40,16 @@ class ShardedKernels:
         return _RowParallelMatrix(matrix) if isinstance(projection, RowParallelProjection) else matrix
 
     def mixture(
-        self, router: Projection, experts: Iterable[FeedForward], routing: Routing, activation: Activation
-    ) -> Callable[[Any], Any]:
+        self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
+    ) -> Callable[[Any, Any], Any]:
         """Every rank has the whole router and a slice of every expert, so routing cannot skew the load."""
         units = self._expert_units
         slices = (
-            FeedForward(gate.take_outputs(units), up.take_outputs(units), down.take_inputs(units))
+            FeedForward(gate and gate.take_outputs(units), up.take_outputs(units), down.take_inputs(units))
             for gate, up, down in experts
         )
-        mix = self._kernels.mixture(router, slices, routing, activation)
-        return lambda rows: self._reduced(mix(rows))
+        mix = self._kernels.mixture(slices, routing, activation)
+        return lambda rows, scores: self._reduced(mix(rows, scores))
 
     def add_adapter(self, loras: Iterable[tuple[Any, LoraWeights]]) -> None:
         self._kernels.add_adapter(

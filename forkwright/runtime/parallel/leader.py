@@ -43,7 +43,7 @@ class Leader:
             self._monitor.end(Failure.of(error).error())
             self._resources.close()
             raise
-        self.page_count = self._runner.page_count
+        self.cache_layout = self._runner.cache_layout
 
     def forward(self, plan: StepPlan) -> None:
         with self._stop_all_on_error():

@@ -8,7 +8,7 @@ import torch
 
 from forkwright.kernels.interface import Kernels, LoraWeights
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.step import Runner
+from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
 from forkwright.runtime.models import load_runner
 from forkwright.runtime.models.resources import available_cores
 from forkwright.runtime.models.weights import Weights
@@ -34,14 +34,14 @@ class Rank:
         self._world: GlooGroup
         self._decoder: ShardedDecoder
 
-    def load(self, memory_share: float = 1.0) -> Runner:
+    def load(self, memory_share: float = 1.0) -> PagedRunner:
         checkpoint, options = self._setup.checkpoint(), self._setup.options
         threads = options.threads or max(available_cores() // self._info.local_size, 1)
         return load_runner(
             replace(checkpoint, architecture=self._architecture),
             replace(options, device=str(self._device), threads=threads),
             shard=self,
-            memory_share=memory_share,
+            memory_share=memory_share / self._info.local_size,
         )
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> ShardedDecoder:
@@ -55,11 +55,12 @@ class Rank:
         self._join_groups(sharded_kernels)
         return self._decoder
 
-    def page_count(self, affordable: int) -> int:
-        """All ranks use the same page numbers, so the KV pool is the smallest that any rank can afford."""
-        if self._device.type == "cpu" and self._setup.options.kv_cache_tokens is None:
-            affordable = max(affordable // self._info.local_size, 1)
-        return min(self._monitor.gather("pages", affordable))
+    def agree(self, own: CacheLayout) -> CacheLayout:
+        """All ranks use the same page numbers, so each pool is the smallest that any rank can afford."""
+        layouts = self._monitor.gather("pages", own)
+        pages = _smallest([layout.pages for layout in layouts])
+        host_pages = _smallest([layout.host_pages for layout in layouts])
+        return CacheLayout(pages, host_pages, own.page_bytes, max(layout.window for layout in layouts))
 
     def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
         self._decoder.add_adapter(dict(self._slicer.slice_adapter(loras)))
@@ -108,3 +109,8 @@ class Rank:
     def _join(self, name: str, ranks: list[int], device: torch.device) -> GlooGroup:
         self._groups.append(join_group(self._monitor, name, ranks, device))
         return self._groups[-1]
+
+
+def _smallest(by_rank: list[Pools[int]]) -> Pools[int]:
+    """A pipeline stage asks for no pages of a group of which it has no layer."""
+    return Pools(*(min(filter(None, counts), default=0) for counts in zip(*by_rank, strict=True)))

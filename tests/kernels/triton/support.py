@@ -4,9 +4,10 @@ import os
 
 import torch
 
-from forkwright.kernels.reference import ReferenceKernels
+from forkwright.kernels.interface import KvGroups
+from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
-from forkwright.protocol.step import StepPlan
+from forkwright.protocol.step import Pools, StepPlan
 from tests.kernels.support import ANY_CACHE
 
 ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
@@ -22,11 +23,11 @@ def one_of(dtype):
 
 
 def triton(cache=ANY_CACHE, heads=1, dtype=torch.float32, step_tokens=256, **options):
-    return TritonKernels(cache, heads, TritonOptions(DEVICE, dtype, step_tokens, **options))
+    return TritonKernels(KvGroups(cache), heads, TritonOptions(DEVICE, dtype, step_tokens, **options))
 
 
 def reference(cache=ANY_CACHE):
-    return ReferenceKernels(cache, torch.device("cpu"))
+    return ReferenceKernels(KvGroups(cache), torch.device("cpu"))
 
 
 def assert_near(ours, theirs, dtype):
@@ -43,8 +44,8 @@ class Bench:
             self._output = compute(kernels.embed(table))
             return self._output
 
-        self.runner = kernels.runner(forward, lambda rows: rows, pages)
-        kernels.page_memory().fill_(0xFF)  # As any float, this is not a number.
+        self.runner = kernels.runner(forward, lambda rows: rows, Pools(pages, 0, 0))
+        kernels.page_memory().full.fill_(0xFF)  # As any float, this is not a number.
 
     def __call__(self, *chunks, copies=()):
         self.runner.forward(StepPlan(list(chunks), [], list(copies)))

@@ -15,11 +15,11 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape
+from forkwright.kernels.interface import Activation, Attention, CacheShape, KvGroups
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.sampling import sample_tokens
-from forkwright.protocol.step import Chunk, StepPlan, TokenSamplingParams
+from forkwright.protocol.step import Chunk, Pools, StepPlan, TokenSamplingParams
 
 # Each target, with a block's shared memory. sm_80's figure is that of sm_86 and sm_89, which run its code.
 TARGETS = {
@@ -66,7 +66,7 @@ def compiled(target, monkeypatch):
 
 def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
     options = TritonOptions(torch.device("cpu"), dtype, 256, quantize, kv_cache_dtype)
-    kernels = TritonKernels(CacheShape(2, 2, size), 8, options)
+    kernels = TritonKernels(KvGroups(CacheShape(2, 2, size)), 8, options)
     table, weight = kernels.vocabulary_matrix(torch.ones(4, 256)), kernels.vector(torch.ones(256))
     half = Projection(torch.ones(12 * size, 256))
     matrix, frequencies = kernels.gated_matrix(half, half), kernels.vector(torch.ones(size // 2))
@@ -83,7 +83,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
             attended = kernels.attend(queries, attention)
         return attended
 
-    runner = kernels.runner(forward, lambda rows: rows, 32)
+    runner = kernels.runner(forward, lambda rows: rows, Pools(32, 0, 0))
     for count, rows in enumerate(sizes, 1):
         runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
         sample_tokens(torch.ones(count, 3008, dtype=dtype), [TokenSamplingParams(0, top_k=count - 1)] * count)

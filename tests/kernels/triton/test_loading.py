@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import forkwright as fw
-from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.interface import CacheShape, KvGroups
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.runtime.models import Checkpoint, loading
+from forkwright.runtime.options import RunnerOptions
 from tests.runtime.models.support import load, save_tiny
 
 GPU = torch.device("cuda", 0)
@@ -34,12 +35,13 @@ def test_the_pool_leaves_room_for_a_step(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (8 * 2**30, 24 * 2**30))
     kernels = TritonKernels(
-        CacheShape(32, 8, 128), 32, TritonOptions(torch.device("cpu"), torch.bfloat16, 2048)
+        KvGroups(CacheShape(32, 8, 128)), 32, TritonOptions(torch.device("cpu"), torch.bfloat16, 2048)
     )
-    pool = loading._page_count(kernels, GPU, None, memory_share=1.0) * kernels.page_bytes
+    layout = loading._cache_layout(kernels, 0, GPU, RunnerOptions(), 1.0)
+    pool = layout.pages.full * layout.page_bytes.full
     assert 6 * 2**30 < pool < 8 * 2**30 - kernels.working_bytes
     with pytest.raises(fw.InputError, match="kv_cache_tokens"):
-        loading._page_count(kernels, GPU, 65536, memory_share=1.0)
+        loading._cache_layout(kernels, 0, GPU, RunnerOptions(kv_cache_tokens=65536), 1.0)
 
 
 @pytest.mark.parametrize("options", [{"kernels": "triton"}, {"kv_cache_dtype": "fp8"}, {"dtype": "float16"}])

@@ -127,5 +127,5 @@ def test_an_option_that_cannot_be_met_is_named(original, options):
 
 
 def test_the_pool_holds_the_tokens_asked_for(original):
-    assert load(original, kv_cache_tokens=33).page_count == 3
-    assert load(original, kv_cache_tokens=None).page_count > 1000
+    assert load(original, kv_cache_tokens=33).cache_layout.pages.full == 3
+    assert load(original, kv_cache_tokens=None).cache_layout.pages.full > 1000

@@ -33,7 +33,7 @@ def answer_alone(runner, tokens, key):
 
 def answer_in_a_crowd(runner, prefix, endings, rng):
     """Compute the prefix once, then its branches in random pieces, in random company and in random pages."""
-    free = rng.sample(range(runner.page_count), runner.page_count)
+    free = rng.sample(range(runner.cache_layout.pages.full), runner.cache_layout.pages.full)
     shared = [free.pop() for _ in range(len(prefix) // 16 + 1)]
     runner.forward(StepPlan([Chunk(prefix, 0, shared)], [], []))
     runner.sample([])
@@ -197,7 +197,7 @@ def test_the_pool_takes_memory_only_as_it_is_used_and_gives_it_back(tiny):
     gc.collect()
     start, runner = resident(), load(tiny, kv_cache_tokens=2**19)
     assert resident() - start < 50e6
-    runner.forward(StepPlan([], [], [(0, page) for page in range(1, runner.page_count)]))
+    runner.forward(StepPlan([], [], [(0, page) for page in range(1, runner.cache_layout.pages.full)]))
     assert resident() - start > 200e6
     runner.close()
     assert resident() - start < 50e6

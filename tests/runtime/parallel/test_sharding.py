@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import forkwright as fw
-from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan
+from forkwright.protocol.step import CacheKind, Chunk, LogitsRequest, StepPlan
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.parallel.layout import ParallelLayout
@@ -74,7 +74,9 @@ def test_adapters_are_sharded_like_the_weights(tmp_path):
 
 
 def run_chunk(runner, chunk, target=5, moves=()):
-    runner.forward(StepPlan([chunk], [len(chunk.tokens) - 1], [], moves))
+    runner.forward(
+        StepPlan([chunk], [len(chunk.tokens) - 1], [], page_moves=[(CacheKind.FULL, *move) for move in moves])
+    )
     return runner.sample([LogitsRequest(targets=[target])])
 
 

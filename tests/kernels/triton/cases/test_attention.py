@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from forkwright.kernels.interface import Attention, CacheShape
-from forkwright.protocol.step import Chunk, StepPlan
+from forkwright.protocol.step import Chunk, Pools, StepPlan
 from tests.kernels.support import random
 from tests.kernels.triton.support import DTYPES, Bench, assert_near, one_of, reference, triton
 
@@ -58,8 +58,8 @@ def with_history(attention, dtype):
     kernels, theirs = triton(CACHE, attention.heads, dtype), reference(CACHE)
     benches = attender(kernels, CACHE, attention), attender(theirs, CACHE, attention)
     history = random(64, CACHE.layers, 16, 2, CACHE.kv_heads, CACHE.head_size, seed=1).to(dtype)
-    theirs.page_memory().view(torch.float32).copy_(history.flatten(1))
-    kernels.page_memory().view(dtype).copy_(history.permute(0, 1, 3, 4, 2, 5).flatten(1))
+    theirs.page_memory().full.view(torch.float32).copy_(history.flatten(1))
+    kernels.page_memory().full.view(dtype).copy_(history.permute(0, 1, 3, 4, 2, 5).flatten(1))
     return benches
 
 
@@ -81,7 +81,7 @@ def test_long_contexts_are_split_and_nested_forks_share_their_prefixes(attention
 @pytest.mark.parametrize(("kind", "error"), [("int8", 0.01), ("fp8", 0.05)])
 def test_an_eight_bit_cache_is_small_and_close(kind, error, dtype):
     kernels, ours, theirs = pair(dtype=dtype, kv_cache_dtype=kind)
-    assert kernels.page_bytes <= 0.6 * triton(CACHE, 2, torch.float16).page_bytes
+    assert kernels.page_bytes.full <= 0.6 * triton(CACHE, 2, torch.float16).page_bytes.full
     expected = ragged_steps(theirs)
     assert (ragged_steps(ours) - expected).norm() < (error + 4 * torch.finfo(dtype).eps) * expected.norm()
 
@@ -116,9 +116,9 @@ def test_pages_past_what_32_bits_can_address():
         outputs.append(kernels.attend(queries, attention))
         return outputs[-1]
 
-    last = 2**31 // kernels.page_bytes + 1
-    runner = kernels.runner(forward, lambda rows: rows, last + 1)
+    last = 2**31 // kernels.page_bytes.full + 1
+    runner = kernels.runner(forward, lambda rows: rows, Pools(last + 1, 0, 0))
     for page in (0, last):
         runner.forward(StepPlan([Chunk([1, 2], 0, [page])], [], []))
     assert torch.equal(*outputs)
-    assert torch.equal(*(kernels.page_memory()[page, -128:][:8] for page in (0, last)))
+    assert torch.equal(*(kernels.page_memory().full[page, -128:][:8] for page in (0, last)))

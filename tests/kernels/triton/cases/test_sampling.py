@@ -4,7 +4,7 @@ from random import Random
 import pytest
 import torch
 
-from forkwright.kernels.reference_sampling import sample_row
+from forkwright.kernels.reference.sampling import sample_row
 from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
 from forkwright.protocol.step import LogitBias, LogitsRequest, TokenSamplingParams
 from tests.kernels.support import random
