@@ -11,7 +11,7 @@ from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
 from forkwright.runtime.models.quantized.gguf_config import read_config
 from forkwright.runtime.models.quantized.gguf_tensors import Gguf
-from forkwright.runtime.models.quantized.schemes import read_scheme
+from forkwright.runtime.models.quantized.schemes import take_index
 from forkwright.runtime.models.weights import Index, has_float16, index_safetensors
 
 _WEIGHTS = "model.safetensors"
@@ -40,9 +40,8 @@ class Checkpoint:
                 f"A GGUF model is named by its file, as in '{name}/model.gguf'"
             )
         fields = read_object(config)
-        quantization = fields.pop("quantization_config", None)
         with _errors_naming(name):
-            index = read_scheme(quantization).index if quantization else index_safetensors
+            index = take_index(name, fields)
             return cls(name, read_architecture(fields), index)
 
     @classmethod

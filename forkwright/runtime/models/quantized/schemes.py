@@ -5,6 +5,7 @@ from typing import Any
 
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.quantized.layers import Awq, Gptq, Scaled, Scheme
+from forkwright.runtime.models.weights import Index, index_safetensors
 
 Fields = Mapping[str, Any]
 
@@ -80,3 +81,9 @@ def _refuse(config: Fields, field: str) -> None:
 def _sizes(*sizes: int | None) -> tuple[int, ...]:
     """None and -1 both stand for a whole row."""
     return tuple(int(size) for size in sizes if size is not None and size > 0)
+
+
+def take_index(model: str, fields: dict[str, Any]) -> Index:
+    """The reader of a model's safetensors files. Its quantization settings are removed from `fields`."""
+    quantization = fields.pop("quantization_config", None)
+    return read_scheme(quantization).index if quantization else index_safetensors
