@@ -167,6 +167,11 @@ class Generation:
                 return
             may_stop = len(self._output) >= (self._sampling.min_tokens or 0)
             self._output.add(self._text_of(position), may_stop)
+            if (
+                self._sampling.stop
+                and (end := state.output_start + self._output.tokens_before_stop()) <= position
+            ):
+                self.sequence.checkpoints.add(end)  # The next call goes on from before the stop string.
             if self._output.stopped:
                 state.finish_reason = "stop"
 

@@ -10,6 +10,7 @@ from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, Failure, InputError
 from forkwright.protocol.events import Context, Details, Done, Failed
 from forkwright.runtime.engine.wakeups import Completion
+from forkwright.runtime.sessions.checkpoints import ForkPoint
 from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.requests import RequestRunner
 from forkwright.runtime.text.arguments import check_size
@@ -33,6 +34,7 @@ class Snapshot(NamedTuple):
 
     transcript: Transcript
     fault: Fault | None
+    fork_points: tuple[ForkPoint, ...] = ()
 
 
 class QueuedOperation(NamedTuple):
@@ -103,7 +105,9 @@ class Branch:
         queued.refuse(self._session, self._fault)
 
     async def _perform(self, queued: QueuedOperation) -> None:
-        queued.hand_over(Snapshot(self._transcript, self._fault))
+        if isinstance(queued.operation, ops.Fork):
+            self._requests.note_fork(self._transcript)
+        queued.hand_over(Snapshot(self._transcript, self._fault, self._requests.fork_points))
         match queued.operation:
             case ops.Adopt() if queued.handover:
                 await self._adopt(queued.handover)
@@ -123,7 +127,7 @@ class Branch:
         snapshot = await handover.wait()
         self._fault = self._fault or snapshot.fault
         if snapshot.transcript.turns or not snapshot.fault:
-            self._transcript = snapshot.transcript
+            self._transcript, self._requests.fork_points = snapshot.transcript, snapshot.fork_points
 
     async def _run_request(self, request: ops.Request) -> Details | Context | None:
         if isinstance(request, ops.Describe):

@@ -15,9 +15,12 @@ from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.job import Job
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.replies.generation import ReplyGeneration
+from forkwright.runtime.sessions.checkpoints import ForkPoint, turn_ends
 from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.tracer import Origins, Tracer
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript
+
+_MAX_FORK_POINTS = 4
 
 
 class RequestRunner:
@@ -26,10 +29,13 @@ class RequestRunner:
     def __init__(self, session: SessionContext, path: tuple[int, ...]) -> None:
         self.path = path
         self.tracer = Tracer(session.preparer.vocabulary)
+        self.fork_points: tuple[ForkPoint, ...] = ()
+        """The forks since the latest call."""
         self._session = session
         self._engine = session.engine
         self._preparer = session.preparer
         self._held: list[Sequence] = []
+        self._needs_checkpoints = session.engine.scheduler.cache.needs_checkpoints
 
     async def generate(self, request: Generate, transcript: Transcript) -> tuple[Details, Transcript]:
         self.tracer.begin()
@@ -60,6 +66,10 @@ class RequestRunner:
         describe = partial(self._preparer.describe, transcript, request.with_tokens)
         return await self._session.workers.start(describe, self._preparer.is_quick(transcript)).result()
 
+    def note_fork(self, transcript: Transcript) -> None:
+        if self._needs_checkpoints:
+            self.fork_points = (*self.fork_points, ForkPoint(transcript))[-_MAX_FORK_POINTS:]
+
     def release(self) -> None:
         for sequence in self._held:
             self._engine.release(sequence)
@@ -84,6 +94,8 @@ class RequestRunner:
 
     async def _run_jobs(self, jobs: list[Job], usage: Callable[[], Usage]) -> Usage:
         try:
+            if self._needs_checkpoints and jobs:
+                await self._request_checkpoints([job.sequence for job in jobs])
             if self._session.prefetch and jobs and not jobs[0].finished:
                 await self._session.prefetch(jobs[0].sequence)
             await self._engine.complete(*jobs)
@@ -93,6 +105,13 @@ class RequestRunner:
         self.release()
         self._held = [job.sequence for job in jobs]
         return used
+
+    async def _request_checkpoints(self, sequences: list[Sequence]) -> None:
+        prompt, forks, self.fork_points = sequences[0].tokens, self.fork_points, ()
+        positions = turn_ends(prompt, self._preparer.vocabulary.end_tokens)
+        positions += [await fork.position_in(prompt, self._session) for fork in forks]
+        for sequence in sequences:
+            sequence.checkpoints.update(positions)
 
     def _finish(self, request: Generate, state: DecodeState, details: Details) -> Details:
         self._trace(request, state.tokens[: state.config.base], state.token_origins())

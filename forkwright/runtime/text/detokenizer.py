@@ -13,6 +13,7 @@ class Detokenizer:
         self._data = bytearray()
         self._token_ends: list[int] = []
         self._released = 0
+        self._stop_start = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def __len__(self) -> int:
@@ -44,6 +45,12 @@ class Detokenizer:
         self._released = max(end, self._released)
         return text, len(self) if final else bisect_right(self._token_ends, end)
 
+    def tokens_before_stop(self) -> int:
+        """How many tokens come before a stop string, or before a tail that could grow into one."""
+        return bisect_right(
+            self._token_ends, len(self._data) if self.stopped else self._possible_stop_start()
+        )
+
     def whole_tokens(self) -> tuple[int, str]:
         """The count and text of the leading tokens that no stop string cut, up to a character boundary."""
         for count in range(bisect_right(self._token_ends, len(self._data)), 0, -1):
@@ -59,9 +66,11 @@ class Detokenizer:
         del self._token_ends[max(begun, bisect_right(self._token_ends, length)) :]
 
     def _possible_stop_start(self) -> int:
-        """Where the longest tail that could grow into a stop string starts. It is never in released text."""
-        starts = range(self._released, len(self._data)) if self._stops else ()
-        return next((at for at in starts if self._begins_a_stop(bytes(self._data[at:]))), len(self._data))
+        """Where the longest tail that could grow into a stop string starts. It only ever moves on."""
+        starts = range(self._stop_start, len(self._data)) if self._stops else ()
+        found = (at for at in starts if self._begins_a_stop(bytes(self._data[at:])))
+        self._stop_start = next(found, len(self._data))
+        return self._stop_start
 
     def _begins_a_stop(self, tail: bytes) -> bool:
         index = bisect_right(self._stops, tail)
