@@ -66,10 +66,10 @@ class Puppet:
         return first_token(mask)
 
 
-def puppet_runtime(tokenizer, folder, turn_opening, **options):
-    """The runtime has a `say` method, which sets the puppet's lines."""
+def puppet_runtime(tokenizer, folder, turn_opening, states=0, **options):
+    """The runtime has a `say` method, which sets the puppet's lines. With `states`, it is a hybrid model."""
     tokenizer.save_pretrained(folder)
-    pages = Pools(options.get("kv_cache_tokens", 65536) // PAGE_TOKENS, 0, 0)
+    pages = Pools(options.get("kv_cache_tokens", 65536) // PAGE_TOKENS, 0, states)
     puppet = Puppet(tokenizer, turn_opening, cache_layout=CacheLayout(pages))
     checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
     context = EngineContext(checkpoint, RuntimeOptions(**options), runner_factory=lambda *_: puppet)

@@ -106,14 +106,16 @@ class RadixCache:
             self.release(table)
             self._resume(table, self.match(table.namespace, tokens, length))
 
-    def checkpoint(self, table: PageTable) -> None:
-        """Let other sequences resume where the table ends."""
+    def park(self, table: PageTable) -> None:
+        """Let other sequences resume where the table ends. It keeps its pages, but can take no more steps."""
         for group in self._groups:
             group.checkpoint(table)
+        if self.states:  # Holding on to it would make costlier checkpoints go first.
+            self.states.release(table)
 
     def release(self, table: PageTable) -> None:
         """Release all of the table's pages, even in the middle of a step. Idempotent."""
-        self.checkpoint(table)
+        self.park(table)
         for group in self._groups:
             group.release(table)
         self._shorten(table, 0)

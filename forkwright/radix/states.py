@@ -22,6 +22,11 @@ class StateGroup:
         self._checkpoints: dict[RadixNode | Namespace, dict[tuple[int, ...], RecurrentState]] = {}
         self._clock = 0
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether running sequences have taken all but the quarter of the pool that is left to checkpoints."""
+        return self.pool.available <= self.pool.total // 4
+
     def last_checkpoint(self, namespace: Namespace, nodes: list[RadixNode], limit: int) -> int:
         for start in range(limit - limit % PAGE_TOKENS, -1, -PAGE_TOKENS):
             parent, tail = TreePosition.of(namespace, nodes, min(start + PAGE_TOKENS - 1, limit))
@@ -54,10 +59,11 @@ class StateGroup:
             self.pool.retain(table.state)
             table.next_states[length] = table.state
         else:
-            self.save_if_room(table, length)
+            table.next_states[length] = RecurrentState(self.pool.allocate())
 
     def save_if_room(self, table: PageTable, position: int) -> None:
-        if position not in table.next_states and self.pool.available:
+        """Leaves room for a few checkpoints, or the step would have to evict even the costliest."""
+        if position not in table.next_states and self.pool.available > max(self.pool.total // 8, 1):
             table.next_states[position] = RecurrentState(self.pool.allocate())
 
     def commit(self, table: PageTable, length: int, checkpoints: Collection[int]) -> bool:

@@ -72,7 +72,7 @@ class Scheduler:
         """Stop running a sequence, but keep its pages for as long as nobody needs the room."""
         self.running.remove(sequence)
         if sequence.table:
-            self.cache.checkpoint(sequence.table)
+            self.cache.park(sequence.table)
             self._parked[sequence.table] = None
 
     def release(self, sequence: Sequence) -> None:
@@ -129,6 +129,8 @@ class Scheduler:
     def _admit_waiting(self, batch: Batch, first: list[Sequence]) -> None:
         in_progress = _InProgress(self.running)
         for sequence in self.waiting.candidates(first):
+            if self.cache.states and self.cache.states.is_crowded:
+                return
             match = self.cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from)
             if in_progress.will_cache(sequence, match):
                 continue
