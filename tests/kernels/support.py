@@ -3,19 +3,19 @@
 import torch
 
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
-from forkwright.kernels.interface import CacheShape, KvGroups
+from forkwright.kernels.interface import NO_LAYERS, CacheShape, KvGroups
 from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.protocol.step import Chunk, Pools, StepPlan
 
 ANY_CACHE = CacheShape(layers=1, kv_heads=1, head_size=2)
 
 
-def cpu(cache=ANY_CACHE, threads=2, **options):
-    return CpuKernels(KvGroups(cache), CpuOptions(step_tokens=256, threads=threads, **options))
+def cpu(cache=ANY_CACHE, threads=2, window=NO_LAYERS, **options):
+    return CpuKernels(KvGroups(cache, window), CpuOptions(step_tokens=256, threads=threads, **options))
 
 
-def reference(cache=ANY_CACHE):
-    return ReferenceKernels(KvGroups(cache), torch.device("cpu"))
+def reference(cache=ANY_CACHE, window=NO_LAYERS):
+    return ReferenceKernels(KvGroups(cache, window), torch.device("cpu"))
 
 
 def random(*shape, seed=0):
@@ -24,6 +24,12 @@ def random(*shape, seed=0):
 
 def one_chunk(tokens):
     return StepPlan([Chunk(list(tokens), 0, list(range(16)))], [], [])
+
+
+def poison(kernels):
+    """Fill every pool with bytes that are not a number as floats."""
+    for pool in kernels.page_memory():
+        pool.fill_(0xFF)
 
 
 class Bench:
@@ -36,9 +42,10 @@ class Bench:
             self._output = compute(kernels.embed(table))
             return self._output
 
-        self.runner = kernels.runner(forward, lambda rows: rows, Pools(pages, 0, 0))
+        self.runner = kernels.runner(forward, lambda rows: rows, Pools(pages, pages, pages))
 
     def __call__(self, plan):
+        """The chunks must be in the order of their page tables, in which the CPU kernels keep their rows."""
         self.runner.forward(plan)
         if isinstance(self._output, torch.Tensor):
             return self._output

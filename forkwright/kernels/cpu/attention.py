@@ -14,7 +14,7 @@ from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
-from forkwright.kernels.cpu.pages import CpuLayerPages, as_floats
+from forkwright.kernels.cpu.pages import CpuLayerPages, as_floats, page_table
 from forkwright.kernels.cpu.rowwise import round_to_int16, row_of
 from forkwright.kernels.cpu.tiles import BLOCK_PAGES, SCORE_ROW, score_tile, weigh_tile
 from forkwright.kernels.cpu.vectors import (
@@ -22,6 +22,7 @@ from forkwright.kernels.cpu.vectors import (
     Vector,
     any_lane,
     exp2,
+    first_lanes,
     lane_numbers,
     largest,
     load,
@@ -37,6 +38,9 @@ from forkwright.protocol.step import PAGE_TOKENS
 
 TABLE_PADDING = BLOCK_PAGES
 """Valid page numbers appended to each page table, because the kernel always reads whole blocks."""
+
+NO_SINK = -1e30
+"""A score that any real one outweighs completely."""
 
 _GROUP_QUERIES = 96
 """The most queries that are processed as a group, unless a single row has more."""
@@ -57,6 +61,7 @@ class Attend(NamedTuple):
     window: int
     soft_cap: float
     """Zero disables soft-capping."""
+    sinks: Pointer
     out: Grid
 
 
@@ -113,7 +118,8 @@ def attend(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
         while count < most and row_infos[count].family == row_infos[0].family:
             count += 1
         _load_queries(task, queries, head, row, count)
-        _attend_blocks(task, queries, head, row_infos, count, task.row_infos[(row + count) % rows].pages)
+        next_pages = page_table(task.row_infos[(row + count) % rows], task.layer)
+        _attend_blocks(task, queries, head, row_infos, count, next_pages)
         _write_outputs(task, queries, head, row, count)
         first += count
 
@@ -122,17 +128,17 @@ def attend(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
 def _load_queries(task: Attend, queries: _SoftmaxState, head: int, row: int, count: int) -> None:
     size = task.layer.padded_size
     for query in range(count * task.group):
-        source = (
-            row_of(task.queries, row + query // task.group) + (head * task.group + query % task.group) * size
-        )
+        query_head = head * task.group + query % task.group
+        source = row_of(task.queries, row + query // task.group) + query_head * size
         sums = row_of(queries.sums, query)
         queries.scales[query] = round_to_int16(source, size, sums) * task.scale * LOG2_E
         for pair in range(size // 2):
             row_of(queries.pairs, pair)[query] = sums[pair]
         for index in range(0, size, LANES):
             store(sums + index, 0.0)
-        store(row_of(queries.totals, query), 0.0)
-        store(row_of(queries.maxima, query), -1e30)
+        # The softmax starts from the sink: the highest score so far, which has a weight of one.
+        store(row_of(queries.totals, query), first_lanes(1.0, 1))
+        store(row_of(queries.maxima, query), task.sinks[query_head] * LOG2_E)
 
 
 @compiled
@@ -156,10 +162,11 @@ def _attend_blocks(
     task: Attend, queries: _SoftmaxState, head: int, row_infos: Pointer, count: int, next_pages: Pointer
 ) -> None:
     """Attend to every block. Each run is found one step early, so that its pages can be prefetched."""
-    max_position = 0
+    min_position = max_position = row_infos[0].position
     for row in range(count):
+        min_position = min(min_position, row_infos[row].position)
         max_position = max(max_position, row_infos[row].position)
-    run = _BlockRun(0, 0, 0, next_pages, 0)
+    run = _BlockRun(0, 0, max(min_position + 1 - task.window, 0) // SCORE_ROW * SCORE_ROW, next_pages, 0)
     while True:
         next_run = _next_run(task, row_infos, count, max_position, run, next_pages)
         _attend_block(task, queries, head, row_infos, run, next_run.pages)
@@ -180,7 +187,7 @@ def _next_run(
                 run_max_position = max(run_max_position, row_infos[end].position)
                 end += 1
             if end > row:
-                pages = row_infos[row].pages + start // PAGE_TOKENS
+                pages = page_table(row_infos[row], task.layer) + start // PAGE_TOKENS
                 return _BlockRun(
                     row, end, start, pages, min(BLOCK_PAGES, (run_max_position - start) // PAGE_TOKENS + 1)
                 )
@@ -193,7 +200,8 @@ def _shares_block(task: Attend, place: Pointer, first_place: Pointer, start: int
     """Whether a row sees part of the block at `start`, in the same pages as `first_place`."""
     if not start <= place[0].position < start + SCORE_ROW - 1 + task.window:
         return False
-    own, other = place[0].pages + start // PAGE_TOKENS, first_place[0].pages + start // PAGE_TOKENS
+    own = page_table(place[0], task.layer) + start // PAGE_TOKENS
+    other = page_table(first_place[0], task.layer) + start // PAGE_TOKENS
     differences = 0
     for index in range(BLOCK_PAGES):
         differences += own[index] != other[index]

@@ -1,28 +1,41 @@
 """The CPU back end. It records each operation and its buffers once, and every step replays the recording."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from forkwright.kernels.cpu import activations, pages, rowwise, sampling
 from forkwright.kernels.cpu import attention as attention_kernel
-from forkwright.kernels.cpu import matmul, pages, rowwise, sampling
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.headroom import Headroom
-from forkwright.kernels.cpu.layouts import BLOCK, PANEL, layout_for
+from forkwright.kernels.cpu.inputs import CpuStepInputs, StepList
+from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
-from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
+from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
 from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, each_row
-from forkwright.kernels.cpu.runner import CpuRunner, CpuStepInputs, StepList
+from forkwright.kernels.cpu.recurrent import RecurrentLayers
+from forkwright.kernels.cpu.runner import CpuRunner
+from forkwright.kernels.cpu.states import CpuStatePool
 from forkwright.kernels.cpu.subsets import Subset
-from forkwright.kernels.interface import Activation, Attention, FeedForward, KvGroups, LoraWeights, Routing
+from forkwright.kernels.cpu.weights import PaddedVector, WeightPacker
+from forkwright.kernels.interface import (
+    Activation,
+    Attention,
+    FeedForward,
+    KvGroups,
+    LoraWeights,
+    QueryScaling,
+    Routing,
+    Scan,
+    ScanWeights,
+)
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
-from forkwright.protocol.step import Pools
+from forkwright.kernels.quantization import Weight
+from forkwright.protocol.step import CacheKind, Pools
 
 _NO_WINDOW = 2**40
 
@@ -35,47 +48,50 @@ class CpuOptions:
     kv_cache_dtype: str | None = None
 
 
-@dataclass(frozen=True)
-class PaddedVector:
-    start: Pointer
-    length: int
-
-
 class CpuKernels:
     def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
         self._options = options
-        self._weights = Arena()
+        self._weights = WeightPacker()
         self._recorder = GraphRecorder(options.step_tokens)
-        self._inputs: CpuStepInputs
+        self._inputs = CpuStepInputs(options.step_tokens)
         self._runner_and_forward: tuple[CpuRunner, Callable[[], Buffer]] | None = None
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
         self._ones = Pointer(np.ones(options.step_tokens, np.float32))
         self._row_order = Pointer(np.zeros(options.step_tokens, np.int64))
-        self.pool = pages.CpuPagePool(cache.full, np.int8 if options.kv_cache_dtype == "int8" else np.int16)
-        self.page_bytes = Pools(self.pool.page_bytes, 0, 0)
+        dtype = np.int8 if options.kv_cache_dtype == "int8" else np.int16
+        self._kv_pools = [
+            pages.CpuPagePool(CacheKind(kind), shape, dtype) for kind, shape in enumerate(cache)
+        ]
+        self._recurrent = RecurrentLayers(self._recorder, self._weights, self._inputs.states)
+        self._pools: list[pages.CpuPagePool | CpuStatePool] = [*self._kv_pools, self._recurrent.pool]
+
+    @property
+    def page_bytes(self) -> Pools[int]:
+        return Pools(*(pool.page_bytes for pool in self._pools))
 
     def vector(self, values: Tensor) -> PaddedVector:
-        padded = self._weights.zeros(round_up(len(values), PANEL))
-        padded[: len(values)] = values.float().numpy()
-        return PaddedVector(Pointer(padded), len(values))
+        return self._weights.vector(values)
 
     def matrix(self, projection: Projection) -> PackedMatrix:
-        return self._pack(projection, self._options.quantize)
+        return self._weights.matrix(projection, self._options.quantize)
 
     def exact_matrix(self, projection: Projection) -> PackedMatrix:
-        return self._pack(projection, None)
+        return self._weights.matrix(projection, None)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return replace(self.matrix(Projection.join(_interleave, gate, up)), is_gated=True)
+        return self._weights.gated_matrix(gate, up, self._options.quantize)
 
     def vocabulary_matrix(self, weight: Weight) -> PackedMatrix:
         # Rounding errors in the LM head go straight into the logits, so it keeps at least eight bits.
-        return self._pack(Projection(weight), self._options.quantize and "int8")
+        return self._weights.matrix(Projection(weight), self._options.quantize and "int8")
 
     def mixture(
         self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Buffer, Buffer], Buffer]:
-        networks = [(self.gated_matrix(gate or up, up), self.matrix(down)) for gate, up, down in experts]
+        networks = [
+            (self.gated_matrix(gate, up) if gate else self.matrix(up), self.matrix(down))
+            for gate, up, down in experts
+        ]
 
         def mix(rows: Buffer, scores: Buffer) -> Buffer:
             chosen = self._recorder.route(scores, routing)
@@ -87,15 +103,23 @@ class CpuKernels:
 
         return mix
 
+    def convolution(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation
+    ) -> Callable[[Buffer], Buffer]:
+        return self._recurrent.convolution(weight, bias, activation)
+
+    def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Buffer, Buffer], Buffer]:
+        return self._recurrent.scan(shape, weights)
+
     def add_adapter(self, loras: Iterable[tuple[PackedMatrix, LoraWeights]]) -> None:
-        self._adapters.append({id(matrix): self._pack_lora(matrix, lora) for matrix, lora in loras})
+        self._adapters.append({id(matrix): self._weights.lora(matrix, lora) for matrix, lora in loras})
+        self._inputs.add_adapter()
         if self._runner_and_forward:
             runner, forward = self._runner_and_forward
-            self._inputs.add_adapter()
             runner.replace_graph(self._record(forward)[0])
 
     def embed(self, table: PackedMatrix) -> Buffer:
-        self._inputs.token_count = table.outputs
+        self._inputs.token_count = min(self._inputs.token_count, table.outputs)
         out = self._recorder.buffer(table.inputs, self._inputs.rows)
         job = rowwise.Embed(out.row_infos.items, table.panels, out.grid)
         self._recorder.add(
@@ -111,29 +135,19 @@ class CpuKernels:
         self._recorder.add(rowwise.rope_cos_sin, job, each_row(out))
         return out
 
-    def norm(self, rows: Buffer, weight: PaddedVector, epsilon: float) -> Buffer:
+    def norm(self, rows: Buffer, weight: PaddedVector, epsilon: float, group: int | None = None) -> Buffer:
         out = self._recorder.buffer(rows.width, rows.row_infos)
-        job = rowwise.Norm(rows.grid, rows.width, weight.start, float(epsilon), out.grid)
+        job = rowwise.Norm(rows.grid, rows.width, group or rows.width, weight.start, float(epsilon), out.grid)
         self._recorder.add(rowwise.norm, job, each_row(out))
         return out
 
     def norm_heads(
-        self,
-        projected: Buffer,
-        weights: tuple[PaddedVector, PaddedVector],
-        epsilon: float,
-        attention: Attention,
+        self, projected: Buffer, weights: Sequence[PaddedVector], epsilon: float, attention: Attention
     ) -> Buffer:
-        (queries, keys), kv_heads = weights, self.pool.shape.kv_heads
-        job = rowwise.NormHeads(
-            projected.grid,
-            queries.length,
-            attention.heads,
-            kv_heads,
-            queries.start,
-            keys.start,
-            float(epsilon),
-        )
+        shape = self._kv_pools[attention.kind].shape
+        kv_heads = shape.kv_heads if attention.stores else 0
+        counts, starts = (attention.heads, kv_heads, kv_heads), tuple(weight.start for weight in weights)
+        job = rowwise.NormHeads(projected.grid, shape.head_size, counts, starts, float(epsilon))
         self._recorder.add(rowwise.norm_heads, job, each_row(projected))
         return projected
 
@@ -142,6 +156,14 @@ class CpuKernels:
             rows.grid, factor, residual, self._recorder.buffer(rows.width, rows.row_infos)
         )
 
+    def multiply(self, rows: Buffer, gates: Buffer, activation: Activation) -> Buffer:
+        out = self._recorder.buffer(rows.width, rows.row_infos)
+        job = activations.GateRows(
+            rows.grid, rows.width, gates.grid, int(gates.width == 1), int(activation), out.grid
+        )
+        self._recorder.add(activations.gate_rows, job, each_row(out))
+        return out
+
     def linear(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None = None) -> Buffer:
         return self._project(rows, matrix, NO_ACTIVATION, residual)
 
@@ -149,22 +171,26 @@ class CpuKernels:
         return self._project(rows, matrix, int(activation), None)
 
     def rotate_and_store(self, projected: Buffer, cos_sin: Buffer, attention: Attention) -> Buffer:
-        size, layer = self.pool.padded_size, self.pool.layer(attention.layer)
-        out = self._recorder.buffer(attention.heads * size, projected.row_infos)
+        layer = self._kv_pools[attention.kind].layer(attention.layer)
+        beta, interval = attention.query_scaling or (0, 1)
+        out = self._recorder.buffer(attention.heads * layer.padded_size, projected.row_infos)
         job = pages.RotateAndStore(
-            projected.grid,
-            cos_sin.grid,
-            cos_sin.width // 2,
-            out.row_infos.items,
-            attention.heads,
-            layer,
-            out.grid,
+            projected=projected.grid,
+            cos_sin=cos_sin.grid,
+            pairs=cos_sin.width // 2,
+            row_infos=out.row_infos.items,
+            heads=attention.heads,
+            layer=layer,
+            stores=int(attention.stores),
+            query_scaling=QueryScaling(float(beta), int(interval)),
+            queries=out.grid,
         )
-        self._recorder.add(pages.rotate_and_store, job, each_row(out), 2 * size)
+        self._recorder.add(pages.rotate_and_store, job, each_row(out), 2 * layer.padded_size)
         return out
 
-    def attend(self, queries: Buffer, attention: Attention) -> Buffer:
-        layer, row_infos = self.pool.layer(attention.layer), queries.row_infos
+    def attend(self, queries: Buffer, attention: Attention, sinks: PaddedVector | None = None) -> Buffer:
+        layer, row_infos = self._kv_pools[attention.kind].layer(attention.layer), queries.row_infos
+        sinks = sinks or self.vector(torch.full([attention.heads], attention_kernel.NO_SINK))
         out = self._recorder.buffer(attention.heads * layer.head_size, row_infos)
         job = attention_kernel.Attend(
             queries=queries.grid,
@@ -176,6 +202,7 @@ class CpuKernels:
             scale=float(attention.scale),
             window=attention.window or _NO_WINDOW,
             soft_cap=float(attention.soft_cap or 0),
+            sinks=sinks.start,
             out=out.grid,
         )
         # Each batch of rows that a thread takes reads the shared prefix again, so batches stay large.
@@ -226,46 +253,30 @@ class CpuKernels:
         def forward() -> Buffer:
             return head(body())
 
-        self.pool.allocate(pages.full)
-        self._inputs = CpuStepInputs(self._options.step_tokens, pages.full)
-        for _ in self._adapters:
-            self._inputs.add_adapter()
+        for pool, page_count in zip(self._pools, pages, strict=True):
+            pool.allocate(page_count)
+        self._inputs.set_pools(pages, self.page_bytes)
         graph, vocabulary_size = self._record(forward)
-        runner = CpuRunner(
-            graph, self._inputs, vocabulary_size, Headroom(self.pool.memory, self.page_bytes.full)
-        )
+        headroom = Headroom(self._kv_pools[CacheKind.FULL].memory.reshape(-1), self.page_bytes.full)
+        runner = CpuRunner(graph, self._inputs, vocabulary_size, headroom)
         self._runner_and_forward = runner, forward
         return runner
 
     def page_memory(self) -> Pools[Tensor]:
-        full = torch.from_numpy(self.pool.memory).view(-1, self.page_bytes.full)
-        return Pools(full, full[:0, :0], full[:0, :0])
+        return Pools(*(torch.from_numpy(pool.memory) for pool in self._pools))
 
     def _record(self, forward: Callable[[], Buffer]) -> tuple[KernelGraph, int]:
         """Record page copies, the forward pass and sampling. Return the graph and the vocabulary size."""
         inputs, self._recorder.recording = self._inputs, Recording()
-        copies = pages.PageCopies(self.pool.whole_pages(), inputs.page_copies.items)
-        self._recorder.add(pages.copy_pages, copies, WorkSize(inputs.page_copies.count))
+        for pool, pairs in zip(self._kv_pools, inputs.page_copies, strict=True):
+            copies = pages.PageCopies(pool.whole_pages(), pairs.items)
+            self._recorder.add(pages.copy_pages, copies, WorkSize(pairs.count))
         logits = forward()
         job = sampling.Sample(logits.grid, logits.width, inputs.requests.items, self._row_order)
         self._recorder.add(
             sampling.sample, job, WorkSize(inputs.requests.count), sampling.scratch_floats(logits.width)
         )
         return KernelGraph(self._recorder.recording, self._options.threads), logits.width
-
-    def _pack_lora(self, matrix: PackedMatrix, lora: LoraWeights) -> tuple[PackedMatrix, PackedMatrix]:
-        up = _interleave(*lora.up.chunk(2)) if matrix.is_gated else lora.up
-        return self._pack(Projection(lora.down), None), self._pack(Projection(up), None)
-
-    def _pack(self, projection: Projection, kind: str | None) -> PackedMatrix:
-        weight, order = projection.weight, None
-        if isinstance(weight, QuantizedWeight):
-            weight = quantize(weight, kind or "int8")
-            order = None if weight.order is None else Pointer(weight.order.numpy().astype(np.int32))
-        layout = layout_for(weight, kind)
-        bias = None if projection.bias is None else self.vector(projection.bias).start
-        panels = matmul.pack(weight, layout, self._weights)
-        return PackedMatrix(panels, layout, projection.outputs, projection.inputs, bias, order)
 
     def _add_loras(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None) -> Buffer | None:
         """Return `residual` plus each row's LoRA term for `matrix`, for the matmul to add to its output."""
@@ -285,14 +296,9 @@ class CpuKernels:
         self, rows: Buffer, matrix: PackedMatrix, activation: int, residual: Buffer | None
     ) -> Buffer:
         addend = self._add_loras(rows, matrix, residual)
-        out = self._recorder.buffer(matrix.outputs // 2 if activation else matrix.outputs, rows.row_infos)
+        out = self._recorder.buffer(
+            matrix.outputs // 2 if matrix.is_gated else matrix.outputs, rows.row_infos
+        )
         product = self._recorder.product(rows, matrix, out)._replace(activation=activation)
         self._recorder.multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
         return out
-
-
-def _interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """Alternate half-panels of gate and up, so that one matmul tile can apply the activation itself."""
-    padding = (0, 0) * (gate.dim() - 1) + (0, -len(gate) % BLOCK)
-    halves = [torch.unflatten(functional.pad(part, padding), 0, (-1, LANES)) for part in (gate, up)]
-    return torch.stack(halves, dim=1).flatten(0, 2)

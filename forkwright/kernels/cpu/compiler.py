@@ -18,6 +18,7 @@ from numba import types
 from numba.core import event
 from numba.extending import intrinsic
 
+from forkwright.kernels import interface
 from forkwright.kernels.cpu.memory import Pointer, PointerType, Records
 from forkwright.protocol import step
 
@@ -119,7 +120,7 @@ def _interrupt_deferred() -> Iterator[None]:
 
 @functools.cache
 def _sources() -> bytes:
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(step.__file__)]
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(interface.__file__), Path(step.__file__)]
     return b"".join(file.read_bytes() for file in files)
 
 

@@ -1,6 +1,5 @@
 """Cache-blocked matmul on packed weights, with a fused bias, gated activation and residual."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forkwright.kernels.cpu.activations import apply_gate
 from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import ACCUMULATORS, TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL, WeightLayout
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
 from forkwright.kernels.cpu.tiles import multiply_tile
-from forkwright.kernels.cpu.vectors import Vector, load, sigmoid, store
-from forkwright.kernels.interface import Activation
+from forkwright.kernels.cpu.vectors import load, store
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import Weight, join_groups
 
@@ -33,9 +32,7 @@ _PACKING_WEIGHTS = 1 << 17
 
 SCRATCH_FLOATS = _BAND_ROWS * _GROUP_PANELS * PANEL
 
-NO_ACTIVATION = 0
-_SILU = int(Activation.SILU)
-_GELU_SLOPE = math.sqrt(8 / math.pi)
+NO_ACTIVATION = -1
 
 
 class Panels(NamedTuple):
@@ -80,10 +77,7 @@ def _pad(weight: Weight, inputs: int) -> Weight:
 
 
 class Product(NamedTuple):
-    """Arguments of `multiply`. A work item is a panel.
-
-    With an activation, a panel's halves are the gate and up projections, so it produces 16 outputs.
-    """
+    """Arguments of `multiply`. A work item is a panel."""
 
     rows: Grid
     """The activations, in the layout that `multiply_tile` reads."""
@@ -96,6 +90,8 @@ class Product(NamedTuple):
     panels: Panels
     bias: Pointer
     activation: int
+    is_gated: int
+    """Whether a panel's halves are a gate and an up projection. Otherwise each output is its own gate."""
     residual: Grid
     """Added before the activation."""
     out: Grid
@@ -185,12 +181,8 @@ def _epilogue(product: Product, sums: Pointer, first_row: int, height: int, pane
         if product.activation == NO_ACTIVATION:
             store(out + panel * PANEL, left)
             store(out + (panel * PANEL + LANES), right)
+        elif product.is_gated:
+            store(out + panel * LANES, apply_gate(left, right, product.activation))
         else:
-            store(out + panel * LANES, _activate(left, product.activation) * right)
-
-
-@compiled
-def _activate(gate: Vector, activation: int) -> Vector:
-    if activation == _SILU:
-        return gate * sigmoid(gate)
-    return gate * sigmoid(gate * (gate * gate * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE))
+            store(out + panel * PANEL, apply_gate(left, left, product.activation))
+            store(out + (panel * PANEL + LANES), apply_gate(right, right, product.activation))

@@ -96,6 +96,11 @@ def reserve(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(region, np.uint8)
 
 
+def reserve_pages(count: int, page_bytes: int) -> NDArray[np.uint8]:
+    """A pool, with a row for each page. It may be empty, which a mapping may not."""
+    return reserve(max(count * page_bytes, 1))[: count * page_bytes].reshape(count, page_bytes)
+
+
 class Arena:
     """A bump allocator, so that small arrays share huge pages and a step reads its weights in order."""
 

@@ -1,4 +1,4 @@
-"""The CPU's KV pool, and the kernels that write to it: page copies, and RoPE with the KV store.
+"""The CPU's KV pools, and the kernels that write to them: page copies, and RoPE with the KV store.
 
 A page holds all layers contiguously, so the pool takes memory only as pages are used. Within a page, each
 head of each layer has 16 key scales, 16 value scales, its keys by pairs of dimensions, and its values in
@@ -16,7 +16,7 @@ import numpy as np
 from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
 from forkwright.kernels.cpu.emit import F32, LANES, Builder, Value
 from forkwright.kernels.cpu.layouts import PANEL
-from forkwright.kernels.cpu.memory import Grid, Pointer, reserve, round_up
+from forkwright.kernels.cpu.memory import Grid, Pointer, reserve_pages, round_up
 from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.tiles import SCORE_ROW
 from forkwright.kernels.cpu.vectors import (
@@ -30,10 +30,11 @@ from forkwright.kernels.cpu.vectors import (
     store,
     total,
 )
-from forkwright.kernels.interface import CacheShape
+from forkwright.kernels.interface import CacheShape, QueryScaling
 from forkwright.kernels.quantization import INT16_WEIGHT_LENGTH
-from forkwright.protocol.step import PAGE_TOKENS
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind
 
+_WINDOW = int(CacheKind.WINDOW)
 _SCALE_BYTES = 2 * PAGE_TOKENS * 4
 
 _LARGEST_VALUE = float(int(INT16_WEIGHT_LENGTH / math.sqrt(SCORE_ROW)))
@@ -41,11 +42,12 @@ _LARGEST_VALUE = float(int(INT16_WEIGHT_LENGTH / math.sqrt(SCORE_ROW)))
 
 
 class RowInfo(NamedTuple):
-    """One row of a step: its token, its position and its sequence's page table."""
+    """One row of a step: its token, its position and its sequence's page tables."""
 
     token: int
     position: int
     pages: Pointer
+    window_pages: Pointer
     family: int
     """Adjacent rows with an equal `family` may share a prefix, so attention processes them as a group."""
 
@@ -54,6 +56,7 @@ class CpuLayerPages(NamedTuple):
     """A view of one layer in every page. Lengths count elements of the pool's integer type."""
 
     pool: Grid
+    kind: int
     kv_heads: int
     head_size: int
     padded_size: int
@@ -63,25 +66,27 @@ class CpuLayerPages(NamedTuple):
 
 
 class CpuPagePool:
-    def __init__(self, shape: CacheShape, dtype: type[np.signedinteger[Any]]) -> None:
+    def __init__(self, kind: CacheKind, shape: CacheShape, dtype: type[np.signedinteger[Any]]) -> None:
+        self.kind = kind
         self.shape = shape
         self.padded_size = round_up(shape.head_size, PANEL)
         self._dtype = np.dtype(dtype)
         self._scales_length = _SCALE_BYTES // self._dtype.itemsize
         self._head_length = self._scales_length + 2 * PAGE_TOKENS * self.padded_size
         self.page_bytes = shape.layers * shape.kv_heads * self._head_length * self._dtype.itemsize
-        self.memory = np.empty(0, np.uint8)
+        self.memory = reserve_pages(0, self.page_bytes)
 
     def allocate(self, page_count: int) -> None:
-        self.memory = reserve(page_count * self.page_bytes)
+        self.memory = reserve_pages(page_count, self.page_bytes)
 
     def whole_pages(self) -> Grid:
-        return Grid(Pointer(self.memory.view(np.float32)), self.page_bytes // 4)
+        return Grid(Pointer(self.memory.reshape(-1).view(np.float32)), self.page_bytes // 4)
 
     def layer(self, index: int) -> CpuLayerPages:
-        start = self.memory.view(self._dtype)[index * self.shape.kv_heads * self._head_length :]
+        start = self.memory.reshape(-1).view(self._dtype)[index * self.shape.kv_heads * self._head_length :]
         return CpuLayerPages(
             pool=Grid(Pointer(start), self.page_bytes // self._dtype.itemsize),
+            kind=int(self.kind),
             kv_heads=self.shape.kv_heads,
             head_size=self.shape.head_size,
             padded_size=self.padded_size,
@@ -89,6 +94,11 @@ class CpuPagePool:
             head_length=self._head_length,
             largest_integer=float(np.iinfo(self._dtype).max),
         )
+
+
+@compiled
+def page_table(place: RowInfo, layer: CpuLayerPages) -> Pointer:
+    return place.window_pages if layer.kind == _WINDOW else place.pages
 
 
 @primitive(FLOATS, None)
@@ -120,26 +130,35 @@ class RotateAndStore(NamedTuple):
     row_infos: Pointer
     heads: int
     layer: CpuLayerPages
+    stores: int
+    query_scaling: QueryScaling
     queries: Grid
 
 
 def rotate_and_store(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
-    projected, cos_sin, pairs, row_infos, heads, layer, queries = job[0]
+    projected, cos_sin, pairs, row_infos, heads, layer, stores, query_scaling, queries = job[0]
     size, padded = layer.head_size, layer.padded_size
     for row in range(first, last):
         source, angles, place = row_of(projected, row), row_of(cos_sin, row), row_infos[row]
         for head in range(heads):
             _rotate(source + head * size, angles, pairs, layer, row_of(queries, row) + head * padded)
-        page, slot = (
-            row_of(layer.pool, place.pages[place.position // PAGE_TOKENS]),
-            place.position % PAGE_TOKENS,
-        )
-        for head in range(layer.kv_heads):
+        if query_scaling.beta:
+            _scale_queries(row_of(queries, row), heads * padded, place.position, query_scaling)
+        page_index, slot = divmod(place.position, PAGE_TOKENS)
+        page = row_of(layer.pool, page_table(place, layer)[page_index])
+        for head in range(layer.kv_heads if stores else 0):
             key, value = source + (heads + head) * size, source + (heads + layer.kv_heads + head) * size
             _rotate(key, angles, pairs, layer, scratch)
             for index in range(padded):
                 scratch[padded + index] = value[index] if index < size else 0.0
             _store_head(scratch, scratch + padded, layer, page + head * layer.head_length, slot)
+
+
+@compiled
+def _scale_queries(queries: Pointer, width: int, position: int, scaling: QueryScaling) -> None:
+    factor = 1.0 + scaling.beta * math.log1p(position // scaling.interval)
+    for index in range(0, width, LANES):
+        store(queries + index, load(queries + index) * factor)
 
 
 @compiled

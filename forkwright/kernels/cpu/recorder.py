@@ -11,10 +11,10 @@ from forkwright.kernels.cpu import matmul, rowwise, subsets
 from forkwright.kernels.cpu.compiler import Kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import Recording, WorkSize
+from forkwright.kernels.cpu.inputs import StepList
 from forkwright.kernels.cpu.layouts import BLOCK, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
-from forkwright.kernels.cpu.runner import StepList
 from forkwright.kernels.cpu.subsets import Subset
 from forkwright.kernels.interface import Routing
 
@@ -71,9 +71,12 @@ class GraphRecorder:
 
     def route(self, scores: Buffer, routing: Routing) -> list[Subset]:
         choices, chosen = subsets.new_expert_subsets(scores.width, self._step_tokens)
-        job = subsets.Route(
-            scores.grid, scores.row_infos.count, routing.chosen, int(routing.normalizes), choices
+        bias, scales = (
+            Pointer(np.full(scores.width, default if given is None else given.float().numpy(), np.float32))
+            for given, default in ((routing.bias, 0), (routing.scales, 1))
         )
+        options = routing.chosen, int(routing.normalizes), int(routing.is_sigmoid)
+        job = subsets.Route(scores.grid, scores.row_infos.count, *options, bias, scales, choices)
         self.add(subsets.route, job, self._once, scores.width)
         return chosen
 
@@ -96,6 +99,7 @@ class GraphRecorder:
             panels=matrix.panels,
             bias=matrix.bias or zeros.start,
             activation=NO_ACTIVATION,
+            is_gated=int(matrix.is_gated),
             residual=zeros,
             out=out.grid,
         )

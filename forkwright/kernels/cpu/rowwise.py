@@ -16,15 +16,16 @@ from forkwright.kernels.cpu.matmul import Panels
 from forkwright.kernels.cpu.memory import Grid, Pointer
 from forkwright.kernels.cpu.tiles import unpack_block
 from forkwright.kernels.cpu.vectors import (
-    lane_numbers,
+    first_lanes,
     load,
+    load_first,
     multiply_add,
     sigmoid,
     splat,
     store,
+    store_first,
     store_int16,
     total,
-    where,
 )
 from forkwright.kernels.quantization import INT16_ROW_LENGTH
 
@@ -32,6 +33,22 @@ from forkwright.kernels.quantization import INT16_ROW_LENGTH
 @compiled
 def row_of(grid: Grid, row: int) -> Pointer:
     return grid.start + row * grid.stride
+
+
+@compiled
+def clear_padding(grid: Grid, row: int, width: int) -> None:
+    for column in range(width, -(-width // BLOCK) * BLOCK):
+        row_of(grid, row)[column] = 0.0
+
+
+@compiled
+def sum_of_squares(values: Pointer, count: int) -> float:
+    squares = splat(0.0)
+    for index in range(0, count, LANES):
+        own = first_lanes(load(values + index), count - index)
+        squares = multiply_add(own, own, squares)
+    result: float = total(squares)
+    return result
 
 
 class Embed(NamedTuple):
@@ -74,21 +91,24 @@ def rope_cos_sin(job: Pointer, first: int, last: int, _scratch: Pointer) -> None
 class Norm(NamedTuple):
     rows: Grid
     width: int
+    group: int
     weight: Pointer
     epsilon: float
     out: Grid
 
 
 def norm(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    rows, width, weight, epsilon, out = job[0]
+    rows, width, group, weight, epsilon, out = job[0]
     for row in range(first, last):
         source, target = row_of(rows, row), row_of(out, row)
-        squares = splat(0.0)
-        for column in range(0, width, LANES):
-            squares = multiply_add(load(source + column), load(source + column), squares)
-        factor = 1.0 / math.sqrt(total(squares) / width + epsilon)
-        for column in range(0, -(-width // BLOCK) * BLOCK, LANES):
-            store(target + column, load(source + column) * factor * load(weight + column))
+        for start in range(0, width, group):
+            factor = 1.0 / math.sqrt(sum_of_squares(source + start, group) / group + epsilon)
+            for column in range(start, start + group, LANES):
+                left = start + group - column
+                store_first(
+                    target + column, load(source + column) * factor * load_first(weight + column, left), left
+                )
+        clear_padding(out, row, width)
 
 
 class NormHeads(NamedTuple):
@@ -96,28 +116,22 @@ class NormHeads(NamedTuple):
 
     projected: Grid
     head_size: int
-    heads: int
-    kv_heads: int
-    query_weight: Pointer
-    key_weight: Pointer
+    head_counts: tuple[int, ...]
+    """How many query, key and value heads to normalize."""
+    weights: tuple[Pointer, ...]
     epsilon: float
 
 
 def norm_heads(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    projected, size, heads, kv_heads, query_weight, key_weight, epsilon = job[0]
+    projected, size, head_counts, weights, epsilon = job[0]
     for row in range(first, last):
-        for head in range(heads + kv_heads):
-            values, weight = (
-                row_of(projected, row) + head * size,
-                query_weight if head < heads else key_weight,
-            )
-            squares = splat(0.0)
-            for index in range(0, size, LANES):
-                own = where(lane_numbers() <= size - 1 - index, load(values + index), 0.0)
-                squares = multiply_add(own, own, squares)
-            factor = np.float32(1.0 / math.sqrt(total(squares) / size + epsilon))
-            for index in range(size):
-                values[index] *= factor * weight[index]
+        values = row_of(projected, row)
+        for part, weight in enumerate(weights):
+            for _ in range(head_counts[part]):
+                factor = np.float32(1.0 / math.sqrt(sum_of_squares(values, size) / size + epsilon))
+                for index in range(size):
+                    values[index] *= factor * weight[index]
+                values = values + size
 
 
 class Scale(NamedTuple):

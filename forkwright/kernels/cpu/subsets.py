@@ -57,44 +57,56 @@ class Route(NamedTuple):
     row_count: Pointer
     chosen: int
     normalizes: int
+    is_sigmoid: int
+    bias: Pointer
+    scales: Pointer
     choices: ExpertSubsets
 
 
 def route(job: Pointer, _first: int, _last: int, scratch: Pointer) -> None:
-    scores, row_count, chosen, normalizes, (rows, shares, counts, experts) = job[0]
+    scores, row_count, chosen, normalizes, is_sigmoid, bias, scales, (rows, shares, counts, experts) = job[0]
     for expert in range(experts):
         counts[expert] = 0
     for row in range(row_count[0]):
-        total, chosen_total = _exponentiate(row_of(scores, row), experts, scratch), 0.0
+        _weigh(row_of(scores, row), experts, is_sigmoid, scratch)
+        chosen_total = 1e-20
         for _ in range(chosen):
-            best = _best(scratch, experts)
+            best = _best(scratch, bias, experts)
             row_of(rows, best)[counts[best]], row_of(shares, best)[counts[best]] = row, scratch[best]
             chosen_total += scratch[best]
             scratch[best] = _CHOSEN
         for expert in range(experts):
             if scratch[expert] == _CHOSEN:
-                row_of(shares, expert)[counts[expert]] /= chosen_total if normalizes else total
+                row_of(shares, expert)[counts[expert]] *= scales[expert] / (
+                    chosen_total if normalizes else 1.0
+                )
                 counts[expert] += 1
 
 
 @compiled
-def _exponentiate(scores: Pointer, count: int, weights: Pointer) -> float:
-    """Write a softmax's numerators to `weights`, and return their sum."""
+def _weigh(scores: Pointer, count: int, is_sigmoid: int, weights: Pointer) -> None:
+    if is_sigmoid:
+        for index in range(count):
+            weights[index] = 1 / (1 + math.exp(-scores[index]))
+        return
     peak, weight_sum = scores[0], 0.0
     for index in range(count):
         peak = max(peak, scores[index])
     for index in range(count):
         weights[index] = math.exp(scores[index] - peak)
         weight_sum += weights[index]
-    return weight_sum
+    for index in range(count):
+        weights[index] /= weight_sum
 
 
 @compiled
-def _best(weights: Pointer, count: int) -> int:
-    """The index of the largest weight. It is never one already chosen, even if the rest are NaN."""
+def _best(weights: Pointer, bias: Pointer, count: int) -> int:
+    """The index of the largest biased weight. It is never one already chosen, even if the rest are NaN."""
     best = -1
     for index in range(count):
-        if weights[index] != _CHOSEN and (best < 0 or weights[index] > weights[best]):
+        if weights[index] != _CHOSEN and (
+            best < 0 or weights[index] + bias[index] > weights[best] + bias[best]
+        ):
             best = index
     return best
 

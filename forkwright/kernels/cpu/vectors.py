@@ -9,13 +9,17 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
-from forkwright.kernels.cpu import emit
+from forkwright.kernels.cpu import emit, host
 from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
-from forkwright.kernels.cpu.emit import FLOAT_VECTOR, I16, I32, INTEGER_VECTOR, LANES, Builder, Value
+from forkwright.kernels.cpu.emit import FLOAT_VECTOR, I8, I16, I32, I64, INTEGER_VECTOR, LANES, Builder, Value
 
 Vector: TypeAlias = Any
 
 LOG2_E = math.log2(math.e)
+
+_ZEROS = emit.constant(FLOAT_VECTOR, 0.0)
+_FLUSH_SUBNORMALS = 0x8040
+"""The flush-to-zero and denormals-are-zero bits of x86's MXCSR register."""
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -83,6 +87,44 @@ def store(builder: Builder, pointer: Value, vector: Value) -> None:
     emit.write(builder, pointer, vector)
 
 
+@primitive(VECTOR, VECTOR, types.int64)
+def first_lanes(builder: Builder, vector: Value, count: Value) -> Value:
+    """Zero the lanes from `count` on. It may be negative, or more than a vector has."""
+    return builder.select(_lanes_below(builder, count), vector, _ZEROS)
+
+
+@primitive(VECTOR, FLOATS, types.int64)
+def load_first(builder: Builder, pointer: Value, count: Value) -> Value:
+    """Like `first_lanes(load(pointer), count)`, but it reads no memory past those lanes."""
+    loaded = emit.variable(builder, _ZEROS)
+    # Masked loads and stores are slow without AVX-512, so whole vectors avoid them.
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
+        with whole:
+            builder.store(emit.read(builder, pointer, FLOAT_VECTOR), loaded)
+        with partial:
+            arguments = pointer, I32(1), _lanes_below(builder, count), _ZEROS
+            builder.store(
+                emit.call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOAT_VECTOR, *arguments), loaded
+            )
+    return builder.load(loaded)
+
+
+@primitive(types.void, FLOATS, VECTOR, types.int64)
+def store_first(builder: Builder, pointer: Value, vector: Value, count: Value) -> None:
+    """Store only the lanes below `count`."""
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
+        with whole:
+            emit.write(builder, pointer, vector)
+        with partial:
+            arguments = vector, pointer, I32(1), _lanes_below(builder, count)
+            emit.call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+
+
+def _lanes_below(builder: Builder, count: Value) -> Value:
+    numbers = ir.Constant(INTEGER_VECTOR, list(range(LANES)))
+    return builder.icmp_signed("<", numbers, emit.splat(builder, builder.trunc(count, I32)))
+
+
 @primitive(types.void, FLOATS, VECTOR)
 def store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
     """Round to int16 and store, in half the space of the floats. NaN becomes an arbitrary integer."""
@@ -141,6 +183,28 @@ def _reduce(builder: Builder, vector: Value, combine: Callable[[Value, Value], V
         low, high = (emit.shuffle(builder, vector, range(start, start + half)) for start in (0, half))
         vector = combine(low, high)
     return builder.extract_element(vector, I32(0))
+
+
+@primitive(types.int32)
+def flush_subnormals(builder: Builder) -> Value:
+    """Make this thread treat subnormals as zero, if they are slow here. Returns the mode to restore."""
+    slot = emit.variable(builder, I32(0))
+    if host.IS_X86:
+        emit.call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, I8.as_pointer()))
+    mode = builder.load(slot)
+    _set_float_mode(builder, builder.or_(mode, I32(_FLUSH_SUBNORMALS)))
+    return mode
+
+
+@primitive(types.void, types.int32)
+def restore_float_mode(builder: Builder, mode: Value) -> None:
+    _set_float_mode(builder, mode)
+
+
+def _set_float_mode(builder: Builder, mode: Value) -> None:
+    if host.IS_X86:
+        slot = builder.bitcast(emit.variable(builder, mode), I8.as_pointer())
+        emit.call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
 
 
 # Adding this shifts the fraction out of a float32, so the sum's lowest bits are the nearest integer.

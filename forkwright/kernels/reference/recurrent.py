@@ -28,7 +28,7 @@ class ReferenceStatePool:
         self.page_floats = own.stop
 
         def outputs(chunks: Iterable[Chunk], *inputs: Tensor) -> Iterator[Tensor]:
-            pages, rows = self.memory[:, own].view(-1, *shape), zip(*inputs, strict=True)
+            pages, rows = self.memory[:, own].view(len(self.memory), *shape), zip(*inputs, strict=True)
             for chunk in chunks:
                 state, saves = pages.new_zeros(shape), dict(chunk.saves)
                 if chunk.state != NO_STATE:
