@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from forkwright.kernels.interface import Attention
-from forkwright.kernels.triton.inputs import TASK_FIELDS, Bucket, StepArrays
+from forkwright.kernels.triton.buckets import MIN_LANES, Bucket
+from forkwright.kernels.triton.inputs import TASK_FIELDS, AttentionArrays
 from forkwright.kernels.triton.launch import launch
 from forkwright.kernels.triton.pages import SLOTS, TritonLayerPages, load_entries
 
@@ -24,6 +25,9 @@ _BLOCK_BYTES = 2**14
 """Bytes of keys per block, and likewise of values. With pipelining, that fits 64 KB of shared memory."""
 
 _MERGED_AT_ONCE = 16
+"""How many partial results a program loads at a time, or more if they have under 128 dimensions."""
+
+_BASE_TWO = tl.constexpr(math.log2(math.e))
 
 
 class AttentionParams(NamedTuple):
@@ -42,50 +46,33 @@ class PartialResults(NamedTuple):
 
 
 def attend(
-    queries: Tensor, attention: Attention, pages: TritonLayerPages, bucket: Bucket, step: StepArrays
+    queries: Tensor,
+    attention: Attention,
+    sinks: Tensor | None,
+    pages: TritonLayerPages,
+    bucket: Bucket,
+    step: AttentionArrays,
 ) -> Tensor:
     heads, size, padded_size = attention.heads, pages.head_size.value, pages.padded_size.value
-    count, wanted_tasks = bucket.division.most_results(bucket.rows), bucket.division.wanted_tasks
+    lanes, division = bucket.tilings[attention.kind]
+    count, wanted_tasks = division.most_results(bucket.rows), division.wanted_tasks
     results = PartialResults(
         queries.new_empty(count, heads, size, dtype=torch.float32),
         queries.new_empty(count, heads, dtype=torch.float32),
     )
-    base_two = math.log2(math.e)
-    settings = (
-        heads,
-        attention.scale * base_two,
-        attention.window or 0,
-        (attention.soft_cap or 0) * base_two,
-    )
+    scale, soft_cap = (factor * _BASE_TWO.value for factor in (attention.scale, attention.soft_cap or 0))
+    config = AttentionParams(*map(tl.constexpr, (heads, scale, attention.window or 0, soft_cap)))
     block = min(max(_BLOCK_BYTES // (padded_size * queries.itemsize), 16), 64)
-    launch(
-        _attend,
-        (pages.kv_heads.value, min(bucket.rows, 3 * wanted_tasks) + wanted_tasks),
-        queries,
-        pages,
-        step,
-        results,
-        AttentionParams(*map(tl.constexpr, settings)),
-        bucket.lanes,
-        block,
-        # Wide heads need 256 threads for their sums to stay in registers, and AMD's warps have 64.
-        warps=8 if padded_size > 128 and not torch.version.hip else 4,
-    )
+    grid = (pages.kv_heads.value, min(bucket.rows + wanted_tasks, 4 * wanted_tasks))
+    # Wide heads need 256 threads for their sums to stay in registers, and AMD's warps have 64.
+    warps = 8 if padded_size > 128 and not torch.version.hip else 4
+    launch(_attend, grid, queries, pages, step, results, config, lanes, block, warps=warps)
+
     # A few rows have many results each, and many rows have few.
-    depth = _MERGED_AT_ONCE if bucket.lanes == 16 else 2
-    out, breadth = torch.empty_like(queries), _MERGED_AT_ONCE // depth
-    launch(
-        _merge,
-        (bucket.rows, triton.cdiv(heads, breadth)),
-        results,
-        step.first_results,
-        out,
-        heads,
-        size,
-        padded_size,
-        depth,
-        breadth,
-    )
+    depth = _MERGED_AT_ONCE if bucket.rows * heads <= MIN_LANES * pages.kv_heads.value else 2
+    out, breadth = torch.empty_like(queries), _MERGED_AT_ONCE // depth * max(128 // padded_size, 1)
+    grid = (bucket.rows, triton.cdiv(heads, breadth))
+    launch(_merge, grid, results, step.first_results, sinks, out, heads, size, padded_size, depth, breadth)
     return out
 
 
@@ -93,7 +80,7 @@ def attend(
 def _attend(
     queries: tl.tensor,
     pages: TritonLayerPages,
-    step: StepArrays,
+    step: AttentionArrays,
     results: PartialResults,
     config: AttentionParams,
     lanes: tl.constexpr,
@@ -143,6 +130,7 @@ def _attend_range(
     start = tl.load(task + 3)
     stop = tl.load(task + 4)
     if config.window > 0:
+        # Nothing before the window is loaded: its pages may be freed, and hold anything.
         start = tl.maximum(start, tl.min(positions, 0) - config.window + 1)
     maxima = tl.full(positions.shape, _NO_SCORE, tl.float32)
     sums = tl.full(positions.shape, 0.0, tl.float32)
@@ -177,6 +165,7 @@ def _attend_range(
 def _merge(
     results: PartialResults,
     first_results: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     head_count: tl.constexpr,
     size: tl.constexpr,
@@ -191,6 +180,11 @@ def _merge(
     maxima = tl.full([breadth], _NO_SCORE, tl.float32)
     sums = tl.full([breadth], 0.0, tl.float32)
     totals = tl.full([breadth, padded_size], 0.0, tl.float32)
+    if sinks is not None:
+        # A sink is one more partial result, whose output is zero.
+        sink_scores = tl.load(sinks + heads, heads < head_count, 0.0) * _BASE_TWO
+        maxima = tl.maximum(maxima, sink_scores)
+        sums = tl.exp2(sink_scores - maxima)
     stop = tl.load(first_results + row + 1)
     for first in range(tl.load(first_results + row), stop, depth):
         numbers = first + tl.arange(0, depth)[:, None]

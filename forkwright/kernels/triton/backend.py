@@ -1,6 +1,6 @@
 """The Triton back end, for a GPU, or for the CPU under Triton's interpreter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,14 +8,25 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.experts import mix
-from forkwright.kernels.interface import Activation, Attention, FeedForward, KvGroups, LoraWeights, Routing
+from forkwright.kernels.interface import (
+    Activation,
+    Attention,
+    FeedForward,
+    KvGroups,
+    LoraWeights,
+    Routing,
+    Scan,
+    ScanWeights,
+)
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise
 from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.attention import attend
-from forkwright.kernels.triton.inputs import Bucket, StepArrays, buckets
+from forkwright.kernels.triton.buckets import Bucket, buckets
+from forkwright.kernels.triton.inputs import StepArrays
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
+from forkwright.kernels.triton.recurrent import TritonConvolution, TritonScan, TritonStatePool
 from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, TritonModel, TritonRunner
 from forkwright.protocol.step import Pools
 
@@ -42,34 +53,46 @@ class TritonKernels:
     """Activations are padded to the step's bucket size. `heads` is the most query heads of any layer."""
 
     def __init__(self, groups: KvGroups, heads: int, options: TritonOptions) -> None:
-        cache, device = groups.full, options.device
+        device = options.device
         processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
         )
         self._options = options
-        self._buckets = buckets(options.step_tokens, heads, cache, options.dtype, processors)
-        self._query_size = heads * cache.head_size
+        self._groups = groups
+        self._heads = heads
+        self._buckets = buckets(options.step_tokens, heads, groups, options.dtype, processors)
         self._widest_activation = 0
-        self._pool = pages.TritonPagePool(cache, options.dtype, options.kv_cache_dtype)
+        full, window = (
+            pages.TritonPagePool(shape, options.dtype, options.kv_cache_dtype) for shape in groups
+        )
+        self._pools = full, window
+        self._states = TritonStatePool()
         self._adapters = LoraStacks(options.step_tokens, device, options.dtype)
         self._uses_graphs = options.graphs
-        self._vocabulary_size = 0
+        self._table_sizes: list[int] = []
         self._bucket: Bucket
         self._step: StepArrays
-        self.page_bytes = Pools(self._pool.page_bytes, 0, 0)
+
+    @property
+    def page_bytes(self) -> Pools[int]:
+        full, window = self._pools
+        return Pools(full.page_bytes, window.page_bytes, self._states.page_bytes)
 
     @property
     def working_bytes(self) -> int:
-        """The memory that the largest step needs, beside the weights loaded so far and the KV pool."""
+        """The memory that the largest step needs, beside the weights loaded so far and the pools."""
         largest = self._buckets[-1]
-        results = largest.division.most_results(largest.rows) * self._query_size * torch.float32.itemsize
+        results = torch.float32.itemsize * sum(
+            division.most_results(largest.rows) * self._heads * self._groups[kind].head_size
+            for kind, (_, division) in largest.tilings.items()
+        )
         activations = (
             _LIVE_ACTIVATIONS * largest.rows * self._widest_activation * self._options.dtype.itemsize
         )
         return 2 * results + activations + LOGITS_AT_ONCE * _SAMPLING_BYTES
 
     def vector(self, values: Tensor) -> Tensor:
-        return values.to(self._options.device, torch.float32, copy=True)
+        return values.to(self._options.device, torch.float32, copy=True).contiguous()
 
     def matrix(self, projection: Projection) -> Matrix:
         self._widest_activation = max(self._widest_activation, projection.outputs)
@@ -82,7 +105,8 @@ class TritonKernels:
         return self.matrix(Projection.stack(gate, up))
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
-        self._vocabulary_size = weight.shape[0]
+        self._table_sizes.append(weight.shape[0])
+        self._widest_activation = max(self._widest_activation, weight.shape[1])
         # Rounding errors in the LM head go straight into the logits, so it keeps at least eight bits.
         return self._upload(Projection(weight), self._options.quantize and "int8")
 
@@ -94,12 +118,28 @@ class TritonKernels:
         def expert(gate_and_up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
             return self.linear(self.gated(rows, gate_and_up, activation), down)
 
+        def ungated_expert(up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
+            inner = self.linear(rows, up)
+            return self.linear(self.multiply(inner, inner, activation), down)
+
         self._uses_graphs = False
         networks = []
         for gate, up, down in experts:
             self._widest_activation = max(self._widest_activation, routing.chosen * up.inputs)
-            networks.append(partial(expert, self.gated_matrix(gate or up, up), self.matrix(down)))
+            if gate is None:
+                networks.append(partial(ungated_expert, self.matrix(up), self.matrix(down)))
+            else:
+                networks.append(partial(expert, self.gated_matrix(gate, up), self.matrix(down)))
         return partial(mix, routing.to(self._options.device), networks)
+
+    def convolution(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation
+    ) -> Callable[[Tensor], Tensor]:
+        bias = None if bias is None else self.vector(bias)
+        return self._with_state(TritonConvolution(self.vector(weight.T), bias, activation))
+
+    def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Tensor, Tensor], Tensor]:
+        return self._with_state(TritonScan(shape, ScanWeights(*map(self.vector, weights))))
 
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.add(loras)
@@ -111,29 +151,36 @@ class TritonKernels:
         angles = torch.outer(self._step.positions[: self._bucket.rows].float(), frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
-    def norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rowwise.norm(rows, weight, epsilon)
+    def norm(self, rows: Tensor, weight: Tensor, epsilon: float, group: int | None = None) -> Tensor:
+        return rowwise.norm(rows, weight, epsilon, group or len(weight))
 
     def norm_heads(
-        self, projected: Tensor, weights: tuple[Tensor, Tensor], epsilon: float, attention: Attention
+        self, projected: Tensor, weights: Sequence[Tensor], epsilon: float, attention: Attention
     ) -> Tensor:
-        rowwise.norm_heads(projected, weights, epsilon, attention.heads)
+        kv_heads = self._groups[attention.kind].kv_heads
+        rowwise.norm_heads(projected, weights, epsilon, attention.heads, kv_heads)
         return projected
 
     def scale(self, rows: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
         return rows * factor if residual is None else residual.add(rows, alpha=factor)
 
+    def multiply(self, rows: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return rowwise.multiply(rows, gates, activation)
+
     def linear(self, rows: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return matrix.multiply(rows, self._adapters.update(rows, matrix, residual))
 
     def gated(self, rows: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
-        return rowwise.gate(self.linear(rows, matrix), activation)
+        gate, up = self.linear(rows, matrix).chunk(2, dim=1)
+        return self.multiply(up, gate, activation)
 
     def rotate_and_store(self, projected: Tensor, cos_sin: Tensor, attention: Attention) -> Tensor:
-        return pages.rotate_and_store(projected, cos_sin, self._step.slots, self._pool.layer(attention.layer))
+        layer, step = self._pools[attention.kind].layer(attention.layer), self._step.attention[attention.kind]
+        return pages.rotate_and_store(projected, cos_sin, attention, layer, step)
 
-    def attend(self, queries: Tensor, attention: Attention) -> Tensor:
-        return attend(queries, attention, self._pool.layer(attention.layer), self._bucket, self._step)
+    def attend(self, queries: Tensor, attention: Attention, sinks: Tensor | None = None) -> Tensor:
+        layer, step = self._pools[attention.kind].layer(attention.layer), self._step.attention[attention.kind]
+        return attend(queries, attention, sinks, layer, self._bucket, step)
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         """Deferred: the runner selects the logit rows before `head`, so graphs do not depend on them."""
@@ -150,13 +197,18 @@ class TritonKernels:
             self._bucket, self._step = bucket, step
             return body()
 
-        self._pool.allocate(pages.full, self._options.device)
-        model = TritonModel(self._pool, run_body, head, self._vocabulary_size, self._adapters)
+        for pool, count in zip((*self._pools, self._states), pages, strict=True):
+            pool.allocate(count, self._options.device)
+        model = TritonModel(self._pools, self._states, run_body, head, self._table_sizes, self._adapters)
         return TritonRunner(model, self._buckets, self._uses_graphs)
 
     def page_memory(self) -> Pools[Tensor]:
-        full = self._pool.memory
-        return Pools(full, full[:0, :0], full[:0, :0])
+        full, window = self._pools
+        return Pools(full.memory, window.memory, self._states.memory)
+
+    def _with_state(self, layer: TritonConvolution | TritonScan) -> Callable[..., Tensor]:
+        offset = self._states.reserve(layer.state_floats)
+        return lambda *inputs: layer(self._states.layer(offset), self._bucket, self._step.chunks, *inputs)
 
     def _upload(self, projection: Projection, kind: str | None) -> Matrix:
         device, dtype = self._options.device, self._options.dtype

@@ -2,6 +2,14 @@
 
 from typing import Any
 
+TILE_ELEMENTS = 1024
+"""What a program of a row-wise kernel aims to hold: 16 bytes of 16-bit numbers for each of 128 threads."""
+
+
+def tile_height(width: int) -> int:
+    """How many rows or heads a program takes, if each is padded to `width`, a power of two."""
+    return max(TILE_ELEMENTS // width, 1)
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4) -> None:
     # Whether Triton fuses multiplications and additions by default depends on its version.

@@ -1,4 +1,4 @@
-"""The GPU's KV pool, and the kernels that write to it: page copies, and RoPE with the KV store.
+"""A KV pool on the GPU, and the kernels that write to it: page copies, and RoPE with the KV store.
 
 A page is contiguous, so that it moves to or from the host in one copy. For each layer it holds the key heads
 and then the value heads, each as slots by dimensions. An eight-bit page ends with a scale for each slot of
@@ -14,14 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forkwright.kernels.interface import CacheShape
-from forkwright.kernels.triton.launch import launch
+from forkwright.kernels.interface import Attention, CacheShape
+from forkwright.kernels.triton.inputs import AttentionArrays
+from forkwright.kernels.triton.launch import launch, tile_height
 from forkwright.protocol.step import PAGE_TOKENS
 
 SLOTS = tl.constexpr(PAGE_TOKENS)
 
 _STORAGE = {"int8": torch.int8, "fp8": torch.uint8}
-_HEAD_BLOCK = 8
 _COPY_BLOCK = 4096
 
 
@@ -37,17 +37,24 @@ class TritonLayerPages(NamedTuple):
     padded_size: tl.constexpr
 
 
-class TritonPagePool:
+class TritonPool:
+    """One cache group's memory, as bytes, with a row for each page."""
+
+    def __init__(self, page_bytes: int = 0) -> None:
+        self.page_bytes = page_bytes
+        self.memory = torch.empty(0)
+
+    def allocate(self, page_count: int, device: torch.device) -> None:
+        self.memory = torch.empty(page_count, self.page_bytes, dtype=torch.uint8, device=device)
+
+
+class TritonPagePool(TritonPool):
     def __init__(self, shape: CacheShape, dtype: torch.dtype, kv_cache_dtype: str | None) -> None:
         self._shape = shape
         self._storage = _STORAGE[kv_cache_dtype] if kv_cache_dtype else dtype
         self._layer_slots = 2 * shape.kv_heads * PAGE_TOKENS
         self._entry_bytes = shape.layers * self._layer_slots * shape.head_size * self._storage.itemsize
-        self.page_bytes = self._entry_bytes + (4 * shape.layers * self._layer_slots if kv_cache_dtype else 0)
-        self.memory = torch.empty(0)
-
-    def allocate(self, page_count: int, device: torch.device) -> None:
-        self.memory = torch.empty(page_count, self.page_bytes, dtype=torch.uint8, device=device)
+        super().__init__(self._entry_bytes + (4 * shape.layers * self._layer_slots if kv_cache_dtype else 0))
 
     def layer(self, index: int) -> TritonLayerPages:
         size, first_slot = self._shape.head_size, index * self._layer_slots
@@ -79,60 +86,77 @@ def _copy_pages(words: tl.tensor, pairs: tl.tensor, page_words: tl.constexpr, bl
     )
 
 
-def rotate_and_store(projected: Tensor, cos_sin: Tensor, slots: Tensor, pages: TritonLayerPages) -> Tensor:
-    """Apply RoPE, store keys and values at `slots`, and return the queries.
+class RotationParams(NamedTuple):
+    heads: tl.constexpr
+    all_heads: tl.constexpr
+    """The query heads, and the key and value heads if the layer stores any."""
+    half: tl.constexpr
+    """Half of the dimensions that are rotated."""
+    scaling_beta: tl.constexpr
+    scaling_interval: tl.constexpr
+
+
+def rotate_and_store(
+    projected: Tensor, cos_sin: Tensor, attention: Attention, pages: TritonLayerPages, step: AttentionArrays
+) -> Tensor:
+    """Apply RoPE, store keys and values at the step's slots, and return the queries.
 
     A slot is `page * PAGE_TOKENS + offset`, or negative for a padding row.
     """
-    all_heads = projected.shape[1] // pages.head_size.value
-    heads = all_heads - 2 * pages.kv_heads.value
-    queries = projected.new_empty(len(projected), heads * pages.head_size.value)
-    grid = (len(projected), triton.cdiv(all_heads, _HEAD_BLOCK))
-    half = cos_sin.shape[1] // 2
-    launch(_rotate_and_store, grid, projected, cos_sin, slots, pages, queries, heads, half, _HEAD_BLOCK)
+    all_heads = attention.heads + 2 * pages.kv_heads.value * attention.stores
+    settings = attention.heads, all_heads, cos_sin.shape[1] // 2, *(attention.query_scaling or (0, 1))
+    queries = projected.new_empty(len(projected), attention.heads * pages.head_size.value)
+    count, height = len(projected) * all_heads, tile_height(pages.padded_size.value)
+    config, grid = RotationParams(*map(tl.constexpr, settings)), (triton.cdiv(count, height),)
+    launch(_rotate_and_store, grid, projected, cos_sin, step, pages, queries, count, config, height)
     return queries
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _rotate_and_store(
     projected: tl.tensor,
     cos_sin: tl.tensor,
-    slots: tl.tensor,
+    step: AttentionArrays,
     pages: TritonLayerPages,
     queries: tl.tensor,
-    heads: tl.constexpr,
-    half: tl.constexpr,
-    block: tl.constexpr,
+    count: tl.tensor,
+    config: RotationParams,
+    height: tl.constexpr,
 ) -> None:
+    """A program takes `height` of the `count` heads of all rows."""
     size: tl.constexpr = pages.head_size
-    rotary_size: tl.constexpr = 2 * half
-    all_heads: tl.constexpr = heads + 2 * pages.kv_heads
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * block + tl.arange(0, block)[:, None]
+    half: tl.constexpr = config.half
+    number = tl.program_id(0) * height + tl.arange(0, height)[:, None]
+    row, head = (number // config.all_heads).to(tl.int64), number % config.all_heads
     dimension = tl.arange(0, pages.padded_size)[None, :]
-    inside = (head < all_heads) & (dimension < size)
+    live = number < count
+    inside = live & (dimension < size)
 
-    source = projected + (row * all_heads + head) * size
-    unrotated = tl.load(source + dimension, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + (dimension + half) % rotary_size, inside, 0.0).to(tl.float32)
-    cosine = tl.load(cos_sin + row * rotary_size + dimension % half)
-    sine = tl.load(cos_sin + row * rotary_size + half + dimension % half)
-    rotated = unrotated * cosine + tl.where(dimension < half, -partner, partner) * sine
-    if rotary_size < size:
-        rotated = tl.where(dimension < rotary_size, rotated, unrotated)
+    source = projected + number.to(tl.int64) * size
+    entries = tl.load(source + dimension, inside, 0.0).to(tl.float32)
+    if half > 0:
+        rotates = live & (head < config.heads + pages.kv_heads) & (dimension < 2 * half)
+        partner = tl.load(source + (dimension + half) % (2 * half), rotates, 0.0).to(tl.float32)
+        cosines = cos_sin + row * (2 * half) + dimension % half
+        sine = tl.load(cosines + half, rotates, 0.0)
+        entries = entries * tl.load(cosines, rotates, 1.0) + tl.where(dimension < half, -sine, sine) * partner
 
-    tl.store(queries + (row * heads + head) * size + dimension, rotated, inside & (head < heads))
-    slot = tl.load(slots + row)
-    entries = tl.where(head < heads + pages.kv_heads, rotated, unrotated)
-    mask = (head >= heads) & (head < tl.where(slot < 0, 0, all_heads))
-    _store_entries(pages, slot // SLOTS, (head - heads) * SLOTS + slot % SLOTS, entries, mask)
+    if config.all_heads > config.heads:
+        slot = tl.load(step.slots + row, live, -1)
+        entry = (head - config.heads) * SLOTS + slot % SLOTS
+        _store_entries(pages, slot // SLOTS, entry, entries, (head >= config.heads) & (slot >= 0))
+    if config.scaling_beta != 0:
+        intervals = tl.load(step.positions + row, live, 0) // config.scaling_interval
+        entries *= 1 + config.scaling_beta * tl.log(1 + intervals.to(tl.float32))
+    target = queries + (row * config.heads + head) * size + dimension
+    tl.store(target, entries, inside & (head < config.heads))
 
 
 @triton.jit
 def _store_entries(
     pages: TritonLayerPages, page: tl.tensor, entry: tl.tensor, entries: tl.tensor, mask: tl.tensor
 ) -> None:
-    """Store keys or values. `entry` is `head * SLOTS + slot`, and it and `mask` are column vectors."""
+    """Store keys or values. `entry` is `head * SLOTS + slot`. It, `page` and `mask` are column vectors."""
     storage: tl.constexpr = pages.entries.dtype.element_ty
     page = page.to(tl.int64)
     if storage.is_int():

@@ -1,88 +1,143 @@
-"""Row-wise kernels: RMSNorm, RMSNorm of query and key heads, and gated activations."""
+"""Row-wise kernels: RMSNorm of rows, groups and heads, and gated activations."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from forkwright.kernels.interface import Activation
-from forkwright.kernels.triton.launch import launch
+from forkwright.kernels.interface import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
+from forkwright.kernels.triton.launch import TILE_ELEMENTS, launch, tile_height
 
-_GATE_BLOCK = 1024
+_SWIGLU_LIMIT = tl.constexpr(SWIGLU_LIMIT)
+_SWIGLU_SLOPE = tl.constexpr(SWIGLU_SLOPE)
 
 
-def norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    count, width = rows.shape
-    out, block = torch.empty_like(rows), triton.next_power_of_2(width)
-    launch(_norm, (count,), rows, weight, out, float(epsilon), width, block, warps=8 if block > 2048 else 4)
+def norm(rows: Tensor, weight: Tensor, epsilon: float, size: int) -> Tensor:
+    """Normalize each `size` columns."""
+    out, count, block = torch.empty_like(rows), rows.numel() // size, triton.next_power_of_2(size)
+    height = tile_height(block)
+    arguments = rows, weight, out, count, float(epsilon), len(weight) // size, size, height, block
+    launch(_norm, (triton.cdiv(count, height),), *arguments, warps=8 if block > 2048 else 4)
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _norm(
     rows: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    count: tl.tensor,
     epsilon: float,
-    width: tl.constexpr,
+    row_groups: tl.constexpr,
+    size: tl.constexpr,
+    height: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, block)
-    inside = columns < width
-    indices = tl.program_id(0).to(tl.int64) * width + columns
-    row = tl.load(rows + indices, inside, 0.0).to(tl.float32)
-    normed = row * tl.rsqrt(tl.sum(row * row, 0) / width + epsilon)
-    tl.store(out + indices, normed * tl.load(weight + columns, inside), inside)
+    group = tl.program_id(0) * height + tl.arange(0, height)[:, None]
+    column = tl.arange(0, block)[None, :]
+    inside = (group < count) & (column < size)
+    indices = group.to(tl.int64) * size + column
+    normed = _normalize(tl.load(rows + indices, inside, 0.0), size, epsilon)
+    tl.store(out + indices, normed * tl.load(weight + group % row_groups * size + column, inside), inside)
 
 
-def norm_heads(projected: Tensor, weights: tuple[Tensor, Tensor], epsilon: float, heads: int) -> None:
-    """Normalize query and key heads in place. A row is `heads` queries, then keys, then as many values."""
-    (count, width), size = projected.shape, len(weights[0])
-    grid, block = (count, (width // size + heads) // 2), triton.next_power_of_2(size)
-    launch(_norm_heads, grid, projected, *weights, float(epsilon), width, heads, size, block, warps=1)
+def norm_heads(
+    projected: Tensor, weights: Sequence[Tensor], epsilon: float, heads: int, kv_heads: int
+) -> None:
+    """Normalize in place a row's `heads` queries and then, as far as `weights` go, its keys and values."""
+    (rows, width), size = projected.shape, len(weights[0])
+    normed_heads = min(heads + kv_heads * (len(weights) - 1), width // size)
+    count, block = rows * normed_heads, triton.next_power_of_2(size)
+    height = tile_height(block)
+    sizes = width, heads, kv_heads, normed_heads, size, height, block
+    launch(
+        _norm_heads, (triton.cdiv(count, height),), projected, tuple(weights), count, float(epsilon), *sizes
+    )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _norm_heads(
     projected: tl.tensor,
-    query_weight: tl.tensor,
-    key_weight: tl.tensor,
+    weights: tl.tuple,
+    count: tl.tensor,
     epsilon: float,
     width: tl.constexpr,
     heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    normed_heads: tl.constexpr,
     size: tl.constexpr,
+    height: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    dimensions = tl.arange(0, block)
-    inside = dimensions < size
-    pointers = projected + tl.program_id(0).to(tl.int64) * width + tl.program_id(1) * size + dimensions
-    head = tl.load(pointers, inside, 0.0).to(tl.float32)
-    weight = tl.where(
-        tl.program_id(1) < heads,
-        tl.load(query_weight + dimensions, inside),
-        tl.load(key_weight + dimensions, inside),
-    )
-    tl.store(pointers, head * tl.rsqrt(tl.sum(head * head, 0) / size + epsilon) * weight, inside)
-
-
-def gate(halves: Tensor, activation: Activation) -> Tensor:
-    """`activation(gate) * up`, where each row of `halves` is the gate projection and then the up one."""
-    count, width = len(halves), halves.shape[1] // 2
-    out = halves.new_empty(count, width)
-    grid = (count, triton.cdiv(width, _GATE_BLOCK))
-    launch(_gate, grid, halves, out, width, activation is Activation.GELU_TANH, _GATE_BLOCK)
-    return out
+    number = tl.program_id(0) * height + tl.arange(0, height)[:, None]
+    head, dimension = number % normed_heads, tl.arange(0, block)[None, :]
+    weight = tl.broadcast_to(tl.load(weights[0] + dimension, dimension < size), [height, block])
+    for part in tl.static_range(1, len(weights)):
+        own = tl.load(weights[part] + dimension, dimension < size)
+        weight = tl.where(head >= heads + (part - 1) * kv_heads, own, weight)
+    inside = (number < count) & (dimension < size)
+    pointers = projected + (number // normed_heads).to(tl.int64) * width + head * size + dimension
+    tl.store(pointers, _normalize(tl.load(pointers, inside, 0.0), size, epsilon) * weight, inside)
 
 
 @triton.jit
+def _normalize(tile: tl.tensor, size: tl.constexpr, epsilon: float) -> tl.tensor:
+    tile = tile.to(tl.float32)
+    return tile * tl.rsqrt(tl.sum(tile * tile, 1) / size + epsilon)[:, None]
+
+
+def multiply(rows: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    """`activation(gates) * rows`. Either may be some columns of a wider tensor."""
+    count, width = rows.shape
+    out, block = rows.new_empty(count, width), min(triton.next_power_of_2(width), TILE_ELEMENTS)
+    height = tile_height(block)
+    grid = (triton.cdiv(count, height), triton.cdiv(width, block))
+    strides = rows.stride(0), gates.stride(0), int(gates.shape[1] > 1)
+    launch(_gate, grid, rows, gates, out, count, width, *strides, activation.name, height, block)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
 def _gate(
-    halves: tl.tensor, out: tl.tensor, width: tl.constexpr, is_gelu: tl.constexpr, block: tl.constexpr
+    rows: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.constexpr,
+    row_stride: tl.constexpr,
+    gate_stride: tl.constexpr,
+    gate_column_stride: tl.constexpr,
+    activation: tl.constexpr,
+    height: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * block + tl.arange(0, block)
-    inside = columns < width
-    gates = tl.load(halves + row * 2 * width + columns, inside, 0.0).to(tl.float32)
-    ups = tl.load(halves + row * 2 * width + width + columns, inside, 0.0).to(tl.float32)
-    # GELU's (1 + tanh(x)) / 2 is the sigmoid of 2x, and its constant here is 2 * sqrt(2 / pi).
-    argument = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates) if is_gelu else gates
-    tl.store(out + row * width + columns, gates * tl.sigmoid(argument) * ups, inside)
+    row = (tl.program_id(0) * height + tl.arange(0, height)).to(tl.int64)[:, None]
+    column = tl.program_id(1) * block + tl.arange(0, block)[None, :]
+    inside = (row < count) & (column < width)
+    gate = tl.load(gates + row * gate_stride + column * gate_column_stride, inside, 0.0).to(tl.float32)
+    up = tl.load(rows + row * row_stride + column, inside, 0.0).to(tl.float32)
+    if activation == "CLAMPED_SWIGLU":
+        up = tl.clamp(up, -_SWIGLU_LIMIT, _SWIGLU_LIMIT, tl.PropagateNan.ALL) + 1
+    tl.store(out + row * width + column, activate(gate, activation) * up, inside)
+
+
+@triton.jit
+def activate(numbers: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    """`activation` is the name of an `Activation`. A NaN stays one, so that its row's request fails."""
+    if activation == "SILU":
+        numbers *= tl.sigmoid(numbers)
+    elif activation == "GELU_TANH":
+        # GELU's (1 + tanh(x)) / 2 is the sigmoid of 2x, and its constant here is 2 * sqrt(2 / pi).
+        numbers *= tl.sigmoid(1.5957691216057308 * (numbers + 0.044715 * numbers * numbers * numbers))
+    elif activation == "SIGMOID":
+        numbers = tl.sigmoid(numbers)
+    elif activation == "RELU":
+        numbers = tl.where(numbers < 0, 0.0, numbers)
+    elif activation == "CLAMPED_SWIGLU":
+        numbers = tl.where(numbers > _SWIGLU_LIMIT, _SWIGLU_LIMIT, numbers)
+        numbers *= tl.sigmoid(numbers * _SWIGLU_SLOPE)
+    else:
+        tl.static_assert(activation == "IDENTITY")
+    return numbers

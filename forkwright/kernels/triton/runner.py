@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.triton.adapters import LoraStacks
+from forkwright.kernels.triton.buckets import Bucket
 from forkwright.kernels.triton.graphs import Graphs
-from forkwright.kernels.triton.inputs import Bucket, StepArrays, TritonStepInputs
+from forkwright.kernels.triton.inputs import StepArrays, TritonStepInputs
 from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
 from forkwright.kernels.triton.pages import TritonPagePool
+from forkwright.kernels.triton.recurrent import TritonStatePool
 from forkwright.kernels.triton.transfers import upload, within
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Chunk, LogitsRequest, SamplerOutput, StepPlan, TokenSamplingParams
+from forkwright.protocol.step import Chunk, LogitsRequest, Pools, SamplerOutput, StepPlan, TokenSamplingParams
 
 LOGITS_AT_ONCE = 2**24
 """Bounds the memory for sampling, however many rows want logits."""
@@ -24,25 +26,32 @@ LOGITS_AT_ONCE = 2**24
 _MAX_GRAPH_ROWS = 512
 """Larger steps run without a CUDA graph, since their compute already hides the launch overhead."""
 
+_MAX_TOKENS = 2**31
+
 
 @dataclass(frozen=True)
 class TritonModel:
-    pool: TritonPagePool
+    pools: tuple[TritonPagePool, TritonPagePool]
+    """The KV pools, by `CacheKind`."""
+    states: TritonStatePool
     body: Callable[[Bucket, StepArrays], Tensor]
     """Computes the final hidden states of every row. This is the part that CUDA graphs capture."""
     head: Callable[[Tensor], Tensor]
     """Computes logits. It runs outside the graphs, so that they do not depend on the number of logit rows."""
-    vocabulary_size: int
+    table_sizes: list[int]
+    """The rows of each embedding table and LM head. A token must be in all of them."""
     adapters: LoraStacks
 
 
 class TritonRunner:
     def __init__(self, model: TritonModel, buckets: list[Bucket], uses_graphs: bool) -> None:
-        self._page_count = len(model.pool.memory)
         self._model = model
         self._buckets = buckets
-        self._device = model.pool.memory.device
-        self._inputs = TritonStepInputs(buckets[-1], self._page_count, model.vocabulary_size, self._device)
+        self._device = model.states.memory.device
+        pools = *model.pools, model.states
+        page_counts = Pools(*(len(pool.memory) if pool.page_bytes else None for pool in pools))
+        token_count = min(model.table_sizes, default=_MAX_TOKENS)
+        self._inputs = TritonStepInputs(buckets[-1], page_counts, token_count, self._device)
         self._hidden_states = torch.empty(0)
         self._logit_rows = np.empty(0, np.int64)
         self._is_busy = False
@@ -58,15 +67,19 @@ class TritonRunner:
             raise EngineError(f"The step has {rows} rows, but step_tokens is {max_rows}")
         bucket = self._buckets[bisect_left(self._buckets, rows, key=attrgetter("rows"))]
         logit_rows = within(np.array(plan.logit_rows, np.int64), rows, "logit row")
-        copies = within(np.array(plan.page_copies, np.int64), self._page_count, "page")
         with self._on_device():
+            copies = [
+                (pool, within(np.array(pairs, np.int64), len(pool.memory), "page"))
+                for pool, pairs in zip(self._model.pools, (plan.page_copies, plan.window_copies), strict=True)
+                if pairs and pool.page_bytes
+            ]
             self._model.adapters.check(plan.chunks)
             packed = self._inputs.lay_out(plan.chunks, bucket)
             self._synchronize()
             self._model.adapters.begin_step(plan.chunks)
             self._logit_rows, self._is_busy = logit_rows, True
-            if len(copies):
-                self._model.pool.copy(upload(copies, self._device))
+            for pool, pairs in copies:
+                pool.copy(upload(pairs, self._device))
             if self._inputs.send(packed) and self._graphs:
                 self._graphs = Graphs()
             if rows:
@@ -81,7 +94,7 @@ class TritonRunner:
             return []
         with self._on_device():
             rows = upload(self._logit_rows, self._device)
-            batch_size = max(LOGITS_AT_ONCE // self._model.vocabulary_size, 1)
+            batch_size = max(LOGITS_AT_ONCE // max(self._model.table_sizes), 1)
             batches = [slice(first, first + batch_size) for first in range(0, len(requests), batch_size)]
             outputs = fetch([DeviceOutputs(self._logits(rows[batch]), requests[batch]) for batch in batches])
         self._is_busy = False
@@ -100,7 +113,7 @@ class TritonRunner:
         """Select the device, since Triton launches on the thread's current one. On the CPU, a no-op."""
         if not hasattr(self, "_model"):
             raise EngineError("The runner is closed")
-        return torch.cuda.device(self._model.pool.memory.get_device())
+        return torch.cuda.device(self._model.states.memory.get_device())
 
     def _synchronize(self) -> None:
         """Wait for a step that sampled nothing, so that the host stays at most one step ahead."""
@@ -109,10 +122,16 @@ class TritonRunner:
 
     def _run(self, bucket: Bucket) -> None:
         def compute() -> Tensor:
-            return self._model.body(bucket, bucket.carve(self._inputs.array))
+            return self._model.body(bucket, StepArrays.of(self._inputs.array, bucket))
+
+        def compute_padding() -> Tensor:
+            """A real step cannot run twice, since it may overwrite the recurrent states that it reads."""
+            padding = upload(self._inputs.lay_out([], bucket), self._device)
+            return self._model.body(bucket, StepArrays.of(padding, bucket))
 
         if self._graphs and bucket.rows <= _MAX_GRAPH_ROWS:
-            self._hidden_states = self._graphs.run((bucket.rows, self._model.adapters.active_count), compute)
+            key = bucket.rows, self._model.adapters.active_count
+            self._hidden_states = self._graphs.run(key, compute, compute_padding)
         else:
             self._hidden_states = compute()
 
@@ -125,5 +144,5 @@ class TritonRunner:
             if bucket.rows <= _MAX_GRAPH_ROWS:
                 self._inputs.send(self._inputs.lay_out([], bucket))
                 self._run(bucket)
-        self.forward(StepPlan([Chunk([0], 0, [0])], [0], [(0, 0)]))
+        self.forward(StepPlan([Chunk([0], 0, [0], window_pages=[0])], [0], [(0, 0)], [(0, 0)]))
         self.sample([LogitsRequest(TokenSamplingParams(key=0, top_p=0.5), logprob=True)])

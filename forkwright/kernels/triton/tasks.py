@@ -7,11 +7,11 @@ split among tasks) and shared-prefix attention (rows of several chunks read one 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, count, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from forkwright.protocol.step import PAGE_TOKENS, Chunk
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind, Chunk
 
 _MIN_SHARED_PAGES = 4
 _MIN_SPLIT_TOKENS = 128
@@ -35,6 +35,8 @@ class _ChunkRows(NamedTuple):
     rows: range
     prefix_pages: list[int]
     """The pages that end before the chunk's first token."""
+    first_page: int
+    """The index of the first page that its rows may read."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class TaskPlanner:
     """The most rows in a task."""
     wanted_tasks: int
     """How many tasks it takes to fill the device."""
+    kind: CacheKind = CacheKind.FULL
 
     def most_tasks(self, rows: int) -> int:
         return (_MAX_SHARED_LEVELS + 1) * rows + self.wanted_tasks
@@ -58,7 +61,7 @@ class TaskPlanner:
         tables: list[int] = []
         for members, start, stop in self._kv_ranges(chunks):
             table = len(tables) - start // PAGE_TOKENS
-            tables += members[0].chunk.pages[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]
+            tables += members[0].chunk.pages_of(self.kind)[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]
             rows = [row for member in members for row in member.rows]
             for first in range(0, len(rows), self.tile_rows):
                 # Attention is causal, so a chunk's earlier rows skip the positions of its later ones.
@@ -76,18 +79,14 @@ class TaskPlanner:
         A chunk that fills a tile by itself gains nothing from sharing, so it gets a range of its own.
         """
         ends = accumulate(len(chunk.tokens) for chunk in chunks)
-        members = [
-            _ChunkRows(chunk, range(end - len(chunk.tokens), end), chunk.pages[: chunk.start // PAGE_TOKENS])
-            for chunk, end in zip(chunks, ends, strict=True)
-        ]
+        members = [self._chunk_rows(chunk, end) for chunk, end in zip(chunks, ends, strict=True)]
         short = sorted(
             (member for member in members if len(member.rows) < self.tile_rows),
-            key=attrgetter("prefix_pages"),
+            key=attrgetter("first_page", "prefix_pages"),
         )
-        groups = [[member] for member in members if len(member.rows) >= self.tile_rows] + _group_by_page(
-            short, 0
-        )
-        stack = [(group, 0, 0) for group in groups]
+        groups = [[member] for member in members if len(member.rows) >= self.tile_rows]
+        groups += [list(run) for _, run in groupby(short, attrgetter("first_page"))]
+        stack = [(group, group[0].first_page, 0) for group in groups]
         while stack:
             group, done, depth = stack.pop()
             if len(group) == 1:
@@ -98,6 +97,14 @@ class TaskPlanner:
                 yield group, done * PAGE_TOKENS, shared * PAGE_TOKENS
                 done, depth = shared, depth + 1
             stack += [(branch, done, depth) for branch in _group_by_page(group, shared)]
+
+    def _chunk_rows(self, chunk: Chunk, end_row: int) -> _ChunkRows:
+        prefix_pages, first_page = chunk.pages_of(self.kind)[: chunk.start // PAGE_TOKENS], 0
+        if self.kind == CacheKind.WINDOW:
+            # Pages behind the window are given as 0. The last of these may be the real page 0, so it stays
+            # in the range: the kernel, which knows the window, loads nothing from before it.
+            first_page = max(next(compress(count(), prefix_pages), len(prefix_pages)) - 1, 0)
+        return _ChunkRows(chunk, range(end_row - len(chunk.tokens), end_row), prefix_pages, first_page)
 
 
 def _group_by_page(members: list[_ChunkRows], index: int) -> list[list[_ChunkRows]]:

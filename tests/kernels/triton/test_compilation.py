@@ -1,6 +1,6 @@
 """Compile a step's kernel launches for real GPUs, without one, and check their shared memory and spills.
 
-By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` adds ten more, and takes minutes.
+By default that is one variant of each kernel. `FORKWRIGHT_EVERY_VARIANT=1` adds more, and takes minutes.
 """
 
 import os
@@ -15,11 +15,19 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape, KvGroups
+from forkwright.kernels.interface import (
+    Activation,
+    Attention,
+    CacheShape,
+    KvGroups,
+    QueryScaling,
+    Scan,
+    ScanWeights,
+)
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.sampling import sample_tokens
-from forkwright.protocol.step import Chunk, Pools, StepPlan, TokenSamplingParams
+from forkwright.protocol.step import CacheKind, Chunk, Pools, StateSave, StepPlan, TokenSamplingParams
 
 # Each target, with a block's shared memory. sm_80's figure is that of sm_86 and sm_89, which run its code.
 TARGETS = {
@@ -28,20 +36,29 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
 }
 
+CI_TARGET = "sm_80"
+
 KERNELS = {"_norm", "_gate", "_rotate_and_store", "_attend", "_merge", "_copy_pages", "_multiply"}
-KERNELS |= {"_norm_heads", "_apply_masks", "_gumbel_max"}
+KERNELS |= {"_norm_heads", "_apply_masks", "_gumbel_max", "_convolve", "_scan"}
+
+# Qwen3.5's and Nemotron-H's.
+DELTA_NET, MAMBA = Scan(16, 32, 128, 128, True), Scan(8, 128, 128, 80, False, (0.001, 100))
 
 FEW, MANY = (1, 2, 4), (17, 32, 200)
 
 # Each is a dtype, a head size, a KV dtype, a weight quantization, and step sizes that share their kernels.
-VARIANTS = [(torch.bfloat16, 256, "fp8", "int4", MANY)]
+VARIANTS = [(torch.bfloat16, 512, "fp8", "int4", MANY)]
 if os.environ.get("FORKWRIGHT_EVERY_VARIANT"):
-    VARIANTS += [(torch.bfloat16, size, None, None, rows) for size in (64, 128, 256) for rows in (FEW, MANY)]
+    VARIANTS += [
+        (torch.bfloat16, size, None, None, rows) for size in (64, 128, 256, 512) for rows in (FEW, MANY)
+    ]
     VARIANTS += [
         (torch.bfloat16, 128, "int8", "int4", FEW),
         (torch.float16, 80, "fp8", "int8", FEW),
         (torch.float16, 128, "int8", "int8", MANY),
+        (torch.bfloat16, 256, "fp8", "int4", MANY),
         (torch.float32, 256, None, None, MANY),
+        (torch.float32, 512, None, None, MANY),
     ]
 
 
@@ -64,28 +81,45 @@ def compiled(target, monkeypatch):
     return binaries
 
 
+def recurrent_block(kernels, shape, dtype):
+    width = 2 * shape.key_heads * shape.key_size + shape.value_heads * shape.value_size
+    convolve = kernels.convolution(torch.ones(width, 4), torch.ones(width), Activation.SILU)
+    scan = kernels.scan(shape, ScanWeights(*torch.ones(3, shape.value_heads)))
+    gates = torch.ones(256, 2 * shape.value_heads, dtype=dtype)
+    return lambda count: scan(convolve(torch.ones(count, width, dtype=dtype)), gates[:count])
+
+
 def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
     options = TritonOptions(torch.device("cpu"), dtype, 256, quantize, kv_cache_dtype)
-    kernels = TritonKernels(KvGroups(CacheShape(2, 2, size)), 8, options)
+    kernels = TritonKernels(KvGroups(CacheShape(2, 2, size), CacheShape(2, 2, size)), 8, options)
     table, weight = kernels.vocabulary_matrix(torch.ones(4, 256)), kernels.vector(torch.ones(256))
     half = Projection(torch.ones(12 * size, 256))
     matrix, frequencies = kernels.gated_matrix(half, half), kernels.vector(torch.ones(size // 2))
-    head_weight = kernels.vector(torch.ones(size))
-    extras = {"window": 4096, "soft_cap": 50.0} if size == 256 else {}
+    head_weights, sinks = [kernels.vector(torch.ones(size))] * 3, kernels.vector(torch.ones(8))
+    extras = {
+        "window": 4096,
+        "soft_cap": 50.0,
+        "kind": CacheKind.WINDOW,
+        "query_scaling": QueryScaling(0.1, 8),
+    }
+    extras, sinks = (extras, sinks) if size >= 256 else ({}, None)
+    recur = recurrent_block(kernels, DELTA_NET if size >= 256 else MAMBA, dtype)
 
     def forward():
         projected = kernels.gated(
             kernels.norm(kernels.embed(table), weight, 1e-5), matrix, Activation.GELU_TANH
         )
+        recur(len(projected))
         for attention in (Attention(layer, 8, 0.1, **extras) for layer in range(2)):
-            projected = kernels.norm_heads(projected, (head_weight, head_weight), 1e-5, attention)
+            projected = kernels.norm_heads(projected, head_weights, 1e-5, attention)
             queries = kernels.rotate_and_store(projected, kernels.rope_cos_sin(frequencies, 1), attention)
-            attended = kernels.attend(queries, attention)
+            attended = kernels.attend(queries, attention, sinks)
         return attended
 
-    runner = kernels.runner(forward, lambda rows: rows, Pools(32, 0, 0))
+    runner, pages = kernels.runner(forward, lambda rows: rows, Pools(32, 32, 2)), list(range(16))
     for count, rows in enumerate(sizes, 1):
-        runner.forward(StepPlan([Chunk([1] * rows, count, list(range(16)))], [], [(0, 20)] * count))
+        chunk = Chunk([1] * rows, count, pages, window_pages=pages, saves=[StateSave(count + 1, 1)])
+        runner.forward(StepPlan([chunk], [], [(0, 20)] * count))
         sample_tokens(torch.ones(count, 3008, dtype=dtype), [TokenSamplingParams(0, top_k=count - 1)] * count)
 
 
@@ -101,7 +135,9 @@ def spilled_bytes(binary, tmp_path):
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=() if name == CI_TARGET else pytest.mark.slow) for name in TARGETS]
+)
 def test_each_kernel_compiles_once_for_similar_steps_and_fits_the_gpu(target, variant, compiled, tmp_path):
     run_steps(*variant)
     dtype, _, _, quantize, _ = variant

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from forkwright.kernels.triton.tasks import TaskPlanner
-from forkwright.protocol.step import PAGE_TOKENS, Chunk
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind, Chunk
 from forkwright.radix import pages_for
 
 
@@ -56,3 +56,14 @@ def test_forks_read_their_prefix_once():
     forks = [Chunk([0], 2048, [*range(128), 200 + fork]) for fork in range(16)]
     tasks, tables = TaskPlanner(16, 64).divide(forks)
     assert (sum(task.stop - task.start for task in tasks), len(tables)) == (2048 + 16, 128 + 16)
+
+
+def test_pages_behind_a_window_are_neither_read_nor_shared():
+    """One entry of 0 stays, since it may be the real page 0."""
+    chunks = [
+        Chunk([0], 2048, [], window_pages=[0] * 120 + own)
+        for own in ([*range(1, 10)], [*range(1, 9), 10], [*range(11, 20)])
+    ]
+    tasks, _ = TaskPlanner(16, 1, CacheKind.WINDOW).divide(chunks)
+    ranges = sorted((task.rows, task.start // PAGE_TOKENS, task.stop) for task in tasks)
+    assert ranges == [([0], 128, 2049), ([0, 1], 119, 2048), ([1], 128, 2049), ([2], 119, 2049)]

@@ -1,5 +1,6 @@
 """These cases run the kernels: on a GPU in `make gpu-check`, and interpreted in `test_interpreted.py`."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +29,9 @@ def quick_interpreter():
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once
+    # It also checks every integer operation for overflow, and then drops the result unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from benchmarks import gpu_check
 from benchmarks.gpu_model import LLAMA_3_8B, RandomWeights, Setup, loaded
 from forkwright.kernels.triton import inputs
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan
+from forkwright.protocol.step import CacheKind, Chunk, LogitsRequest, PageMove, StepPlan
 from tests.kernels.triton.support import DEVICE
 from tests.runtime.models.support import load, save_tiny
 
@@ -54,7 +54,7 @@ def poll(s):
     return forks.join("pick"), [branch.details(name) for branch in forks for name in ("pick", "why")]
 
 
-def test_a_forking_program_with_a_schema_matches_the_cpu_back_end(tiny):
+def test_a_forking_program_with_a_schema_matches_the_reference(tiny):
     def run(**options):
         with fw.Runtime(tiny, kv_cache_tokens=256, threads=1, **options) as runtime:
             result = runtime.run(poll(), seed=1)
@@ -63,7 +63,7 @@ def test_a_forking_program_with_a_schema_matches_the_cpu_back_end(tiny):
         return result.value
 
     picks, ours = run(device=str(DEVICE), kernels="triton", dtype="float32")
-    expected_picks, theirs = run(device="cpu")
+    expected_picks, theirs = run(device="cpu", kernels="reference")
     assert picks == expected_picks
     for details, expected in zip(ours, theirs, strict=True):
         assert details.token_ids == expected.token_ids
@@ -72,7 +72,9 @@ def test_a_forking_program_with_a_schema_matches_the_cpu_back_end(tiny):
 
 def logprobs(runner, *chunks, moves=()):
     rows = list(range(sum(len(chunk.tokens) for chunk in chunks)))
-    runner.forward(StepPlan(list(chunks), rows, [], moves))
+    runner.forward(
+        StepPlan(list(chunks), rows, [], page_moves=[PageMove(CacheKind.FULL, *move) for move in moves])
+    )
     return torch.tensor(
         [output.targets for output in runner.sample([LogitsRequest(targets=range(9))] * len(rows))]
     )

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forkwright.kernels.interface import Activation
+from forkwright.kernels.interface import Activation, FeedForward, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, quantize_int4, quantize_int8
 from forkwright.kernels.triton.matrices import QuantizedMatrix
+from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Chunk
 from tests.kernels.support import random
 from tests.kernels.triton.support import DEVICE, DTYPES, Bench, assert_near, reference, triton
@@ -21,24 +22,54 @@ def on_both(dtype, inputs, operation):
     ]
 
 
-def test_norm(dtype):
+@pytest.mark.parametrize(("width", "group"), [(100, None), (1100, None), (100, 20)])
+def test_norm(dtype, width, group):
     def operation(kernels):
-        weight = kernels.vector(random(100, seed=1))
-        return lambda rows: kernels.norm(rows, weight, 0.1)
+        weight = kernels.vector(random(width, seed=1))
+        return lambda rows: kernels.norm(rows, weight, 0.1, group)
 
     # The last row's squares overflow float16.
-    assert_near(*on_both(dtype, random(3, 100) * torch.tensor([[0.1], [1], [500]]), operation), dtype)
+    assert_near(*on_both(dtype, random(3, width) * torch.tensor([[0.1], [1], [500]]), operation), dtype)
 
 
-@pytest.mark.parametrize("activation", list(Activation))
-def test_a_feed_forward_block(dtype, activation):
+def test_a_feed_forward_block(dtype):
     def operation(kernels):
         gate, up = (Projection(random(1030, 20, seed=seed) / 4, random(1030, seed=seed)) for seed in (1, 2))
         inner = kernels.gated_matrix(gate, up)
         down = kernels.matrix(Projection(random(20, 1030, seed=3) / 64, random(20, seed=4)))
-        return lambda rows: kernels.linear(kernels.gated(rows, inner, activation), down, residual=rows)
+        return lambda rows: kernels.linear(kernels.gated(rows, inner, Activation.SILU), down, residual=rows)
 
     assert_near(*on_both(dtype, random(3, 20), operation), dtype)
+
+
+@pytest.mark.parametrize(
+    ("activation", "columns"), [*((each, 20) for each in Activation), (Activation.SIGMOID, 1)]
+)
+def test_rows_times_gates_from_a_second_table(dtype, activation, columns):
+    def operation(kernels):
+        gates = kernels.vocabulary_matrix(random(3, columns, seed=1).to(dtype) * 6)
+        return lambda rows: kernels.multiply(rows, kernels.embed(gates), activation)
+
+    assert_near(*on_both(dtype, random(3, 20).to(dtype) * 6, operation), dtype)
+
+
+def test_a_token_must_be_in_every_table(dtype):
+    kernels = triton(dtype=dtype)
+    short = kernels.vocabulary_matrix(random(2, 4))
+    with pytest.raises(EngineError, match="token outside 0 to 1"):
+        Bench(kernels, random(3, 4), lambda rows: kernels.embed(short))(Chunk([2], 0, [0]))
+
+
+def test_experts_without_a_gate(dtype):
+    def operation(kernels):
+        ups, downs = random(3, 7, 3, seed=1) / 2, random(3, 3, 7, seed=2) / 2
+        experts = [
+            FeedForward(None, Projection(up), Projection(down)) for up, down in zip(ups, downs, strict=True)
+        ]
+        mix = kernels.mixture(experts, Routing(2, normalizes=True), Activation.RELU)
+        return lambda rows: mix(rows, rows)
+
+    assert_near(*on_both(dtype, random(4, 3), operation), dtype)
 
 
 def test_weights_that_come_quantized_may_have_their_inputs_in_another_order(dtype):
