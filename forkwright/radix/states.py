@@ -24,7 +24,7 @@ class StateGroup:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether running sequences have taken all but the quarter of the pool that is left to checkpoints."""
+        """Whether running sequences have taken all but a quarter, which is left to checkpoints."""
         return self.pool.available <= self.pool.total // 4
 
     def last_checkpoint(self, namespace: Namespace, nodes: list[RadixNode], limit: int) -> int:
