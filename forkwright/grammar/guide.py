@@ -98,7 +98,9 @@ class Guide:
             self.steered = True
             self._finish()
         elif (builder.bans.prefixes or pending_from is not None) and is_empty(builder.mask()):
-            raise Violation(_NO_TOKEN, history.text, pending_from or 0)
+            if history.last.ending is None:
+                raise Violation(_NO_TOKEN, history.text, pending_from or 0)
+            builder.steer(history.count, 1)  # Ending a number has banned the known ending too.
 
     def _finish(self) -> None:
         self._history.last.reader.check_end(self._history.text)
@@ -156,8 +158,8 @@ class Guide:
         If that rolls back more than one token, the whole ending is forced.
         """
         force_all = self._history.count > self.settled + 1
-        self._mask_builder.rollback_to(self.settled)
-        self._mask_builder.steering_left = len(self._history.last.ending or ()) + 1 if force_all else 1
+        ending = self._history.steps[self.settled].ending or ()
+        self._mask_builder.steer(self.settled, len(ending) + 1 if force_all else 1)
         self.steered = True
 
     def _error(self, message: str, text: bytes | None = None) -> ConstraintError:

@@ -87,7 +87,7 @@ class MaskBuilder:
             return True
         for prefix in starts:
             self.bans = self.bans.with_ban(prefix)
-        self.rollback_to(history.count_within(len(starts[0]) - 1))
+        self._rollback_to(history.count_within(len(starts[0]) - 1))
         self._leave_dead_end(settled)
         return True
 
@@ -99,13 +99,18 @@ class MaskBuilder:
         history = self.history
         self.bans, self._mask = self.bans.with_violation(violation), None
         if history.text.startswith(violation.prefix) and history.count > settled:
-            self.rollback_to(history.count - 1)
+            self._rollback_to(history.count - 1)
         self._back_off(violation.start, settled)
         self._leave_dead_end(settled)
         is_stuck = is_empty(self.mask()) or history.text.startswith(violation.prefix)
         return not is_stuck and len(self.bans.failure_starts) <= MAX_ROLLBACKS
 
-    def rollback_to(self, count: int) -> None:
+    def steer(self, count: int, length: int) -> None:
+        """Keep the first `count` tokens, and force the next `length` from the ending known there."""
+        self._rollback_to(count)
+        self.steering_left = length
+
+    def _rollback_to(self, count: int) -> None:
         self.history.rollback_to(count)
         self._mask = self._previous_mask = None
 
@@ -118,7 +123,7 @@ class MaskBuilder:
         history = self.history
         while is_empty(self.mask()) and history.count > settled:
             self.bans = self.bans.with_ban(history.text)
-            self.rollback_to(history.count - 1)
+            self._rollback_to(history.count - 1)
 
     def _strict_mask(self) -> Mask:
         if self._mask is None:
@@ -164,7 +169,7 @@ class MaskBuilder:
         quoted, previous = whitespace.bracket_with_quote(self.history), self._previous_mask
         if quoted is None or previous is None or self.history.count <= settled or is_empty(quoted & previous):
             return False
-        self.rollback_to(self.history.count - 1)
+        self._rollback_to(self.history.count - 1)
         self._mask = quoted & previous
         return True
 
@@ -181,4 +186,4 @@ class MaskBuilder:
             return
         count = (first + history.count) // 2 if backoffs % 2 else first
         self.bans = self.bans.with_soft_ban(history.text[: history.steps[count + 1].length])
-        self.rollback_to(count)
+        self._rollback_to(count)

@@ -79,7 +79,7 @@ class Reader(Protocol):
         """The bytes that the next token must not start with."""
 
     def offers_escapes(self) -> bool:
-        """Whether a name or a listed string may follow that has characters outside ASCII."""
+        """Whether a name or a listed string may follow in which a character may also be an escape."""
 
     def delimiter(self, text: bytes) -> Delimiter | None:
         """The JSON delimiter that the text ends with, if any. A model may want other whitespace there."""

@@ -154,6 +154,7 @@ def nested(depth):
         ({"enum": list(range(200_000))}, "too large"),
         ({"description": "x" * 2_000_000}, "too large"),
         (STRING | {"format": "date", "maxLength": 4}, "no valid value"),
+        ({"type": "number", "minimum": 0.5, "maximum": 1, "multipleOf": 5}, "no valid value"),
         (TREE | {"required": ["next"]}, "no valid value"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

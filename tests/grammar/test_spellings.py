@@ -31,6 +31,7 @@ SPELLINGS = {
     "bounded integer": (PERCENT, ["100.0", "1e2", "3.7e1", "0.0"], ["101.0", "1e3", "3.7"]),
     "draft 4": (DRAFT4 | INTEGER, ["1"], ["1.0", "1e0"]),
     "listed numbers": ({"enum": [2.5e-05, 300]}, ["2.5e-05", "0.000025", "300.0", "3e2"], ["2.5", "3e1"]),
+    "large listed integer": (INTEGER | {"enum": [6.02e23]}, ["6.02e+23", "602e021"], ["6.02e22"]),
     "string": (STRING, [r'"Montr\u00e9al"', r'"\ud83c\uDF75 \u0041\/"'], [r'"\ud83c"', r'"\udf75\ud83c"']),
     "length": (STRING | {"minLength": 2, "maxLength": 2}, [r'"\ud83c\udf75\u00E9"'], [r'"\ud83c\udf75"']),
     "pattern": (
@@ -41,6 +42,7 @@ SPELLINGS = {
     "negated class": (STRING | {"pattern": "^[^é]$"}, [r'"\u00e8"'], [r'"\u00e9"']),
     "format": (STRING | {"format": "iri"}, [r'"http:\/\/a.org/caf\u00e9"'], [r'"\u00e9"']),
     "enum": ({"enum": ["Montréal", "🍵"]}, [r'"Montr\u00e9al"', r'"\ud83c\udf75"'], [r'"Montr\u00e8al"']),
+    "special in HTML": ({"const": "R&D/a"}, [r'"R\u0026D\/a"', '"R&D/a"'], [r'"R\u0027D/a"']),
     "key": (record(é=INTEGER), [r'{"\u00e9": 1}'], [r'{"\u00e8": 1}']),
     "key in an open object": (
         {"properties": {"é": INTEGER, "a": INTEGER}},
@@ -169,6 +171,7 @@ def test_a_model_is_not_forced_to_add_an_exponent(compiler, write, schema, meant
         (record(days=INTEGER | {"minimum": 0, "maximum": 7}, city=STRING), '{"days": 3', ', "city":'),
         (record(size={"enum": [128, 256]}), '{"size": 2', "56}"),
         (record(姓名=STRING, città={"const": "東京"}, n=INTEGER), '{"姓名": "a",', ' "città": "東京", "n":'),
+        (record(a={"const": "R&D/b"}, b=INTEGER), '{"a":', ' "R&D/b", "b":'),
         (record(a={"enum": ["é", "\n"]}), '{"a": "', ""),
         (record(days=PERCENT, city=STRING), '{"days": 3', ""),
     ],

@@ -30,6 +30,11 @@ def kind_of(value: Any) -> str:
     return _KIND_OF_CLASS.get(type(value)) or ("fraction" if value % 1 else "integer")
 
 
+def _as_int(value: Any) -> Any:
+    """A whole float as an int, unless it is so large that its decimal spelling names another integer."""
+    return int(value) if type(value) is float and Fraction(str(value)) == value else value
+
+
 def kinds_named(types: str | list[str] | None) -> frozenset[str]:
     if types is None:
         return KINDS
@@ -96,8 +101,7 @@ class Alternative(msgspec.Struct, frozen=True):
         With `integers`, a small integer range is enumerated too.
         """
         if self.values is not None:
-            is_whole = self.names_integer()
-            return [int(v) if is_whole and type(v) is float else v for v in self.values], frozenset()
+            return list(map(_as_int, self.values)) if self.names_integer() else self.values, frozenset()
         values: list[Any] = [None] * ("null" in self.kinds) + [True, False] * ("boolean" in self.kinds)
         kinds = self.kinds - {"null", "boolean"}
         if integers and kinds & NUMBERS == {"integer"}:

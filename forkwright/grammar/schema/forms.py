@@ -1,6 +1,7 @@
 """The types of the schema graph. A node is a union of forms, and a form constrains one JSON type."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -17,8 +18,11 @@ EXACT_INTEGERS = 2**53
 """A float represents every integer up to this value."""
 MAX_DIGITS = 21
 """Enough for any 64-bit integer, and any float as Python prints it."""
+EXPONENT_DIGITS = 3
 UNREACHABLE_COUNT = 2**24
 """A maximum length or count of this size or more is not masked, since no context is that long."""
+ESCAPABLE = re.compile(r"""([^ -~]|["\\/&'+<=>`])""")
+"""A character that common serializers may escape: any but printable ASCII, or one special in JSON or HTML."""
 
 _PARAMETER_BITS = 60
 """llguidance has 64 bits for an object's state, of which the others count undeclared keys."""
@@ -60,8 +64,8 @@ class Literals:
         return {_KIND_OF_CLASS.get(type(value), "other") for value in self.values}
 
     @cached_property
-    def is_ascii(self) -> bool:
-        return all(map(str.isascii, self.texts))
+    def has_escapes(self) -> bool:
+        return any(isinstance(value, str) and ESCAPABLE.search(value) for value in self.values)
 
     @cached_property
     def numbers(self) -> list[float]:
@@ -84,6 +88,9 @@ class Number:
     """Whether an integer must have no fraction and no exponent, as in draft 4."""
 
     def cost(self) -> float:
+        low, high, _step = self._exact
+        if self.multiple and low > -math.inf and not self.holds_any(low, high + 1):
+            return math.inf
         return len(str(int(max(self.low.value, -self.high.value, 0)))) + (not self.whole) / 2
 
     @cached_property
@@ -227,8 +234,8 @@ class Object:
         return [self.members[name]] if name in self.members else self.unnamed()
 
     @cached_property
-    def is_ascii(self) -> bool:
-        return all(map(str.isascii, self.members))
+    def has_escapes(self) -> bool:
+        return any(map(ESCAPABLE.search, self.members))
 
     @cached_property
     def optional(self) -> list[str]:

@@ -13,11 +13,10 @@ from fractions import Fraction
 from functools import cached_property, lru_cache
 
 from forkwright.grammar.reader import CLOSERS
-from forkwright.grammar.schema.forms import MAX_DIGITS, Form, Literals, Number
+from forkwright.grammar.schema.forms import EXPONENT_DIGITS, MAX_DIGITS, Form, Literals, Number
 
 DIGITS = b"0123456789"
 
-_EXPONENT_DIGITS = 3
 _LEAST_EXPONENT, _GREATEST_EXPONENT = -324, 308
 """The range of a float."""
 
@@ -151,8 +150,8 @@ class PartialNumber:
         if has_point or not first:
             return any(form.holds_any(first, first + Fraction(1, 10 ** len(fraction))) for form in forms)
         for form in forms:
-            scale, cap = 1, min(form.high.value, 10 ** max(MAX_DIGITS, form.digits_needed) - 1)
-            while first * scale <= cap:
+            scale, cap = 1, 10 ** max(MAX_DIGITS, form.digits_needed)
+            while first * scale < cap and not form.is_exceeded_by(first * scale):
                 if form.holds_any(first * scale, (first + 1) * scale):
                     return True
                 scale *= 10
@@ -162,7 +161,7 @@ class PartialNumber:
         written = self.written
         run = len(written) - len(written.rstrip(DIGITS))
         if self._has_exponent:
-            return bytes(d for d in DIGITS if run >= _EXPONENT_DIGITS or _is_infinite(written + bytes([d])))
+            return bytes(d for d in DIGITS if run >= EXPONENT_DIGITS or _is_infinite(written + bytes([d])))
         count = len(written.translate(None, b"-."))
         is_capped = run and count >= MAX_DIGITS and all(count >= one.digits_needed for one in self._ranges)
         return DIGITS if is_capped else b""
@@ -185,7 +184,7 @@ def _exponents(mantissa: bytes, form: Number) -> range:
     """
     size, form = _value(mantissa.lstrip(b"-")), form.negated if mantissa.startswith(b"-") else form
     if not size:
-        return range(1 - 10**_EXPONENT_DIGITS, 10**_EXPONENT_DIGITS) if form.holds(0) else range(0)
+        return range(1 - 10**EXPONENT_DIGITS, 10**EXPONENT_DIGITS) if form.holds(0) else range(0)
     offset = Decimal(mantissa.decode()).adjusted()
     powers = range(_LEAST_EXPONENT - offset, _GREATEST_EXPONENT - offset + 1)
     powers = powers[: bisect_left(powers, True, key=lambda p: form.is_exceeded_by(size * Fraction(10) ** p))]
@@ -197,7 +196,7 @@ def _starts_exponent(written: bytes, powers: Sequence[range]) -> bool:
     digits = written[1:] if written[0] in b"+-" else written
     if digits and not digits.isdigit():
         return False
-    for missing in range(_EXPONENT_DIGITS - len(digits) + 1):
+    for missing in range(EXPONENT_DIGITS - len(digits) + 1):
         first = int(digits or 0) * 10**missing
         last = first + 10**missing - 1
         first, last = (-last, -first) if written.startswith(b"-") else (first, last)

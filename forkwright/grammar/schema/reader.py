@@ -105,7 +105,7 @@ class JsonReader(Struct, frozen=True):
     def offers_escapes(self) -> bool:
         forms = [*self._forms(), *(self.container.objects if self.container else ())]
         return not self.escaped and any(
-            isinstance(one, Literals | Object) and not one.is_ascii for one in forms
+            isinstance(one, Literals | Object) and one.has_escapes for one in forms
         )
 
     def delimiter(self, text: bytes) -> Delimiter | None:

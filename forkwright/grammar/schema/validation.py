@@ -50,7 +50,9 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Keywords) -> _Err
 def _multiple_of(validator: Any, step: float, value: Any, schema: Keywords) -> _Errors:
     """Check `multipleOf` in decimals. jsonschema divides floats, and so rejects 19.99 for 0.01."""
     if type(value) in (int, float):
-        remainder = value % step if type(step) is int else Fraction(str(value)) % Fraction(str(step))
+        remainder = (
+            value % step if type(value) is type(step) is int else Fraction(str(value)) % Fraction(str(step))
+        )
         if remainder:
             yield ValidationError(f"{value!r} is not a multiple of {step}")
 

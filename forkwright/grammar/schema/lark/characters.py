@@ -58,7 +58,7 @@ def with_property(escape: str) -> Characters:
 
 _UNESCAPED = intersection(ALL, complement(union([(0, 0x20), *characters_of('"\\')])))
 USUALLY_ESCAPED = union([(0, 0x20), (0x7F, _CODE_POINTS), *characters_of("\"\\&'+<=>`")])
-"""What common serializers write as `\\uXXXX`: all but printable ASCII, and what is special in HTML."""
+"""The characters of `forms.ESCAPABLE` that are written as `\\uXXXX`, which is all but the slash."""
 
 
 @lru_cache(4096)

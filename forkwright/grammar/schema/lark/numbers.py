@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
 
-from forkwright.grammar.schema.forms import MAX_DIGITS, Literals, Number
+from forkwright.grammar.schema.forms import EXPONENT_DIGITS, MAX_DIGITS, Literals, Number
 
 _WHOLE = "(?:0|[1-9][0-9]*)"
 _ZEROS = r"(?:\.0+)?"
 _ANY_EXPONENT = "(?:[eE][-+]?[0-9]+)?"
 _NO_EXPONENT = "(?:[eE][-+]?0+)?"
-_LARGE_INTEGER = r"[1-9][0-9]*(?:\.[0-9]{1,16}0*)?[eE]\+?0*(?:1[6-9]|[2-9][0-9]|[1-9][0-9]{2})"
+_LARGE_INTEGER = r"[1-9][0-9]*(?:\.[0-9]{1,16}0*)?[eE]\+?(?:0?1[6-9]|0?[2-9][0-9]|[1-9][0-9]{2})"
 _LARGE_EXPONENT = 16
 """From this exponent on, a number is beyond every bound that is not wide."""
 
@@ -60,7 +60,8 @@ def _with_point(digits: str, whole: int) -> str:
 
 
 def _exponent(power: int) -> str:
-    return f"[eE]-0*{-power}" if power < 0 else rf"[eE]\+?0*{power}"
+    digits = str(abs(power))
+    return rf"[eE]{'-' if power < 0 else '[+]?'}0{{0,{EXPONENT_DIGITS - len(digits)}}}{digits}"
 
 
 @lru_cache(256)

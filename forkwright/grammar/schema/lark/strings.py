@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 from forkwright.grammar.patterns import Pattern
 from forkwright.grammar.schema.formats import CLASS
-from forkwright.grammar.schema.forms import UNREACHABLE_COUNT, String
+from forkwright.grammar.schema.forms import ESCAPABLE, UNREACHABLE_COUNT, String
 from forkwright.grammar.schema.lark.characters import (
     ALL,
     USUALLY_ESCAPED,
@@ -58,7 +57,14 @@ class Strings:
 
     def literal(self, text: str) -> str:
         """An expression for the string `text`."""
-        return self._spelled(text, "/")
+        if not ESCAPABLE.search(text):
+            return quoted(f'"{text}"')
+        parts = (
+            self._literal_character(part) if index % 2 else quoted(part)
+            for index, part in enumerate(ESCAPABLE.split(text))
+            if part
+        )
+        return " ".join([_QUOTE, *parts, _QUOTE])
 
     def undeclared_name(
         self, pattern: Pattern | None, names: Sequence[str], others: Sequence[Pattern]
@@ -68,7 +74,7 @@ class Strings:
         Both sides of the difference have the same spellings, or an escape could disguise an excluded name.
         """
         self.may_hang |= bool(pattern or others)
-        excluded = [self._spelled(name, "/&'+<=>`") for name in names]
+        excluded = [self.literal(name) for name in names]
         excluded += [self._matching(other, is_name=True) for other in others]
         if pattern:
             name = self._matching(pattern, is_name=True)
@@ -79,20 +85,6 @@ class Strings:
     def _of_length(self, escaped: Characters, least: int, most: float) -> str:
         character = self._definitions.terminal(spellings(ALL, escaped))
         return self._definitions.terminal(f"{_QUOTE} {repeated(character, least, most)} {_QUOTE}")
-
-    def _spelled(self, text: str, escapable: str) -> str:
-        """The string `text`, in which printable ASCII is spelled as itself unless it is `escapable`."""
-
-        def is_fixed(character: str) -> bool:
-            return " " <= character <= "~" and character not in '"\\' and character not in escapable
-
-        if all(map(is_fixed, set(text))):
-            return quoted(f'"{text}"')
-        runs = (
-            quoted("".join(run)) if fixed else " ".join(map(self._literal_character, run))
-            for fixed, run in groupby(text, is_fixed)
-        )
-        return " ".join([_QUOTE, *runs, _QUOTE])
 
     def _literal_character(self, character: str) -> str:
         if character not in self._literal_characters:
