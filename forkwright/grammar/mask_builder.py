@@ -110,14 +110,14 @@ class MaskBuilder:
         self._rollback_to(count)
         self.steering_left = length
 
-    def _rollback_to(self, count: int) -> None:
-        self.history.rollback_to(count)
-        self._mask = self._previous_mask = None
-
     def fork(self) -> Self:
         clone = copy.copy(self)
         clone.history = self.history.fork()
         return clone
+
+    def _rollback_to(self, count: int) -> None:
+        self.history.rollback_to(count)
+        self._mask = self._previous_mask = None
 
     def _leave_dead_end(self, settled: int) -> None:
         history = self.history
