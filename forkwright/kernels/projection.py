@@ -1,12 +1,12 @@
 """A linear layer's weight and bias, possibly quantized, as a loader passes them to a back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import GROUP, QuantizedWeight, Weight, dense, join_groups, quantize
+from forkwright.kernels.quantization import QuantizedWeight, Weight, dense, join_groups, quantize
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ def _join_weights(arrange: Callable[..., Tensor], weights: Sequence[Weight]) -> 
         return arrange(*map(dense, weights))
     if not all(_same_order(quantized[0].order, each.order) for each in quantized):
         quantized = [quantize(dense(each), "int8") for each in quantized]
+    if len({each.fp4 for each in quantized}) > 1:
+        quantized = [quantize(dense(each), "int8") if each.fp4 else each for each in quantized]
     return join_groups(arrange, *quantized)
 
 
@@ -66,10 +68,10 @@ def _take_inputs(weight: Weight, start: int, stop: int) -> Weight:
         return weight[:, start:stop]
     if (start, stop) == (0, weight.shape[1]):
         return weight
-    if weight.order is not None or start % GROUP or stop % GROUP:
+    if weight.order is not None or start % weight.group or stop % weight.group:
         return quantize(dense(weight)[:, start:stop], "int8")
-    group_slice = slice(start // GROUP, stop // GROUP)
+    group_slice = slice(start // weight.group, stop // weight.group)
     offsets = None if weight.offsets is None else weight.offsets[:, group_slice]
-    return QuantizedWeight(
-        weight.integers[:, start:stop], weight.scales[:, group_slice], offsets, weight.bits
+    return replace(
+        weight, integers=weight.integers[:, start:stop], scales=weight.scales[:, group_slice], offsets=offsets
     )

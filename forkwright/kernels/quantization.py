@@ -1,4 +1,4 @@
-"""Group-wise quantization of weights to int16, int8 and int4.
+"""Group-wise quantization of weights to int16, int8 and int4, and weights that come as 4-bit floats.
 
 A weight is `scale * integer + offset`, with a scale and an offset for each group of consecutive inputs. Every
 quantized checkpoint format is converted to this form as it loads.
@@ -6,6 +6,7 @@ quantized checkpoint format is converted to this form as it loads.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +15,11 @@ from torch.nn import functional
 GROUP = 32
 
 INT16_GROUP = 64
+
+NVFP4_GROUP = 16
+
+E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+"""Twice the value of each 4-bit float. These are integers, so FP4 weights use the integer kernels."""
 
 INT16_ROW_LENGTH = 32760.0
 INT16_WEIGHT_LENGTH = 65400.0
@@ -36,9 +42,18 @@ class QuantizedWeight:
     """Outputs by groups, in 16 bits, as are the offsets."""
     offsets: Tensor | None = None
     bits: int = 8
-    """With four, the integers run from 0 to 15 and there are offsets. Otherwise they are signed."""
+    """In int4, the integers run from 0 to 15 and there are offsets. Otherwise they are signed."""
     order: Tensor | None = None
     """Which input each column of `integers` multiplies, where groups are not of consecutive inputs."""
+    fp4: Literal["mxfp4", "nvfp4"] | None = None
+    """If set, the integers are in `E2M1_DOUBLED`. MXFP4's scales are powers of two, and NVFP4's fit FP8."""
+    global_scales: Tensor | None = None
+    """NVFP4's second scale, in float32. It is outputs by 1, since fused layers each bring their own."""
+
+    @property
+    def group(self) -> int:
+        """How many inputs share a scale. The last group may have fewer."""
+        return NVFP4_GROUP if self.fp4 == "nvfp4" else INT16_GROUP if self.bits == 16 else GROUP
 
     @property
     def shape(self) -> torch.Size:
@@ -51,32 +66,69 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
-"""Outputs by inputs. Each group has `GROUP` inputs, but the last may have fewer."""
+"""Outputs by inputs."""
 
 
 def join_groups(arrange: Callable[..., Tensor], *parts: QuantizedWeight) -> QuantizedWeight:
-    """Apply `arrange` to the parts' integers, scales and offsets. The parts must have the same `order`."""
+    """Apply `arrange` to the parts' integers, scales and offsets. Their `order` and `fp4` must agree."""
     offsets = None
     if any(part.offsets is not None for part in parts):
         offsets = arrange(
             *(torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts)
         )
-    integers, scales = arrange(*(part.integers for part in parts)), arrange(*(part.scales for part in parts))
-    return QuantizedWeight(integers, scales, offsets, max(part.bits for part in parts), parts[0].order)
+    global_scales = [part.global_scales for part in parts if part.global_scales is not None]
+    return replace(
+        parts[0],
+        integers=arrange(*(part.integers for part in parts)),
+        scales=arrange(*(part.scales for part in parts)),
+        offsets=offsets,
+        bits=max(part.bits for part in parts),
+        global_scales=arrange(*global_scales) if global_scales else None,
+    )
 
 
 def dense(weight: Weight) -> Tensor:
     """Dequantize to float32. An unquantized weight is returned as it is."""
     if isinstance(weight, Tensor):
         return weight
-    size = INT16_GROUP if weight.bits == 16 else GROUP
-    floats = (
-        _pad(weight.integers, size).view(len(weight.integers), -1, size) * weight.scales[..., None].float()
-    )
+    groups = _pad(weight.integers, weight.group).view(len(weight.integers), -1, weight.group)
+    scales = weight.scales.float() if weight.global_scales is None else weight.scales * weight.global_scales
+    floats = groups * scales[..., None]
     if weight.offsets is not None:
         floats += weight.offsets[..., None]
     floats = floats.flatten(1)[:, : weight.shape[1]]
     return floats if weight.order is None else floats[:, weight.order.argsort()]
+
+
+def mxfp4(codes: Tensor, scales: Tensor) -> QuantizedWeight:
+    """From a uint8 E2M1 code for each weight, and a power of two for each group."""
+    # Unlike float16, bfloat16 has the whole range of these scales.
+    return QuantizedWeight(_doubled(codes), scales.bfloat16() / 2, bits=4, fp4="mxfp4")
+
+
+def nvfp4(codes: Tensor, scales: Tensor, global_scale: float) -> QuantizedWeight:
+    """From a uint8 E2M1 code for each weight, and an FP8 (E4M3) scale for each group."""
+    global_scales = torch.full((len(codes), 1), global_scale / 2, dtype=torch.float32)
+    return QuantizedWeight(
+        _doubled(codes), scales.bfloat16(), bits=4, fp4="nvfp4", global_scales=global_scales
+    )
+
+
+def nibbles(weight: QuantizedWeight) -> Tensor:
+    """The four bits to store for each weight, as uint8: an int4 itself, or an E2M1 code."""
+    if not weight.fp4:
+        return weight.integers.to(torch.uint8)
+    sizes = weight.integers.abs()
+    # Sizes up to 4 are their own codes. The codes of 6, 8 and 12 are 5, 6 and 7.
+    codes = torch.minimum(sizes, (sizes >> 1) + 2).clamp_(max=7)
+    return (codes | weight.integers >> 4 & 8).view(torch.uint8)
+
+
+def scale_bytes(weight: QuantizedWeight) -> Tensor:
+    """FP4's scales as uint8: float32 exponents for MXFP4, and the bits of E4M3 for NVFP4."""
+    if weight.fp4 == "mxfp4":
+        return (weight.scales.view(torch.int16) >> 7).to(torch.uint8)
+    return weight.scales.to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def quantize(weight: Weight, kind: str) -> QuantizedWeight:
@@ -127,6 +179,11 @@ def quantize_int4(weight: Tensor) -> QuantizedWeight:
     scales, offsets = scales.half(), offsets.half()
     integers = _nearest(groups - offsets.float(), scales.float(), 0, 15)
     return QuantizedWeight(integers.flatten(1).to(torch.int8), scales[..., 0], offsets[..., 0], bits=4)
+
+
+def _doubled(codes: Tensor) -> Tensor:
+    table = torch.tensor(E2M1_DOUBLED, dtype=torch.int8)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def _pad(rows: Tensor, group: int) -> Tensor:

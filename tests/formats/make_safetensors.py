@@ -1,7 +1,8 @@
 """Have each format's makers quantize a model, and record what their own dequantized weights compute.
 
 usage: make_safetensors.py FOLDER [MODEL [FORMAT...]]    without a model, a tiny random one
-needs: autoawq 0.2.9, gptqmodel 7.7, compressed-tensors 0.17 and transformers, but not Forkwright
+needs: autoawq 0.2.9, gptqmodel 7.7, compressed-tensors 0.17 (0.21 for FP4 and MX), nvidia-modelopt 0.49 and
+       transformers, but not Forkwright
 """
 
 import sys
@@ -67,22 +68,24 @@ def gptq(stored, restored, tokens, **settings):
     return config.to_dict()
 
 
-def compressed_tensors(stored, restored, _tokens, preset, **changes):
+def compressed_tensors(stored, restored, _tokens, preset, attention=None, **changes):
     from compressed_tensors import ModelCompressor, QuantizationConfig
     from compressed_tensors.quantization import apply_quantization_config, preset_name_to_scheme
 
-    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme = preset_name_to_scheme(preset, ["re:.*mlp.*_proj" if attention else "Linear"])
     scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | changes)
-    apply_quantization_config(
-        stored.bfloat16(), QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    )
+    groups = {"group_0": scheme}
+    if attention:
+        groups["group_1"] = preset_name_to_scheme(attention, ["re:.*self_attn.*_proj"])
+    apply_quantization_config(stored.bfloat16(), QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for _, layer in linear_layers(stored):
-        calibrate(layer, scheme.weights)
+        calibrate(layer, layer.quantization_scheme.weights)
     compressor = ModelCompressor.from_pretrained_model(stored)
     compressor.compress_model(stored)
     widened = deepcopy(stored)
     for _, layer in linear_layers(widened):
-        layer.weight_scale.data = layer.weight_scale.float()
+        if layer.weight_scale.itemsize > 1:
+            layer.weight_scale.data = layer.weight_scale.float()
     deepcopy(compressor).decompress_model(widened)
     for name, layer in linear_layers(widened):
         restored.get_submodule(name).weight.data = layer.weight.data
@@ -91,19 +94,23 @@ def compressed_tensors(stored, restored, _tokens, preset, **changes):
 
 def calibrate(layer, arguments):
     """compressed-tensors leaves it to its callers to find each group's range."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     weight = layer.weight.data
     if hasattr(layer, "weight_g_idx"):
         # The real order depends only on the inputs, so layers that share those share it.
         order = torch.randperm(weight.shape[1], generator=torch.manual_seed(0))
         weight, layer.weight_g_idx.data = weight[:, order], (order.argsort() // arguments.group_size).int()
-    if hasattr(layer, "input_scale"):
-        layer.input_scale.data.fill_(0.05)
+    for name in ("input_scale", "input_global_scale"):
+        if hasattr(layer, name):
+            getattr(layer, name).data.fill_(0.05)
+    global_scale = getattr(layer, "weight_global_scale", None)
+    if global_scale is not None:
+        global_scale.data = generate_gparam(weight.min(), weight.max())
     shape = layer.weight_scale.shape
     lines, groups = shape if len(shape) == 2 else (1, 1)
     blocks = weight.reshape(lines, len(weight) // lines, groups, -1)
-    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments)
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, global_scale)
     layer.weight_scale.data, layer.weight_zero_point.data = scales.view(shape), zeros.view(shape)
 
 
@@ -121,6 +128,41 @@ def block_fp8(stored, restored, _tokens):
     return quantizer.quantization_config.to_dict()
 
 
+def modelopt(stored, restored, tokens, preset, attention=None):
+    """Returns a function that saves the checkpoint, since ModelOpt's exporter writes all of its files."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    config = deepcopy(getattr(mtq, preset)) | {"algorithm": "max"}
+    if attention:
+        settings = {entry["quantizer_name"]: entry for entry in getattr(mtq, attention)["quant_cfg"]}
+        for name in ("*weight_quantizer", "*input_quantizer"):
+            config["quant_cfg"].append(settings[name] | {"quantizer_name": f"*self_attn{name}"})
+    stored.config.architectures = [type(stored).__name__]
+    mtq.quantize(stored, config, lambda model: model(torch.tensor([tokens])))
+
+    def save(path):
+        export_hf_checkpoint(stored, export_dir=path)
+        for name, layer in linear_layers(stored):
+            original = restored.get_submodule(name).weight
+            original.data = modelopt_weight(layer, original.shape)
+
+    return save
+
+
+def modelopt_weight(layer, shape):
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, MXFP8QTensor, NVFP4QTensor
+
+    weight, scale = layer.weight.data, layer.weight_scale
+    if hasattr(layer, "weight_scale_2"):
+        kind, settings = NVFP4QTensor, {"double_scale": layer.weight_scale_2, "block_sizes": {-1: 16}}
+    elif weight.dtype == torch.uint8:
+        kind, settings = MXFP4QTensor, {"block_sizes": {-1: 32}}
+    else:
+        kind, settings = MXFP8QTensor if scale.dtype == torch.uint8 else FP8QTensor, {}
+    return kind(shape, torch.float32, weight).dequantize(scale=scale, **settings)
+
+
 FORMATS = {
     "awq": awq,
     "gptq-4-act-order": partial(gptq, bits=4, group_size=32, sym=False, desc_act=True, format="gptq"),
@@ -132,6 +174,10 @@ FORMATS = {
     "w8a8": partial(compressed_tensors, preset="W8A8"),
     "w4a16-act-order": partial(compressed_tensors, preset="W4A16_ASYM", group_size=32, actorder="group"),
     "w8a16": partial(compressed_tensors, preset="W8A16", strategy="group", group_size=GROUP),
+    "mxfp4": partial(compressed_tensors, preset="MXFP4A16"),
+    "nvfp4-and-mxfp8": partial(compressed_tensors, preset="NVFP4", attention="MXFP8A16"),
+    "modelopt-nvfp4": partial(modelopt, preset="NVFP4_DEFAULT_CFG"),
+    "modelopt-mixed": partial(modelopt, preset="MXFP4_DEFAULT_CFG", attention="FP8_DEFAULT_CFG"),
 }
 
 
@@ -140,10 +186,12 @@ def main(folder, model_name=None, *formats):
     tokens = sample_tokens(model_name)
     for name in formats or FORMATS:
         stored, restored, path = deepcopy(model), deepcopy(model), Path(folder, name)
-        stored.config.quantization_config = FORMATS[name](
-            stored, restored, sample_tokens(model_name, "types")
-        )
-        stored.save_pretrained(path)
+        config = FORMATS[name](stored, restored, sample_tokens(model_name, "types"))
+        if callable(config):
+            config(path)
+        else:
+            stored.config.quantization_config = config
+            stored.save_pretrained(path)
         (path / "generation_config.json").unlink()
         record(path, tokens, logits_of(restored, tokens))
 

@@ -4,10 +4,20 @@ import torch
 
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
 from forkwright.kernels.interface import NO_LAYERS, CacheShape, KvGroups
+from forkwright.kernels.quantization import mxfp4, nvfp4
 from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.protocol.step import Chunk, Pools, StepPlan
 
 ANY_CACHE = CacheShape(layers=1, kv_heads=1, head_size=2)
+
+
+def fp4(kind, outputs, inputs, seed=0):
+    """Random FP4 weights of about 0.1. NVFP4's scales are signed, and reach into FP8's subnormals."""
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, generator=torch.manual_seed(seed))
+    if kind == "mxfp4":
+        return mxfp4(codes, (random(outputs, inputs // 32, seed=seed).round() - 5).exp2())
+    scales = (random(outputs, inputs // 16, seed=seed) ** 3).to(torch.float8_e4m3fn)
+    return nvfp4(codes, scales, 0.01 * (1 + seed))
 
 
 def cpu(cache=ANY_CACHE, threads=2, window=NO_LAYERS, **options):

@@ -73,7 +73,8 @@ def _pad(weight: Weight, inputs: int) -> Weight:
     if isinstance(weight, Tensor):
         return functional.pad(weight, (0, missing, 0, outputs))
     quantized = join_groups(lambda part: functional.pad(part, (0, 0, 0, outputs)), weight)
-    return replace(quantized, integers=functional.pad(quantized.integers, (0, missing)))
+    scales = functional.pad(quantized.scales, (0, inputs // weight.group - weight.scales.shape[1]))
+    return replace(quantized, integers=functional.pad(quantized.integers, (0, missing)), scales=scales)
 
 
 class Product(NamedTuple):

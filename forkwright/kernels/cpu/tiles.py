@@ -125,15 +125,16 @@ def multiply_tile(
     Quantized rows are block-major, so their `rows.stride` is between blocks, not between rows.
     """
     layout = LAYOUTS[kinds[2].layout]
-    prefetcher = _Prefetcher(builder, ahead, 2 * (layout.half_lines + layout.has_scales))
+    prefetcher = _Prefetcher(builder, ahead, 2 * (layout.half_lines + layout.has_scales * layout.groups))
     for tile in _each_shape(builder, height):
         if layout.has_scales:
             with emit.loop(builder, blocks) as index:
                 block = emit.offset(builder, panel, (index, layout.block_bytes))
                 start, stride = emit.fields(builder, rows)
                 rounded = emit.offset(builder, start, (index, stride)), layout.row_floats
-                _multiply_integers(tile, layout, rounded, block, prefetcher)
-                _add_scaled(tile, layout, rounded, block, sums)
+                with emit.loop(builder, layout.groups) as group:
+                    _multiply_integers(tile, layout, rounded, block, group, prefetcher)
+                    _add_scaled(tile, layout, rounded, block, group, sums)
             continue
         tile.load(sums)
         with emit.loop(builder, builder.mul(blocks, I64(layout.half_lines))) as line:
@@ -145,24 +146,27 @@ def multiply_tile(
 
 
 def _multiply_integers(
-    tile: _Tile, layout: WeightLayout, rows: Value, block: Value, prefetcher: _Prefetcher
+    tile: _Tile, layout: WeightLayout, rows: Value, block: Value, group: Value, prefetcher: _Prefetcher
 ) -> None:
     builder = tile.builder
     tile.clear(_NO_SUMS)
     prefetcher.step(tile)
-    with emit.loop(builder, layout.half_lines) as line:
+    with emit.loop(builder, layout.group_lines) as index:
         prefetcher.step(tile)
+        line = builder.add(builder.mul(group, I64(layout.group_lines)), index)
         lines = [layout.line(builder, block, line, half) for half in tile.halves]
         for step, vectors in enumerate(zip(*lines, strict=True)):
             pairs = tile.column(rows, I32, (line, layout.line_inputs // 2), step)
             tile.accumulate(pairs, vectors, _add_pair_products)
 
 
-def _add_scaled(tile: _Tile, layout: WeightLayout, rows: Value, block: Value, sums: Value) -> None:
+def _add_scaled(
+    tile: _Tile, layout: WeightLayout, rows: Value, block: Value, group: Value, sums: Value
+) -> None:
     builder = tile.builder
     row_scales = tile.column(rows, F32, layout.row_floats - 2)
     row_totals = tile.column(rows, F32, layout.row_floats - 1)
-    scales = [layout.scales(builder, block, half) for half in tile.halves]
+    scales = [layout.scales(builder, block, group, half) for half in tile.halves]
     offsets = [layout.offsets(builder, block, half) for half in tile.halves if layout.has_offsets]
     for row, half in tile.cells:
         cell = tile.cell(sums, row, half)
@@ -200,7 +204,7 @@ def unpack_block(builder: Builder, block: Value, half: Value, out: Value, *, kin
     with emit.loop(builder, layout.half_lines) as line:
         vectors = layout.line(builder, block, line, half)
         if layout.has_scales:
-            scales = layout.scales(builder, block, half)
+            scales = layout.scales(builder, block, builder.udiv(line, I64(layout.group_lines)), half)
             offsets = layout.offsets(builder, block, half) if layout.has_offsets else _ZEROS
             integers = [
                 emit.shuffle(builder, pair, range(odd, 2 * LANES, 2)) for pair in vectors for odd in (0, 1)

@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.quantization import GROUP, QuantizedWeight
+from forkwright.kernels.quantization import GROUP, QuantizedWeight, nibbles, scale_bytes
 from forkwright.kernels.triton.launch import launch
 
-_MIN_GROUP = tl.constexpr(GROUP)
+_RUN = tl.constexpr(GROUP)
+"""How many consecutive inputs load their scale together, unless groups are narrower."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,14 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """A `QuantizedWeight` packed for the GPU. Its group size may be any multiple of `GROUP`."""
+    """A `QuantizedWeight` packed for the GPU. Its group size may be any multiple of the weight's."""
 
     integers: Tensor
     """One weight per int8, or two per uint8 with the first in the low bits."""
     scales: Tensor
+    """For FP4, these are `scale_bytes`, since many GPUs have no FP8 type."""
     offsets: Tensor | None
+    global_scales: Tensor | None
     inputs: int
     """The number of inputs, without the padding that fills the last group."""
     bias: Tensor | None
@@ -55,15 +58,21 @@ class QuantizedMatrix:
     @classmethod
     def pack(cls, weight: QuantizedWeight, bias: Tensor | None) -> "QuantizedMatrix":
         inputs = weight.shape[1]
-        integers = functional.pad(weight.integers, (0, -inputs % GROUP))
+        integers = functional.pad(
+            nibbles(weight) if weight.bits == 4 else weight.integers, (0, -inputs % weight.group)
+        )
         if weight.bits == 4:
-            integers = integers[:, ::2].to(torch.uint8) | integers[:, 1::2].to(torch.uint8) << 4
-        parameters = torch.stack([part for part in (weight.scales, weight.offsets) if part is not None])
+            integers = integers[:, ::2] | integers[:, 1::2] << 4
+        numbers = scale_bytes(weight) if weight.fp4 else weight.scales, weight.offsets
+        parameters = torch.stack([part for part in numbers if part is not None])
         # Many checkpoints have wider groups, so their repeated scales and offsets are stored only once.
         while parameters.shape[2] % 2 == 0 and torch.equal(parameters[..., ::2], parameters[..., 1::2]):
             parameters = parameters[..., ::2]
         scales, *offsets = (part.clone(memory_format=torch.contiguous_format) for part in parameters)
-        return cls(integers.contiguous(), scales, offsets[0] if offsets else None, inputs, bias, weight.order)
+        first_offsets = offsets[0] if offsets else None
+        return cls(
+            integers.contiguous(), scales, first_offsets, weight.global_scales, inputs, bias, weight.order
+        )
 
     @property
     def outputs(self) -> int:
@@ -78,7 +87,11 @@ class QuantizedMatrix:
         groups = self.scales.shape[1]
         group = self.integers.shape[1] * (2 if self.integers.dtype == torch.uint8 else 1) // groups
         weights = QuantizedArguments(
-            self.integers, self.scales, self.offsets, *map(tl.constexpr, (self.outputs, groups, group))
+            self.integers,
+            self.scales,
+            self.offsets,
+            self.global_scales,
+            *map(tl.constexpr, (self.outputs, groups, group)),
         )
         tile = Tile(*map(tl.constexpr, (height, width, depth)))
         grid = (triton.cdiv(len(rows), height), triton.cdiv(self.outputs, width))
@@ -89,17 +102,29 @@ class QuantizedMatrix:
         integers = self.integers.index_select(0, indices)
         if integers.dtype == torch.uint8:
             integers = torch.stack([integers & 15, integers >> 4], dim=-1)
+        scales = self.scales.index_select(0, indices)
+        if scales.dtype == torch.uint8:
+            # E2M1's bits, placed in a float16, are its value over 2**14. The integers are twice that value.
+            codes = integers.short()
+            integers = ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float() * 2**15
+            scales = self._fp4_scales(scales, indices)
         rows = integers.view(len(indices), self.scales.shape[1], -1).float()
-        rows *= self.scales.index_select(0, indices)[..., None]
+        rows *= scales[..., None]
         if self.offsets is not None:
             rows += self.offsets.index_select(0, indices)[..., None]
         return rows.flatten(1)[:, : self.inputs].to(dtype).contiguous()
+
+    def _fp4_scales(self, octets: Tensor, indices: Tensor) -> Tensor:
+        if self.global_scales is None:
+            return (octets.int() << 23).view(torch.float32)
+        return octets.view(torch.float8_e4m3fn).float() * self.global_scales.index_select(0, indices)
 
 
 class QuantizedArguments(NamedTuple):
     integers: tl.tensor
     scales: tl.tensor
     offsets: tl.tensor
+    global_scales: tl.tensor
     outputs: tl.constexpr
     groups: tl.constexpr
     group_size: tl.constexpr
@@ -126,6 +151,9 @@ def _multiply(
         sums = tl.dot(block, tl.trans(dequantized), sums, input_precision="ieee")
     indices = row * weights.outputs + output[None, :]
     inside = (row < row_count) & (output[None, :] < weights.outputs)
+    if weights.global_scales is not None:
+        # Applied to the sums, so that the dequantized tiles are exact in 16 bits.
+        sums *= tl.load(weights.global_scales + output, output < weights.outputs, 0.0)[None, :]
     if bias is not None:
         sums += tl.load(bias + output, output < weights.outputs, 0.0).to(tl.float32)[None, :]
     if residual is not None:
@@ -139,18 +167,36 @@ def _dequantize(weights: QuantizedArguments, output: tl.tensor, first: tl.tensor
     is_packed: tl.constexpr = weights.integers.dtype.element_ty == tl.uint8
     per_byte: tl.constexpr = 2 if is_packed else 1
     row_bytes: tl.constexpr = weights.groups * weights.group_size // per_byte
-    runs: tl.constexpr = tile.inputs // _MIN_GROUP
+    run: tl.constexpr = _RUN if weights.group_size % _RUN == 0 else _RUN // 2
+    runs: tl.constexpr = tile.inputs // run
     live = output < weights.outputs
     byte = first // per_byte + tl.arange(0, tile.inputs // per_byte)[None, :]
     integers = tl.load(weights.integers + output * row_bytes + byte, live & (byte < row_bytes), 0)
     if is_packed:
         integers = tl.join(integers & 15, integers >> 4)
-    dequantized = tl.reshape(integers, [tile.outputs, runs, _MIN_GROUP]).to(tl.float32)
+    dequantized = tl.reshape(integers, [tile.outputs, runs, run])
 
-    group = (first // _MIN_GROUP + tl.arange(0, runs)[None, :]) // (weights.group_size // _MIN_GROUP)
+    group = (first // run + tl.arange(0, runs)[None, :]) // (weights.group_size // run)
     indices = output * weights.groups + group
     inside = live & (group < weights.groups)
-    dequantized *= tl.load(weights.scales + indices, inside, 0.0).to(tl.float32)[:, :, None]
+    scales = tl.load(weights.scales + indices, inside, 0)
+    if weights.scales.dtype.element_ty == tl.uint8:
+        dequantized = _small_float(dequantized, 2, 1) * 2
+        if weights.global_scales is None:
+            scales = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+        else:
+            scales = _small_float(scales, 4, 3)
+    dequantized = dequantized.to(tl.float32) * scales.to(tl.float32)[:, :, None]
     if weights.offsets is not None:
         dequantized += tl.load(weights.offsets + indices, inside, 0.0).to(tl.float32)[:, :, None]
     return tl.reshape(dequantized, [tile.outputs, tile.inputs])
+
+
+@triton.jit
+def _small_float(codes: tl.tensor, exponent_bits: tl.constexpr, mantissa_bits: tl.constexpr) -> tl.tensor:
+    """Decode E2M1 or E4M3: move each field to its place in a float16, and correct the exponent's bias."""
+    width: tl.constexpr = exponent_bits + mantissa_bits
+    correction: tl.constexpr = 2.0 ** (16 - 2 ** (exponent_bits - 1))
+    words = codes.to(tl.uint16)
+    words = (words >> width << 15) | ((words & (2**width - 1)) << (10 - mantissa_bits))
+    return words.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * correction

@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Weight, dense
+from forkwright.kernels.quantization import QuantizedWeight, Weight, dense
 from forkwright.protocol.errors import ModelError
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -27,6 +27,10 @@ class Stored(NamedTuple):
     read: Callable[[], Weight]
     size: int
     """Its bytes in the file, for the progress bar."""
+    shape: tuple[int, ...] = ()
+    """Its shape in a safetensors file, before any unpacking."""
+    read_matrix: Callable[[int], Weight] | None = None
+    """For a quantized stack of matrices: reads one as it is. `read` dequantizes them all."""
 
 
 Index = Callable[[Sequence[Path]], dict[str, Stored]]
@@ -52,6 +56,15 @@ class Weights:
             del self._unread[bias_name]
         return Projection(weight, self.take(bias_name, outputs) if bias else None)
 
+    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Weight]:
+        """Read a stack of matrices one at a time. Unlike `take`, this does not dequantize."""
+        stored = self._unread.get(name)
+        if stored is None or stored.read_matrix is None or stored.shape[0] != count:
+            return iter(self.take(name, count, outputs, inputs).unbind())
+        del self._unread[name]
+        self._progress.update(stored.size)
+        return (_checked(name, stored.read_matrix(index), (outputs, inputs)) for index in range(count))
+
     def skip(self, prefix: str) -> None:
         """Ignore the tensors whose names start with `prefix`."""
         self._unread = {name: stored for name, stored in self._unread.items() if not name.startswith(prefix)}
@@ -67,18 +80,26 @@ class Weights:
         if name not in self._unread:
             raise ModelError(f"The checkpoint has no tensor {name!r}")
         stored = self._unread.pop(name)
-        weight = stored.read()
-        if weight.shape != shape:
-            raise ModelError(
-                f"Tensor {name!r} has shape {tuple(weight.shape)}, but the config implies {shape}"
-            )
-        if isinstance(weight, Tensor):
-            if weight.dtype not in _DTYPES:
-                raise ModelError(f"Tensor {name!r} is {weight.dtype}, which is not supported")
-        elif not all(part is None or part.isfinite().all() for part in (weight.scales, weight.offsets)):
-            raise ModelError(f"Tensor {name!r} is damaged: some of its scales are not finite")
+        weight = _checked(name, stored.read(), shape)
         self._progress.update(stored.size)
         return weight
+
+
+def _checked(name: str, weight: Weight, shape: tuple[int, ...]) -> Weight:
+    if weight.shape != shape:
+        raise ModelError(f"Tensor {name!r} has shape {tuple(weight.shape)}, but the config implies {shape}")
+    if isinstance(weight, Tensor):
+        if weight.dtype not in _DTYPES:
+            raise ModelError(f"Tensor {name!r} is {weight.dtype}, which is not supported")
+        return weight
+    return check_scales(name, weight)
+
+
+def check_scales(name: str, weight: QuantizedWeight) -> QuantizedWeight:
+    numbers = weight.scales, weight.offsets, weight.global_scales
+    if not all(part is None or part.isfinite().all() for part in numbers):
+        raise ModelError(f"Tensor {name!r} is damaged: some of its scales are not finite")
+    return weight
 
 
 def index_safetensors(files: Sequence[Path]) -> dict[str, Stored]:
@@ -88,7 +109,10 @@ def index_safetensors(files: Sequence[Path]) -> dict[str, Stored]:
             names = file.keys()
             for name in names:
                 if not name.endswith(_DERIVED):
-                    stored[name] = Stored(partial(_read, path, name), _size(file.get_slice(name)))
+                    tensor = file.get_slice(name)
+                    stored[name] = Stored(
+                        partial(_read, path, name), _size(tensor), tuple(tensor.get_shape())
+                    )
     return stored
 
 

@@ -19,7 +19,7 @@ from tests.runtime.models.support import edit_config, load, logprobs
 SAMPLES = Path(__file__).parent / "quantized"
 QUERIES = "model.layers.0.self_attn.q_proj"
 
-# Each format's bits in memory, and the most that a log-probability moves. FP8 alone is rounded again.
+# The bits of a query weight in memory, and the most that a log-probability moves. FP8 is rounded again.
 FORMATS = {
     "awq": (4, 0.005),
     "gptq-4-act-order": (4, 0.005),
@@ -31,6 +31,10 @@ FORMATS = {
     "fp8-tensor": (8, 0.08),
     "fp8-channel": (8, 0.08),
     "fp8-block": (8, 0.08),
+    "mxfp4": (4, 0.005),
+    "nvfp4-and-mxfp8": (8, 0.08),
+    "modelopt-nvfp4": (4, 0.005),
+    "modelopt-mixed": (8, 0.08),
 }
 
 
@@ -99,6 +103,24 @@ def compressed(**weights):
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
 
 
+def rotations(*locations):
+    return {"transform_config": {"config_groups": {"R1": {"apply": [{"location": at} for at in locations]}}}}
+
+
+def test_rotations_that_are_part_of_the_weights_need_nothing(tmp_path):
+    folder = edited("mxfp4", tmp_path, {})
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=config | rotations("weight_input", "weight_output"))
+    assert torch.equal(compare(folder)[0], compare(SAMPLES / "mxfp4")[0])
+
+
+@pytest.mark.parametrize("name", ["modelopt-nvfp4", "modelopt-mixed"])
+def test_modelopt_may_describe_a_checkpoint_in_its_own_file_only(name, tmp_path):
+    folder = edited(name, tmp_path, {})
+    edit_config(folder, quantization_config=None)
+    assert torch.equal(compare(folder)[0], compare(SAMPLES / name)[0])
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -108,9 +130,16 @@ def compressed(**weights):
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*down": {"bits": 2}}}, "bits=2"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "bits": 4, "group_size": "wide"}, "not valid"),
-        (compressed(type="float", num_bits=4), "num_bits=4"),
-        (compressed() | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (compressed(type="float", num_bits=4), "format='pack-quantized'"),
+        (compressed(type="float", num_bits=6) | {"format": "mxfp6-pack-quantized"}, "mxfp6"),
+        (compressed() | {"format": "mixed-precision"}, "mixed-precision"),
+        (compressed() | rotations("weight_input", "input"), "location='input'"),
+        ({"quant_algo": "NVFP4_AWQ"}, "nvfp4_awq"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A16_AWQ"}}},
+            "w4a16_awq",
+        ),
+        ({"quant_method": "modelopt"}, "not valid"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ("awq", "not valid"),
     ],
@@ -133,6 +162,14 @@ def test_other_schemes_are_refused_from_the_config_alone(tmp_path, config, cause
         ("gptq-8", {"bias": torch.ones(64)}, "config does not"),
         ("fp8-channel", {"weight_scale": None}, "float8"),
         ("fp8-block", {"weight_scale_inv": torch.ones(5, 3)}, "do not fit"),
+        ("fp8-block", {"weight_scale_inv": torch.ones(2, 1, dtype=torch.int32)}, "scales are torch.int32"),
+        ("fp8-block", {"weight_scale_2": torch.ones(())}, "cannot have a weight_scale_2"),
+        ("mxfp4", {"weight_scale": torch.full((64, 2), 255, dtype=torch.uint8)}, "damaged"),
+        ("mxfp4", {"weight_scale": torch.ones(64, 4, dtype=torch.uint8)}, "scales of shape"),
+        ("mxfp4", {"weight_scale": torch.ones(64, 2)}, "neither MXFP4 nor NVFP4"),
+        ("modelopt-nvfp4", {"weight_scale_2": None}, "no global scale"),
+        ("modelopt-nvfp4", {"weight_scale_2": torch.tensor(torch.inf)}, "damaged"),
+        ("modelopt-nvfp4", {"pre_quant_scale": torch.ones(64)}, "config does not"),
     ],
 )
 def test_a_damaged_layer_is_named(tmp_path, name, changes, cause):

@@ -1,4 +1,4 @@
-"""Reads GGUF tensors. Types with a scale for every 32 inputs keep their integers; others become int8."""
+"""Reads GGUF tensors. FP4 and types with a scale for each 32 inputs keep their bits; others become int8."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from forkwright.hub.gguf import TensorEntry
-from forkwright.kernels.quantization import QuantizedWeight, Weight, join_groups, quantize
+from forkwright.kernels.quantization import QuantizedWeight, Weight, join_groups, mxfp4, nvfp4, quantize
 
 Array = NDArray[Any]
 Parts = tuple[Array, Array, Array | None]
@@ -83,7 +83,23 @@ def read_tensor(entry: TensorEntry) -> Weight:
     return join_groups(lambda *tensors: torch.cat(tensors), *parts)
 
 
+def _fp4(rows: Array, kind: Kind) -> QuantizedWeight:
+    """A block is a byte of scale for each of its groups, and then their 4-bit floats."""
+    groups, run = (1, 16) if kind.name == "MXFP4" else (4, 8)
+    blocks = rows.reshape(-1, groups * (1 + run))
+    codes, scales = (
+        torch.from_numpy(part.reshape(len(rows), -1))
+        for part in (_nibbles(blocks[:, groups:], run), blocks[:, :groups])
+    )
+    if kind.name == "MXFP4":
+        return mxfp4(codes, scales.view(torch.float8_e8m0fnu))
+    return nvfp4(codes, scales.view(torch.float8_e4m3fn), 1.0)
+
+
 def _convert_rows(rows: Array, kind: Kind) -> QuantizedWeight:
+    # By name, since older releases of the package lack these types.
+    if kind.name in ("MXFP4", "NVFP4"):
+        return _fp4(rows, kind)
     if kind not in _READERS:
         return quantize(torch.from_numpy(gguf.dequantize(rows, kind)), "int8")
     bits, read = _READERS[kind]

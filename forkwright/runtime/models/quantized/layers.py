@@ -1,24 +1,17 @@
-"""Converts a layer's AWQ, GPTQ, FP8 or compressed-tensors tensors into a `QuantizedWeight`."""
+"""Converts a layer's AWQ, GPTQ, FP8, FP4 or compressed-tensors tensors into a `QuantizedWeight`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import GROUP, QuantizedWeight, dense, quantize
-from forkwright.protocol.errors import ModelError
-from forkwright.runtime.models.weights import Stored, index_safetensors
+from forkwright.kernels.quantization import GROUP, NVFP4_GROUP, QuantizedWeight, mxfp4, nvfp4, quantize
 
-_IGNORED_TENSORS = (
-    *("input_scale", "input_zero_point", "activation_scale", "output_scale", "output_zero_point"),
-    *("q_scale", "k_scale", "v_scale", "kv_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
-)
-"""Scales for 8-bit activations and KV. The kernels keep those in 16 bits or more, and do not need them."""
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+"""Scales of these types are powers of two, stored as their exponents plus 127."""
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 """Which nibble of a word holds each of its eight outputs."""
@@ -33,30 +26,8 @@ class Scheme(ABC):
     """A layer is quantized if it has one of these tensors."""
     parts: ClassVar[tuple[str, ...]]
 
-    def index(self, files: Sequence[Path]) -> dict[str, Stored]:
-        stored = {
-            name: tensor
-            for name, tensor in index_safetensors(files).items()
-            if name.rpartition(".")[2] not in _IGNORED_TENSORS
-        }
-        for layer, _, marker in [name.rpartition(".") for name in stored]:
-            if marker in self.markers:
-                names = {part: f"{layer}.{part}" for part in (*self.markers, *self.parts)}
-                parts = {part: stored.pop(name) for part, name in names.items() if name in stored}
-                size = sum(part.size for part in parts.values())
-                stored[f"{layer}.weight"] = Stored(partial(self._read, layer, parts), size)
-        return stored
-
     @abstractmethod
     def convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight: ...
-
-    def _read(self, layer: str, parts: Mapping[str, Stored]) -> QuantizedWeight:
-        try:
-            return self.convert({name: dense(part.read()) for name, part in parts.items()})
-        except KeyError as error:
-            raise ModelError(f"The checkpoint has no tensor '{layer}.{error.args[0]}'") from error
-        except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
-            raise ModelError(f"The quantized tensors of {layer!r} do not fit together: {error}") from error
 
     def _group_index(self, length: int, count: int) -> Tensor:
         """The group of each of `length` inputs or outputs, given that there are `count` groups."""
@@ -100,14 +71,47 @@ class Gptq(Scheme):
 
 
 class Scaled(Scheme):
-    """compressed-tensors and FP8: a scale for a tensor, an output, a group of inputs or a block."""
+    """compressed-tensors, ModelOpt, FP8 and FP4: a scale for a tensor, an output, a group or a block.
+
+    A checkpoint may mix these, so each layer's format follows from the types of its tensors.
+    """
 
     markers = ("weight_scale", "weight_scale_inv")
-    parts = ("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
+    parts = (
+        *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
+        *("weight_scale_2", "weight_global_scale"),
+    )
 
     def convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight:
-        scales = next(parts[marker] for marker in self.markers if marker in parts).float()
-        scales = scales if scales.dim() == 2 else scales.reshape(-1, 1)
+        scales = next(parts[marker] for marker in self.markers if marker in parts)
+        weight = parts["weight_packed" if "weight_packed" in parts else "weight"]
+        # DeepSeek stores pairs of 4-bit floats as int8.
+        is_pairs = weight.dtype == torch.int8 and scales.dtype in _EXPONENTS
+        if is_pairs or weight.dtype in (torch.uint8, torch.float4_e2m1fn_x2):
+            _refuse_parts(parts, "weight_zero_point", "weight_g_idx")
+            return self._fp4(_split_nibbles(weight.view(torch.uint8)), scales, _global_scale(parts))
+        _refuse_parts(parts, "weight_scale_2", "weight_global_scale")
+        return self._integers_or_fp8(parts, _scale_grid(scales))
+
+    def _fp4(self, codes: Tensor, scales: Tensor, global_scale: float | None) -> QuantizedWeight:
+        if global_scale is None and scales.dtype in _EXPONENTS:
+            return mxfp4(codes, self._fp4_scales(codes, scales, GROUP))
+        if global_scale is not None and scales.dtype == torch.float8_e4m3fn:
+            return nvfp4(codes, self._fp4_scales(codes, scales, NVFP4_GROUP), global_scale)
+        second = "no" if global_scale is None else "a"
+        raise ValueError(
+            f"4-bit weights with {scales.dtype} scales and {second} global scale are neither MXFP4 nor NVFP4"
+        )
+
+    def _fp4_scales(self, codes: Tensor, scales: Tensor, group: int) -> Tensor:
+        """A scale for every `group` inputs, although the config's groups may be wider."""
+        outputs, inputs = codes.shape
+        for size in (group, *self.sizes):
+            if size % group == 0 and scales.shape == (outputs, inputs / size):
+                return _scale_grid(scales).repeat_interleave(size // group, 1)
+        raise ValueError(f"{outputs} by {inputs} weights have scales of shape {tuple(scales.shape)}")
+
+    def _integers_or_fp8(self, parts: Mapping[str, Tensor], scales: Tensor) -> QuantizedWeight:
         values, bits = self._values(parts)
         row_groups = self._group_index(len(values), len(scales))
         groups = parts.get("weight_g_idx")
@@ -137,12 +141,40 @@ class Scaled(Scheme):
         return zeros.float().reshape(scales.shape) + (1 << bits - 1)
 
 
+def _scale_grid(scales: Tensor) -> Tensor:
+    """Scales in float32, as groups of outputs by groups of inputs."""
+    if scales.dtype in _EXPONENTS:
+        scales = scales.view(torch.float8_e8m0fnu)
+    if scales.dim() == 4:
+        # ModelOpt keeps the axes that it reduced each block over.
+        scales = scales.squeeze((1, 3))
+    if scales.dim() > 2 or not scales.is_floating_point():
+        raise ValueError(f"its scales are {scales.dtype} of shape {tuple(scales.shape)}")
+    return scales.float() if scales.dim() == 2 else scales.float().reshape(-1, 1)
+
+
+def _global_scale(parts: Mapping[str, Tensor]) -> float | None:
+    """ModelOpt multiplies by its global scale, and compressed-tensors divides."""
+    if "weight_global_scale" in parts:
+        return 1 / parts["weight_global_scale"].item()
+    return parts["weight_scale_2"].item() if "weight_scale_2" in parts else None
+
+
+def _refuse_parts(parts: Mapping[str, Tensor], *names: str) -> None:
+    if present := [name for name in names if name in parts]:
+        raise ValueError(f"weights of this type cannot have a {present[0]}")
+
+
+def _split_nibbles(octets: Tensor) -> Tensor:
+    return torch.stack([octets & 15, octets >> 4], dim=-1).flatten(1)
+
+
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """Unpack each row's int32 words into unsigned integers of `bits` bits, lowest bits first."""
     if words.dtype != torch.int32 or bits not in (4, 8):
         raise ValueError(f"fields of {bits} bits are packed in {words.dtype}")
     octets = words.flatten().view(torch.uint8).view(len(words), -1)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(1)
+    return octets if bits == 8 else _split_nibbles(octets)
 
 
 def _quantized_weight(

@@ -1,19 +1,50 @@
 """Parses a `quantization_config`, and refuses the variants that are not supported."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
+from forkwright.hub.files import find_file, read_object
 from forkwright.protocol.errors import ModelError
+from forkwright.runtime.models.quantized.index import index_quantized
 from forkwright.runtime.models.quantized.layers import Awq, Gptq, Scaled, Scheme
 from forkwright.runtime.models.weights import Index, index_safetensors
 
 Fields = Mapping[str, Any]
 
-_COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_COMPRESSED_FORMATS = (
+    *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+
+_MODELOPT_GROUPS = {
+    **dict.fromkeys(("none", "fp8", "fp8_per_channel_per_token", "w8a16"), None),
+    **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"), 16),
+    **dict.fromkeys(("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8", "mxfp8"), 32),
+    "fp8_pb_wo": 128,
+}
+"""Each algorithm's default group size. Those that rescale a layer's inputs, as AWQ does, are left out."""
 
 
-def read_scheme(config: Any) -> Scheme:
+def take_index(model: str, fields: dict[str, Any]) -> Index:
+    """The reader of a model's safetensors files. Its quantization settings are removed from `fields`."""
+    levels = [level for level in (fields, fields.get("text_config")) if isinstance(level, dict)]
+    config = next(filter(None, [level.pop("quantization_config", None) for level in levels]), None)
+    if config is None and (path := find_file(model, "hf_quant_config.json")):
+        config = {"quant_method": "modelopt"} | read_object(path)
+    if config is None:
+        return index_safetensors
+    scheme, model_type = _read_scheme(config), fields.get("model_type")
+    if model_type == "mimo_v2_flash" and config.get("quant_method") == "fp8":
+        raise ModelError("its FP8 blocks are laid out by attention head, which is not supported")
+    return partial(index_quantized, scheme, model_type)
+
+
+def _read_scheme(config: Any) -> Scheme:
     try:
+        # ModelOpt did not always name itself, and may keep the method of the checkpoint that it started from.
+        if "quant_algo" in config and config.get("quant_method") in (None, "fp8"):
+            return _modelopt(config)
         return _METHODS[_choice(config, "quant_method", _METHODS)](config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"its quantization_config is not valid: {error!r}") from error
@@ -39,15 +70,23 @@ def _gptq(config: Fields) -> Scheme:
 
 
 def _compressed_tensors(config: Fields) -> Scheme:
-    _refuse(config, "transform_config")
+    for transform in (config.get("transform_config") or {}).get("config_groups", {}).values():
+        for use in transform["apply"]:
+            # These are already multiplied into the weights. Others would have to be applied to activations.
+            _choice(use, "location", ("weight_input", "weight_output"))
     _choice(config.get("sparsity_config") or {}, "format", ("dense",), "dense")
     sizes = []
     for group in config["config_groups"].values():
         if weights := group.get("weights"):
             _choice(group, "format", _COMPRESSED_FORMATS, config.get("format"))
             kind = _choice(weights, "type", ("int", "float"), "int")
-            _choice(weights, "num_bits", (4, 8) if kind == "int" else (8,))
-            _choice(weights, "strategy", ("tensor", "channel", "group", "block"), "tensor")
+            bits = _choice(weights, "num_bits", (4, 8))
+            _choice(weights, "strategy", ("tensor", "channel", "group", "tensor_group", "block"), "tensor")
+            if (kind, bits) == ("float", 4):
+                _choice(
+                    group, "format", ("nvfp4-pack-quantized", "mxfp4-pack-quantized"), config.get("format")
+                )
+                _choice(weights, "symmetric", (True,), True)
             sizes += [weights.get("group_size"), *(weights.get("block_structure") or ())]
     return Scaled(_sizes(*sizes))
 
@@ -56,11 +95,23 @@ def _fp8(config: Fields) -> Scheme:
     return Scaled(_sizes(*config.get("weight_block_size") or ()))
 
 
+def _modelopt(config: Fields) -> Scheme:
+    config = config.get("quantization", config)
+    is_mixed = config["quant_algo"] == "MIXED_PRECISION"
+    sizes = set(config.get("weight_block_size") or ())
+    for layer in config["quantized_layers"].values() if is_mixed else [config]:
+        default = _MODELOPT_GROUPS[_choice(layer, "quant_algo", _MODELOPT_GROUPS, "none")]
+        sizes.add(layer.get("group_size") or default)
+    return Scaled(_sizes(*sizes))
+
+
 _METHODS: dict[str, Callable[[Fields], Scheme]] = {
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "modelopt": _modelopt,
+    "mxfp4": lambda _: Scaled(()),
 }
 
 
@@ -81,9 +132,3 @@ def _refuse(config: Fields, field: str) -> None:
 def _sizes(*sizes: int | None) -> tuple[int, ...]:
     """None and -1 both stand for a whole row."""
     return tuple(int(size) for size in sizes if size is not None and size > 0)
-
-
-def take_index(model: str, fields: dict[str, Any]) -> Index:
-    """The reader of a model's safetensors files. Its quantization settings are removed from `fields`."""
-    quantization = fields.pop("quantization_config", None)
-    return read_scheme(quantization).index if quantization else index_safetensors

@@ -5,11 +5,11 @@ import torch
 
 from forkwright.kernels.interface import Activation, FeedForward, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import QuantizedWeight, quantize_int4, quantize_int8
+from forkwright.kernels.quantization import QuantizedWeight, dense, quantize_int4, quantize_int8
 from forkwright.kernels.triton.matrices import QuantizedMatrix
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Chunk
-from tests.kernels.support import random
+from tests.kernels.support import fp4, random
 from tests.kernels.triton.support import DEVICE, DTYPES, Bench, assert_near, reference, triton
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -101,6 +101,15 @@ def test_integer_weights_in_wide_groups_keep_one_scale_for_each(dtype, bits, gro
     assert_near(
         matrix.lines(torch.tensor([5, 0], device=DEVICE), dtype).float().cpu(), widened(groups)[[5, 0]], dtype
     )
+
+
+@pytest.mark.parametrize(("kind", "width", "rows"), [("mxfp4", 160, 17), ("nvfp4", 144, 2)])
+def test_fp4_weights_keep_four_bits_and_a_byte_for_each_scale(dtype, kind, width, rows):
+    weight = Projection.stack(*(Projection(fp4(kind, 20, width, seed)) for seed in (1, 2))).weight
+    matrix, inputs = triton(dtype=dtype).matrix(Projection(weight)), (random(rows, width) / 4).to(dtype)
+    assert matrix.integers.nbytes + matrix.scales.nbytes == 40 * (width // 2 + width // weight.group)
+    assert_near(matrix.multiply(inputs.to(DEVICE)).float().cpu(), inputs.float() @ dense(weight).T, dtype)
+    assert torch.equal(matrix.lines(torch.arange(40, device=DEVICE), torch.float32).cpu(), dense(weight))
 
 
 @pytest.mark.parametrize(("kind", "quantize"), [("int8", quantize_int8), ("int4", quantize_int4)])
