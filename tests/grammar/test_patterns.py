@@ -70,6 +70,12 @@ def random_pattern(rng, depth):
     return rng.choice([f"{opening}{first}|{second}){repeat}", f"{opening}{first}){second}", first + second])
 
 
+def test_a_schema_counts_its_patterns_together(compiler):
+    properties = {str(n): {"pattern": f"(?=a{{{90_000 + n}}})"} for n in range(1000)}
+    with pytest.raises(GrammarError, match="too many steps"):
+        compiler.json_schema({"properties": properties})
+
+
 def test_checks_match_what_python_matches():
     texts = ["".join(text) for length in range(4) for text in itertools.product("ab1\n", repeat=length)][1:]
     rng = random.Random(0)

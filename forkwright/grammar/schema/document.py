@@ -180,7 +180,7 @@ class Document:
                 self.patterns[pattern] = translate(pattern, whole=False)
             except GrammarError as error:
                 raise self.error(schema, keyword, f"is refused: {error}") from None
-            self._work.spend(50 + 4 * len(pattern) + len(self.patterns[pattern].example))
+            self._work.spend(50 + 4 * len(pattern) + self.patterns[pattern].size)
 
     def _resolve(self, schema: Keywords, keyword: str, resolver: Any, draft: _Draft) -> str:
         # Many old schemas give subschemas an id but still write references from the root, so try that too.
