@@ -123,7 +123,7 @@ def _fingerprint(context: EngineContext, memory: HostTier) -> str:
     # An engine is asked for an adapter by number, so both must mean the same one by it.
     adapters = [context.adapters.find(name) for name in options.adapters or ()]
     layout = version("forkwright"), memory.page_format, memory.cache_layout.page_bytes
-    facts = checkpoint.architecture, adapters, precision, layout
+    facts = checkpoint.model, adapters, precision, layout
     digest = hashlib.sha256(repr(facts).encode())
     for path in checkpoint.weight_files():
         with path.open("rb") as file:

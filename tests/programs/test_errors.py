@@ -119,7 +119,7 @@ def test_a_closed_branchs_failure_is_forgotten(client):
     ("model", "options", "complaint"),
     [
         ("./no/such/model", {}, "no/such/model"),
-        ("openai-community/gpt2", {}, "(?i)gpt2"),
+        ("openai-community/gpt2", {"adapters": {"any": "."}}, "gpt2"),
         ("", {"step_tokens": 0}, "step_tokens"),
     ],
 )

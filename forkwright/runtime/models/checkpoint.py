@@ -1,14 +1,18 @@
 """Locates a model's files and reads its config, without loading its weights."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from forkwright.hub.files import find_file, is_gguf, read_object
 from forkwright.hub.gguf import gguf_files, read_header
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
+from forkwright.runtime.models.families import FAMILIES
+from forkwright.runtime.models.general.model import GeneralModel
 from forkwright.runtime.models.quantized.gguf_config import read_config
 from forkwright.runtime.models.quantized.gguf_tensors import Gguf
 from forkwright.runtime.models.quantized.schemes import take_index
@@ -23,7 +27,7 @@ class Checkpoint:
     """A supported model. Weights are not downloaded until `weight_files` is called, except for GGUF files."""
 
     name: str
-    architecture: Architecture
+    model: Architecture | GeneralModel
     index: Index = index_safetensors
 
     @classmethod
@@ -42,7 +46,7 @@ class Checkpoint:
         fields = read_object(config)
         with _errors_naming(name):
             index = take_index(name, fields)
-            return cls(name, read_architecture(fields), index)
+            return cls(name, _describe(fields), index)
 
     @classmethod
     def _open_gguf(cls, name: str) -> "Checkpoint":
@@ -52,13 +56,22 @@ class Checkpoint:
         return cls(name, architecture, Gguf(architecture).index)
 
     @property
+    def architecture(self) -> Architecture:
+        """For what only the tuned decoder can do."""
+        if isinstance(self.model, GeneralModel):
+            raise ModelError(
+                f"{self.name!r} runs on transformers' code, which supports neither adapters nor several ranks"
+            )
+        return self.model
+
+    @property
     def vocabulary_size(self) -> int:
         """The width of the logits, which may exceed the tokenizer's count."""
-        return self.architecture.vocabulary_size
+        return self.model.vocabulary_size
 
     @property
     def max_context(self) -> int:
-        return self.architecture.max_context
+        return self.model.max_context
 
     def is_float16(self) -> bool:
         """Whether the weights are float16. Never for GGUF, whose F16 says nothing about training."""
@@ -82,6 +95,24 @@ class Checkpoint:
         if path is None:
             raise ModelError(f"The model {self.name!r} has no file {file!r}, which its index names")
         return path
+
+
+def _describe(fields: dict[str, Any]) -> Architecture | GeneralModel:
+    """For the tuned decoder if it can run the model, and otherwise for the general path."""
+    try:
+        return read_architecture(fields)
+    except ModelError as error:
+        refusal = error
+    from forkwright.runtime.models.general import classes, probe  # transformers takes seconds to import.
+
+    if str(fields.get("model_type")) not in FAMILIES:
+        return probe.probe(classes.read_config(fields), f"{fields['model_type']} is not a tuned family")
+    # transformers would run a tuned family's config even if it had to ignore the setting that was refused.
+    setting = re.match(r"(\w+)=", str(refusal))
+    with suppress(ModelError):
+        if setting and classes.declares(config := classes.read_config(fields), setting[1]):
+            return probe.probe(config, str(refusal))
+    raise refusal
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Choose a back end, load a checkpoint into it, and size its KV pool."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -14,13 +15,16 @@ from forkwright.kernels.host_tier import HostTier
 from forkwright.kernels.interface import Kernels
 from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.protocol.errors import InputError, ModelError
-from forkwright.protocol.step import CacheLayout, PagedRunner
+from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
+from forkwright.runtime.models.general.model import GeneralModel
 from forkwright.runtime.models.pool_sizes import PoolSizer
 from forkwright.runtime.models.resources import available_cores, available_memory
-from forkwright.runtime.models.weights import Weights, read_weights
+from forkwright.runtime.models.weights import Weights, index_safetensors, read_weights
 from forkwright.runtime.options import RunnerOptions
+
+logger = logging.getLogger("forkwright")
 
 _CPU_POOL_FRACTION = 0.5
 """The KV pool's default fraction of the memory left after the weights. Other processes need the rest."""
@@ -38,6 +42,8 @@ _RESTRICTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "reference": {"quantize": (), "kv_cache_dtype": ()},
 }
 
+_GENERAL_RESTRICTIONS = {"quantize": (), "kv_cache_dtype": (), "kernels": ("reference",)}
+
 _REQUIREMENTS = {
     "cpu": "device='cpu', Linux or macOS, and a processor with AVX2 or NEON",
     "triton": "Triton and a GPU of compute capability 8.0 or more, or TRITON_INTERPRET=1 on the CPU",
@@ -50,6 +56,11 @@ class ModelShard(Protocol):
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> Decoder[Any, Any, Any]: ...
 
     def agree(self, own: CacheLayout) -> CacheLayout: ...
+
+
+class PageSizes(Protocol):
+    @property
+    def page_bytes(self) -> Pools[int]: ...
 
 
 def default_step_tokens(options: RunnerOptions) -> int:
@@ -71,23 +82,62 @@ def load_runner(
     """
     device = choose_device(options.device, options.kernels)
     try:
-        with _one_torch_thread(), read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
-            # Shards use no CUDA graphs, since capturing collectives is untested.
-            kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not shard)
-            decoder = (
-                shard.decoder(weights, kernels)
-                if shard
-                else Decoder(checkpoint.architecture, weights, kernels)
-            )
-        adapt(decoder)
-        layout = _cache_layout(kernels, checkpoint.architecture.window, device, options, memory_share)
-        layout = shard.agree(layout) if shard else layout
-        runner = kernels.runner(decoder.hidden_states, decoder.head, layout.pages)
+        if isinstance(checkpoint.model, GeneralModel):
+            return _load_general(checkpoint, checkpoint.model, device, options, memory_share)
+        return _load_tuned(checkpoint, device, options, shard, adapt, memory_share)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{checkpoint.name!r} does not fit on {device}: quantize, or lower kv_cache_tokens or step_tokens"
         ) from error
+
+
+def _load_tuned(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    options: RunnerOptions,
+    shard: ModelShard | None,
+    adapt: Callable[[Decoder[Any, Any, Any]], None],
+    memory_share: float,
+) -> PagedRunner:
+    with _one_torch_thread(), read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
+        # Shards use no CUDA graphs, since capturing collectives is untested.
+        kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not shard)
+        decoder = (
+            shard.decoder(weights, kernels) if shard else Decoder(checkpoint.architecture, weights, kernels)
+        )
+    adapt(decoder)
+    layout = _cache_layout(kernels, checkpoint.architecture.window, device, options, memory_share)
+    layout = shard.agree(layout) if shard else layout
+    runner = kernels.runner(decoder.hidden_states, decoder.head, layout.pages)
     return HostTier(runner, kernels.page_memory(), layout)
+
+
+def _load_general(
+    checkpoint: Checkpoint, model: GeneralModel, device: torch.device, options: RunnerOptions, share: float
+) -> PagedRunner:
+    from forkwright.runtime.models.general.runner import GeneralRunner
+    from forkwright.runtime.models.general.weights import load_model
+
+    _check_options(options, _GENERAL_RESTRICTIONS, f"transformers' code, which runs {checkpoint.name!r}")
+    _warn_of_general_path(checkpoint, model)
+    dtype = _dtype(checkpoint, device, options)
+    with _one_torch_thread():
+        loaded = load_model(model, checkpoint.index(checkpoint.weight_files()), dtype)
+    runner = GeneralRunner(model, loaded, device, dtype)
+    layout = _cache_layout(runner, model.window, device, options, share)
+    return HostTier(runner, runner.allocate(layout.pages), layout)
+
+
+def _warn_of_general_path(checkpoint: Checkpoint, model: GeneralModel) -> None:
+    message = (
+        f"{checkpoint.name!r} runs on transformers' code, because {model.untuned_reason}. "
+        "This is slower than the tuned decoder, and not batch-invariant."
+    )
+    if model.context_limit:
+        message += f" Its context is limited to {model.max_context:,} tokens: {model.context_limit}."
+    if checkpoint.index is not index_safetensors:
+        message += " Quantized weights are expanded to floats in memory."
+    logger.warning(message)
 
 
 @contextmanager
@@ -128,16 +178,13 @@ def _kernels(
     checkpoint: Checkpoint, device: torch.device, options: RunnerOptions, graphs: bool
 ) -> Kernels[Any, Any, Any]:
     back_end, architecture = _back_end(device, options.kernels), checkpoint.architecture
-    for name, supported in _RESTRICTIONS[back_end].items():
-        value = getattr(options, name)
-        if value and value not in supported:
-            raise InputError(f"{name}={value!r} is not supported by the {back_end} kernels")
+    _check_options(options, _RESTRICTIONS[back_end], f"the {back_end} kernels")
     step_tokens = options.step_tokens or default_step_tokens(options)
     quantization = options.quantize, options.kv_cache_dtype
     if back_end == "cpu":
         threads = options.threads or available_cores()
         return CpuKernels(architecture.kv_groups, CpuOptions(step_tokens, threads, *quantization))
-    dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(checkpoint, device)
+    dtype = _dtype(checkpoint, device, options)
     if back_end == "reference":
         return ReferenceKernels(architecture.kv_groups, device, dtype)
     from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
@@ -147,8 +194,18 @@ def _kernels(
     return TritonKernels(architecture.kv_groups, heads, triton_options)
 
 
-def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+def _check_options(options: RunnerOptions, restrictions: Mapping[str, tuple[str, ...]], user: str) -> None:
+    for name, supported in restrictions.items():
+        value = getattr(options, name)
+        if value and value not in supported:
+            raise InputError(f"{name}={value!r} is not supported by {user}")
+
+
+def _dtype(checkpoint: Checkpoint, device: torch.device, options: RunnerOptions) -> torch.dtype:
     """Float16 overflows on models trained in bfloat16, and bfloat16 would round a float16 checkpoint."""
+    if options.dtype:
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        return dtype
     if device.type == "cpu":
         return torch.float32
     return torch.float16 if checkpoint.is_float16() else torch.bfloat16
@@ -162,7 +219,7 @@ def _free_memory(device: torch.device) -> int:
 
 
 def _cache_layout(
-    kernels: Kernels[Any, Any, Any], window: int, device: torch.device, options: RunnerOptions, share: float
+    kernels: PageSizes, window: int, device: torch.device, options: RunnerOptions, share: float
 ) -> CacheLayout:
     sizer = PoolSizer(kernels.page_bytes, window, options.step_tokens or default_step_tokens(options))
     host_pages = sizer.for_tokens("host_cache_tokens", options.host_cache_tokens or 0, available_memory())

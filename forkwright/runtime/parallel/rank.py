@@ -38,7 +38,7 @@ class Rank:
         checkpoint, options = self._setup.checkpoint(), self._setup.options
         threads = options.threads or max(available_cores() // self._info.local_size, 1)
         return load_runner(
-            replace(checkpoint, architecture=self._architecture),
+            replace(checkpoint, model=self._architecture),
             replace(options, device=str(self._device), threads=threads),
             shard=self,
             memory_share=memory_share / self._info.local_size,

@@ -8,6 +8,7 @@ from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.models import Checkpoint, default_step_tokens, load_runner
+from forkwright.runtime.models.general.model import GeneralModel
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.speculation.cost_model import DraftToken
 from forkwright.runtime.speculation.draft import MAX_DRAFT_TOKENS, DraftState
@@ -76,7 +77,9 @@ class DraftModel:
 
 def _active_parameters(checkpoint: Checkpoint) -> int:
     """Roughly, how many weights a token passes through."""
-    shape = checkpoint.architecture
+    shape = checkpoint.model
+    if isinstance(shape, GeneralModel):
+        return shape.active_parameters
     layers = [
         3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer)) for each in shape.attention
     ]

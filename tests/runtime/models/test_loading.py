@@ -42,13 +42,11 @@ def test_an_unknown_model_is_named(name):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"hidden_act": "unknown"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"sliding_window": 64}, "sliding_window"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "layers"),
