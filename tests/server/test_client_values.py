@@ -43,6 +43,11 @@ def test_max_tokens_may_mean_no_limit(http, max_tokens):
     assert text_of(http, **body) == " 4, 5, 6, 7, 8, 9"
 
 
+@pytest.mark.parametrize("field", ["grammar", "ebnf", "guided_grammar"])
+def test_other_engines_fields_for_gbnf(http, field):
+    assert text_of(http, max_tokens=9, **{field: 'root ::= " Lyon"'}) == " Lyon"
+
+
 def test_a_seed_of_minus_one_is_random(http):
     assert text_of(http, seed=-1, temperature=50) != text_of(http, seed=-1, temperature=50)
 

@@ -1,4 +1,4 @@
-"""A request's constraint, from `response_format`, `structured_outputs` or vLLM's older `guided_` names."""
+"""A request's constraint, from `response_format`, `structured_outputs` or other engines' own fields."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -12,6 +12,8 @@ from forkwright.server.parsing import decode_json
 
 ANY_OBJECT = JsonSchema({"type": "object"})
 _KINDS = ("json", "regex", "choice", "grammar")
+_FIELDS = {f"guided_{kind}": kind for kind in _KINDS} | {"grammar": "grammar", "ebnf": "grammar"}
+"""vLLM's older fields, and llama.cpp's and SGLang's for GBNF, each with its kind of constraint."""
 _NO_OP_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
 """vLLM's switches for what this server does anyway."""
 
@@ -41,8 +43,8 @@ def _constraints(body: Body) -> Iterator[tuple[str, Constraint]]:
     for kind, value in parse(body.get("structured_outputs", {}), Body, "structured_outputs").items():
         if _is_set(kind, value):
             yield (name := f"structured_outputs.{kind:.100}"), _from_kind(kind, value, name)
-    for kind in _KINDS:
-        if _is_set(kind, body.get(name := f"guided_{kind}")):
+    for name, kind in _FIELDS.items():
+        if _is_set(kind, body.get(name)):
             yield name, _from_kind(kind, body[name], name)
 
 

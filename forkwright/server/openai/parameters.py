@@ -48,8 +48,6 @@ UNSUPPORTED: NoOpValues = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     # SGLang and llama.cpp
-    "ebnf": ("",),
-    "grammar": ("",),
     "json_schema": (),
     "lora_path": ("",),
     "mirostat": (0,),
