@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import QuantizedWeight, Weight, dense, join_groups, quantize
+from forkwright.kernels.quantization import Weight, dense, join_groups, quantize
+
+_SMALL_SHARE = 1 / 16
+"""Unquantized parts with less than this share of a fused matrix become int8, so that it stays quantized.
+
+Checkpoints leave the few gate outputs of a recurrent layer unquantized, beside its largest weights.
+"""
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,10 @@ class Projection:
 
 
 def _join_weights(arrange: Callable[..., Tensor], weights: Sequence[Weight]) -> Weight:
-    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    if len(quantized) < len(weights):
+    unquantized = sum(len(weight) for weight in weights if isinstance(weight, Tensor))
+    if unquantized >= _SMALL_SHARE * sum(weight.shape[0] for weight in weights):
         return arrange(*map(dense, weights))
+    quantized = [quantize(weight, "int8") if isinstance(weight, Tensor) else weight for weight in weights]
     if not all(_same_order(quantized[0].order, each.order) for each in quantized):
         quantized = [quantize(dense(each), "int8") for each in quantized]
     if len({each.fp4 for each in quantized}) > 1:

@@ -33,6 +33,14 @@ def test_unlike_parts_can_be_stacked(other):
     assert_close(dense(Projection.stack(*parts).weight), expected, atol=0.02, rtol=0)
 
 
+def test_a_few_unquantized_outputs_do_not_widen_a_fused_matrix():
+    large, small = quantized("int8").weight, random(2, 96).bfloat16()
+    both = Projection.stack(Projection(large), Projection(small)).weight
+    assert both.bits == 8
+    assert torch.equal(dense(both)[:40], dense(large))
+    assert_close(dense(both)[40:], small.float(), atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize(("cut", "order", "error"), [(32, None, 1e-4), (50, None, 0.3), (32, ORDER, 0.3)])
 def test_slices_of_the_inputs_add_up_to_the_whole(cut, order, error):
     whole, rows = quantized("int4", order=order), random(3, 96)

@@ -26,8 +26,10 @@ from forkwright.kernels.interface import (
 )
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
+from forkwright.kernels.triton.matrices import QuantizedMatrix
 from forkwright.kernels.triton.sampling import sample_tokens
 from forkwright.protocol.step import CacheKind, Chunk, Pools, StateSave, StepPlan, TokenSamplingParams
+from tests.kernels.support import fp4
 
 # Each target, with a block's shared memory. sm_80's figure is that of sm_86 and sm_89, which run its code.
 TARGETS = {
@@ -132,6 +134,17 @@ def spilled_bytes(binary, tmp_path):
         [knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True
     )
     return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_fp4_matmuls_fit_the_gpu(target, kind, rows, compiled, tmp_path):
+    QuantizedMatrix.pack(fp4(kind, 256, 256), None).multiply(torch.ones(rows, 256, dtype=torch.bfloat16))
+    (binary,) = compiled["_multiply"]
+    assert binary.metadata.shared <= TARGETS[target][1]
+    assert spilled_bytes(binary, tmp_path) <= 64
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -60,6 +60,12 @@ def test_gpt_oss_experts_are_separate_layers_that_stay_in_four_bits(stored):
                 assert torch.equal(dense(weight), expected[expert, first::2])
 
 
+def test_alternating_outputs_that_share_their_scales_are_refused(stored):
+    tensors = {STACK: fp8(1, 64, 64), f"{STACK}_scale_inv": torch.ones(1, 2, 2)}
+    with pytest.raises(ModelError, match="alternate"), stored(tensors, FP8, model_type="gpt_oss") as weights:
+        weights.take("any.prefix.experts.0.gate_proj.weight", 32, 64)
+
+
 @pytest.mark.parametrize("model_type", ["llama4", "other"])
 def test_modelopt_stacks_have_a_global_scale_for_each_expert(stored, model_type):
     pairs, scales, second = octets(3, 40, 32), fp8(3, 40, 4), torch.tensor([1e-6, 1.0, 30.0])

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import QuantizedWeight, dense, join_groups
+from forkwright.kernels.quantization import QuantizedWeight, dense
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.quantized.layers import Scheme
 from forkwright.runtime.models.weights import Stored, check_scales, index_safetensors
@@ -66,29 +66,29 @@ class _Layer:
         """A layer for each expert and projection, where gate and up outputs alternate in the stack."""
         prefix, _, kind = self.name.rpartition(".")
         halves = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-        projections = halves if kind == "gate_up_proj" else {kind: slice(None)}
+        projections: Mapping[str, slice | None] = halves if kind == "gate_up_proj" else {kind: None}
         size = self.size // (self.shape[0] * len(projections))
         return {
-            f"{prefix}.{expert}.{name}.weight": Stored(partial(self._read_outputs, expert, outputs), size)
+            f"{prefix}.{expert}.{name}.weight": Stored(partial(self._read_expert, expert, outputs), size)
             for expert in range(self.shape[0])
             for name, outputs in projections.items()
         }
 
     def _read(self) -> QuantizedWeight:
         with self._errors_named():
-            return self.scheme.convert({name: dense(part.read()) for name, part in self.parts.items()})
+            return self._convert({name: dense(part.read()) for name, part in self.parts.items()})
 
-    def _read_expert(self, expert: int) -> QuantizedWeight:
+    def _read_expert(self, expert: int, outputs: slice | None = None) -> QuantizedWeight:
         with self._errors_named():
             parts = {name: self._expert_part(dense(part.read()), expert) for name, part in self.parts.items()}
-            return self.scheme.convert(parts)
-
-    def _read_outputs(self, expert: int, outputs: slice) -> QuantizedWeight:
-        return join_groups(lambda part: part[outputs], self._read_expert(expert))
+            return self._convert(_take_outputs(parts, outputs) if outputs else parts)
 
     def _read_stack(self) -> Tensor:
-        matrices = (check_scales(self.name, self._read_expert(expert)) for expert in range(self.shape[0]))
-        return torch.stack([dense(each).T if self.is_transposed else dense(each) for each in matrices])
+        matrices = (dense(self._read_expert(expert)) for expert in range(self.shape[0]))
+        return torch.stack([each.T if self.is_transposed else each for each in matrices])
+
+    def _convert(self, parts: Mapping[str, Tensor]) -> QuantizedWeight:
+        return check_scales(self.name, self.scheme.convert(parts))
 
     def _expert_part(self, stack: Tensor, expert: int) -> Tensor:
         if stack.numel() == 1:
@@ -96,6 +96,8 @@ class _Layer:
         if len(stack) != self.shape[0]:
             raise ValueError(f"{self.shape[0]} experts have a tensor of shape {tuple(stack.shape)}")
         part = stack[expert]
+        if part.numel() == 1:
+            return part.reshape(())
         # `_blocks` have an axis for the groups, and another for the bytes of a group.
         part = part.flatten(1) if part.dim() == 3 else part
         return part.T.contiguous() if self.is_transposed and part.dim() == 2 else part
@@ -131,6 +133,12 @@ def index_quantized(scheme: Scheme, model_type: str | None, files: Sequence[Path
             parts = {part: stored.pop(key) for part, key in names.items() if key in stored}
             stored[f"{name}.weight"] = _Layer(name, scheme, parts).stored()
     return stored
+
+
+def _take_outputs(parts: Mapping[str, Tensor], outputs: slice) -> dict[str, Tensor]:
+    if len({len(part) for part in parts.values() if part.dim()}) > 1:
+        raise ValueError("its gate and up outputs alternate, so each needs scales of its own")
+    return {name: part[outputs] if part.dim() else part for name, part in parts.items()}
 
 
 def _stack_parameters(stored: Mapping[str, Stored]) -> list[str]:
