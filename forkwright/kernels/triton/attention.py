@@ -62,11 +62,13 @@ def attend(
     )
     scale, soft_cap = (factor * _BASE_TWO.value for factor in (attention.scale, attention.soft_cap or 0))
     config = AttentionParams(*map(tl.constexpr, (heads, scale, attention.window or 0, soft_cap)))
-    block = min(max(_BLOCK_BYTES // (padded_size * queries.itemsize), 16), 64)
+    fitting = _BLOCK_BYTES // (padded_size * queries.itemsize)
+    # Where even the smallest block is too large, only one is loaded at a time.
+    block, stages = (min(fitting, 64), None) if fitting >= 16 else (16, 1)
     grid = (pages.kv_heads.value, min(bucket.rows + wanted_tasks, 4 * wanted_tasks))
     # Wide heads need 256 threads for their sums to stay in registers, and AMD's warps have 64.
     warps = 8 if padded_size > 128 and not torch.version.hip else 4
-    launch(_attend, grid, queries, pages, step, results, config, lanes, block, warps=warps)
+    launch(_attend, grid, queries, pages, step, results, config, lanes, block, warps=warps, stages=stages)
 
     # A few rows have many results each, and many rows have few.
     depth = _MERGED_AT_ONCE if bucket.rows * heads <= MIN_LANES * pages.kv_heads.value else 2

@@ -23,8 +23,8 @@ _L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
 
 _CHANNEL_BLOCK = 128
 
-_SCAN_FLOATS = 4096
-"""How much of a scan's state one program holds: 32 registers in each of 128 threads."""
+_SCAN_FLOATS = 1024
+"""How much of a scan's state one program holds. It has one warp, so that no row's sums wait for others."""
 
 
 class LayerStates(NamedTuple):
@@ -113,7 +113,7 @@ class ScanParams(NamedTuple):
 
 @dataclass(frozen=True)
 class TritonScan:
-    """Its state is heads by values by keys, so that a sum over keys stays within a warp."""
+    """Its state is heads by values by keys, so that each program's part is contiguous."""
 
     shape: Scan
     weights: ScanWeights
@@ -132,7 +132,8 @@ class TritonScan:
         block = min(triton.next_power_of_2(shape.value_size), triton.cdiv(_SCAN_FLOATS, padded_keys))
         out = rows.new_zeros(len(rows), shape.value_heads * shape.value_size)
         grid = (shape.value_heads, triton.cdiv(shape.value_size, block), bucket.chunk_programs)
-        launch(_scan, grid, rows, gates, self.weights, out, states, chunks, config, padded_keys, block)
+        arguments = rows, gates, self.weights, out, states, chunks, config, padded_keys, block
+        launch(_scan, grid, *arguments, warps=1)
         return out
 
 
@@ -153,12 +154,13 @@ def _scan(
     values_width: tl.constexpr = config.value_heads * config.value_size
     gates_width: tl.constexpr = config.value_heads * (2 if config.is_delta_rule else 1)
     head = tl.program_id(0)
-    key_dimension = tl.arange(0, padded_keys)[None, :]
-    value_dimension = tl.program_id(1) * block + tl.arange(0, block)[:, None]
+    key_dimension = tl.arange(0, padded_keys)
+    value_dimension = tl.program_id(1) * block + tl.arange(0, block)
     is_key, is_value = key_dimension < config.key_size, value_dimension < config.value_size
     key_column = head // (config.value_heads // config.key_heads) * config.key_size + key_dimension
     value_column = head * config.value_size + value_dimension
-    indices, inside = value_column * config.key_size + key_dimension, is_value & is_key
+    indices = value_column[:, None] * config.key_size + key_dimension[None, :]
+    inside = is_value[:, None] & is_key[None, :]
     decay_rate, step_bias = tl.load(weights.decay_rates + head), tl.load(weights.step_bias + head)
     skip = tl.load(weights.skips + head)
     for chunk in range(tl.program_id(2), tl.load(chunks.chunk_count), tl.num_programs(2)):
@@ -174,10 +176,11 @@ def _scan(
             if config.is_delta_rule:
                 query, key = _unit_length(query) * config.key_size**-0.5, _unit_length(key)
                 strength = tl.sigmoid(tl.load(gate + config.value_heads).to(tl.float32))
-                state += key * (strength * (value - tl.sum(state * key, 1)[:, None]))
+                written = strength * (value - tl.sum(state * key[None, :], 1))
             else:
-                state += key * (step * value)
-            output = tl.sum(state * query, 1)[:, None] + skip * value
+                written = step * value
+            state += written[:, None] * key[None, :]
+            output = tl.sum(state * query[None, :], 1) + skip * value
             tl.store(out + row * values_width + value_column, output, is_value)
             _save_state(states, chunks, row, indices, state, inside)
 
@@ -190,7 +193,7 @@ def _step_size(gate: tl.tensor, config: ScanParams) -> tl.tensor:
 
 @triton.jit
 def _unit_length(head: tl.tensor) -> tl.tensor:
-    return head * tl.rsqrt(tl.sum(head * head, 1) + _L2_NORM_EPSILON)[:, None]
+    return head * tl.rsqrt(tl.sum(head * head, 0) + _L2_NORM_EPSILON)
 
 
 @triton.jit
