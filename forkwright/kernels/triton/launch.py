@@ -11,7 +11,9 @@ def tile_height(width: int) -> int:
     return max(TILE_ELEMENTS // width, 1)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int | None = None) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int | None = None
+) -> None:
     """`stages` is how many iterations of a loop's loads are in flight, if not the target's default."""
     pipelining = {"num_stages": stages} if stages else {}
     # Whether Triton fuses multiplications and additions by default depends on its version.

@@ -28,9 +28,8 @@ def tiny_setup(**settings):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """Its tokens are bytes, so that it needs no download."""
-    folder = save_tiny(
-        tmp_path_factory.mktemp("tiny"), torch.bfloat16, vocab_size=257, eos_token_id=256, **SIZES
-    )
+    config = SIZES | {"vocab_size": 257, "eos_token_id": 256, "num_hidden_layers": 1}
+    folder = save_tiny(tmp_path_factory.mktemp("tiny"), torch.bfloat16, **config)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
