@@ -28,7 +28,7 @@ def test_other_devices_get_the_reference(device):
     ("stored", "used"), [(torch.float16, torch.float16), (torch.float32, torch.bfloat16)]
 )
 def test_the_type_follows_the_checkpoint(tmp_path, stored, used):
-    assert loading._default_dtype(Checkpoint.open(save_tiny(tmp_path, stored)), GPU) == used
+    assert loading._dtype(Checkpoint.open(save_tiny(tmp_path, stored)), GPU, RunnerOptions()) == used
 
 
 def test_the_pool_leaves_room_for_a_step(monkeypatch):
