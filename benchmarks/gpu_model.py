@@ -95,7 +95,7 @@ def loaded(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Itera
 
 
 def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> PagedRunner:
-    cache = setup.architecture.cache
+    cache = setup.architecture.kv_groups.full
     kernels: Any = (
         ReferenceKernels(KvGroups(cache), setup.device, setup.dtype)
         if kind == "reference"

@@ -68,7 +68,7 @@ def time_attention(setup: Setup) -> None:
 
 def _paged_attention(setup: Setup, count: int, rows: int, is_shared: bool) -> float:
     layers, pages = setup.architecture.attention[:_MOST_LAYERS], pages_for(setup.context)
-    cache = replace(setup.architecture.cache, layers=len(layers))
+    cache = replace(setup.architecture.kv_groups.full, layers=len(layers))
     kernels = setup.triton(cache)
     table = kernels.vocabulary_matrix(setup.random(1, layers[0].heads * cache.head_size))
     runner = kernels.runner(lambda: kernels.embed(table), lambda rows: rows, Pools(count * pages, 0, 0))
@@ -82,7 +82,7 @@ def _paged_attention(setup: Setup, count: int, rows: int, is_shared: bool) -> fl
 
 
 def _dense_attention(setup: Setup, count: int, rows: int) -> float:
-    layers, cache = setup.architecture.attention[:_MOST_LAYERS], setup.architecture.cache
+    layers, cache = setup.architecture.attention[:_MOST_LAYERS], setup.architecture.kv_groups.full
     queries = setup.random(count, layers[0].heads, rows, cache.head_size)
     entries = setup.random(len(layers), 2, count, cache.kv_heads, setup.context, cache.head_size)
     attend = partial(functional.scaled_dot_product_attention, queries, is_causal=rows > 1, enable_gqa=True)
@@ -97,7 +97,7 @@ def time_engine(setup: Setup, peak: float) -> None:
         # The first run of each size is for cuBLAS to choose its kernels.
         ours = [[asyncio.run(_generate(setup, runner, batch)) for _ in range(2)][1] for batch in batches]
     theirs = _transformers_seconds(setup, batches)
-    token_bytes = setup.triton(setup.architecture.cache).page_bytes.full / PAGE_TOKENS
+    token_bytes = setup.triton(setup.architecture.kv_groups.full).page_bytes.full / PAGE_TOKENS
     print(f"\nPrompts of {setup.prompt} tokens, and {setup.new_tokens} greedy tokens after each")
     print("sequences  tokens a second  transformers  ms a decode step  share of bandwidth (target 80%)")
     for batch, (seconds, step), baseline in zip(batches, ours, theirs, strict=True):

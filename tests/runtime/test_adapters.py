@@ -82,6 +82,25 @@ def test_two_adapters_and_the_base_model_in_one_step_match_peft(tmp_path, family
     assert torch.equal(mixed[1:2], one_batch(load(tmp_path, kernels="cpu"), TOKENS, [0]))
 
 
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("qwen3_5", "all-linear"),
+        ("gemma4_text", "all-linear"),
+        ("lfm2", "all-linear"),
+        ("nemotron_h", r".*mixer\.(in|q|fc1_latent)_proj"),
+    ],
+)
+def test_adapters_of_matrices_that_are_split_or_reordered(tmp_path, family, modules):
+    base = tiny_model(family)
+    base.save_pretrained(tmp_path)
+    oracle = expected_batch([save_adapter(base, tmp_path / "one", target_modules=modules), base], TOKENS)
+    assert (oracle[0] - oracle[1]).abs().max() > 0.1
+    for kernels, tolerance in (("reference", 2e-4), ("cpu", 1e-2)):
+        runner = load_adapted(tmp_path, [tmp_path / "one"], kernels=kernels)
+        assert_close(one_batch(runner, TOKENS, [1, 0]), oracle, atol=tolerance, rtol=0)
+
+
 def test_an_adapter_applies_to_quantized_weights(models):
     root, oracles = models
     runner = load_adapted(root / "base", [root / "one"], kernels="cpu", quantize="int8")

@@ -42,7 +42,8 @@ def test_ngram_drafts_save_steps_where_the_output_copies_the_input(runtime, with
 def test_a_draft_model_saves_steps(model_name, without_drafts, monkeypatch):
     sizes = iter([1, 20])
     monkeypatch.setattr(
-        "forkwright.runtime.speculation.draft_model._active_parameters", lambda checkpoint: next(sizes)
+        "forkwright.runtime.models.architecture.Architecture.active_parameters",
+        property(lambda _: next(sizes)),
     )
     monkeypatch.setattr(
         "forkwright.runtime.speculation.draft.DraftState.add_ngram_tokens", lambda draft, track_unused: None

@@ -1,183 +1,187 @@
 """Everything about a model but its weights, read from its config."""
 
-import sys
-from collections.abc import Mapping
-from copy import deepcopy
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import structs
 
-from forkwright.kernels.interface import Activation, Attention, CacheShape, KvGroups, Routing
+from forkwright.kernels.interface import NO_LAYERS, Attention, CacheShape, KvGroups
 from forkwright.protocol.errors import ModelError
 from forkwright.protocol.step import CacheKind
-from forkwright.runtime.models.families import Family, find_family, setting, supported_fields
+from forkwright.runtime.models.families.config import (
+    FULL,
+    SLIDING,
+    LayerConfig,
+    head_size,
+    invalid,
+    named_activation,
+    setting,
+    size,
+)
+from forkwright.runtime.models.families.family import Family
+from forkwright.runtime.models.families.fields import supported_fields
+from forkwright.runtime.models.families.table import FAMILIES, MULTIMODAL, text_model_type
+from forkwright.runtime.models.layers.attention import AttentionSpec
+from forkwright.runtime.models.layers.block import BlockSpec
 from forkwright.runtime.models.rope import Rope, read_rope
 
-_ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "gelu_new": Activation.GELU_TANH,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-}
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-
-
-@dataclass(frozen=True)
-class Mixture:
-    layers: frozenset[int]
-    experts: int
-    expert_size: int
-    routing: Routing
+_PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: Family
+    model_type: str
+    """The text model's."""
     vocabulary_size: int
     max_context: int
     hidden_size: int
-    feed_forward_size: int
-    cache: CacheShape
-    attention: tuple[Attention, ...]
-    """One for each layer."""
     ropes: tuple[Rope, ...]
-    mixture: Mixture | None
-    activation: Activation
     norm_epsilon: float
     tied_embeddings: bool
-    attention_bias: bool
-    feed_forward_bias: bool
     embedding_scale: float
     residual_scale: float
     logit_scale: float
     logit_cap: float | None
+    blocks: tuple[BlockSpec, ...] = ()
+    """Layer by layer. Most layers have two: a mixer and a feed-forward."""
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def layer_count(self) -> int:
+        return len({block.layer for block in self.blocks})
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        return [block.sublayer for block in self.blocks if isinstance(block.sublayer, AttentionSpec)]
+
+    @property
+    def attention(self) -> list[Attention]:
+        return [spec.attention for spec in self.attention_specs]
 
     @property
     def kv_groups(self) -> KvGroups:
-        return KvGroups(self.cache)
+        return KvGroups(self._cache_shape(CacheKind.FULL), self._cache_shape(CacheKind.WINDOW))
 
     @property
     def window(self) -> int:
         """The widest sliding window among the layers of the window group."""
         return max((each.window or 0 for each in self.attention if each.kind == CacheKind.WINDOW), default=0)
 
-    def mixture_at(self, layer: int) -> Mixture | None:
-        return self.mixture if self.mixture and layer in self.mixture.layers else None
+    @property
+    def active_parameters(self) -> int:
+        """Roughly, how many weights a token passes through."""
+        head = self.hidden_size * self.vocabulary_size
+        return head + sum(block.sublayer.active_parameters for block in self.blocks)
 
-    def active_feed_forward_size(self, layer: int) -> int:
-        mixture = self.mixture_at(layer)
-        return mixture.routing.chosen * mixture.expert_size if mixture else self.feed_forward_size
+    def with_blocks(self, blocks: Iterable[BlockSpec]) -> "Architecture":
+        """Give each attention layer its place in a cache group. One that stores nothing gets the latest."""
+        counts: Counter[CacheKind] = Counter()
+
+        def placed(block: BlockSpec) -> BlockSpec:
+            if not isinstance(spec := block.sublayer, AttentionSpec):
+                return block
+            kind = CacheKind.WINDOW if spec.attention.window else CacheKind.FULL
+            counts[kind] += spec.attention.stores
+            if not counts[kind]:
+                raise invalid(f"layer {block.layer} shares keys and values, but no earlier layer has any")
+            attention = replace(spec.attention, kind=kind, layer=counts[kind] - 1)
+            return replace(block, sublayer=structs.replace(spec, attention=attention))
+
+        return replace(self, blocks=tuple(map(placed, blocks)))
+
+    def _cache_shape(self, kind: CacheKind) -> CacheShape:
+        specs = [spec for spec in self.attention_specs if spec.attention.kind == kind and spec.writes_cache]
+        return CacheShape(len(specs), specs[0].kv_heads, specs[0].head_size) if specs else NO_LAYERS
 
 
 def read_architecture(fields: Mapping[str, Any]) -> Architecture:
     """Describe the model whose `config.json` holds `fields`, or say why it cannot be run."""
-    family = find_family(fields)
+    model_type = text_model_type(fields)
     try:
-        supported = deepcopy(supported_fields(fields, family))
+        supported = supported_fields(fields, FAMILIES[model_type])
         # Importing transformers takes seconds, which a refusal should not have to wait for.
         from transformers import AutoConfig
 
-        architecture = _describe(AutoConfig.for_model(**supported), family)
+        architecture = _describe(AutoConfig.for_model(**supported), model_type)
     except ModelError:
         raise
     except Exception as error:  # transformers' validators share no base class.
-        raise ModelError(f"its config is not valid: {error}") from error
-    _check_sizes(architecture)
+        raise invalid(error) from error
+    _check_cache(architecture)
     return architecture
 
 
-def _describe(top_level: Any, family: Family) -> Architecture:
-    """`top_level` is a transformers config, which has already applied defaults and renamed legacy fields."""
-    config = top_level.text_config if family.has_vision else top_level
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kinds = _layer_types(config)
-    # Despite its name, `no_rope_layers` has 1 for a layer that uses RoPE.
-    uses_rope = setting(config, "no_rope_layers") or [1] * len(kinds)
-    rope_kinds = [kind if uses_rope[layer] else None for layer, kind in enumerate(kinds)]
-    ropes = {
-        rope_kind: _rope(config, family, head_size, rope_kind) for rope_kind in dict.fromkeys(rope_kinds)
-    }
-    return Architecture(
-        family=family,
-        vocabulary_size=config.vocab_size,
-        max_context=min(rope.max_context for rope in ropes.values()),
-        hidden_size=config.hidden_size,
-        feed_forward_size=config.intermediate_size,
-        cache=CacheShape(len(kinds), config.num_key_value_heads, head_size),
-        attention=tuple(
-            _attention(config, head_size, layer, kind, list(ropes).index(rope_kinds[layer]))
-            for layer, kind in enumerate(kinds)
-        ),
-        ropes=tuple(ropes.values()),
-        mixture=_mixture(config) if family.has_experts else None,
-        activation=_activation(config, "hidden_activation" if family.is_gemma else "hidden_act"),
-        norm_epsilon=config.rms_norm_eps,
+def _describe(top_level: Any, model_type: str) -> Architecture:
+    config = top_level.text_config if top_level.model_type in MULTIMODAL else top_level
+    config.transformers_version = top_level.transformers_version
+    family, hidden_size = FAMILIES[model_type], size(config, "hidden_size")
+    layers, ropes, max_context = _read_layer_configs(config, family)
+    architecture = Architecture(
+        model_type=model_type,
+        vocabulary_size=size(config, "vocab_size"),
+        max_context=max_context,
+        hidden_size=hidden_size,
+        ropes=ropes,
+        norm_epsilon=getattr(config, family.norm_epsilon),
         tied_embeddings=top_level.tie_word_embeddings,
-        attention_bias=setting(config, "attention_bias"),
-        feed_forward_bias=setting(config, "mlp_bias"),
-        embedding_scale=config.hidden_size**0.5
-        if family.is_gemma
+        embedding_scale=hidden_size**0.5
+        if family.scales_embeddings
         else setting(config, "embedding_multiplier"),
         residual_scale=setting(config, "residual_multiplier"),
         logit_scale=1 / setting(config, "logits_scaling"),
         logit_cap=setting(config, "final_logit_softcapping"),
     )
+    return architecture.with_blocks(block for layer in layers for block in family.read_layer(layer))
 
 
-def _layer_types(config: Any) -> list[str]:
+def _read_layer_configs(config: Any, family: Family) -> tuple[list[LayerConfig], tuple[Rope, ...], int]:
+    """Returns each layer's config, the RoPEs that they index, and the longest context that these allow."""
+    if unknown := (config.per_layer_attributes or set()) - _PER_LAYER_FIELDS:
+        raise ModelError(f"{min(unknown)} is not supported in per_layer_config")
+    types, activation = _layer_types(config, family), family.activation
+    activation = named_activation(config, activation) if isinstance(activation, str) else activation
+    # Layers of one type share a RoPE. None stands for the layers without one.
+    rope_types = [each if family.uses_rope(config, number) else None for number, each in enumerate(types)]
+    attending = {rope_types[number]: number for number, each in enumerate(types) if each in (FULL, SLIDING)}
+    ropes = {each: _rope(config.per_layer_config[number], family, each) for each, number in attending.items()}
+    limits = [rope.max_context for each, rope in ropes.items() if each]
+    max_context = min(limits, default=size(config, "max_position_embeddings"))
+    indices = {each: index for index, each in enumerate(ropes)}
+    layers = [
+        LayerConfig(own, number, types[number], activation, indices.get(rope_types[number], 0), max_context)
+        for number, own in enumerate(config.per_layer_config)
+    ]
+    return layers, tuple(ropes.values()), max_context
+
+
+def _layer_types(config: Any, family: Family) -> list[str]:
     layers, window = config.num_hidden_layers, setting(config, "sliding_window")
-    kinds: list[str] = setting(config, "layer_types") or [_FULL if window is None else _SLIDING] * layers
-    if layers < 1 or len(kinds) != layers:
-        raise ModelError(f"its config is not valid: it has {layers} layers, and {len(kinds)} layer_types")
-    if unknown := set(kinds) - {_FULL, _SLIDING}:
-        raise ModelError(f"{min(unknown)!r} is not supported in layer_types (supported: {_FULL}, {_SLIDING})")
-    if _SLIDING in kinds and (window is None or window < 1):
-        raise ModelError(f"its config is not valid: some layers slide, but sliding_window is {window}")
-    return kinds
+    types: list[str] = setting(config, "layer_types") or [FULL if window is None else SLIDING] * layers
+    if layers < 1 or len(types) != layers:
+        raise invalid(f"it has {layers} layers, and {len(types)} layer_types")
+    if unknown := set(types) - set(family.layer_types):
+        supported = ", ".join(family.layer_types)
+        raise ModelError(f"{min(unknown)!r} is not supported in layer_types (supported: {supported})")
+    return types
 
 
-def _attention(config: Any, head_size: int, layer: int, kind: str, rope: int) -> Attention:
-    scale = setting(config, "attention_multiplier")
-    return Attention(
-        layer,
-        config.num_attention_heads,
-        (setting(config, "query_pre_attn_scalar") or head_size) ** -0.5 if scale is None else scale,
-        window=config.sliding_window if kind == _SLIDING else None,
-        soft_cap=setting(config, "attn_logit_softcapping"),
-        rope=rope,
-    )
-
-
-def _rope(config: Any, family: Family, head_size: int, layer_type: str | None) -> Rope:
+def _rope(config: Any, family: Family, layer_type: str | None) -> Rope:
     if layer_type is None:
-        return Rope(torch.zeros(head_size // 2), 1.0, sys.maxsize)
-    return read_rope(config, head_size, layer_type, may_be_partial="partial_rotary_factor" in family.fields)
+        return Rope(torch.zeros(head_size(config) // 2), 1.0, config.max_position_embeddings)
+    return read_rope(config, head_size(config), layer_type, family.fields)
 
 
-def _mixture(config: Any) -> Mixture:
-    step, dense_layers = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
-    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(dense_layers)
-    experts, chosen = config.num_local_experts, config.num_experts_per_tok
-    if not 0 < chosen <= experts:
-        raise ModelError(f"its config is not valid: num_experts_per_tok is {chosen}, of {experts} experts")
-    size = getattr(config, "moe_intermediate_size", config.intermediate_size)
-    return Mixture(layers, experts, size, Routing(chosen, setting(config, "norm_topk_prob")))
-
-
-def _activation(config: Any, field: str) -> Activation:
-    name = getattr(config, field)
-    if name not in _ACTIVATIONS:
-        raise ModelError(f"{field}={name!r} is not supported (supported: {', '.join(_ACTIVATIONS)})")
-    return _ACTIVATIONS[name]
-
-
-def _check_sizes(architecture: Architecture) -> None:
-    cache, mixture = architecture.cache, architecture.mixture
-    sizes = vars(architecture) | vars(cache) | (vars(mixture) if mixture else {})
-    for name, size in sizes.items():
-        if type(size) is int and size < 1:
-            raise ModelError(f"its config is not valid: {name} is {size}")
-    if any(attention.heads % cache.kv_heads for attention in architecture.attention):
-        raise ModelError("its config is not valid: num_key_value_heads does not divide num_attention_heads")
+def _check_cache(architecture: Architecture) -> None:
+    if not any(block.sublayer.writes_cache for block in architecture.blocks):
+        raise invalid("none of its layers looks at earlier tokens")
+    groups = architecture.kv_groups
+    for spec in architecture.attention_specs:
+        shape = groups[spec.attention.kind]
+        if (spec.kv_heads, spec.head_size) != (shape.kv_heads, shape.head_size):
+            raise ModelError("layers of one type that differ in head_dim or KV heads are not supported")

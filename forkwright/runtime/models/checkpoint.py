@@ -11,7 +11,7 @@ from forkwright.hub.files import find_file, is_gguf, read_object
 from forkwright.hub.gguf import gguf_files, read_header
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
-from forkwright.runtime.models.families import FAMILIES
+from forkwright.runtime.models.families.table import TUNED_TYPES
 from forkwright.runtime.models.general.model import GeneralModel
 from forkwright.runtime.models.quantized.gguf_config import read_config
 from forkwright.runtime.models.quantized.gguf_tensors import Gguf
@@ -105,7 +105,7 @@ def _describe(fields: dict[str, Any]) -> Architecture | GeneralModel:
         refusal = error
     from forkwright.runtime.models.general import classes, probe  # transformers takes seconds to import.
 
-    if str(fields.get("model_type")) not in FAMILIES:
+    if str(fields.get("model_type")) not in TUNED_TYPES:
         return probe.probe(classes.read_config(fields), f"{fields['model_type']} is not a tuned family")
     # transformers would run a tuned family's config even if it had to ignore the setting that was refused.
     setting = re.match(r"(\w+)=", str(refusal))

@@ -13,7 +13,6 @@ from torch import Tensor
 from forkwright.kernels.interface import LoraWeights
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture
-from forkwright.runtime.models.modules import VISION_PARTS, adaptable_modules
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -102,25 +101,22 @@ def _read_config(fields: dict[str, Any]) -> _Config:
 def _read_modules(
     config: _Config, tensors: dict[str, Tensor], architecture: Architecture
 ) -> Iterator[tuple[str, LoraWeights]]:
-    sizes = {
-        name: (outputs, modules.inputs)
-        for modules in adaptable_modules(architecture)
-        for name, outputs in modules.outputs.items()
-    }
+    linears = {linear.name: linear for block in architecture.blocks for linear in block.sublayer.linears}
     for module in sorted(set(map(_module, tensors))):
-        if not config.targets(module) or any(matrix in module for matrix in VISION_PARTS):
+        if not config.targets(module) or set(module.split(".")) & set(architecture.family.unused_parts):
             continue
         layer = _LAYER.search(module)
-        if not layer or layer[0] not in sizes:
+        name = layer[0] if layer else module.rpartition(".")[2]
+        if name not in linears:
             raise ModelError(
-                f"it adapts {module}, which is none of the model's attention or dense MLP projections"
+                f"it adapts {module}, which is none of the model's mixer or dense MLP projections"
             )
-        (outputs, inputs), rank = sizes[layer[0]], config.rank(module)
+        (_, outputs, inputs, _), rank = linears[name], config.rank(module)
         lora_a, lora_b = _take(tensors, module, "A", rank, inputs), _take(tensors, module, "B", outputs, rank)
         lora = LoraWeights(lora_a, lora_b * config.scale(module))
         if not all(matrix.isfinite().all() for matrix in lora):
             raise ModelError(f"its weights for {module} are not all finite")
-        yield layer[0], lora
+        yield name, lora
 
 
 def _module(tensor: str) -> str:

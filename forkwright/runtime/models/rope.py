@@ -1,5 +1,6 @@
 """Reads a config's RoPE frequencies and scaling, and the context length that they allow."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ _KINDS = {
     # transformers and llama.cpp apply neither `attn_factor` nor `finetuned`.
     "yarn": {"factor", *_YARN, "attn_factor", "finetuned"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
+    "proportional": {"factor"},
 }
 
 # With any type, a parameter changes nothing if it is null or has this value.
@@ -48,7 +50,8 @@ class Rope:
     max_context: int
 
 
-def read_rope(config: Any, head_size: int, layer_type: str, may_be_partial: bool) -> Rope:
+def read_rope(config: Any, head_size: int, layer_type: str, extras: Collection[str]) -> Rope:
+    """`extras` names the parameters that only some families support."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     own_type = layer_type if layer_type in config.rope_parameters else None
@@ -57,14 +60,14 @@ def read_rope(config: Any, head_size: int, layer_type: str, may_be_partial: bool
     if kind not in _KINDS:
         raise ModelError(f"rope_type={kind!r} is not supported (supported: {', '.join(_KINDS)})")
     active = {name for name, value in parameters.items() if value not in (None, _OFF_VALUES.get(name))}
-    if unknown := active - _COMMON - _KINDS[kind]:
+    if unknown := active - _COMMON - _KINDS[kind] - set(extras):
         raise ModelError(f"{min(unknown)} is not supported with rope_type={kind!r}")
+    may_be_partial = kind == "proportional" or "partial_rotary_factor" in extras
     if rotary_fraction != 1 and not (may_be_partial and 0 < rotary_fraction < 1):
         raise ModelError(f"partial_rotary_factor={rotary_fraction} is not supported")
-    size, context = (
-        int(head_size * rotary_fraction),
-        _max_context(kind, parameters, config.max_position_embeddings),
-    )
+    # Proportional RoPE spans the whole head, and gives the dimensions that it leaves alone a frequency of 0.
+    size = head_size if kind == "proportional" else int(head_size * rotary_fraction)
+    context = _max_context(kind, parameters, config.max_position_embeddings)
     if size % 2 or size < 2:
         raise ModelError(f"its config is not valid: RoPE needs an even head_dim, not {size}")
     if kind != "default":

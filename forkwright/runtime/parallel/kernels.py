@@ -9,7 +9,7 @@ from torch import Tensor
 from forkwright.kernels.cpu.backend import CpuKernels
 from forkwright.kernels.interface import Activation, FeedForward, Kernels, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.runtime.parallel.layout import Shard
+from forkwright.runtime.parallel.tensor_split import TensorSplit
 from forkwright.runtime.parallel.weights import RowParallelProjection
 
 Collective = Callable[[Tensor], None]
@@ -24,13 +24,13 @@ class _RowParallelMatrix:
 class ShardedKernels:
     """All-reduces the output of each row-parallel matrix and mixture of experts. Delegates the rest."""
 
-    def __init__(self, kernels: Kernels[Any, Any, Any], shard: Shard) -> None:
+    def __init__(self, kernels: Kernels[Any, Any, Any], split: TensorSplit) -> None:
         self.all_reduce: Collective | None = None
         """Set once the tensor-parallel group has connected, if there is one."""
         self._kernels = kernels
         # The all-reduce must count the residual once, so only the group's first rank adds it.
-        self._adds_residual = shard.heads.start == 0
-        self._expert_units = slice(shard.expert_units.start, shard.expert_units.stop)
+        self._adds_residual = split.rank == 0
+        self._split = split
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -43,12 +43,7 @@ class ShardedKernels:
         self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Any, Any], Any]:
         """Every rank has the whole router and a slice of every expert, so routing cannot skew the load."""
-        units = self._expert_units
-        slices = (
-            FeedForward(gate and gate.take_outputs(units), up.take_outputs(units), down.take_inputs(units))
-            for gate, up, down in experts
-        )
-        mix = self._kernels.mixture(slices, routing, activation)
+        mix = self._kernels.mixture(map(self._slice_expert, experts), routing, activation)
         return lambda rows, scores: self._reduced(mix(rows, scores))
 
     def add_adapter(self, loras: Iterable[tuple[Any, LoraWeights]]) -> None:
@@ -69,6 +64,11 @@ class ShardedKernels:
             self._kernels.add_callback(rows, collective)
         else:
             collective(rows)
+
+    def _slice_expert(self, expert: FeedForward) -> FeedForward:
+        (gate, up, down), kept = expert, self._split.units(expert.up.outputs)
+        units = slice(kept.start, kept.stop)
+        return FeedForward(gate and gate.take_outputs(units), up.take_outputs(units), down.take_inputs(units))
 
     def _reduced(self, partial_sums: Any) -> Any:
         if self.all_reduce:

@@ -17,7 +17,6 @@ from forkwright.runtime.parallel.groups import GlooGroup, join_group
 from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor
 from forkwright.runtime.parallel.kernels import ShardedKernels
 from forkwright.runtime.parallel.messages import RankCommand, Setup, decode, encode
-from forkwright.runtime.parallel.slicer import ShardSlicer
 from forkwright.runtime.parallel.weights import ShardedWeights
 
 
@@ -27,8 +26,7 @@ class Rank:
         self._setup = setup
         self._info = monitor.info
         self._shard = setup.layout.shard(setup.architecture, self._info.rank)
-        self._architecture = self._shard.architecture(setup.architecture)
-        self._slicer = ShardSlicer(setup.architecture, self._shard)
+        self._architecture = self._shard.architecture
         self._device = self._choose_device()
         self._groups: list[GlooGroup] = []
         self._world: GlooGroup
@@ -45,8 +43,8 @@ class Rank:
         )
 
     def decoder(self, weights: Weights, kernels: Kernels[Any, Any, Any]) -> ShardedDecoder:
-        sharded_weights = ShardedWeights(weights, self._slicer, self._monitor.check)
-        sharded_kernels = ShardedKernels(kernels, self._shard)
+        sharded_weights = ShardedWeights(weights, self._shard, self._monitor.check)
+        sharded_kernels = ShardedKernels(kernels, self._shard.split)
         self._decoder = ShardedDecoder(self._architecture, sharded_weights, sharded_kernels)
         # Back ends order and pad rows differently, so an all-reduce across two would sum the wrong rows.
         versions = self._monitor.gather("version", f"{type(kernels).__name__} {version('forkwright')}")
@@ -63,7 +61,7 @@ class Rank:
         return CacheLayout(pages, host_pages, own.page_bytes, max(layout.window for layout in layouts))
 
     def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
-        self._decoder.add_adapter(dict(self._slicer.slice_adapter(loras)))
+        self._decoder.add_adapter(dict(self._shard.slice_adapter(loras)))
 
     def send(self, command: RankCommand) -> None:
         message = torch.frombuffer(bytearray(encode(command)), dtype=torch.uint8)

@@ -1,15 +1,14 @@
 """A checkpoint's tensors, sliced to one shard. Files are memory-mapped, so the rest is never copied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
 from forkwright.kernels.projection import Projection
-from forkwright.runtime.models.modules import find_text_model
+from forkwright.kernels.quantization import Weight
+from forkwright.runtime.models.decoder import find_text_model
 from forkwright.runtime.models.weights import Weights
-from forkwright.runtime.parallel.slicer import LAYER_NUMBER, ShardSlicer
-
-_TABLES = ("embed_tokens", "lm_head")
+from forkwright.runtime.parallel.shard import Shard
 
 
 class RowParallelProjection(Projection):
@@ -17,40 +16,45 @@ class RowParallelProjection(Projection):
 
 
 class ShardedWeights:
-    """`Weights` with the names and shapes of `Shard.architecture`. `ShardedKernels` slices experts."""
+    """`Weights` with the shapes of `Shard.architecture`. `ShardedKernels` slices experts."""
 
-    def __init__(self, weights: Weights, slicer: ShardSlicer, check: Callable[[], None]) -> None:
+    def __init__(self, weights: Weights, shard: Shard, check: Callable[[], None]) -> None:
         """`check` is called for each tensor, and stops the load by raising if another rank has failed."""
         self._check = check
         self._weights = weights
-        self._slicer = slicer
-        root, _ = find_text_model(slicer.full, weights)
-        for layer in set(range(slicer.full.cache.layers)).difference(slicer.layers):
+        self._shard = shard
+        root, head = find_text_model(shard.full, weights)
+        self._prefix, self._tables = f"{root}.", (f"{root}.{shard.full.family.embeddings}", head)
+        for layer in set(range(shard.full.layer_count)).difference(shard.layers):
             weights.skip(f"{root}.layers.{layer}.")
 
     def __contains__(self, name: str) -> bool:
-        return self._checkpoint_name(name) in self._weights
+        return name in self._weights
 
     def skip(self, prefix: str) -> None:
-        self._weights.skip(self._checkpoint_name(prefix))
+        self._weights.skip(prefix)
 
     def take(self, name: str, *shape: int) -> Tensor:
-        return self._weights.take(self._checkpoint_name(name), *shape)
+        self._check()
+        if (mask := self._shard.outputs.get(name.removeprefix(self._prefix))) is not None:
+            return self._weights.take(name, len(mask), *shape[1:])[mask]
+        return self._weights.take(name, *shape)
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Weight]:
+        self._check()
+        return self._weights.stack(name, count, outputs, inputs)
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        stored = self._checkpoint_name(name)
-        if name.endswith(_TABLES):
-            table = self._weights.projection(stored, self._slicer.full.vocabulary_size, inputs, bias)
+        self._check()
+        module = name.removeprefix(self._prefix)
+        if name in self._tables:
+            table = self._weights.projection(name, self._shard.full.vocabulary_size, inputs, bias)
             return table.take_outputs(slice(outputs))
-        if (mask := self._slicer.outputs(name)) is not None:
-            return self._weights.projection(stored, len(mask), inputs, bias).take_outputs(mask)
-        if (mask := self._slicer.inputs(name)) is not None:
+        if (mask := self._shard.outputs.get(module)) is not None:
+            return self._weights.projection(name, len(mask), inputs, bias).take_outputs(mask)
+        if (mask := self._shard.inputs.get(module)) is not None:
             first = int(mask.nonzero()[0])
-            full = self._weights.projection(stored, outputs, len(mask), bias)
+            full = self._weights.projection(name, outputs, len(mask), bias)
             sliced = full.take_inputs(slice(first, first + inputs))
             return RowParallelProjection(sliced.weight, sliced.bias)
-        return self._weights.projection(stored, outputs, inputs, bias)
-
-    def _checkpoint_name(self, name: str) -> str:
-        self._check()
-        return LAYER_NUMBER.sub(lambda number: str(self._slicer.layers[int(number[0])]), name)
+        return self._weights.projection(name, outputs, inputs, bias)

@@ -8,7 +8,6 @@ from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.models import Checkpoint, default_step_tokens, load_runner
-from forkwright.runtime.models.general.model import GeneralModel
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.speculation.cost_model import DraftToken
 from forkwright.runtime.speculation.draft import MAX_DRAFT_TOKENS, DraftState
@@ -59,7 +58,7 @@ class DraftModel:
         self._runner = load_runner(checkpoint, replace(options, kv_cache_tokens=pool))
         self._engine = Engine(self._runner, options.step_tokens or default_step_tokens(options))
         self._longest = min(self._engine.scheduler.capacity, checkpoint.max_context)
-        self._cost = _active_parameters(checkpoint) / _active_parameters(target)
+        self._cost = checkpoint.model.active_parameters / target.model.active_parameters
 
     def extend(self, drafts: list[DraftState]) -> None:
         """A long prompt is prefilled over several calls, so that the target's steps are not held up."""
@@ -73,14 +72,3 @@ class DraftModel:
         config = draft.generation.state.config
         fits = len(draft.generation.lookahead.tokens) + min(config.max_tokens, 256) < self._longest
         return fits and draft.is_worthwhile(draft.model_rate, self._cost)
-
-
-def _active_parameters(checkpoint: Checkpoint) -> int:
-    """Roughly, how many weights a token passes through."""
-    shape = checkpoint.model
-    if isinstance(shape, GeneralModel):
-        return shape.active_parameters
-    layers = [
-        3 * (shape.hidden_size + shape.active_feed_forward_size(each.layer)) for each in shape.attention
-    ]
-    return shape.hidden_size * (sum(layers) + shape.vocabulary_size)

@@ -5,11 +5,11 @@ import copy
 import torch
 from peft import LoraConfig, get_peft_model
 
-from forkwright.protocol.step import Chunk
 from forkwright.runtime.models import Checkpoint, load_runner
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.options import RunnerOptions
 from tests.runtime.models.families import step
+from tests.runtime.models.support import chunk_for
 
 EVERYTHING = {
     "target_modules": "all-linear",
@@ -45,10 +45,18 @@ def load_adapted(folder, sources, **options):
 
 def one_batch(runner, tokens, adapters):
     """Pages run against the order of the chunks, since a back end may sort by them."""
-    chunks = [Chunk(tokens, 0, [20 - 2 * index, 21 - 2 * index], own) for index, own in enumerate(adapters)]
+    chunks = [
+        chunk_for(runner, tokens, 0, [20 - 2 * index, 21 - 2 * index], adapter=own)
+        for index, own in enumerate(adapters)
+    ]
     return step(runner, *chunks).view(len(adapters), len(tokens), -1)
 
 
 def expected_batch(models, tokens):
     with torch.inference_mode():
-        return torch.cat([model(input_ids=torch.tensor([tokens])).logits.log_softmax(-1) for model in models])
+        return torch.cat(
+            [
+                model(input_ids=torch.tensor([tokens]), use_cache=False).logits.log_softmax(-1)
+                for model in models
+            ]
+        )

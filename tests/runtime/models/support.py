@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from forkwright.protocol.step import PAGE_TOKENS, Chunk, LogitsRequest, StepPlan
+from forkwright.protocol.step import NO_STATE, PAGE_TOKENS, Chunk, LogitsRequest, StateSave, StepPlan
 from forkwright.runtime.models import Checkpoint, load_runner
 from forkwright.runtime.options import RunnerOptions
 
@@ -40,12 +40,22 @@ def load(model, kv_cache_tokens=4096, **options):
     return load_runner(Checkpoint.open(model), RunnerOptions(kv_cache_tokens=kv_cache_tokens, **options))
 
 
+def chunk_for(runner, tokens, start, pages, state=NO_STATE, save=None, adapter=0):
+    """A chunk with pages in the cache groups that the model has. Both KV groups use the same numbers."""
+    chunk = Chunk(tokens, start, pages, adapter, pages if runner.cache_layout.window else [])
+    if runner.cache_layout.pages.recurrent:
+        chunk.state, chunk.saves = state, [] if save is None else [StateSave(chunk.stop, save)]
+    return chunk
+
+
 def logprobs(runner, tokens, chunk_size=256):
     """The log-probability of each token but the first."""
     pages, found = list(range(-(-len(tokens) // PAGE_TOKENS)))[::-1], []
     for start in range(0, len(tokens) - 1, chunk_size):
         targets = tokens[start + 1 : start + 1 + chunk_size]
-        chunk = Chunk(tokens[start : start + len(targets)], start, pages)
+        chunk = chunk_for(
+            runner, tokens[start : start + len(targets)], start, pages, 0 if start else NO_STATE, 0
+        )
         runner.forward(StepPlan([chunk], list(range(len(targets))), []))
         found += [
             answer.targets[0]

@@ -1,51 +1,119 @@
 """Each family against transformers. The Triton kernels meet them in `tests/kernels/triton/cases`."""
 
+import math
 import random
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.architecture import read_architecture
-from tests.runtime.models.families import FAMILIES, LONG_ROPE, expected, found, journey, tiny_model
-from tests.runtime.models.support import edit_config, load
-from tests.runtime.models.test_runner import answer_alone, answer_in_a_crowd, branches
+from tests.runtime.models.families import FAMILIES, LONG_ROPE, expected, found, journey, step, tiny_model
+from tests.runtime.models.scoring import FORK, LENGTH, score_in_a_crowd
+from tests.runtime.models.support import chunk_for, edit_config, load
 
 SEQUENCES = journey(75)
+TEXTS = [
+    random.Random(0).choices(range(101), k=FORK) + random.Random(seed).choices(range(101), k=LENGTH - FORK)
+    for seed in (1, 2, 3)
+]
 
 
 def assert_matches(folder, model):
-    oracle = expected(model, SEQUENCES)
-    assert_close(found(load(folder, kernels="reference"), SEQUENCES), oracle, atol=2e-4, rtol=0)
-    assert_close(found(load(folder, kernels="cpu", threads=2), SEQUENCES), oracle, atol=5e-3, rtol=0)
+    ours = found(load(folder, kernels="reference"), SEQUENCES)
+    assert_close(ours, expected(model, SEQUENCES), atol=2e-4, rtol=0)
+
+
+def score_on_the_cpu(folder, **options):
+    """Checks that each text alone, in one chunk and on one thread, gets the same bits as in the crowd."""
+    crowd = score_in_a_crowd(load(folder, kernels="cpu", threads=2, **options), TEXTS)
+    single = load(folder, kernels="cpu", threads=1, **options)
+    alone = [step(single, chunk_for(single, text, 0, list(range(6))))[FORK:-1] for text in TEXTS]
+    assert torch.equal(torch.tensor(crowd), torch.stack(alone))
+    return torch.tensor(crowd)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_through_chunks_a_cache_hit_and_a_fork(tmp_path, family):
+def test_logits_through_chunks_a_cache_hit_forks_rejected_drafts_and_a_preemption(tmp_path, family):
     model = tiny_model(family)
     model.save_pretrained(tmp_path)
-    assert_matches(tmp_path, model)
+    with torch.inference_mode():
+        oracle = model(torch.tensor(TEXTS), use_cache=False).logits.log_softmax(-1)[:, FORK:-1]
+    reference = score_in_a_crowd(load(tmp_path, kernels="reference"), TEXTS)
+    assert_close(torch.tensor(reference), oracle, atol=2e-4, rtol=0)
+    assert_close(score_on_the_cpu(tmp_path), oracle, atol=5e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "granitemoe", "mixtral", "qwen3_moe"])
-def test_checkpoints_named_as_transformers_holds_them_in_memory(tmp_path, family):
-    changes = {"norm_topk_prob": True, "mlp_only_layers": []} if family == "qwen3_moe" else {}
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5"])
+def test_quantized_answers_are_identical_in_any_batch(tmp_path, family):
+    tiny_model(family).to(torch.bfloat16).save_pretrained(tmp_path)
+    assert score_on_the_cpu(tmp_path, quantize="int8").isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3", {}),
+        ("granitemoe", {}),
+        ("mixtral", {}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": []}),
+        (
+            "qwen3_5_text",
+            FAMILIES["qwen3_5"] | {"layer_types": ["linear_attention"] * 2 + ["full_attention"]},
+        ),
+        ("qwen3_5_moe", FAMILIES["qwen3_5_moe_text"] | {"attention_bias": True}),
+        ("mistral3", {"model_type": "mistral", "rope_parameters": None}),
+        ("gemma4_text", {"sliding_window": 512}),
+        ("nemotron_h", {"moe_latent_size": None, "time_step_limit": [0.0, math.inf], "mlp_bias": True}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+        (
+            "granitemoehybrid",
+            {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"},
+        ),
+    ],
+)
+def test_other_settings_in_checkpoints_named_as_transformers_holds_them(tmp_path, family, changes):
     model = tiny_model(family, **changes)
     model.save_pretrained(tmp_path, save_original_format=False)
     assert_matches(tmp_path, model)
 
 
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    save_file({name: tensor.contiguous().clone() for name, tensor in edit(load_file(path)).items()}, path)
+
+
+def test_qwen3_vl_experts_as_published(tmp_path):
+    model = tiny_model("qwen3_vl_moe")
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, transformers_version="4.57.0.dev0")
+    edit_tensors(tmp_path, lambda tensors: {n: t.mT if ".experts." in n else t for n, t in tensors.items()})
+    assert_matches(tmp_path, model)
+
+
 @pytest.mark.parametrize(
-    ("family", "options"), [("qwen3_moe", {}), ("granitemoe", {"quantize": "int8"}), ("gemma3_text", {})]
+    ("family", "unused"),
+    [
+        ("qwen3_5", "mtp.fc.weight"),
+        ("nemotron_h", "mtp.layers.0.eh_proj.weight"),
+        ("gemma4_text", "model.layers.4.self_attn.k_proj.weight"),
+    ],
 )
-def test_answers_are_identical_in_any_batch(tmp_path, family, options):
-    tiny_model(family).to(torch.bfloat16).save_pretrained(tmp_path)
-    rng, single = random.Random(0), load(tmp_path, threads=1, **options)
-    prefix, endings = branches(rng, 16)
-    alone = [answer_alone(single, prefix + ending, key) for key, ending in enumerate(endings)]
-    assert answer_in_a_crowd(load(tmp_path, threads=3, **options), prefix, endings, rng) == alone
+def test_published_tensors_that_are_never_used_are_skipped(tmp_path, family, unused):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors | {unused: torch.ones(3)})
+    assert_matches(tmp_path, model)
+
+
+def test_sliding_layers_are_in_the_window_group_unless_they_see_the_whole_context():
+    gemma = {"model_type": "gemma3_text", "num_hidden_layers": 12, "max_position_embeddings": 4096}
+    narrow, wide = (read_architecture(gemma | {"sliding_window": window}) for window in (512, 4096))
+    assert ([group.layers for group in narrow.kv_groups], narrow.window) == ([2, 10], 512)
+    assert ([group.layers for group in wide.kv_groups], wide.window) == ([12, 0], 0)
 
 
 def test_an_expert_that_is_not_chosen_is_not_computed(tmp_path):
@@ -92,8 +160,7 @@ def test_fields_that_change_nothing_leave_the_logits_as_they_were(tmp_path, fami
     model = tiny_model(family)
     model.save_pretrained(tmp_path)
     edit_config(tmp_path, **fields)
-    ours = found(load(tmp_path, kernels="reference"), SEQUENCES)
-    assert_close(ours, expected(model, SEQUENCES), atol=2e-4, rtol=0)
+    assert_matches(tmp_path, model)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +182,22 @@ def test_fields_that_change_nothing_leave_the_logits_as_they_were(tmp_path, fami
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("granite", {"logits_scaling": 0}, "not valid"),
         ("phi3", {"hidden_size": 192, "rope_scaling": LONG_ROPE | {"short_mscale": 1.2}}, "short_mscale"),
+        ("qwen3_5", {"text_config": {"output_gate_type": "sigmoid"}}, "output_gate_type"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [1, 1]}}, "mrope_section"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "mistral4"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"0": {"sliding_window": 8}}}, "sliding_window"),
+        ("gemma4_text", {"per_layer_config": {"0": {"skip": ["mlp"]}}}, "skip"),
+        ("gemma4_text", {"per_layer_config": {"0": {"num_key_value_heads": 1}}}, "KV heads"),
+        ("gemma4_text", {"num_kv_shared_layers": 30}, "shares keys and values"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit"),
+        ("granitemoehybrid", {"normalization_function": "layernorm"}, "normalization_function"),
+        ("nemotron_h", {"n_group": 2}, "n_group"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("lfm2", {"conv_L_cache": 0, "full_attn_idxs": [1]}, "conv_L_cache"),
     ],
 )
 def test_what_a_family_cannot_honour_is_refused(family, fields, cause):

@@ -10,6 +10,7 @@ import forkwright as fw
 from forkwright.protocol.step import CacheKind, Chunk, LogitsRequest, StepPlan
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.adapters import AdapterRegistry
+from forkwright.runtime.models.architecture import read_architecture
 from forkwright.runtime.parallel.layout import ParallelLayout
 from tests.runtime.models.adapters import EVERYTHING, SOME, expected_batch, one_batch, save_adapter
 from tests.runtime.models.families import expected, found, journey, tiny_model
@@ -41,20 +42,41 @@ def test_shards_compute_the_full_model(biased, tensor, pipeline, kernels, batch_
 def test_every_head_and_unit_is_held_once(tiny_chat_model, tensor, pipeline):
     model, layout = Checkpoint.open(tiny_chat_model).architecture, ParallelLayout(tensor, pipeline)
     shards = [layout.shard(model, rank) for rank in range(layout.size)]
-    for name, count in (("heads", 9), ("units", 150)):
-        held = [(layer, each) for shard in shards for layer in shard.layers for each in getattr(shard, name)]
-        assert sorted(held) == [(layer, each) for layer in range(3) for each in range(count)]
-    for shard in shards:
-        assert shard.heads
-        assert set(shard.kv_heads) == {head // 3 for head in shard.heads}
+    for name, count in (("self_attn.q_proj", model.hidden_size), ("mlp.up_proj", 150)):
+        for layer in range(3):
+            masks = [shard.outputs[f"layers.{layer}.{name}"] for shard in shards if layer in shard.layers]
+            assert sum(masks).tolist() == [1] * count
+    for heads, kv_heads in (shard.split.heads(9, 3) for shard in shards):
+        assert heads
+        assert set(kv_heads) == {head // 3 for head in heads}
 
 
-@pytest.mark.parametrize("family", ["gemma3", "granitemoe", "phi3", "qwen3_moe", "smollm3"])
-def test_families_that_are_unlike_llama(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "tensor", "pipeline"),
+    [
+        *((family, 2, 2) for family in ["gemma3", "gemma4", "gpt_oss", "phi3", "qwen3_5_moe_text"]),
+        *((family, 2, 1) for family in ["granitemoe", "lfm2", "nemotron_h"]),
+        *((family, 1, 2) for family in ["granitemoehybrid", "smollm3"]),
+    ],
+)
+def test_families_that_are_unlike_llama(tmp_path, family, tensor, pipeline):
     model, sequences = tiny_model(family), journey(75)
     model.save_pretrained(tmp_path)
-    with in_threads(tmp_path, 2, 2, kv_cache_tokens=4096) as runner:
+    with in_threads(tmp_path, tensor, pipeline, kv_cache_tokens=4096) as runner:
         torch.testing.assert_close(found(runner, sequences), expected(model, sequences), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "layout", "cause"),
+    [
+        ({"model_type": "granitemoehybrid"}, (2, 1), "1 groups of recurrent heads"),
+        ({"model_type": "gemma4_text"}, (2, 1), "per-layer embeddings"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 6}, (1, 2), "share keys and values"),
+    ],
+)
+def test_what_cannot_be_split_is_refused(fields, layout, cause):
+    with pytest.raises(fw.InputError, match=cause):
+        ParallelLayout(*layout).check(read_architecture(fields))
 
 
 def test_adapters_are_sharded_like_the_weights(tmp_path):

@@ -60,9 +60,9 @@ class Gguf:
 
     def _rename(self, name: str) -> str:
         family, modules = self.architecture.family, dict(_MODULES)
-        if family.is_gemma:
+        if family.scales_embeddings:
             modules["ffn_norm"] = "pre_feedforward_layernorm"
-        if family.is_fused:
+        if self.architecture.model_type == "phi3":
             modules["ffn_up"] = "mlp.gate_up_proj"
         found = _NAME.fullmatch(name)
         if not found or found[2] not in modules:
@@ -71,8 +71,8 @@ class Gguf:
         return f"model.layers.{layer}.{modules[module]}.{part}" if layer else f"{modules[module]}.{part}"
 
     def _read(self, name: str, entry: TensorEntry, is_reordered: bool) -> Weight:
-        weight, size = read_tensor(entry), self.architecture.cache.head_size
-        if self.architecture.family.is_gemma and name.endswith("norm.weight"):
+        weight, size = read_tensor(entry), self.architecture.attention_specs[0].head_size
+        if self.architecture.family.norm_offset and name.endswith("norm.weight"):
             return dense(weight).float() - 1
         if is_reordered and (".q_proj." in name or ".k_proj." in name) and entry.shape[0] % size == 0:
             halves = torch.arange(entry.shape[0]).view(-1, size // 2, 2).mT.flatten()

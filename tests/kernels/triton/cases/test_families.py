@@ -13,9 +13,9 @@ from tests.runtime.models.support import load
 
 OPTIONS = {"device": str(DEVICE), "kernels": "triton", "dtype": "float32", "step_tokens": 32}
 
-# The interpreter is slow, and these between them use every operation.
+# The interpreter is slow, and these between them use nearly every operation.
 EVERY = ON_GPU or os.environ.get("FORKWRIGHT_EVERY_VARIANT")
-TRIED = list(FAMILIES) if EVERY else ["gemma3_text", "phi3", "granitemoe"]
+TRIED = list(FAMILIES) if EVERY else ["gemma4", "gpt_oss", "qwen3_5"]
 
 
 @pytest.mark.parametrize("family", TRIED)
