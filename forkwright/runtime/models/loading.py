@@ -119,6 +119,7 @@ def _load_general(
     from forkwright.runtime.models.general.weights import load_model
 
     _check_options(options, _GENERAL_RESTRICTIONS, f"transformers' code, which runs {checkpoint.name!r}")
+    _check_host_memory(checkpoint, model, device, options)
     _warn_of_general_path(checkpoint, model)
     dtype = _dtype(checkpoint, device, options)
     with _one_torch_thread():
@@ -126,6 +127,19 @@ def _load_general(
     runner = GeneralRunner(model, loaded, device, dtype)
     layout = _cache_layout(runner, model.window, device, options, share)
     return HostTier(runner, runner.allocate(layout.pages), layout)
+
+
+def _check_host_memory(
+    checkpoint: Checkpoint, model: GeneralModel, device: torch.device, options: RunnerOptions
+) -> None:
+    """Before the download. The weights pass through host memory whatever the device."""
+    is_float32 = options.dtype == "float32" if options.dtype else device.type == "cpu"
+    needed, free = model.parameters * (4 if is_float32 else 2), available_memory()
+    if needed > free:
+        raise ModelError(
+            f"{checkpoint.name!r} runs on transformers' code, where its weights need {needed:,} bytes "
+            f"of host memory, but {free:,} are free" + (": dtype='bfloat16' needs half" if is_float32 else "")
+        )
 
 
 def _warn_of_general_path(checkpoint: Checkpoint, model: GeneralModel) -> None:

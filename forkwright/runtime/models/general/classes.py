@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from forkwright.protocol.errors import ModelError
 
@@ -30,6 +31,9 @@ def read_config(fields: Mapping[str, Any]) -> Any:
 
 
 def find_model_class(config: Any) -> Any:
+    if config.get_text_config().model_type == "gpt_neo":
+        # The probe would refuse it too, but merely importing its code fetches kernels from the hub.
+        raise ModelError("GPT-Neo does not use transformers' attention interface")
     mappings: tuple[Any, ...] = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
     classes = {each.__name__: each for mapping in mappings if (each := mapping.get(type(config), None))}
     named = str((config.architectures or [""])[0])
@@ -54,8 +58,9 @@ def _config_class(fields: Mapping[str, Any]) -> Any:
         return CONFIG_MAPPING[model_type]
     # Some models, such as Kimi K2, have a type of their own but name another model's class.
     name = str(names[0]) if names and isinstance(names, list) else model_type
-    if name.endswith(_GENERATING) and hasattr(transformers, name):
-        return getattr(transformers, name).config_class
+    for known_type, known_name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if name == known_name:
+            return CONFIG_MAPPING[known_type]
     raise ModelError(
         f"transformers {transformers.__version__} does not have its architecture, {name}, "
         "and a checkpoint's own code is never run"

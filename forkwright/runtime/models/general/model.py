@@ -29,6 +29,7 @@ class GeneralModel:
     layers: tuple[AttentionLayer, ...]
     unused_modules: tuple[str, ...]
     """Those that text never reaches, such as a vision tower. They are not loaded."""
+    parameters: int
     active_parameters: int
     """Roughly, how many weights a token passes through."""
     has_row_offsets: bool

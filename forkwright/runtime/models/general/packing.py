@@ -70,12 +70,13 @@ class PassThroughCache(Cache):
     """Keeps nothing, so that attention gets only the new keys and values.
 
     Some models add the cache's length to a row's index to find its position. `length` may therefore have one
-    value for each row.
+    value for each row. `span` covers every position, for masks that look positions up in a table.
     """
 
-    def __init__(self, length: Tensor | int) -> None:
+    def __init__(self, length: Tensor | int, span: int) -> None:
         super().__init__(layers=[])
         self._length = length
+        self._span = span
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         return args[:2]
@@ -89,28 +90,34 @@ class PassThroughCache(Cache):
     def get_query_offset(self, *args: Any, **kwargs: Any) -> int:
         return 0
 
-    def get_mask_sizes(self, query_length: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        return query_length, 0
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return self._span, 0
 
 
 class PackedModel:
     def __init__(self, model: Any, has_row_offsets: bool) -> None:
         self._model = model
         self._has_row_offsets = has_row_offsets
-        self._parameters = signature(model.forward).parameters
+        self._cache_argument = (
+            "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        )
         self._supports_sdpa = getattr(model.get_decoder(), "_supports_sdpa", model._supports_sdpa)
 
     def logits(self, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
         """The logits of `rows`, where each token has its own position."""
         offsets = positions - torch.arange(len(positions), device=positions.device)
-        cache = PassThroughCache(offsets if self._has_row_offsets else 0)
-        if "logits_to_keep" in self._parameters:
-            return self._forward(tokens, cache, attend, position_ids=positions[None], logits_to_keep=rows)
-        return self._forward(tokens, cache, attend, position_ids=positions[None])[rows]
+        cache = PassThroughCache(
+            offsets if self._has_row_offsets else 0, max(int(positions.max()) + 1, len(tokens))
+        )
+        # Not every model has `logits_to_keep`, and some drop rows before their last layers if it is given.
+        with self._model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: inputs[0][:, rows]
+        ):
+            return self._forward(tokens, cache, attend, position_ids=positions[None])
 
     def unpacked_logits(self, tokens: Tensor, start: int, attend: Attend) -> Tensor:
         """The logits of one sequence's tokens from `start` on, with positions left to the model."""
-        return self._forward(tokens, PassThroughCache(start), attend)
+        return self._forward(tokens, PassThroughCache(start, start + len(tokens)), attend)
 
     def attention(
         self, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
@@ -127,7 +134,7 @@ class PackedModel:
         return output
 
     def _forward(self, tokens: Tensor, cache: Cache, attend: Attend, **arguments: Any) -> Tensor:
-        arguments["cache" if "cache" in self._parameters else "past_key_values"] = cache
+        arguments[self._cache_argument] = cache
         previous = _attend.set(attend)
         try:
             with torch.inference_mode():

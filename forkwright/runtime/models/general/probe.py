@@ -66,13 +66,16 @@ def _describe(model_class: Any, config: Any, untuned_reason: str) -> GeneralMode
         plain = _plain_trace(model, limit.tokens)
         active_parameters = products.multiplications // len(_TOKENS)
         has_row_offsets = _check_packing(model, limit.tokens, plain)
+    unused = tuple(_unused_modules(model, called))
     return GeneralModel(
         model_class=model_class,
         config=config,
         vocabulary_size=plain.activations[-1].shape[-1],
         max_context=limit.tokens,
         layers=tuple(plain.layers),
-        unused_modules=tuple(_unused_modules(model, called)),
+        unused_modules=unused,
+        parameters=_count_parameters(model)
+        - sum(_count_parameters(model.get_submodule(each)) for each in unused),
         active_parameters=active_parameters,
         has_row_offsets=has_row_offsets,
         context_limit=limit.reason,
@@ -109,7 +112,8 @@ def _packed_trace(model: PackedModel, context: int) -> _Trace:
     count, half = len(_TOKENS), len(_TOKENS) // 2
     tokens, positions = torch.tensor([_TOKENS, [*range(half), *range(context - half, context)]])[:, _SHUFFLE]
     recorder = _Recorder(model, count, context)
-    return recorder.finish(model.logits(tokens, positions, torch.arange(count), recorder.attend))
+    backwards = model.logits(tokens, positions, torch.arange(count).flip(0), recorder.attend)
+    return recorder.finish(backwards.flip(0))
 
 
 class _Recorder:
@@ -124,7 +128,7 @@ class _Recorder:
     def attend(self, call: AttentionCall) -> Tensor:
         inputs = call.queries, call.keys, call.values
         _check_arguments(call, self._rows)
-        _check_causal(call.rule, self._rows, self._context)
+        _check_causal(call.rule, self._rows, self._rows if self._is_first else self._context)
         if self._is_first:
             self._check_order_free(call)
             _check_selection(call, self._rows)
@@ -167,16 +171,20 @@ def _check_selection(call: AttentionCall, rows: int) -> None:
             raise ModelError("its sparse attention differs from dense attention even in a short context")
 
 
-def _check_causal(rule: MaskRule, rows: int, context: int) -> None:
+def _check_causal(rule: MaskRule, rows: int, length: int) -> None:
     if rule.mask(range(rows), range(rows), _CPU).triu(1).any():
         raise ModelError("its attention is bidirectional, so earlier tokens cannot be cached")
-    last, earlier = range(context - 1, context), range(max(context - (rule.window or context), 0))
+    last, earlier = range(length - 1, length), range(max(length - (rule.window or length), 0))
     if rule.mask(last, last, _CPU).logical_not().any() or rule.mask(last, earlier[-rows:], _CPU).any():
         raise ModelError("its attention mask is not that of its window")
 
 
 def _is_close(expected: Tensor, found: Tensor) -> bool:
     return bool((expected - found).abs().max() <= _TOLERANCE * expected.abs().max())
+
+
+def _count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _unused_modules(model: Any, called: set[nn.Module]) -> Iterator[str]:

@@ -22,9 +22,10 @@ def build_stand_in(model_class: Any, config: Any) -> Any:
     parameters = list(model.named_parameters(remove_duplicate=False))
     length = len(parameters) + max(sum(parameter.shape) for _, parameter in parameters)
     noise = torch.randn(length, generator=torch.Generator().manual_seed(0))
+    views: dict[Tensor, nn.Parameter] = {}  # Tied weights stay tied.
     for offset, (name, parameter) in enumerate(parameters):
         view = noise.as_strided(parameter.shape, (1,) * parameter.ndim, offset)
-        _replace(model, name, nn.Parameter(view, requires_grad=False))
+        _replace(model, name, views.setdefault(parameter, nn.Parameter(view, requires_grad=False)))
     return model.eval()
 
 
@@ -67,9 +68,9 @@ class LowRankProducts(TorchFunctionMode):
         inputs, outputs = matrix.shape[-2:]
         self.multiplications += rows.numel() * outputs
         rank = min(_RANK, inputs)
-        folded = torch.unflatten(functional.pad(rows.double(), (0, -inputs % rank)), -1, (-1, rank)).sum(-2)
+        folded = torch.unflatten(functional.pad(rows, (0, -inputs % rank)), -1, (-1, rank)).sum(-2)
         first_rows = matrix[(0,) * (matrix.ndim - 2)][:rank].double()
-        return torch.matmul(folded * inputs**-0.5, first_rows).to(rows.dtype)
+        return torch.matmul(folded.double() * inputs**-0.5, first_rows).to(rows.dtype)
 
 
 def _is_stand_in(tensor: Tensor) -> bool:

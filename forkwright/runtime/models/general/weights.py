@@ -1,12 +1,13 @@
 """Loads a checkpoint's tensors with `from_pretrained`, which knows each family's old and new names."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
 from forkwright.kernels.quantization import dense
 from forkwright.protocol.errors import ModelError
@@ -32,8 +33,9 @@ class _LazyTensor(NamedTuple):
 
 def load_model(model: GeneralModel, stored: Mapping[str, Stored], dtype: torch.dtype) -> Any:
     """Quantized weights are expanded to `dtype`."""
+    model_class = _class_to_load(model, any(".experts.0." in name for name in stored))
     try:
-        loaded, report = _without_unused_modules(model).from_pretrained(
+        loaded, report = model_class.from_pretrained(
             None,
             config=model.config,
             state_dict={name: _LazyTensor(name, tensor, dtype) for name, tensor in stored.items()},
@@ -57,20 +59,31 @@ def load_model(model: GeneralModel, stored: Mapping[str, Stored], dtype: torch.d
     return loaded
 
 
-def _without_unused_modules(model: GeneralModel) -> Any:
+def _class_to_load(model: GeneralModel, has_separate_experts: bool) -> Any:
     """A subclass under the same name, since transformers finds a class's tensor names by its name."""
     base = model.model_class
 
     def initialize(self: Any, config: Any) -> None:
         base.__init__(self, config)
-        for name in model.unused_modules:
-            self.set_submodule(name, nn.Identity())
-        unused = {rf"(^|\.){re.escape(name.rpartition('.')[2])}\." for name in model.unused_modules}
-        self._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *unused}
+        _drop(self, model.unused_modules)
+        if has_separate_experts:
+            _separate_experts(self)
 
-    if not model.unused_modules:
-        return base
     return type(base.__name__, (base,), {"__init__": initialize, "__module__": base.__module__})
+
+
+def _drop(model: Any, modules: Sequence[str]) -> None:
+    for name in modules:
+        model.set_submodule(name, nn.Identity())
+    tensors = {rf"(^|\.){re.escape(name.rpartition('.')[2])}\." for name in modules}
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *tensors}
+
+
+def _separate_experts(model: Any) -> None:
+    """Quantizers store Llama 4's experts one by one, and transformers has another module for that."""
+    for name, module in list(model.named_modules()):
+        if type(module).__name__ == "Llama4TextExperts":
+            model.set_submodule(name, SequentialLlama4TextExperts(model.config.get_text_config()))  # type: ignore[no-untyped-call]
 
 
 def _omitted(model: nn.Module, unexpected: Iterable[str], stored: Mapping[str, Stored]) -> list[str]:

@@ -18,7 +18,18 @@ IN_CI = [
     "diffllama",  # Each layer attends twice.
 ]
 SLOW = [
-    *("afmoe", "apertus", "arcee", "cohere2", "deepseek_v2", "ernie4_5", "exaone4", "gemma", "glm4"),
+    *(
+        "afmoe",
+        "apertus",
+        "arcee",
+        "cohere2",
+        "deepseek_v2",
+        "ernie4_5",
+        "exaone4",
+        "gemma",
+        "gemma4_unified",
+        "glm4",
+    ),
     *("glm4_moe", "glm_moe_dsa", "gpt_bigcode", "gpt_neox", "gptj", "kimi_k25", "laguna", "minimax_m2"),
     *("minimax_m3_vl", "muse_glimmer", "olmo2", "olmo3", "olmoe", "phi", "qwen2_moe", "seed_oss"),
     *("stablelm", "starcoder2", "step3p7"),

@@ -83,6 +83,35 @@ def test_an_option_of_the_kernels_is_refused_before_the_weights_are_read(folder,
         load(folder, **options)
 
 
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path):
+    fields = tiny_fields("olmoe", num_experts=10**5, intermediate_size=10**5, num_hidden_layers=1)
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ModelError, match=r"bytes of host memory.*bfloat16"):
+        load(tmp_path)
+
+
+def test_bfloat16_halves_the_pages(model, folder):
+    runner = load(folder, dtype="bfloat16")
+    assert runner.cache_layout.page_bytes.full == 16 * 4 * 2 * 32 * 2
+    assert largest_error(runner, model) < 0.1
+
+
+def test_llama_4_loads_with_its_experts_stored_one_by_one(tmp_path):
+    def separate(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            prefix, _, kind = name.rpartition(".")
+            kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+            for expert, matrix in enumerate(tensors.pop(name)):
+                for each, part in zip(kinds, matrix.T.chunk(len(kinds)), strict=True):
+                    tensors[f"{prefix}.{expert}.{each}.weight"] = part.contiguous()
+        return tensors
+
+    model = random_model(tiny_fields("llama4_text"))
+    model.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, separate)
+    assert largest_error(load(tmp_path), model) < 2e-4
+
+
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("windowed")

@@ -26,7 +26,9 @@ def describe(tmp_path):
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "bert"}, "bidirectional"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel, is not a causal language model"),
-        ({"model_type": "mpt"}, "attention interface|mask of its own|takes"),
+        ({"model_type": "mpt"}, "attention interface"),
+        ({"model_type": "gpt_neo"}, "GPT-Neo does not use"),
+        ({"model_type": "falcon", "alibi": True}, "does not run over a paged cache"),
         ({"model_type": "minimax"}, "linear_attention layers keep a state"),
         ({"model_type": "olmo2", "hidden_size": "wide"}, "not valid.*hidden_size"),
         ({"model_type": "new", "auto_map": {"AutoConfig": "code.New"}}, "own code is never run"),
@@ -65,6 +67,7 @@ def test_a_full_size_model_is_described_without_its_weights(describe):
     model = describe({"model_type": "gpt2", "auto_map": {"AutoModelForCausalLM": "code.Own"}})
     assert (model.vocabulary_size, model.max_context) == (50257, 1024)
     assert model.layers == (((12, 64), (12, 64), None),) * 12
+    assert model.parameters == 124_439_808
     assert model.active_parameters == 12 * 12 * 768**2 + 768 * 50257
 
 
