@@ -8,12 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from forkwright.kernels.quantization import QuantizedWeight
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.weights import read_weights
 from tests.formats.compare import compare
+from tests.formats.samples import logits_of, tiny_model
 from tests.runtime.models.support import edit_config, load, logprobs
 
 SAMPLES = Path(__file__).parent / "quantized"
@@ -62,6 +64,35 @@ def test_weights_stay_quantized(name):
         weights.skip("")
     assert isinstance(weight, QuantizedWeight)
     assert (weight.bits, weight.order is not None) == (FORMATS[name][0], "act-order" in name)
+
+
+def save_mxfp4_gpt_oss(folder):
+    """With random blocks, since transformers quantizes to MXFP4 only on a GPU."""
+    fields = {"num_hidden_layers": 2, "intermediate_size": 96, "head_dim": 16, "sliding_window": 8}
+    tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2, **fields).float().save_pretrained(
+        folder
+    )
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, groups, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+
+def test_mxfp4_gpt_oss_matches_transformers(tmp_path):
+    save_mxfp4_gpt_oss(tmp_path)
+    tokens, settings = list(range(40)), Mxfp4Config(dequantize=True)
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, quantization_config=settings)
+    expected = logits_of(oracle, tokens).log_softmax(-1)[range(39), tokens[1:]]
+    assert_close(
+        logprobs(load(tmp_path, device="cpu", kernels="reference"), tokens), expected, atol=1e-4, rtol=0
+    )
+    runner = load(tmp_path, device="cpu", threads=1)
+    assert_close(logprobs(runner, tokens), expected, atol=0.005, rtol=0)
+    assert torch.equal(logprobs(runner, tokens), logprobs(runner, tokens, chunk_size=3))
 
 
 def test_a_row_is_the_same_in_any_chunk():
