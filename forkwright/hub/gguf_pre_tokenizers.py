@@ -24,18 +24,23 @@ class Splitting(NamedTuple):
 
 
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA_3, _QWEN_2, _TEKKEN = (GGUF_PRE_TOKENIZER_SPLITS[name] for name in ("llama3", "qwen2", "tekken"))
+_LLAMA_3, _QWEN_2, _QWEN_3_5, _TEKKEN = (
+    GGUF_PRE_TOKENIZER_SPLITS[name] for name in ("llama3", "qwen2", "qwen35", "tekken")
+)
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 # What transformers' table lacks, or has without these options.
 _NAMES = {
     Splitting((_GPT_2,)): "gpt-2 phi-2 mellum a.x-4.0 trillion granite-docling",
     Splitting((r"\p{N}", _GPT_2)): "smollm starcoder refact minerva-7b",
-    Splitting((_LLAMA_3,), ignores_merges=True, adds_bos=True): "llama3 llama-v3 llama-bpe falcon3 midm-2.0",
+    Splitting((_LLAMA_3,), ignores_merges=True, adds_bos=True): (
+        "llama3 llama-v3 llama-bpe falcon3 midm-2.0 lfm2"
+    ),
     Splitting((_LLAMA_3,), ignores_merges=True): "smaug-bpe",
     Splitting((r"\p{N}{1,3}", _LLAMA_3), ignores_merges=True): "minicpm5",
     Splitting((_TEKKEN,), ignores_merges=True, adds_bos=True): "tekken pixtral",
     Splitting((_QWEN_2,), is_nfc=True): "qwen2 deepseek-r1-qwen",
+    Splitting((_QWEN_3_5,), is_nfc=True): "qwen35",
     Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")): "deepseek-coder",
 }
 

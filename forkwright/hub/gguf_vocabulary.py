@@ -9,6 +9,8 @@ from forkwright.protocol.errors import ModelError
 
 _PREFIX = "tokenizer.ggml."
 
+_MODELS = ("gpt2", "llama", "gemma4")
+
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 # Most files name only one of the tokens that end generation. llama.cpp finds the rest by their text.
@@ -22,11 +24,25 @@ _END_TEXTS = {
     "<|end|>",
     "<end_of_turn>",
     "<end_of_utterance>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
     "<｜end▁of▁sentence｜>",
 }
 
 # Some vocabularies have these as plain text: in Qwen's and Gemma's, `</s>` is an HTML tag.
 _AMBIGUOUS_END_TEXTS = {"</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]"}
+
+# The converter makes these control tokens of Gemma 4 user-defined, so that llama.cpp prints them.
+_GEMMA_4_CONTROLS = {
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<tool_response|>",
+    '<|"|>',
+}
 
 
 class GgufVocabulary:
@@ -34,9 +50,10 @@ class GgufVocabulary:
         self.fields = {
             key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)
         }
-        if (model := self.fields.get("model")) not in ("gpt2", "llama"):
-            raise ModelError(f"{_PREFIX}model={model!r} is not supported (supported: gpt2, llama)")
-        self.is_sentencepiece = model == "llama"
+        if (model := self.fields.get("model")) not in _MODELS:
+            raise ModelError(f"{_PREFIX}model={model!r} is not supported (supported: {', '.join(_MODELS)})")
+        self.is_sentencepiece, self._is_gemma_4 = model != "gpt2", model == "gemma4"
+        self._default_ids = _SENTENCEPIECE_IDS if model == "llama" else {}
         self.texts: list[str] = self.fields["tokens"]
         self.types: list[int] = list(self.fields.get("token_type") or [TokenType.NORMAL] * len(self.texts))
         if len(self.types) < len(self.texts):
@@ -46,8 +63,7 @@ class GgufVocabulary:
 
     def named(self, role: str) -> int | None:
         """The token that `<role>_token_id` names. As in llama.cpp, an id out of range is ignored."""
-        default = _SENTENCEPIECE_IDS.get(role) if self.is_sentencepiece else None
-        tokens = (self.fields.get(f"{role}_token_id"), default)
+        tokens = (self.fields.get(f"{role}_token_id"), self._default_ids.get(role))
         return next((token for token in tokens if token is not None and 0 <= token < len(self.texts)), None)
 
     def of_type(self, *types: TokenType) -> dict[str, int]:
@@ -56,21 +72,23 @@ class GgufVocabulary:
 
     def _end_tokens(self) -> list[int]:
         named = [token for role in ("eos", "eot", "eom") if (token := self.named(role)) is not None]
+        # In gpt-oss's format, `<|end|>` ends one of the several messages of a reply.
+        texts = _END_TEXTS - {"<|end|>"} if "<|return|>" in self.texts else _END_TEXTS
         found = [
             token
             for token, text in enumerate(self.texts)
-            if text in _END_TEXTS or (text in _AMBIGUOUS_END_TEXTS and self._is_reserved(token))
+            if text in texts or (text in _AMBIGUOUS_END_TEXTS and self._is_reserved(token))
         ]
         return list(dict.fromkeys(named + found))
 
     def _is_reserved(self, token: int) -> bool:
         """Whether it is a control token, or SentencePiece's own EOS, which Phi-3 has as user-defined."""
-        is_default_end = self.is_sentencepiece and token == _SENTENCEPIECE_IDS["eos"]
-        return is_default_end or self.types[token] == TokenType.CONTROL
+        return token == self._default_ids.get("eos") or self.types[token] == TokenType.CONTROL
 
     def _correct_control_types(self) -> None:
         """Make the BOS and the end tokens control tokens, which older converters did not always do."""
-        for token in self.end_tokens:
+        demoted = self.of_type(TokenType.USER_DEFINED) if self._is_gemma_4 else {}
+        for token in [*self.end_tokens, *(demoted[text] for text in _GEMMA_4_CONTROLS & demoted.keys())]:
             self.types[token] = TokenType.CONTROL
         # A model without a BOS may name llama.cpp's default, token 11, which is a comma.
         if (bos := self.named("bos")) is not None and len(self.texts[bos]) > 1:

@@ -13,8 +13,8 @@ from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
 from forkwright.runtime.models.families.table import TUNED_TYPES
 from forkwright.runtime.models.general.model import GeneralModel
-from forkwright.runtime.models.quantized.gguf_config import read_config
-from forkwright.runtime.models.quantized.gguf_tensors import Gguf
+from forkwright.runtime.models.gguf.config import read_config
+from forkwright.runtime.models.gguf.tensors import Gguf
 from forkwright.runtime.models.quantized.schemes import take_index
 from forkwright.runtime.models.weights import Index, has_float16, index_safetensors
 

@@ -65,6 +65,9 @@ def edited(tmp_path):
         ("qwen3", {"rope.scaling.type": "yarn", "rope.scaling.factor": 0.0}),
         ("gemma2", {"attention.sliding_window_pattern": [True, False], "rope.freq_base_swa": 1e4}),
         ("gemma3_text", {"attention.sliding_window_pattern": 6, "attn_logit_softcapping": 0.0}),
+        ("gpt_oss", {"rope.scaling.yarn_truncate": None, "rope.freq_base_swa": 900.0}),
+        ("qwen3_5", {"attention.recurrent_layers": None, "full_attention_interval": 2}),
+        ("nemotron_h_moe", {"rope.dimension_count": 6, "expert_gating_func": 2}),
     ],
 )
 def test_keys_that_change_nothing_leave_the_logits_of_the_original_model(edited, sample, keys):
@@ -85,6 +88,16 @@ def test_keys_that_change_nothing_leave_the_logits_of_the_original_model(edited,
         ("gemma2", "attention.head_count_kv", [1, 2]),
         ("gemma2", "rope.freq_base_swa", 500.0),
         ("granite", "rope.scaling.finetuned", False),
+        ("qwen3", "ssm.conv_kernel", 4),
+        ("qwen3_vl", "rope.dimension_sections", [1, 1, 0, 1]),
+        ("qwen3_5_moe", "expert_weights_scale", 2.5),
+        ("gemma4", "rope.dimension_count_swa", 2),
+        ("gemma4", "rope.scaling.factor", 2.0),
+        ("gpt_oss", "rope.freq_base_swa", 500.0),
+        ("nemotron_h_moe", "expert_group_count", 2),
+        ("nemotron_h_moe", "expert_used_count", [0, 2, 1]),
+        ("lfm2", "attention.sliding_window", 4),
+        ("lfm2_moe", "expert_gating_func", 1),
     ],
 )
 def test_a_key_that_changes_the_arithmetic_is_refused_by_name(edited, sample, key, value):

@@ -145,8 +145,31 @@ def test_end_tokens_are_found_by_id_and_by_text_but_an_html_tag_is_none(tmp_path
         (BYTE_LEVEL, {"bos_token_id": "<s>", "add_space_prefix": True}, ["Hi"]),
         (BYTE_LEVEL, {"bos_token_id": "<s>", "pre": "falcon3"}, ["<s>", "Hi"]),
         (BYTE_LEVEL, {"bos_token_id": "<s>", "pre": "tekken", "add_bos_token": False}, ["Hi"]),
+        (BYTE_LEVEL, {"bos_token_id": "<s>", "pre": "lfm2"}, ["<s>", "Hi"]),
         (BYTE_LEVEL, {"pre": "llama-bpe"}, ["Hi"]),
     ],
 )
 def test_what_goes_before_plain_text(tmp_path, base, fields, expected):
     assert File(tmp_path, base, {"<s>": CONTROL, "</s>": CONTROL}, **fields).plain("Hi") == expected
+
+
+def test_a_harmony_reply_ends_at_its_answer_or_its_call_and_not_after_its_reasoning(tmp_path):
+    more = dict.fromkeys(["<|return|>", "<|channel|>", "<|end|>", "<|call|>"], CONTROL)
+    file = File(tmp_path, BYTE_LEVEL, more, "gpt-oss", pre="gpt-4o", eos_token_id="<|return|>")
+    assert file.spell(file.vocabulary.end_tokens) == ["<|return|>", "<|call|>"]
+    assert set(file.vocabulary.control_tokens) == set(more)
+
+
+def test_gemma_4s_tags_are_control_tokens_and_a_reply_ends_where_a_tool_would_answer(tmp_path):
+    tags = dict.fromkeys(["<|tool_call>", '<|"|>', "<|channel>", "<|tool_response>"], USER_DEFINED)
+    more = tags | {"</s>": NORMAL, "<bos>": CONTROL, "<eos>": CONTROL, "<turn|>": CONTROL}
+    named = {"bos_token_id": "<bos>", "eos_token_id": "<turn|>", "add_space_prefix": False}
+    file = File(tmp_path, SENTENCEPIECE, more, "gemma4", model="gemma4", merges=["H i", "▁ Hi"], **named)
+    assert file.plain("Hi Hi\n") == ["<bos>", "Hi", "▁Hi", "<0x0A>"]
+    assert set(file.spell(file.vocabulary.end_tokens)) == {"<turn|>", "<eos>", "<|tool_response>"}
+    assert set(tags) <= set(file.vocabulary.control_tokens)
+
+
+def test_qwen_3_5_composes_accents(tmp_path):
+    file = File(tmp_path, BYTE_LEVEL, {"<|im_end|>": CONTROL}, pre="qwen35")
+    assert file.plain("e\u0301") == ["Ã", "©"]

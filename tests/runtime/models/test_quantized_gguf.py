@@ -18,7 +18,7 @@ from forkwright.hub.tokenizer import load_tokenizer
 from forkwright.kernels.quantization import dense
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models import Checkpoint
-from forkwright.runtime.models.quantized.gguf_blocks import read_tensor
+from forkwright.runtime.models.gguf.blocks import read_tensor
 from tests.formats.compare import compare
 from tests.runtime.models.support import load
 

@@ -12,7 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from forkwright.hub.gguf import TensorEntry
 from forkwright.kernels.quantization import dense
 from forkwright.protocol.errors import ModelError
-from forkwright.runtime.models.quantized.gguf_blocks import read_tensor
+from forkwright.runtime.models.gguf.blocks import read_tensor
 from forkwright.runtime.models.quantized.schemes import take_index
 from forkwright.runtime.models.weights import read_weights
 from tests.kernels.support import random

@@ -1,0 +1,1 @@
+"""GGUF files, read as the config and the tensors of the checkpoint that llama.cpp converted."""
