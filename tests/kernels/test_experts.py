@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from forkwright.kernels.interface import Activation, FeedForward, Routing
 from forkwright.kernels.projection import Projection
+from forkwright.kernels.quantization import quantize_int8
 from tests.kernels.support import Bench, cpu, one_chunk, random, reference
 
 EXPERTS, WIDTH, UNITS = 19, 50, 37
@@ -25,8 +28,9 @@ def expert(number, has_gate):
     return FeedForward(gate if has_gate else None, up, down)
 
 
-def mixture(kernels, routing, activation, has_gate):
-    mix = kernels.mixture((expert(number, has_gate) for number in range(EXPERTS)), routing, activation)
+def mixture(kernels, routing, activation, has_gate, experts=None):
+    experts = experts or (expert(number, has_gate) for number in range(EXPERTS))
+    mix = kernels.mixture(experts, routing, activation)
     router = kernels.exact_matrix(Projection(random(EXPERTS, WIDTH, seed=99) / 5))
     inputs = random(200, WIDTH, seed=100)
     inputs[199] = torch.nan
@@ -37,6 +41,22 @@ def mixture(kernels, routing, activation, has_gate):
 def test_matches_the_reference(options):
     ours, theirs = (mixture(kernels(), *options)(one_chunk(range(150))) for kernels in (cpu, reference))
     assert_close(ours, theirs, atol=1e-5 * theirs.abs().max(), rtol=0)
+
+
+def test_experts_may_differ_in_size_in_format_and_in_the_order_of_their_inputs():
+    def varied(number):
+        units = 32 * (1 + number % 2)
+        up, down = random(units, WIDTH, seed=number), random(WIDTH, units, seed=50 + number)
+        if number % 3:
+            order = random(units, seed=number).argsort() if number % 3 == 2 else None
+            down = replace(quantize_int8(down), order=order)
+        return FeedForward(None, Projection(up), Projection(down))
+
+    experts = list(map(varied, range(EXPERTS)))
+    ours, theirs = (
+        mixture(kernels(), *MIXTURES[3], experts)(one_chunk(range(150))) for kernels in (cpu, reference)
+    )
+    assert_close(ours, theirs, atol=2e-4 * theirs.abs().max(), rtol=0)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

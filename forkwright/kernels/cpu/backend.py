@@ -13,14 +13,13 @@ from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.inputs import CpuStepInputs, StepList
-from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
-from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
-from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, each_row
+from forkwright.kernels.cpu.memory import Grid, Pointer
+from forkwright.kernels.cpu.mixture import CpuMixture
+from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, Subset, each_row
 from forkwright.kernels.cpu.recurrent import RecurrentLayers
 from forkwright.kernels.cpu.runner import CpuRunner
 from forkwright.kernels.cpu.states import CpuStatePool
-from forkwright.kernels.cpu.subsets import Subset
 from forkwright.kernels.cpu.weights import PaddedVector, WeightPacker
 from forkwright.kernels.interface import (
     Activation,
@@ -52,11 +51,10 @@ class CpuKernels:
     def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
         self._options = options
         self._weights = WeightPacker()
-        self._recorder = GraphRecorder(options.step_tokens)
+        self._recorder = GraphRecorder()
         self._inputs = CpuStepInputs(options.step_tokens)
         self._runner_and_forward: tuple[CpuRunner, Callable[[], Buffer]] | None = None
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
-        self._ones = Pointer(np.ones(options.step_tokens, np.float32))
         self._row_order = Pointer(np.zeros(options.step_tokens, np.int64))
         dtype = np.int8 if options.kv_cache_dtype == "int8" else np.int16
         self._kv_pools = [
@@ -92,16 +90,7 @@ class CpuKernels:
             (self.gated_matrix(gate, up) if gate else self.matrix(up), self.matrix(down))
             for gate, up, down in experts
         ]
-
-        def mix(rows: Buffer, scores: Buffer) -> Buffer:
-            chosen = self._recorder.route(scores, routing)
-            sums = self._recorder.accumulator(rows.width, rows.row_infos, None)
-            for subset, (gate_and_up, down) in zip(chosen, networks, strict=True):
-                inner = self.gated(self._recorder.gather(rows, subset.items, subset), gate_and_up, activation)
-                self._recorder.scatter(self.linear(inner, down), subset, sums)
-            return sums
-
-        return mix
+        return CpuMixture(self._recorder, networks, routing, activation)
 
     def convolution(
         self, weight: Tensor, bias: Tensor | None, activation: Activation
@@ -216,7 +205,7 @@ class CpuKernels:
 
     def logits(self, rows: Buffer, table: PackedMatrix, soft_cap: float | None = None) -> Buffer:
         # Sort the rows by how much of the vocabulary they need, so that masked-out logits can be skipped.
-        requests, panels = self._inputs.requests, round_up(table.outputs, PANEL) // PANEL
+        requests, panels = self._inputs.requests, table.panel_count
         row_counts = Pointer(np.zeros(panels, np.int64))
         ranking = sampling.Ranking(requests.items, requests.count, panels, self._row_order, row_counts)
         self._recorder.add(
@@ -287,18 +276,16 @@ class CpuKernels:
         for loras, adapter_rows in zip(self._adapters, self._inputs.adapter_rows, strict=True):
             if id(matrix) in loras:
                 (lora_a, lora_b), row_numbers = loras[id(matrix)], adapter_rows[rows.row_infos]
-                subset = Subset(row_numbers.items, row_numbers.count, self._ones)
+                subset = Subset(row_numbers.items, row_numbers.count, row_numbers.capacity)
                 low_rank = self.linear(self._recorder.gather(rows, row_numbers.items, subset), lora_a)
-                self._recorder.scatter(self.linear(low_rank, lora_b), subset, sums)
+                self._recorder.scatter(self.linear(low_rank, lora_b), row_numbers.items, sums)
         return sums
 
     def _project(
         self, rows: Buffer, matrix: PackedMatrix, activation: int, residual: Buffer | None
     ) -> Buffer:
         addend = self._add_loras(rows, matrix, residual)
-        out = self._recorder.buffer(
-            matrix.outputs // 2 if matrix.is_gated else matrix.outputs, rows.row_infos
-        )
+        out = self._recorder.buffer(matrix.result_width, rows.row_infos)
         product = self._recorder.product(rows, matrix, out)._replace(activation=activation)
         self._recorder.multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
         return out

@@ -19,6 +19,7 @@ class StepList:
     """Records that are rewritten in each step. Their address is fixed, so recorded calls can hold it."""
 
     def __init__(self, example: Any, capacity: int) -> None:
+        self.capacity = capacity
         self._records = Records(example, max(capacity, 1))
         self._count = array("q", [0])
         self.items = Pointer(self._records)

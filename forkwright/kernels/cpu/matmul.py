@@ -54,6 +54,14 @@ class PackedMatrix:
     """The input that each packed column multiplies, if the checkpoint permutes them."""
     is_gated: bool = False
 
+    @property
+    def panel_count(self) -> int:
+        return -(-self.outputs // PANEL)
+
+    @property
+    def result_width(self) -> int:
+        return self.outputs // 2 if self.is_gated else self.outputs
+
 
 def pack(weight: Weight, layout: WeightLayout, arena: Arena) -> Panels:
     """Pack a matrix in `layout`, zero-padded to whole panels and blocks."""

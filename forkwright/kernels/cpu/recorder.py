@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from forkwright.kernels.cpu import matmul, rowwise, subsets
+from forkwright.kernels.cpu import matmul, rowwise
 from forkwright.kernels.cpu.compiler import Kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import Recording, WorkSize
@@ -15,11 +15,19 @@ from forkwright.kernels.cpu.inputs import StepList
 from forkwright.kernels.cpu.layouts import BLOCK, PANEL
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
-from forkwright.kernels.cpu.subsets import Subset
-from forkwright.kernels.interface import Routing
 
 _ROW_GRAIN = 8
 """Rows that a thread takes at a time. For fewer, dispatching costs more than a row-wise kernel does."""
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Rows that were gathered from the step's, for an adapter or for experts."""
+
+    items: Pointer
+    """The row indices."""
+    count: Pointer
+    capacity: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +37,16 @@ class Buffer:
     grid: Grid
     width: int
     row_infos: StepList | Subset
-    """The rows that it holds: all of the step's, its logit rows, or an expert's or adapter's subset."""
+    """The rows that it holds: all of the step's, its logit rows, or a subset."""
 
 
 class GraphRecorder:
-    def __init__(self, step_tokens: int) -> None:
+    def __init__(self) -> None:
         self.recording = Recording()
-        self._step_tokens = step_tokens
         self._activations = Arena()
-        self._free_grids: defaultdict[int, list[Grid]] = defaultdict(list)
+        self._free_grids: defaultdict[tuple[int, int], list[Grid]] = defaultdict(list)
         self._zeros: dict[int, Pointer] = {}
         self._rounded: dict[tuple[int, int], Grid] = {}
-        self._once = WorkSize(Pointer(np.ones(1, np.int64)))
 
     def add(self, kernel: Kernel, job: tuple[Any, ...], work: WorkSize, scratch_floats: int = 0) -> None:
         self.recording.add(kernel, job, work, scratch_floats)
@@ -48,9 +54,9 @@ class GraphRecorder:
     def buffer(self, width: int, row_infos: StepList | Subset) -> Buffer:
         # A stride of an odd number of cache lines spreads a tile's rows over different cache sets.
         stride = round_up(width, BLOCK) + LANES
-        free = self._free_grids[stride]
+        free = self._free_grids[row_infos.capacity, stride]
         if not free:
-            free.append(Grid(Pointer(self._activations.zeros(self._step_tokens * stride)), stride))
+            free.append(Grid(Pointer(self._activations.zeros(row_infos.capacity * stride)), stride))
         buffer = Buffer(free.pop(), width, row_infos)
         weakref.finalize(buffer, free.append, buffer.grid)
         return buffer
@@ -61,28 +67,16 @@ class GraphRecorder:
         return out
 
     def scale(self, rows: Grid, factor: float, residual: Buffer | None, out: Buffer) -> Buffer:
-        addend = residual.grid if residual else self._zero_rows(out.width)
+        addend = residual.grid if residual else self.zero_rows(out.width)
         job = rowwise.Scale(rows, float(factor), addend, round_up(out.width, BLOCK), out.grid)
         self.add(rowwise.scale, job, each_row(out))
         return out
 
     def accumulator(self, width: int, row_infos: StepList | Subset, start: Buffer | None) -> Buffer:
-        return self.scale(self._zero_rows(width), 0.0, start, self.buffer(width, row_infos))
+        return self.scale(self.zero_rows(width), 0.0, start, self.buffer(width, row_infos))
 
-    def route(self, scores: Buffer, routing: Routing) -> list[Subset]:
-        choices, chosen = subsets.new_expert_subsets(scores.width, self._step_tokens)
-        bias, scales = (
-            Pointer(np.full(scores.width, default if given is None else given.float().numpy(), np.float32))
-            for given, default in ((routing.bias, 0), (routing.scales, 1))
-        )
-        options = routing.chosen, int(routing.normalizes), int(routing.is_sigmoid)
-        job = subsets.Route(scores.grid, scores.row_infos.count, *options, bias, scales, choices)
-        self.add(subsets.route, job, self._once, scores.width)
-        return chosen
-
-    def scatter(self, rows: Buffer, subset: Subset, sums: Buffer) -> None:
-        job = subsets.Scatter(rows.grid, subset.items, subset.shares, rows.width, sums.grid)
-        self.add(subsets.scatter, job, each_row(rows))
+    def scatter(self, rows: Buffer, indices: Pointer, sums: Buffer) -> None:
+        self.add(rowwise.scatter, rowwise.Scatter(rows.grid, indices, rows.width, sums.grid), each_row(rows))
 
     def product(self, rows: Buffer, matrix: PackedMatrix, out: Buffer) -> matmul.Product:
         """The arguments for a matmul of all rows, with no activation or residual, for callers to amend."""
@@ -90,7 +84,7 @@ class GraphRecorder:
         if matrix.layout.has_scales:
             grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix)
             row_floats, block_floats = matrix.layout.row_floats, grid.stride
-        zeros = self._zero_rows(matrix.outputs)
+        zeros = self.zero_rows(matrix.outputs)
         return matmul.Product(
             rows=grid,
             row_floats=row_floats,
@@ -105,10 +99,10 @@ class GraphRecorder:
         )
 
     def multiply(self, product: matmul.Product, matrix: PackedMatrix, out: Buffer) -> None:
-        work = WorkSize(out.row_infos.count, per_row=0, fixed=round_up(matrix.outputs, PANEL) // PANEL)
+        work = WorkSize(out.row_infos.count, per_row=0, fixed=matrix.panel_count)
         self.add(matmul.multiply, product, work, matmul.SCRATCH_FLOATS)
 
-    def _zero_rows(self, width: int) -> Grid:
+    def zero_rows(self, width: int) -> Grid:
         if width not in self._zeros:
             self._zeros[width] = Pointer(np.zeros(round_up(width, PANEL), np.float32))
         return Grid(self._zeros[width], 0)
@@ -121,7 +115,7 @@ class GraphRecorder:
 
     def _round(self, rows: Buffer, matrix: PackedMatrix) -> Grid:
         layout, blocks = matrix.layout, matrix.panels.blocks
-        stride = round_up(self._step_tokens * layout.row_floats, BLOCK) + LANES
+        stride = round_up(rows.row_infos.capacity * layout.row_floats, BLOCK) + LANES
         if (blocks, stride) not in self._rounded:
             self._rounded[blocks, stride] = Grid(Pointer(self._activations.zeros(blocks * stride)), stride)
         width, out = round_up(rows.width, BLOCK), self._rounded[blocks, stride]

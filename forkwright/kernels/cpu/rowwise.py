@@ -1,4 +1,4 @@
-"""Row-wise kernels: embedding, RoPE angles, norms, scaling, gathers and quantization of activations.
+"""Row-wise kernels: embedding, RoPE angles, norms, scaling, gather, scatter and quantization of activations.
 
 Each takes the named tuple above it as its arguments, and a work item is a row. Rows are zero-padded to whole
 blocks. Buffers are reused, so every kernel also writes its padding.
@@ -178,6 +178,23 @@ def gather(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
         source, target = row_of(rows, chosen[row]), row_of(out, row)
         for column in range(0, out.stride, LANES):
             store(target + column, load(source + column))
+
+
+class Scatter(NamedTuple):
+    """Arguments of `scatter`, which adds each of `rows` to its `chosen` row of `sums`."""
+
+    rows: Grid
+    chosen: Pointer
+    width: int
+    sums: Grid
+
+
+def scatter(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    rows, chosen, width, sums = job[0]
+    for row in range(first, last):
+        source, target = row_of(rows, row), row_of(sums, chosen[row])
+        for column in range(0, width, LANES):
+            store(target + column, load(source + column) + load(target + column))
 
 
 class Reorder(NamedTuple):

@@ -77,7 +77,7 @@ class ThreadPool:
 def parallel_for(state: PoolState, kernel: int, job: int, items: int, grain: int, scratch: Pointer) -> None:
     """Run all of a kernel's work items on the pool, in claims that are multiples of `grain`."""
     if items <= grain or state.threads == 1:
-        _call(kernel, job, 0, items, scratch)
+        call_kernel(kernel, job, 0, items, scratch)
         return
     current = state.published
     first = current[_COUNT]
@@ -122,7 +122,7 @@ def _run_items(state: PoolState, thread: int, end: int, scratch: Pointer) -> Non
             stop = min(high, start + -(-(high - start) // (2 * grain)) * grain)
             if _compare_exchange(cursor, seen, stop):
                 # The kernel's fields cannot change until these items are done.
-                _call(current[_KERNEL], current[_JOB], start - first, stop - first, scratch)
+                call_kernel(current[_KERNEL], current[_JOB], start - first, stop - first, scratch)
                 finished += stop - start
             seen = _read(cursor)
     if finished:
@@ -200,7 +200,12 @@ def _wake_all(builder: Builder, condition: Value) -> None:
     emit.call(builder, "pthread_cond_broadcast", I32, condition)
 
 
-@primitive(types.void, types.int64, types.int64, types.int64, types.int64, FLOATS)
-def _call(builder: Builder, kernel: Value, job: Value, first: Value, last: Value, scratch: Value) -> None:
+@primitive(types.void, types.int64, None, types.int64, types.int64, FLOATS)
+def call_kernel(
+    builder: Builder, kernel: Value, job: Value, first: Value, last: Value, scratch: Value
+) -> None:
+    """Call the kernel at an address, on this thread. `job` is its arguments, or their address."""
+    if job.type != I64:
+        job = builder.ptrtoint(emit.variable(builder, job), I64)
     kind = ir.FunctionType(ir.VoidType(), [I64, I64, I64, scratch.type])
     builder.call(builder.inttoptr(kernel, kind.as_pointer()), [job, first, last, scratch])
