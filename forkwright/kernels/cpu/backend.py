@@ -11,7 +11,6 @@ from forkwright.kernels.cpu import activations, pages, rowwise, sampling
 from forkwright.kernels.cpu import attention as attention_kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
-from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.inputs import CpuStepInputs, StepList
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Grid, Pointer
@@ -246,8 +245,7 @@ class CpuKernels:
             pool.allocate(page_count)
         self._inputs.set_pools(pages, self.page_bytes)
         graph, vocabulary_size = self._record(forward)
-        headroom = Headroom(self._kv_pools[CacheKind.FULL].memory.reshape(-1), self.page_bytes.full)
-        runner = CpuRunner(graph, self._inputs, vocabulary_size, headroom)
+        runner = CpuRunner(graph, self._inputs, vocabulary_size)
         self._runner_and_forward = runner, forward
         return runner
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from forkwright.kernels.cpu.graph import KernelGraph
-from forkwright.kernels.cpu.headroom import Headroom
 from forkwright.kernels.cpu.inputs import CpuStepInputs
 from forkwright.kernels.cpu.requests import RequestEncoder, RequestRecord, decode_output
 from forkwright.protocol.errors import EngineError
@@ -13,10 +12,7 @@ from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
 class CpuRunner:
     """Defers a step with logit rows to `sample`, where its masks are known, so it releases the GIL once."""
 
-    def __init__(
-        self, graph: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int, headroom: Headroom
-    ) -> None:
-        self._headroom = headroom
+    def __init__(self, graph: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int) -> None:
         self.shares_prefixes = True
         """Turn this off to measure what shared-prefix attention contributes. No result changes."""
         self._graph: KernelGraph | None = graph
@@ -29,7 +25,6 @@ class CpuRunner:
         if self._pending:
             self.sample([LogitsRequest()] * len(self._pending))
         self._pending = self._inputs.write(plan, self.shares_prefixes)
-        self._headroom.note_step(max((chunk.pages[-1] for chunk in plan.chunks if chunk.pages), default=0))
         if not self._pending:
             self._run([])
 
@@ -48,13 +43,10 @@ class CpuRunner:
 
     def close(self) -> None:
         self.replace_graph(None)
-        self._headroom.close()
 
     def _run(self, records: list[RequestRecord]) -> None:
         if self._graph is None:
             raise EngineError("The runner is closed")
         self._pending = []
         self._inputs.requests.write(records)
-        self._headroom.is_in_step = True
         self._graph.run()
-        self._headroom.is_in_step = False
