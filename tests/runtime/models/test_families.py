@@ -68,6 +68,7 @@ def test_quantized_answers_are_identical_in_any_batch(tmp_path, family):
         ("mistral3", {"model_type": "mistral", "rope_parameters": None}),
         ("gemma4_text", {"sliding_window": 512}),
         ("nemotron_h", {"moe_latent_size": None, "time_step_limit": [0.0, math.inf], "mlp_bias": True}),
+        ("lfm2", {"layer_types": ["conv"] * 3, "block_auto_adjust_ff_dim": False}),
         ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
         (
             "granitemoehybrid",
