@@ -62,6 +62,30 @@ def test_a_title_may_hold_the_delimiter(read, above):
     assert [row.data for row in read(f"{above}\nid,text\n1,Hi")[0]] == [{"id": "1", "text": "Hi"}]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "Customer notes\nid, text",
+        "Customer notes\nname; message",
+        "Customer notes\nname | message",
+        "Customer notes\n\nname, message",
+        "# Exported today\n# id, message",
+    ],
+)
+def test_a_space_may_follow_the_delimiter_below_a_title(read, start):
+    delimiter = next(mark for mark in "|;," if mark in start)
+    first, second = ("1", "2") if "id" in start else ("Ann", "Bob")
+    rows, _ = read(f"{start}\n{first}{delimiter} Hi\n{second}{delimiter} Yo\n")
+    assert [list(row.data.values()) for row in rows] == [[first, "Hi"], [second, "Yo"]]
+
+
+@pytest.mark.parametrize("repeat", ['\ufeff"id",text\n2,b', "text,id\nb,2"])
+def test_joined_files_are_each_read_by_their_own_header(read, repeat):
+    rows, notes = read(f"id,text\n1,a\n{repeat}")
+    assert [row.data for row in rows] == [{"id": "1", "text": "a"}, {"id": "2", "text": "b"}]
+    assert notes.startswith("line 3: ")
+
+
 @pytest.mark.parametrize("above", ["", "Customer notes\n", "Notes\n\n", "# Exported today\n"])
 @pytest.mark.parametrize(
     "lines", [["Hello, world", "Fine; thanks, you"], ["1,250", "2,5"], ["a", "b,c", "d"], ["a,b", "c,d"]]
@@ -87,6 +111,12 @@ def test_one_column_has_no_delimiter(read, above, lines):
         ("Notes, March\nid,message\n1,Hi", {"header_row": 2}, {"id": "1", "message": "Hi"}),
         ("message\nCall, text\nFine, thanks", {"header_row": 1}, {"message": "Call, text"}),
         ("message\nhello\ncall,text\nbye", {"header_row": 1}, {"message": "hello"}),
+        ("name,note\nAnn,Hi\nBob,call,text\nDi,Ta", {"header_row": 1}, {"name": "Ann", "note": "Hi"}),
+        ("name,note\nAnn,Hi\nBob,call,text", {"header_row": 1}, {"name": "Ann", "note": "Hi"}),
+        ("id,text\n1,Hi\n\nid,name,text\n2,Bob,Yo", {"header_row": 1}, {"id": "1", "text": "Hi"}),
+        ("message\nHello, world\nFine, thanks\nYes, do", {"header_row": 1}, {"message": "Hello, world"}),
+        ("name,text\nBob,Yes, text\nAnn,No, text\nDi,Hi", {"header_row": 1}, None),
+        ("note,name,tag\ncall, text,Bob,a\ncall, text,Di,b\nHi,Ann,c", {"header_row": 1}, None),
         ("channel\ntext\nemail", {"header_row": 1}, {"channel": "text"}),
         ("Notes\n\nmessage\nHi\nYo", {"header_row": 3}, {"message": "Hi"}),
         ("1,text\n2,Hi", {"header_row": 1}, {"1": "2", "text": "Hi"}),

@@ -7,7 +7,7 @@ also be the header replaces it only if every line above is evidently a title. Ot
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import dropwhile
+from itertools import takewhile
 
 from forkwright.cli.batch.readers.csv_records import DELIMITERS, Record
 from forkwright.cli.batch.readers.row import normalize_name
@@ -29,7 +29,7 @@ class HeaderFinder:
         return len(self._keys.intersection(normalize_name(cell) for cell in record.cells if len(cell) < 100))
 
     def find(self, sample: Sequence[Record]) -> Record:
-        body = list(dropwhile(lambda record: record.is_comment and not self.names(record), sample)) or sample
+        body = self._without_comments(sample)
         width = usual_width(body)
         start = next(i for i, record in enumerate(body) if len(record.cells) >= width or self.names(record))
         for index in range(start + 1, len(body)):
@@ -40,6 +40,14 @@ class HeaderFinder:
                 start = index
         self._check(body[:start], body[start], body[start + 1 :])
         return body[start]
+
+    def _without_comments(self, sample: Sequence[Record]) -> Sequence[Record]:
+        """Drops the leading comments, unless the last is the header, as `# x, y` is above `1, 2`."""
+        comments = list(takewhile(lambda record: record.is_comment and not self.names(record), sample))
+        body = sample[len(comments) :]
+        if comments and _is_table(comments[-1], body) and _heads_values((), comments[-1], body):
+            return [comments[-1], *body]
+        return body or sample
 
     def _is_rival(self, above: Sequence[Record], record: Record, below: Sequence[Record]) -> bool:
         """Whether `record` could be the header in place of `above[0]`."""
@@ -56,23 +64,24 @@ class HeaderFinder:
 
     def _is_preamble(self, above: Sequence[Record], record: Record, below: Sequence[Record]) -> bool:
         """Whether the lines above `record` are evidently not a header and its rows."""
-        if not self.names(record):
+        first, names = above[0], self.names(record)
+        if not names or _is_stray(above, record, below):
             return False
-        if len(record.cells) > 1 and any(each.width == 1 for each in below[:1]):
+        if self.names(first) >= names and (len(above) > 1 or not first.is_prose):
             return False
         if all(_is_title(each, record) for each in above):
             return len(above) == 1 or record.follows_blank or len(record.cells) > 1
-        if len(above) == 1 and (self.names(record) > 1 or any(map(_is_value, above[0].cells))):
+        if len(above) == 1 and (names > 1 or any(map(_is_value, first.cells))):
             return True
-        return record.follows_blank and (self.names(record) > 1 or _heads_values(above, record, below))
+        return record.follows_blank and (names > 1 or _heads_values(above, record, below))
 
     def _check(self, titles: Sequence[Record], header: Record, below: Sequence[Record]) -> None:
         """Raises if the header looks like a row."""
         names, first = self.names(header), header.cells[0]
         if titles and names < 2 and len(header.cells) > 1 and not _heads_values(titles, header, below):
-            if header.is_prose and not (names and header.follows_blank):  # It may be a sentence with commas.
+            if self._may_be_sentence(header, below):
                 raise _either(titles[0], header)
-            if not (names or titles[-1].is_prose or header.follows_blank):  # A heading may be missing.
+            if _may_lack_a_heading(titles[-1], header, names):
                 raise _either(titles[-1], header)
         is_sentence = len(header.cells) == 1 and len(first.split()) > _MAX_LONE_HEADING_WORDS
         if (is_sentence and not names) or (_is_value(first) and names < 2):
@@ -80,6 +89,14 @@ class HeaderFinder:
                 f"line {header.line}: {header.excerpt} does not look like a header: "
                 "put one above the rows, or give the header's line with --header-row"
             )
+
+    def _may_be_sentence(self, header: Record, below: Sequence[Record]) -> bool:
+        """Whether `header` may be a row of a file with one column, and its delimiters only punctuation."""
+        names = self.names(header)
+        if not header.is_prose or (names and header.follows_blank):
+            return False
+        has_evidence = names or header.delimiter != "," or _is_set_apart(header, below)
+        return not (has_evidence and _is_table(header, below))
 
 
 def usual_width(records: Sequence[Record]) -> int:
@@ -105,10 +122,32 @@ def _is_title(record: Record, header: Record) -> bool:
     return len(record.cells) < len(header.cells) or (record.is_prose and not header.is_prose)
 
 
+def _may_lack_a_heading(title: Record, header: Record, names: int) -> bool:
+    """Whether `title` may be the header, and narrower than its rows. `header` has `names` wanted names."""
+    is_wide = title.filled > 2 and is_headings(title)
+    return not title.is_prose and (is_wide or not (names or header.follows_blank))
+
+
+def _is_set_apart(record: Record, below: Sequence[Record]) -> bool:
+    return record.follows_blank and any(not each.follows_blank for each in below[:1])
+
+
+def _is_table(header: Record, below: Sequence[Record]) -> bool:
+    """Whether `header` has headings, above several records that all have a cell for each."""
+    is_regular = len(below) > 1 and all(each.width == header.width > 1 for each in below)
+    return is_regular and is_headings(header)
+
+
+def _is_stray(above: Sequence[Record], record: Record, below: Sequence[Record]) -> bool:
+    """Whether `record` is only wider than the lines around it, as a row with an unquoted delimiter is."""
+    if not below:
+        return len(above) > 1
+    return len(record.cells) > below[0].width and below[0].width in (1, above[0].width)
+
+
 def _starts_table(above: Sequence[Record], record: Record, below: Sequence[Record]) -> bool:
     """Whether the layout alone suggests that `record` is the header, in place of `above[0]`."""
-    first = above[0]
-    is_set_apart = record.follows_blank and any(not each.follows_blank for each in below[:1])
+    first, is_set_apart = above[0], _is_set_apart(record, below)
     if is_set_apart and len(first.cells) == 1 and not record.is_prose:
         return True
     if not is_headings(record):

@@ -53,8 +53,9 @@ def read_records(file: TextIO, delimiter: str, first_line: int = 1) -> Iterator[
 
     def lines() -> Iterator[str]:
         for text in islice(file, first_line - 1, None):
-            consumed.append(text)
-            yield text
+            # Files that were joined with `cat` have a byte-order mark in the middle.
+            consumed.append(text if consumed else text.removeprefix("\ufeff"))
+            yield consumed[-1]
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     follows_blank = False

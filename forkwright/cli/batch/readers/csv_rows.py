@@ -33,6 +33,9 @@ def csv_rows(file: TextIO, layout: CsvLayout, notes: Notes) -> Iterator[Row]:
         blanks = range(0)
         if record.cells == header.cells:  # Concatenated files repeat their header.
             notes.add(record.line, "skipped as a repeat of the header")
+        elif sorted(record.cells) == sorted(header.cells):
+            notes.add(record.line, "taken as a repeat of the header, with the columns below in a new order")
+            header = record
         elif fault := _fault(record, header):
             yield Row(record.line, fault=fault)
         else:
