@@ -46,7 +46,8 @@ def bad_parameter(name: str, problem: str) -> InputError:
 def _body(failure: Failure, status: int, code: str | None) -> dict[str, Any]:
     return {
         "error": {
-            "message": failure.message,
+            # A program's exception may quote a lone surrogate, which UTF-8 cannot encode.
+            "message": failure.message.encode(errors="backslashreplace").decode(),
             "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
             "param": failure.attributes.get("param"),
             "code": failure.attributes.get("code", code),

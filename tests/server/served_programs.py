@@ -50,4 +50,6 @@ def digits(s: fw.State, pattern: str = "[0-9]{40}"):
 
 @fw.program
 def faulty(s: fw.State, fault: str):
+    if fault == "surrogate":
+        raise ValueError("half of \ud83d")
     return {"exit": sys.exit, "divide": lambda: 1 / 0, "object": object}[fault]()

@@ -75,6 +75,7 @@ def test_schemas_are_listed_and_documented(http):
         ("story", {"timeout": 1e-9, "args": {"tokens": 5000}}, 504, "timeout"),
         ("digits", {"args": {"pattern": "("}}, 400, ""),
         ("faulty", {"args": {"fault": "divide"}}, 500, "ZeroDivisionError"),
+        ("faulty", {"args": {"fault": "surrogate"}}, 500, r"half of \ud83d"),
         ("faulty", {"args": {"fault": "exit"}}, 500, "SystemExit"),
         ("faulty", {"args": {"fault": "object"}}, 500, "not JSON"),
     ],
