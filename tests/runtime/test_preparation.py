@@ -5,8 +5,11 @@ import threading
 import pytest
 
 import forkwright as fw
+from forkwright.protocol.operations import Generate
+from forkwright.runtime.sessions.context import _CallKey
 from forkwright.runtime.sessions.workers import THREADS_PER_SESSION
 from forkwright.runtime.text.encoder import Encoder
+from forkwright.runtime.text.transcript import Transcript
 from tests.polling import eventually
 from tests.puppet import puppet_runtime
 
@@ -99,3 +102,11 @@ def test_closing_one_fork_leaves_the_shared_work_to_the_others(puppet, encodings
         return second["reply"]
 
     assert puppet.run(prune()).value == "b"
+
+
+def test_template_arguments_that_python_takes_for_equal_are_not_shared():
+    def key(value):
+        return _CallKey(Generate(0, 0), Transcript(template_arguments={"depth": value}))
+
+    assert key([1]).matches(key([1]))
+    assert not key([1]).matches(key([True]))

@@ -26,12 +26,12 @@ class _CallKey(NamedTuple):
     transcript: Transcript
 
     def matches(self, other: "_CallKey") -> bool:
-        # `==` ignores the order of a schema's keys, and takes 1 for true.
-        schemas = (
-            (self.request.constraint, other.request.constraint),
-            (self.transcript.tools, other.transcript.tools),
-        )
-        return self == other and all(ours is theirs or repr(ours) == repr(theirs) for ours, theirs in schemas)
+        # `==` ignores the order of keys, and takes 1 for true.
+        pairs = zip(self._json_parts(), other._json_parts(), strict=True)
+        return self == other and all(ours is theirs or repr(ours) == repr(theirs) for ours, theirs in pairs)
+
+    def _json_parts(self) -> tuple[object, ...]:
+        return self.request.constraint, self.transcript.tools, self.transcript.template_arguments
 
 
 @dataclass(kw_only=True)
