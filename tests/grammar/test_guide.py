@@ -109,7 +109,7 @@ def test_an_array_is_empty_only_if_the_model_means_it(after, allowed, vocabulary
 @pytest.mark.parametrize("fast_forward", [True, False])
 def test_a_stubborn_model_still_ends_on_a_valid_value(compiler, generate, schema, likes, fast_forward):
     guide = compiler.json_schema(schema).guide()
-    text = generate(guide, likes, fast_forward=fast_forward)
+    text = generate(guide, likes, budget=160, fast_forward=fast_forward)
     assert guide.finished
     jsonschema.validate(
         json.loads(text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER

@@ -51,7 +51,9 @@ MASKED = {
     "posix class": (STRING | {"pattern": "^[[:upper:][:digit:]]+$"}, ["A1"], ["a", ":]"]),
     "uuid4": (STRING | {"format": "uuid4"}, ["9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"], ["1"]),
     "email": (STRING | {"format": "email"}, ["a" * 64 + "@b.org"], ["a" * 65 + "@b.org"]),
-    "long digits": (STRING | {"pattern": r"^\d+-\d{30}$"}, ["1-" + "9" * 30], ["9" * 40 + "-" + "9" * 30]),
+    "long digits": (STRING | {"pattern": r"^\d+-\d{30}$"}, ["1-" + "9" * 30], ["9" * 41 + "-" + "9" * 30]),
+    "tracking number": (STRING | {"pattern": "^[0-9]+$"}, ["9400111899223197428490"], ["9a"]),
+    "posix punctuation": (STRING | {"pattern": "^[[:punct:][:cntrl:]]+$"}, ["!/:@[`{~\n"], ["a", " ", "0"]),
     "unknown format": (STRING | {"format": "shoe-size"}, ["x"], [1]),
     "many optional": ({"properties": {f"p{i}": INTEGER for i in range(600)}}, [{"p599": 1}], [{"p0": ""}]),
 }
@@ -111,7 +113,7 @@ def test_many_optional_properties_come_in_any_order_but_once(compiler, generate)
 
 
 @pytest.mark.parametrize(
-    "text", ['{"a":1}', '{"a": 1 }', " {}", '{"a": 1, "a": 2}', '"\t"', '"\\ud800"', "1e999", "9" * 22, "NaN"]
+    "text", ['{"a":1}', '{"a": 1 }', " {}", '{"a": 1, "a": 2}', '"\t"', '"\\ud800"', "1e999", "9" * 41, "NaN"]
 )
 def test_any_json_is_sound_and_has_one_layout(compiler, text):
     assert not compiler.json_schema(True).accepts(text)

@@ -31,6 +31,12 @@ SPELLINGS = {
     "bounded integer": (PERCENT, ["100.0", "1e2", "3.7e1", "0.0"], ["101.0", "1e3", "3.7"]),
     "draft 4": (DRAFT4 | INTEGER, ["1"], ["1.0", "1e0"]),
     "listed numbers": ({"enum": [2.5e-05, 300]}, ["2.5e-05", "0.000025", "300.0", "3e2"], ["2.5", "3e1"]),
+    "long integer": (INTEGER, [str(2**128 - 1), "15511210043330985984000000"], ["1" * 41]),
+    "long plain number": (
+        {"type": "number", "minimum": 0},
+        ["602214076000000000000000", "0.00000000000000000000000000167"],
+        ["0." + "3" * 22],
+    ),
     "large listed integer": (INTEGER | {"enum": [6.02e23]}, ["6.02e+23", "602e021"], ["6.02e22"]),
     "string": (STRING, [r'"Montr\u00e9al"', r'"\ud83c\uDF75 \u0041\/"'], [r'"\ud83c"', r'"\udf75\ud83c"']),
     "length": (STRING | {"minLength": 2, "maxLength": 2}, [r'"\ud83c\udf75\u00E9"'], [r'"\ud83c\udf75"']),

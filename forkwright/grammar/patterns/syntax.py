@@ -42,11 +42,17 @@ _VERBOSE_FLAG = re.compile(r"\(\?[aimsu]*x[aimsux]*([-:)])")
 _POSIX = {
     "alnum": "0-9A-Za-z",
     "alpha": "A-Za-z",
+    "ascii": r"\x00-\x7f",
     "blank": r" \t",
+    "cntrl": r"\x00-\x1f\x7f",
     "digit": "0-9",
+    "graph": r"\x21-\x7e",
     "lower": "a-z",
+    "print": r"\x20-\x7e",
+    "punct": r"\x21-\x2f\x3a-\x40\x5b-\x60\x7b-\x7e",
     "space": r" \t-\r",
     "upper": "A-Z",
+    "word": "0-9A-Za-z_",
     "xdigit": "0-9A-Fa-f",
 }
 _FIRST_PLACEHOLDER = 0x10F000

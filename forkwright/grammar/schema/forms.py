@@ -16,8 +16,10 @@ from forkwright.grammar.schema.formats import ENDLESS_DIGITS, FORMAT_PATTERNS, l
 
 EXACT_INTEGERS = 2**53
 """A float represents every integer up to this value."""
-MAX_DIGITS = 21
-"""Enough for any 64-bit integer, and any float as Python prints it."""
+MAX_DIGITS = 40
+"""The cap on a run of digits, which a model may never end. It allows a 128-bit integer or a tracking code."""
+FRACTION_DIGITS = 21
+"""The cap on the significant digits of a fraction, which is more than a float holds."""
 EXPONENT_DIGITS = 3
 UNREACHABLE_COUNT = 2**24
 """A maximum length or count of this size or more is not masked, since no context is that long."""
@@ -161,10 +163,12 @@ class String:
     @cached_property
     def most_digits(self) -> float:
         """The cap on consecutive digits. It is finite only if a pattern or format allows an endless run."""
-        is_endless = any(one.has_endless_digits() for one in self.patterns) or ENDLESS_DIGITS & {
-            *self.formats
-        }
-        return max(MAX_DIGITS, self.shortest) if is_endless and self.most == math.inf else math.inf
+        if self.most < math.inf:
+            return math.inf
+        if ENDLESS_DIGITS.intersection(self.formats):
+            return max(FRACTION_DIGITS, self.shortest)
+        is_endless = any(one.has_endless_digits() for one in self.patterns)
+        return max(MAX_DIGITS, self.shortest) if is_endless else math.inf
 
     def cost(self) -> float:
         return 2 + max(self.shortest, 12 * len(self.formats)) if self._has_a_length else math.inf

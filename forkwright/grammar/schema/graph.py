@@ -9,6 +9,7 @@ from typing import Any
 from forkwright.grammar.schema import passes
 from forkwright.grammar.schema.alternatives import NUMBERS, Alternative, Bound
 from forkwright.grammar.schema.document import Schema
+from forkwright.grammar.schema.emptiness import has_no_value
 from forkwright.grammar.schema.formats import KNOWN_FORMATS
 from forkwright.grammar.schema.forms import Array, Form, Literals, Number, SchemaNode, String
 from forkwright.grammar.schema.nodes import Nodes
@@ -67,7 +68,9 @@ class Graph:
         if kinds & NUMBERS:
             yield self._number(alternative, node)
         if "string" in kinds:
-            yield self._string(alternative, node)
+            string = self._string(alternative, node)
+            if not has_no_value(string, self._nodes.work):
+                yield string
         if "array" in kinds:
             yield from _expand_contains(self._array(alternative, node), alternative)
         if "object" in kinds:

@@ -7,6 +7,7 @@ from itertools import combinations
 from forkwright.grammar.patterns import ANY_CHARACTER, Pattern
 from forkwright.grammar.schema.alternatives import Alternative, Implied
 from forkwright.grammar.schema.document import Keywords, Schema
+from forkwright.grammar.schema.emptiness import matches_only
 from forkwright.grammar.schema.forms import Object, SchemaNode
 from forkwright.grammar.schema.nodes import Nodes
 
@@ -36,6 +37,7 @@ def object_form(nodes: Nodes, alternative: Alternative, node: SchemaNode) -> Obj
             patterned, rest = [(pattern, rest)], nodes.of([False])
     if patterned and not nodes.precision.patterns_and_multiples:
         node.checked, patterned, rest = True, [], nodes.union([rest, *(child for _, child in patterned)])
+    patterned = [(key, child) for key, child in patterned if not matches_only(key, members, nodes.work)]
     least, most = alternative.counts("Properties")
     required = alternative.required()
     node.checked |= least > len(required) or most < math.inf

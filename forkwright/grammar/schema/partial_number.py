@@ -13,7 +13,14 @@ from fractions import Fraction
 from functools import cached_property, lru_cache
 
 from forkwright.grammar.reader import CLOSERS
-from forkwright.grammar.schema.forms import EXPONENT_DIGITS, MAX_DIGITS, Form, Literals, Number
+from forkwright.grammar.schema.forms import (
+    EXPONENT_DIGITS,
+    FRACTION_DIGITS,
+    MAX_DIGITS,
+    Form,
+    Literals,
+    Number,
+)
 
 DIGITS = b"0123456789"
 
@@ -162,8 +169,11 @@ class PartialNumber:
         run = len(written) - len(written.rstrip(DIGITS))
         if self._has_exponent:
             return bytes(d for d in DIGITS if run >= EXPONENT_DIGITS or _is_infinite(written + bytes([d])))
-        count = len(written.translate(None, b"-."))
-        is_capped = run and count >= MAX_DIGITS and all(count >= one.digits_needed for one in self._ranges)
+        digits = written.translate(None, b"-.")
+        is_long = len(digits) >= MAX_DIGITS or (
+            b"." in written and len(digits.lstrip(b"0")) >= FRACTION_DIGITS
+        )
+        is_capped = run and is_long and all(len(digits) >= one.digits_needed for one in self._ranges)
         return DIGITS if is_capped else b""
 
 

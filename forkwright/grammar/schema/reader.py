@@ -13,7 +13,7 @@ from forkwright.grammar.reader import END, Delimiter, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.forms import (
-    MAX_DIGITS,
+    FRACTION_DIGITS,
     Array,
     Form,
     Literals,
@@ -98,7 +98,7 @@ class JsonReader(Struct, frozen=True):
         return self.number.pending_from if self.number else None
 
     def blocked_bytes(self, text: bytes) -> bytes:
-        if self.state == "in string" and text[-MAX_DIGITS:].isdigit():
+        if self.state == "in string" and text[-FRACTION_DIGITS:].isdigit():
             return DIGITS if len(text) - len(text.rstrip(DIGITS)) >= self._most_digits() else b""
         return self.number.blocked_bytes() if self.number else b""
 
