@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from forkwright.grammar.cache import GrammarCache
-from forkwright.grammar.calls import CallLayout, call_plans, calls_text
+from forkwright.grammar.calls import CallLayout, CallSyntax
+from forkwright.grammar.calls.plans import call_plans, calls_text
 from forkwright.grammar.ebnf import grammar_sources
 from forkwright.grammar.engines import ENGINES, load_engine
 from forkwright.grammar.engines.base import NO_TEXT, FatalCompileError, GrammarEngine, GrammarSource, Matcher
@@ -55,6 +56,7 @@ class Compiler:
         self._locks = {name: threading.Lock() for name in ENGINES}
         self._workers = CompileWorkerPool(vocabulary)
         self._cache = GrammarCache()
+        self._for_syntax: dict[Vocabulary, Compiler] = {}
 
     @classmethod
     def for_model(cls, name: str, engine: str = "auto") -> Self:
@@ -104,9 +106,10 @@ class Compiler:
             raise GrammarError("a choice needs a list of one or more strings")
         return self._grammar("choice", json.dumps(list(options), ensure_ascii=False))
 
-    def calls(self, tools: Sequence[ToolSpec], layout: CallLayout) -> Grammar:
+    def calls(self, tools: Sequence[ToolSpec], layout: CallLayout | CallSyntax) -> Grammar:
         """Internal to the runtime: compile a grammar for calls of `tools` in a model's call format."""
-        return self._grammar("tool list", calls_text(tools, layout))
+        compiler = self._syntax_compiler(layout) if isinstance(layout, CallSyntax) else self
+        return compiler._grammar("tool list", calls_text(tools, layout))
 
     def prepare(self, ebnf: bool = False) -> None:
         """Warm up, so that the first compilation does not wait for one-time setup.
@@ -124,6 +127,15 @@ class Compiler:
         """Stop the idle compile workers and clear the cache. Grammars already compiled remain usable."""
         self._workers.close()
         self._cache.clear()
+        for compiler in list(self._for_syntax.values()):
+            compiler.close()
+
+    def _syntax_compiler(self, syntax: CallSyntax) -> "Compiler":
+        """Only llguidance takes such a grammar, and no other may write the syntax's control tokens."""
+        vocabulary = self._vocabulary.showing(tuple(syntax.markers()))
+        if vocabulary is self._vocabulary and "llguidance" in self._candidates("tool list"):
+            return self
+        return self._for_syntax.setdefault(vocabulary, Compiler(vocabulary, "llguidance"))
 
     def _grammar(self, kind: str, text: str, declared_only: bool = False) -> Grammar:
         if not isinstance(text, str):

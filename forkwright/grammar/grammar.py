@@ -20,7 +20,7 @@ class Grammar:
         self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary, prefill: bytes = b""
     ) -> None:
         self._matcher = matcher
-        self._reader = reader
+        self.reader = reader
         self._vocabulary = vocabulary
         self._prefill = prefill
         self._healing = lru_cache(8)(lambda token: heal(token, matcher.fork(), vocabulary))
@@ -32,7 +32,7 @@ class Grammar:
         extend it. With `close_within`, the value is steered to a valid ending within that many tokens.
         """
         healing = None if healed is None else self._healing(healed)
-        history = MatcherHistory(self._matcher.fork(), self._reader, self._vocabulary, healing, self._prefill)
+        history = MatcherHistory(self._matcher.fork(), self.reader, self._vocabulary, healing, self._prefill)
         return Guide(history, close_within)
 
     def after(self, prefill: str) -> "Grammar | None":
@@ -43,7 +43,7 @@ class Grammar:
             if tokens is None or not matcher.accepts(tokens):
                 return None
             matcher.advance(tokens)
-            return Grammar(matcher, self._reader.read(text, 0), self._vocabulary, text)
+            return Grammar(matcher, self.reader.read(text, 0), self._vocabulary, text)
         except (ConstraintError, Violation, WorkBudgetExceeded):
             return None
 
@@ -54,7 +54,7 @@ class Grammar:
         keys in the schema's order. With `checks=False` only the token masks apply, so text can pass that
         breaks a keyword which masks cannot enforce, such as `uniqueItems`.
         """
-        reader = self._reader if checks else self._reader.without_checks()
+        reader = self.reader if checks else self.reader.without_checks()
         guide = Guide(MatcherHistory(self._matcher.fork(), reader, self._vocabulary))
         try:
             return _replay(guide, text.encode(), self._vocabulary)

@@ -1,10 +1,11 @@
 """A tokenizer's vocabulary as bytes, with the lookup tables that masks and token healing need."""
 
+import copy
 import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
@@ -40,8 +41,13 @@ class Vocabulary:
         self.control_tokens: dict[str, int] = {
             added["content"]: added["id"] for added in description["added_tokens"] if added["special"]
         }
+        self.added_tokens: dict[str, int] = {
+            added["content"]: added["id"] for added in description["added_tokens"]
+        }
+        """The control tokens, and the others that the tokenizer finds in text before any merge."""
         self.token_bytes = _token_bytes(description, size)
         self._encoder = _continuation_encoder(description)
+        self._shown: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave cached tables out of the pickle. The receiving process rebuilds them."""
@@ -59,6 +65,16 @@ class Vocabulary:
             return list(self._encoder.encode(text, add_special_tokens=False).ids)
         except TypeError as error:
             raise InputError("text must be a string without lone surrogates") from error
+
+    @cached_property
+    def tokenize_with_controls(self) -> Callable[[str], tuple[int, ...]]:
+        """Tokenize a format's own marker, in which the text of a control token is that token."""
+        return cache(lambda text: tuple(self._encode_parsing(self._controls_in([text]), text)))
+
+    @cached_property
+    def showing(self) -> Callable[[tuple[str, ...]], "Vocabulary"]:
+        """The vocabulary in which the control tokens in the given texts are text, for a grammar to write."""
+        return cache(self._showing)
 
     @cached_property
     def display_bytes(self) -> list[bytes]:
@@ -152,8 +168,28 @@ class Vocabulary:
     def whitespace_mask(self) -> Mask:
         return mask_of([token for token, piece in enumerate(self.text_bytes) if piece.isspace()], self.size)
 
+    def _controls_in(self, texts: Sequence[str]) -> list[str]:
+        names = (name for name in self.control_tokens if any(name in text for text in texts))
+        return sorted(names, key=len, reverse=True)
+
+    def _encode_parsing(self, controls: list[str], text: str) -> list[int]:
+        parts = re.split(f"({'|'.join(map(re.escape, controls))})", text) if controls else [text]
+        tokens: list[int] = []
+        for index, part in enumerate(parts):
+            tokens += [self.control_tokens[part]] if index % 2 else self.encode(part)
+        return tokens
+
+    def _showing(self, texts: tuple[str, ...]) -> "Vocabulary":
+        if not (names := self._controls_in(texts)):
+            return self
+        shown = copy.copy(self)  # It has none of the cached tables.
+        shown._shown, shown.token_bytes = names, list(self.token_bytes)
+        for name in names:
+            shown.token_bytes[self.control_tokens[name]] = name.encode()
+        return shown
+
     def _tokenize(self, data: bytes) -> tuple[int, ...] | None:
-        tokens = self.encode(data.decode(errors="ignore"))
+        tokens = self._encode_parsing(self._shown, data.decode(errors="ignore"))
         pieces = [self.text_bytes[token] if token < self.size else b"" for token in tokens]
         return tuple(tokens) if all(pieces) and b"".join(pieces) == data else self.tokenize_greedily(data)
 

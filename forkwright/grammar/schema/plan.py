@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from forkwright.grammar.engines.base import GrammarSource
 from forkwright.grammar.schema.checks import Checks
@@ -24,7 +24,9 @@ MAX_VALUES = 100_000
 READING_STEPS = 200_000
 _ANALYSIS_STEPS = 100_000
 _COARSE_STEPS = 200_000
-_SERIALIZING_STEPS = 200_000
+SERIALIZING_STEPS = 200_000
+
+_Analysis = TypeVar("_Analysis")
 
 
 def schema_text(schema: Any) -> str:
@@ -59,7 +61,7 @@ def plans(text: str, trusted: bool, declared_only: bool) -> Iterator[tuple[Gramm
             yield source_of(root, trusted), JsonReader(Checks(validator, document.root), (root,))
 
 
-def at_each_precision(analyse: Callable[[WorkBudget, Precision], SchemaNode]) -> Iterator[SchemaNode]:
+def at_each_precision(analyse: Callable[[WorkBudget, Precision], _Analysis]) -> Iterator[_Analysis]:
     try:
         yield analyse(BackgroundWorkBudget(_ANALYSIS_STEPS), Precision())
         yield analyse(BackgroundWorkBudget(_ANALYSIS_STEPS), Precision(separate_key_patterns=False))
@@ -71,7 +73,7 @@ def at_each_precision(analyse: Callable[[WorkBudget, Precision], SchemaNode]) ->
 def source_of(root: SchemaNode, trusted: bool, before: str = "", after: str = "") -> GrammarSource:
     """The engine's source for a value of `root` between two literal texts. Only llguidance is `trusted`."""
     if trusted:
-        return lark_source(root, before, after, BackgroundWorkBudget(_SERIALIZING_STEPS))
+        return lark_source(root, before, after, BackgroundWorkBudget(SERIALIZING_STEPS))
     return GrammarSource("json_schema", json.dumps(plain_schema(root), ensure_ascii=False), before, after)
 
 

@@ -8,7 +8,8 @@ from typing import Self
 
 from forkwright.grammar.masks import allows
 from forkwright.protocol.step import Mask
-from forkwright.runtime.replies.plan import OpenStages, ReplyPart, ReplyPlan
+from forkwright.runtime.replies.plan import OpenStages, ReplyPlan
+from forkwright.runtime.replies.stages import FreeText, ReplyPart
 
 
 class ReplyConstraint:
@@ -17,7 +18,7 @@ class ReplyConstraint:
     def __init__(self, plan: ReplyPlan) -> None:
         self.finished = False
         self.steered = False
-        self._plan = plan
+        self.plan = plan
         self._count = 0
         self._done: tuple[tuple[int, ReplyPart], ...] = ()
         """The end position and the part of each finished stage."""
@@ -43,9 +44,6 @@ class ReplyConstraint:
         at = bisect_right(self._done, index, key=itemgetter(0))
         return self._done[at][1] if at < len(self._done) else next(iter(self._stages))
 
-    def closes_stage(self, index: int) -> bool:
-        return any(end == index + 1 for end, _ in self._done)
-
     def mask(self) -> Mask:
         return reduce(or_, [stage.mask() for stage in self._stages.values()])
 
@@ -64,6 +62,9 @@ class ReplyConstraint:
             self.steered |= stage.steered
             if stage.finished:
                 self._finish_stage(part)
+                # A trigger of one token need not be sampled again: the next stage takes it.
+                if least == 1 and isinstance(stage, FreeText) and allows(self.mask(), token):
+                    return self.advance(token)
                 break
         return least
 
@@ -79,7 +80,8 @@ class ReplyConstraint:
         self._stages = constrained or allowing
 
     def _finish_stage(self, part: ReplyPart) -> None:
-        was_free = self._stages[part].is_free
+        stage = self._stages[part]
+        triggered = stage.next_part if isinstance(stage, FreeText) else None
         self._done = (*self._done, (self._count, part))
-        self._stages = self._plan.after([part for _, part in self._done], self._count, was_free)
+        self._stages = self.plan.after([part for _, part in self._done], self._count, triggered)
         self.finished = not self._stages

@@ -11,7 +11,7 @@ from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.replies.constraint import ReplyConstraint
 from forkwright.runtime.replies.parser import ReplyParser
-from forkwright.runtime.replies.plan import ReplyPart
+from forkwright.runtime.replies.stages import ReplyPart
 from forkwright.runtime.text.transcript import Piece, Text, Tokens, Transcript, Turn
 
 
@@ -25,7 +25,8 @@ class ReplyGeneration(Generation):
     ) -> None:
         assert isinstance(state.constraint, ReplyConstraint)
         self._reply_constraint = state.constraint
-        self._parser = ReplyParser(state.config.sampler.key(state.config.base))
+        self._markers = state.constraint.plan.markers
+        self._parser = ReplyParser(state.config.sampler.key(state.config.base), state.constraint.plan.calls)
         super().__init__(request, state, sequence, report)
 
     def details(self) -> Details:
@@ -36,9 +37,11 @@ class ReplyGeneration(Generation):
     def extend(self, transcript: Transcript) -> Transcript:
         calls, reasoning = tuple(self._parser.calls), self._parser.reasoning
         written, rest = self._pieces()
-        if not (calls or reasoning):
-            return transcript.append(self._with_full_text(written)).append(rest)
         content = self._answer(written, self._output.text.rstrip() if calls else self._output.text)
+        if not (calls or reasoning):
+            if self._markers.reasoning and self._markers.reasoning.always_opens_answer:
+                return transcript.skip_reasoning().append(content)
+            return transcript.append(self._with_full_text(written)).append(rest)
         turn = Turn("assistant", (content,), calls, None, reasoning, (self._with_full_text(written), rest))
         return transcript.without_open_turn().add(turn)
 
@@ -57,12 +60,12 @@ class ReplyGeneration(Generation):
     def _text_of(self, position: int) -> bytes:
         piece, config = super()._text_of(position), self.state.config
         match self._reply_constraint.part_of(position - config.base):
-            case ReplyPart.ANSWER:
+            case ReplyPart.ANSWER | ReplyPart.PREAMBLE:
                 return piece
-            case ReplyPart.REASONING if not self._reply_constraint.closes_stage(position - config.base):
+            case ReplyPart.REASONING:
                 self._parser.add_reasoning(piece)
             case ReplyPart.CALLS:
-                self._parser.add_calls(piece)
+                self._parser.add_calls(self._markers.call_vocabulary.token_bytes[self.state.tokens[position]])
         return b""
 
     def _new_delta(self, text: str, first: int, last: int) -> Delta:

@@ -1,14 +1,17 @@
 """Parses reasoning and tool calls out of a reply, for both streamed and non-streamed output."""
 
 import codecs
+import copy
 import json
 import re
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from forkwright.grammar import Grammar
+from forkwright.grammar.calls.readers import TranslatingReader
 from forkwright.protocol.tools import CallDelta, ToolCall
 
-_CALL_HEAD = re.compile(rb'\{"name": ("(?:[^"\\]|\\.)*"), "\w+": ')
+_CALL_HEAD = re.compile(rb'"name": ("(?:[^"\\]|\\.)*"), "\w+": ')
 _QUOTE, _BACKSLASH = b'"\\'
 
 
@@ -48,7 +51,7 @@ class _Call:
 class ReplyParser:
     """An incremental parser. Its input has passed the call grammar, so it handles no malformed calls."""
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: bytes, grammar: Grammar | None = None) -> None:
         """Call ids are derived from `key`, so a seeded run reproduces them."""
         self._key = key
         self._reasoning = ""
@@ -56,6 +59,9 @@ class ReplyParser:
         self._reasoning_released = 0
         self._calls: list[_Call] = []
         self._between = bytearray()
+        reader = grammar.reader if grammar else None
+        self._translator = copy.copy(reader.translator) if isinstance(reader, TranslatingReader) else None
+        self._text = b""
 
     @property
     def reasoning(self) -> str:
@@ -69,6 +75,9 @@ class ReplyParser:
         self._reasoning += self._reasoning_decoder.decode(piece)
 
     def add_calls(self, piece: bytes) -> None:
+        if self._translator:
+            self._text += piece
+            piece = self._translator.read(self._text)
         for byte in piece:
             if self._calls and not self._calls[-1].is_complete:
                 self._calls[-1].add(byte)

@@ -1,41 +1,32 @@
 """The state machine of a reply: which stages it may have, and in what order.
 
-[<think> reasoning </think> [newline]] (answer | [free text] block ([newline] block)* [newline] end)
+[reasoning] (answer | [free text | preamble] block ([newline] block)* [newline] end)
 
-A block is one tool call, or one list of calls, with the markers around it.
+A block is one tool call, or one list of calls. Each part has the markers that the model's format puts around
+it, and up to two line breaks may follow the reasoning.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 
 from forkwright.grammar import Grammar
 from forkwright.grammar.constraint import TokenConstraint
 from forkwright.runtime.replies.markers import ReplyMarkers
-from forkwright.runtime.replies.stages import FreeText, OneToken, ReasoningStage
-
-
-class ReplyPart(Enum):
-    REASONING_OPENING = auto()
-    REASONING = auto()
-    NEWLINE = auto()
-    CALL_OPENING = auto()
-    CALLS = auto()
-    CALL_CLOSING = auto()
-    ANSWER = auto()
-    END = auto()
-
+from forkwright.runtime.replies.stages import FreeText, Marker, OneToken, ReplyPart
 
 OpenStages = dict[ReplyPart, TokenConstraint]
 """The stages that the next token may belong to, each with its constraint."""
+
+_MOST_NEWLINES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyPlan:
     markers: ReplyMarkers
     starts_in_reasoning: bool
+    invites_reasoning: bool
+    """Whether reasoning may precede a constrained answer or call. Free text may always start with it."""
     reasoning_tokens: int
-    """The token budget for reasoning; zero disables it."""
     has_tools: bool
     calls: Grammar | None
     """The grammar of one block, if any tool may be called."""
@@ -47,61 +38,113 @@ class ReplyPlan:
     def first(self) -> OpenStages:
         if self.starts_in_reasoning:
             return self._reasoning()
-        stages = self._content(0)
-        if self.reasoning_tokens:
-            stages[ReplyPart.REASONING_OPENING] = self._one_of(self.markers.reasoning_tags[:1])
-        return stages
+        return self._content([], 0) | (self._newline() if self.markers.format.starts_with_newline else {})
 
-    def after(self, done: Sequence[ReplyPart], tokens: int, was_free: bool) -> OpenStages:
+    def after(self, done: Sequence[ReplyPart], tokens: int, triggered: ReplyPart | None) -> OpenStages:
         """The stages that may follow the `done` ones, which took `tokens` tokens. Empty if the reply is over.
 
-        `was_free` says that the last stage was free text, which finishes only when a tool call starts.
+        `triggered` is the part whose start ended the last stage, if that was free text.
         """
-        blocks = done.count(ReplyPart.CALLS)
+        if triggered:
+            return self._block() if triggered is ReplyPart.CALLS else self._marker(triggered)
+        if ReplyPart.CALLS in done:
+            return self._after_calls(done)
         match done[-1]:
             case ReplyPart.REASONING_OPENING:
                 return self._reasoning()
-            case ReplyPart.REASONING | ReplyPart.NEWLINE if not blocks and done.count(ReplyPart.NEWLINE) < 2:
-                return self._content(tokens) | {ReplyPart.NEWLINE: self._one_of(self.markers.line_breaks)}
-            case ReplyPart.NEWLINE:
-                return self._block() | self._end() if blocks else self._content(tokens)
-            case ReplyPart.ANSWER if was_free:
-                return self._block()
-            case ReplyPart.CALL_OPENING if self.calls:
-                return {ReplyPart.CALLS: self.calls.guide()}
-            case ReplyPart.CALLS if self.markers.call_closing is not None:
-                return {ReplyPart.CALL_CLOSING: self._one_of([self.markers.call_closing])}
-            case ReplyPart.CALLS | ReplyPart.CALL_CLOSING if blocks < self.most_blocks:
-                return (
-                    self._block() | self._end() | {ReplyPart.NEWLINE: self._one_of(self.markers.line_breaks)}
-                )
+            case ReplyPart.REASONING_CLOSING | ReplyPart.NEWLINE:
+                is_last = all(part is ReplyPart.NEWLINE for part in done[-_MOST_NEWLINES:])
+                return self._content(done, tokens) | ({} if is_last else self._newline())
+            case ReplyPart.PREAMBLE_OPENING:
+                return self._text_until(ReplyPart.PREAMBLE, ReplyPart.PREAMBLE_CLOSING)
+            case ReplyPart.PREAMBLE_CLOSING:
+                return self._marker(ReplyPart.ANSWER_OPENING) | self._block()
+            case ReplyPart.ANSWER_OPENING:
+                return self._answer(done, tokens)
+            case ReplyPart.CALL_OPENING:
+                return self._calls()
         return {}
 
-    def _content(self, tokens: int) -> OpenStages:
-        """The stages that may start the main content: an answer or tool calls."""
-        if not self.may_answer:
-            return self._block()
+    def _after_calls(self, done: Sequence[ReplyPart]) -> OpenStages:
+        match done[-1]:
+            case ReplyPart.NEWLINE:
+                return self._block() | self._end()
+            case ReplyPart.CALL_OPENING:
+                return self._calls()
+            case ReplyPart.CALLS if self.markers.call_closing is not None:
+                return {ReplyPart.CALL_CLOSING: self._one_of([self.markers.call_closing])}
+            case ReplyPart.CALLS | ReplyPart.CALL_CLOSING if done.count(ReplyPart.CALLS) < self.most_blocks:
+                return self._block() | self._end() | self._newline()
+        return {}
+
+    def _content(self, done: Sequence[ReplyPart], tokens: int) -> OpenStages:
+        """The stages that may start the reasoning, if there has been none, an answer or tool calls."""
+        reasoning, has_reasoned = self.markers.reasoning, ReplyPart.REASONING_CLOSING in done
+        stages: OpenStages = {}
+        if reasoning and reasoning.answer_opening and (has_reasoned or reasoning.always_opens_answer):
+            stages |= self._marker(ReplyPart.ANSWER_OPENING) if self.may_answer else {}
+            if reasoning.preamble_opening and self.calls and self.may_answer and not self.answer:
+                stages |= self._marker(ReplyPart.PREAMBLE_OPENING)
+        elif self.may_answer:
+            stages = self._answer(done, tokens)
+            if not self.answer:  # Free text finds the start of the other parts itself.
+                return stages
+        if self.invites_reasoning and not has_reasoned:
+            stages |= self._marker(ReplyPart.REASONING_OPENING)
+        return stages | self._block()
+
+    def _answer(self, done: Sequence[ReplyPart], tokens: int) -> OpenStages:
         if self.answer:
             room = None if self.close_within is None else self.close_within - tokens
-            return {ReplyPart.ANSWER: self.answer.guide(None, room), **self._block()}
-        stages: OpenStages = {
-            ReplyPart.ANSWER: FreeText(self.markers, self.has_tools, may_call=bool(self.calls))
+            return {ReplyPart.ANSWER: self.answer.guide(None, room)}
+        markers, reasoning = self.markers, self.markers.reasoning
+        triggers = [markers.call_trigger(ReplyPart.CALLS if self.calls else None)] * self.has_tools
+        if reasoning and ReplyPart.ANSWER_OPENING in done:
+            triggers.append(markers.trigger(reasoning.answer_closing, ReplyPart.ANSWER_CLOSING))
+        elif reasoning and ReplyPart.REASONING_CLOSING not in done:
+            triggers.append(markers.trigger(reasoning.opening, ReplyPart.REASONING_OPENING, only_first=True))
+        return {
+            ReplyPart.ANSWER: FreeText(markers.call_vocabulary, markers.any_token, triggers, is_free=True)
         }
-        # A call that opens with its own token is recognized at once, with no rollback of free text.
-        return stages if self.markers.call_opening is None else stages | self._block()
 
     def _block(self) -> OpenStages:
-        if not self.calls:
-            return {}
-        if self.markers.call_opening is None:
-            return {ReplyPart.CALLS: self.calls.guide()}
+        if not self.calls or self.markers.call_opening is None:
+            return self._calls()
         return {ReplyPart.CALL_OPENING: self._one_of([self.markers.call_opening])}
 
+    def _calls(self) -> OpenStages:
+        return {ReplyPart.CALLS: self.calls.guide()} if self.calls else {}
+
     def _reasoning(self) -> OpenStages:
-        return {ReplyPart.REASONING: ReasoningStage(self.markers, self.reasoning_tokens)}
+        if not self.reasoning_tokens:
+            return self._marker(ReplyPart.REASONING_CLOSING)
+        return self._text_until(ReplyPart.REASONING, ReplyPart.REASONING_CLOSING, self.reasoning_tokens)
+
+    def _text_until(self, part: ReplyPart, closing: ReplyPart, budget: int | None = None) -> OpenStages:
+        markers = self.markers
+        triggers = [markers.trigger(self._text_of(closing), closing)]
+        return {part: FreeText(markers.vocabulary, markers.no_end_token, triggers, False, budget)}
+
+    def _marker(self, part: ReplyPart) -> OpenStages:
+        return {part: Marker(self.markers.tokens(self._text_of(part)), self.markers.vocabulary)}
+
+    def _text_of(self, marker: ReplyPart) -> str:
+        reasoning = self.markers.reasoning
+        assert reasoning
+        return {
+            ReplyPart.REASONING_OPENING: reasoning.opening,
+            ReplyPart.REASONING_CLOSING: reasoning.closing,
+            ReplyPart.PREAMBLE_OPENING: reasoning.preamble_opening,
+            ReplyPart.PREAMBLE_CLOSING: reasoning.closing,
+            ReplyPart.ANSWER_OPENING: reasoning.answer_opening,
+            ReplyPart.ANSWER_CLOSING: reasoning.answer_closing,
+        }[marker]
+
+    def _newline(self) -> OpenStages:
+        return {ReplyPart.NEWLINE: self._one_of(self.markers.line_breaks)}
 
     def _end(self) -> OpenStages:
-        return {ReplyPart.END: self._one_of(self.markers.vocabulary.end_tokens)}
+        return {ReplyPart.END: self._one_of(self.markers.turn_ends)}
 
     def _one_of(self, tokens: Sequence[int]) -> TokenConstraint:
         return OneToken(tokens, self.markers.vocabulary)

@@ -2,13 +2,43 @@
 
 import copy
 from collections.abc import Sequence
+from enum import Enum, auto
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
+
+import regex
 
 from forkwright.grammar.masks import mask_of
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.step import Mask
-from forkwright.runtime.replies.markers import ReplyMarkers
+
+
+class ReplyPart(Enum):
+    REASONING_OPENING = auto()
+    REASONING = auto()
+    REASONING_CLOSING = auto()
+    NEWLINE = auto()
+    PREAMBLE_OPENING = auto()
+    PREAMBLE = auto()
+    """Text for the user that leads to a call, in a format that sets it apart from an answer."""
+    PREAMBLE_CLOSING = auto()
+    CALL_OPENING = auto()
+    CALLS = auto()
+    CALL_CLOSING = auto()
+    ANSWER_OPENING = auto()
+    ANSWER = auto()
+    ANSWER_CLOSING = auto()
+    END = auto()
+
+
+class Trigger(NamedTuple):
+    """A token, or text, that ends free text and starts `part`. With no part, it is forbidden."""
+
+    part: ReplyPart | None
+    token: int | None
+    pattern: "regex.Pattern[bytes] | None"
+    only_first: bool
+    """Whether it counts only before any other text."""
 
 
 class _BaseStage:
@@ -44,67 +74,103 @@ class OneToken(_BaseStage):
         return 0
 
 
-class ReasoningStage(_BaseStage):
-    """Allows any token but an end token, until the closing tag. Once the budget is spent, forces that tag."""
+class Marker(_BaseStage):
+    """A stage of fixed tokens."""
 
-    def __init__(self, markers: ReplyMarkers, budget: int) -> None:
-        self._closing = OneToken(markers.reasoning_tags[1:], markers.vocabulary)
-        self._allowed = markers.reasoning_mask
-        self._budget = budget
+    def __init__(self, tokens: Sequence[int], vocabulary: Vocabulary) -> None:
+        self._tokens = tokens
+        self._size = vocabulary.size
 
     def mask(self) -> Mask:
-        return self._allowed if self.settled < self._budget else self._closing.mask()
+        return mask_of([self._tokens[self.settled]], self._size)
 
     def forced_tokens(self) -> list[int]:
-        return [] if self.settled < self._budget else self._closing.forced_tokens()
+        return list(self._tokens[self.settled :])
 
     def advance(self, token: int) -> int:
         self.settled += 1
-        self.finished = token in self._closing.forced_tokens()
+        self.finished = self.settled == len(self._tokens)
         return 0
 
 
 class FreeText(_BaseStage):
-    """Allows any text until a tool call starts, then rolls that start back for the call grammar to write.
+    """Allows any text until a trigger, then rolls the trigger back for the next stage to write.
 
-    If no call is allowed, it rolls back too, and bans the call's first token at that position.
+    A forbidden trigger is rolled back too, and its first token is banned at that position.
     """
 
-    is_free = True
-
-    def __init__(self, markers: ReplyMarkers, has_tools: bool, may_call: bool) -> None:
-        self._markers = markers
-        self._trigger = markers.trigger if has_tools else b""
-        self._may_call = may_call
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        allowed: Mask,
+        triggers: Sequence[Trigger],
+        is_free: bool,
+        budget: int | None = None,
+    ) -> None:
+        """After `budget` tokens it ends as if by its first trigger."""
+        self.is_free = is_free
+        self.next_part = triggers[0].part if triggers else None
+        self._vocabulary = vocabulary
+        self._allowed = allowed
+        self._triggers = triggers
+        self._budget = budget
         self._pending: tuple[int, ...] = ()
-        """The last tokens, which are not settled because they may be the start of the trigger."""
-        self._ban = (0, markers.any_token)
+        """The last tokens, which are not settled because they may be the start of a trigger."""
+        self._leftover: tuple[int, ...] = ()
+        """Tokens to force: the text that came before the trigger in the trigger's first token."""
+        self._ban = (0, allowed)
 
     def mask(self) -> Mask:
+        if self._leftover:
+            return mask_of(self._leftover[:1], self._vocabulary.size)
         position, allowed = self._ban
-        return allowed if position == self.settled + len(self._pending) else self._markers.any_token
+        return allowed if position == self.settled + len(self._pending) else self._allowed
+
+    def forced_tokens(self) -> list[int]:
+        return list(self._leftover)
 
     def advance(self, token: int) -> int:
+        if self._leftover:
+            self._leftover, self.settled = self._leftover[1:], self.settled + 1
+            self.finished = not self._leftover
+            return 0
         tokens = (*self._pending, token)
-        pieces = [self._markers.bytes_of(token) for token in tokens]
-        text = b"".join(pieces)
-        start = _start_of(self._trigger, text)
-        if not self._markers.calls.opening and text[:start].strip():
-            # In a format with no opening marker, a call is recognized only at the start of the reply.
-            self._trigger, start = b"", len(text)
-        safe = sum(end <= start for end in accumulate(map(len, pieces)))
-        self.settled += safe
-        self._pending = tokens[safe:]
-        return self._rollback() if self._trigger and self._trigger in text else 0
+        text = self._vocabulary.join(tokens)
+        start, trigger = self._first_trigger(text, token)
+        ends = list(accumulate(len(self._vocabulary.token_bytes[token]) for token in tokens))
+        safe = min(sum(end <= start for end in ends), len(tokens) - bool(trigger))
+        self.settled, self._pending = self.settled + safe, tokens[safe:]
+        if trigger:
+            return self._rollback(trigger, text[ends[safe - 1] if safe else 0 : start])
+        if text[:start].strip():
+            self._triggers = [trigger for trigger in self._triggers if not trigger.only_first]
+        self.finished = self._budget is not None and self.settled + len(self._pending) >= self._budget
+        return 0
 
-    def _rollback(self) -> int:
+    def _first_trigger(self, text: bytes, token: int) -> tuple[int, Trigger | None]:
+        """A trigger that `token` completes, with its offset. Else where one may have begun, or the length."""
+        begun = len(text)
+        for trigger in self._triggers:
+            found = trigger.pattern.search(text, partial=True) if trigger.pattern else None
+            if token == trigger.token:
+                start, is_whole = len(text) - len(self._vocabulary.token_bytes[token]), True
+            elif found:
+                start, is_whole = found.start(), not found.partial
+            else:
+                continue
+            if trigger.only_first and text[:start].strip():
+                continue
+            if is_whole:
+                return start, trigger
+            begun = min(begun, start)
+        return begun, None
+
+    def _rollback(self, trigger: Trigger, before: bytes) -> int:
         pending, self._pending = self._pending, ()
-        self.finished = self._may_call
-        self._ban = self.settled, self.mask() & ~mask_of(pending[:1], self._markers.vocabulary.size)
+        if trigger.part:
+            self.next_part = trigger.part
+            self._leftover = self._vocabulary.tokenize(before) or () if before.strip() else ()
+            self.finished = not self._leftover
+        else:
+            self._ban = self.settled, self.mask() & ~mask_of(pending[:1], self._vocabulary.size)
         return len(pending)
-
-
-def _start_of(trigger: bytes, text: bytes) -> int:
-    """The offset of the trigger, or of a prefix of it that ends the text. `len(text)` if there is neither."""
-    starts = range(len(text) if trigger else 0)
-    return next((at for at in starts if trigger.startswith(text[at : at + len(trigger)])), len(text))

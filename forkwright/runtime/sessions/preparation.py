@@ -25,6 +25,7 @@ from forkwright.runtime.replies.planning import ReplyPlanner
 from forkwright.runtime.sessions.limits import ContextLimit
 from forkwright.runtime.text.encoder import LONG_TEXT
 from forkwright.runtime.text.processor import TextProcessor
+from forkwright.runtime.text.reasoning import ReasoningFormat
 from forkwright.runtime.text.transcript import Text, Transcript
 
 FREE_TEXT_TOKENS = 1024
@@ -57,7 +58,10 @@ class RequestPreparer:
         self._encoder = text_processor.encoder
         self._model_defaults = text_processor.defaults
         self._compiler = compiler
-        self._planner = ReplyPlanner(ReplyMarkers(self.vocabulary, self._encoder.call_format), compiler)
+        reasoning = self._encoder.reasoning_format or ReasoningFormat.of_tokens(self.vocabulary.added_tokens)
+        self._planner = ReplyPlanner(
+            ReplyMarkers(self.vocabulary, self._encoder.reply_format, reasoning), compiler
+        )
         self._fast_forward = fast_forward
 
     def is_quick(self, transcript: Transcript, request: Generate | None = None) -> bool:
@@ -72,12 +76,15 @@ class RequestPreparer:
         """Whether the call starts with its answer, which must not go in reasoning that the template opens."""
         if not (self._encoder.reasoning_format and transcript.open_role == "assistant"):
             return False
-        return isinstance(request, Select) or self._planner.starts_with_answer(request)
+        return isinstance(request, Select) or self._planner.starts_with_answer(
+            self._planner.as_reply(request, transcript)
+        )
 
     def close_reasoning(self, transcript: Transcript) -> Transcript:
         return self._encoder.renderer.close_reasoning(transcript)
 
     def generation(self, request: Generate, defaults: Sampling, transcript: Transcript) -> PreparedGeneration:
+        request = self._planner.as_reply(request, transcript)
         prompt = self._encode_prompt(transcript)
         sampling = self._resolve_sampling(request, defaults, len(prompt))
         reply = request.reply if self._is_reply(request, transcript) else None
@@ -139,7 +146,9 @@ class RequestPreparer:
 
     def _decode_config(self, request: Generate, transcript: Transcript, prompt: list[int]) -> DecodeConfig:
         sampling, vocabulary = request.sampling, self.vocabulary
-        endings = (*(() if sampling.ignore_eos else vocabulary.end_tokens), *(sampling.stop_token_ids or ()))
+        is_in_answer = transcript.open_role == "assistant" and not request.reply
+        end_tokens = (*vocabulary.end_tokens, *(self._planner.answer_ends() if is_in_answer else ()))
+        endings = (*(() if sampling.ignore_eos else end_tokens), *(sampling.stop_token_ids or ()))
         # Beams are compared token by token, so none may start earlier or run ahead.
         is_search = sampling.beam_width is not None
         # A prompt that is being scored must stay exactly as it was given.

@@ -47,9 +47,7 @@ class TemplateArguments:
             *DEFAULT_NAMESPACE,
             *_SET_BY_TRANSFORMERS,
         }
-        # Reasoning is kept apart from the answer only if its tags are tokens. Otherwise it is not invited.
-        has_tags = reasoning and reasoning.closing in tokenizer.get_added_vocab()
-        self._switches = ("enable_thinking", "thinking") if has_tags else ("enable_thinking",)
+        self._switches = ("enable_thinking", "thinking") if reasoning else ("enable_thinking",)
         self._efforts = _accepted_efforts(str(tokenizer.chat_template), render)
 
     def of(self, transcript: Transcript, markup: Markup) -> dict[str, Any]:

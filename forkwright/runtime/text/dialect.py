@@ -11,11 +11,10 @@ from typing import Any
 
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.tools import ToolCall, ToolSpec
-from forkwright.runtime.text.call_formats import BUILT_IN, NATIVE_FORMATS, CallFormat
+from forkwright.runtime.text.formats import BUILT_IN, NATIVE_FORMATS, ReplyFormat
+from forkwright.runtime.text.formats.base import Message, parsed_arguments
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.transcript import Turn
-
-Message = dict[str, Any]
 
 TOOLS_PROMPT = """\
 You can call these functions to find out what you do not know:
@@ -33,54 +32,61 @@ If that is all you need, answer my question in plain words."""
 
 _PROBE_TOOL = ToolSpec("probe", "Probes.", {"type": "object", "properties": {}})
 _PROBE_CALL = ToolCall("probe0001", "probe", '{"x": "probe_argument"}')
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
 class ToolDialect:
-    calls: CallFormat = BUILT_IN
+    format: ReplyFormat = BUILT_IN
     renders_calls: bool = False
     """Whether the template renders a message's `tool_calls`. Some list the tools but drop the calls."""
+    reasoning_key: str = _REASONING_KEYS[0]
 
     @classmethod
     def probe(cls, render: Callable[..., str]) -> "ToolDialect":
         """Detect the dialect by rendering a sample call, so fine-tunes and renamed models work too."""
         call = Turn("assistant", tool_calls=(_PROBE_CALL,))
-        messages = [{"role": "user", "content": "Hello"}, _native_calls(call, str) | {"content": ""}]
+        reasoning = {key: f"probe_{key}." for key in _REASONING_KEYS}
+        messages = [
+            {"role": "user", "content": "Hello"},
+            _native_calls(call, str) | {"content": ""} | reasoning,
+        ]
         with suppress(InputError):
             rendered = render(messages, tools=[_function(_PROBE_TOOL)])
-            for calls in NATIVE_FORMATS:
-                if calls.signature in rendered and _PROBE_TOOL.description in rendered:
-                    return cls(calls, "probe_argument" in rendered)
+            key = next((key for key, text in reasoning.items() if text in rendered), _REASONING_KEYS[0])
+            for form in NATIVE_FORMATS:
+                if form.signature in rendered and _PROBE_TOOL.description in rendered:
+                    return cls(form, "probe_argument" in rendered, key)
         return cls()
 
     def options(self, tools: Sequence[ToolSpec], markup: Markup) -> dict[str, Any]:
-        is_native = tools and self.calls is not BUILT_IN
+        is_native = tools and self.format is not BUILT_IN
         return {"tools": markup.escape([_function(tool) for tool in tools])} if is_native else {}
 
     def messages(self, turns: Sequence[Turn], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:
         messages = [self._message(turn, markup) for turn in turns]
-        if self.calls is not BUILT_IN:
-            return messages
+        if self.format is not BUILT_IN:
+            return self.format.arrange(messages)
         messages = _results_from_user(messages)
         return _with_tools_prompt(messages, tools, markup) if tools and messages else messages
 
     def _message(self, turn: Turn, markup: Markup) -> Message:
         if turn.verbatim and not self.renders_calls:
-            return {"role": turn.role, "content": markup.write(turn.verbatim)}
-        message: Message = {"role": turn.role, "content": markup.write(turn.pieces)}
+            return {"role": turn.role, "content": markup.write(turn.verbatim, turn.role)}
+        message: Message = {"role": turn.role, "content": markup.write(turn.pieces, turn.role)}
         if turn.reasoning:
-            message["reasoning_content"] = markup.escape(turn.reasoning)
+            message[self.reasoning_key] = markup.escape(turn.reasoning)
         if turn.role == "tool":
             message["tool_call_id"] = markup.escape(self._id(turn.tool_call_id or ""))
         if turn.tool_calls and self.renders_calls:
             message |= markup.escape(_native_calls(turn, self._id))
         elif turn.tool_calls:
             calls = [ToolCall("", *markup.escape([call.name, call.arguments])) for call in turn.tool_calls]
-            message["content"] += self.calls.write(calls)
+            message["content"] += self.format.write(calls)
         return message
 
     def _id(self, given: str) -> str:
-        length = self.calls.id_length
+        length = self.format.id_length
         if length is None or len(given) == length:
             return given
         return blake2b(given.encode(errors="replace")).hexdigest()[:length]
@@ -96,18 +102,11 @@ def _native_calls(turn: Turn, new_id: Callable[[str], str]) -> Message:
         {
             "id": new_id(call.id),
             "type": "function",
-            "function": {"name": call.name, "arguments": _parsed_arguments(call)},
+            "function": {"name": call.name, "arguments": parsed_arguments(call)},
         }
         for call in turn.tool_calls
     ]
     return {"role": turn.role, "tool_calls": calls}
-
-
-def _parsed_arguments(call: ToolCall) -> Any:
-    try:
-        return json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        return call.arguments
 
 
 def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.text.markup import ControlTokens
 from forkwright.runtime.text.renderer import Part, Renderer
 from forkwright.runtime.text.template import ChatTemplate
 from forkwright.runtime.text.transcript import CUT, Text, Tokens, Transcript
@@ -32,11 +31,11 @@ class TokenLimit(Protocol):
 class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._control_tokens = ControlTokens(vocabulary.control_tokens, str(tokenizer.chat_template))
-        template = ChatTemplate(tokenizer, self._control_tokens)
-        self.call_format = template.dialect.calls
+        template = ChatTemplate(tokenizer, vocabulary)
+        self._control_tokens = template.control_tokens
+        self.reply_format = template.dialect.format
         self.reasoning_format = template.reasoning
-        self.renderer = Renderer(template, vocabulary, self._control_tokens)
+        self.renderer = Renderer(template, vocabulary)
         self._bos = _bos_tokens(tokenizer)
         self._tokenizer = tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
@@ -131,7 +130,7 @@ class Encoder:
             before, escaped, after = parts[index - 1 : index + 2]
             plain = self._control_tokens.unescape(escaped)
             if continues and not before:
-                ids += self._vocabulary.encode(plain)
+                ids += self._encode_plain(plain)
             elif plain != escaped and self._control_tokens.occur_in(plain):
                 ids += self._encode_escaped(before, plain)
             elif plain:
@@ -139,7 +138,7 @@ class Encoder:
                     before, plain, after
                 )
             if after:
-                ids.append(self._vocabulary.control_tokens[after])
+                ids.append(self._vocabulary.added_tokens[after])
         return ids
 
     def _encode_escaped(self, before: str, text: str) -> list[int]:
@@ -150,7 +149,11 @@ class Encoder:
         """
         start = text[: len(text) - len(text.lstrip())]
         shown = self._vocabulary.join(self._tokenize_cached(before, f"{start}a", "")).decode(errors="replace")
-        return self._vocabulary.encode(shown.removesuffix("a") + text[len(start) :])
+        return self._encode_plain(shown.removesuffix("a") + text[len(start) :])
+
+    def _encode_plain(self, text: str) -> list[int]:
+        parts = self._control_tokens.break_unmarked(text)
+        return [token for part in parts for token in self._vocabulary.encode(part)]
 
     def _tokenize(self, before: str, text: str, after: str) -> list[int]:
         """Tokenize text between its control tokens, since some tokenizers add or strip a space there."""

@@ -5,32 +5,56 @@ The text keeps its length, and however a template cuts it, no mark is left besid
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import pairwise
 from typing import Any
 
+from forkwright.protocol.operations import Role
 from forkwright.runtime.text.transcript import CUT, Piece, Text, check_text
 
 _FIRST_SURROGATE = 0xDB80
 _TAG = re.compile(r"""[<\[][^\s<>\[\]'"]+[>\]]""")
 
 
-class ControlTokens:
-    """Finds and escapes the text of control tokens."""
+def _any_of(texts: Collection[str]) -> str:
+    """A regex that tests the first character on its own, so ordinary text skips thousands of alternatives."""
+    longest_first = sorted(texts, key=len, reverse=True) or [CUT]
+    starts = "".join(sorted({text[0] for text in longest_first}))
+    return f"(?=[{re.escape(starts)}])(?:{'|'.join(map(re.escape, longest_first))})"
 
-    def __init__(self, texts: Iterable[str], template_source: str) -> None:
-        longest_first = sorted(texts, key=len, reverse=True) or [CUT]
-        starts = sorted({text[0] for text in longest_first})
+
+class ControlTokens:
+    """Finds and escapes the text of control tokens, and of unmarked tokens that serve as such."""
+
+    def __init__(self, texts: Collection[str], template_source: str) -> None:
+        self._marked = texts
+        self._marked_token = re.compile(f"({_any_of(texts)})")
+        self._unmarked: list[str] = []
+        self._reply_tag = re.compile(f"({CUT})")
+        tags = sorted(set(_TAG.findall(template_source))) or [CUT]
+        self._template_tag = re.compile("(" + "|".join(map(re.escape, tags)) + ")")
+        self._compile(texts)
+
+    def add_unmarked(self, added: Iterable[str], template_text: str, reply_tags: Collection[str]) -> None:
+        """Add the tags among the added tokens that the template writes, though they are not marked special.
+
+        `reply_tags` are those that the model writes too, and that an assistant's text may therefore hold.
+        """
+        tags = (text for text in added if _TAG.fullmatch(text) and text not in self._marked)
+        self._unmarked = [text for text in tags if text in template_text or text in reply_tags]
+        self._reply_tag = re.compile(f"({_any_of([text for text in self._unmarked if text in reply_tags])})")
+        self._compile([*self._marked, *self._unmarked])
+
+    def _compile(self, texts: Collection[str]) -> None:
+        starts = sorted({text[0] for text in texts or [CUT]})
         self._brackets = [start for start in (*starts, "|") if not (start.isalnum() or start.isspace())]
         escapable = enumerate(dict.fromkeys([*starts, "|", "\\"]), _FIRST_SURROGATE)
         self._surrogates = {character: chr(code) for code, character in escapable}
-        # Test the first character on its own, so ordinary text skips thousands of alternatives.
-        any_of = f"(?=[{re.escape(''.join(starts))}])(?:{'|'.join(map(re.escape, longest_first))})"
+        any_of = _any_of(texts)
         backslashed = "|".join(rf"\\u{ord(surrogate):x}" for surrogate in self._surrogates.values())
         self._token = re.compile(f"({any_of})")
         self._backslashed = re.compile(rf"(?:{backslashed})(?!\\ud[c-f])")
         self._to_escape = re.compile(f"(?={any_of}|{self._backslashed.pattern}).", re.DOTALL)
-        tags = sorted(set(_TAG.findall(template_source))) or [CUT]
-        self._template_tag = re.compile("(" + "|".join(map(re.escape, tags)) + ")")
 
     def occur_in(self, text: str) -> bool:
         return self._token.search(text) is not None
@@ -38,6 +62,18 @@ class ControlTokens:
     def split(self, text: str) -> list[str]:
         """Split into alternating text and control tokens, starting and ending with text."""
         return self._token.split(text)
+
+    def split_at_marked(self, text: str) -> list[str]:
+        """Like `split`, but not at unmarked tokens, which generated text may hold."""
+        return self._marked_token.split(text)
+
+    def split_at_reply_tags(self, text: str) -> list[str]:
+        return self._reply_tag.split(text)
+
+    def break_unmarked(self, text: str) -> list[str]:
+        """Cut the text inside each unmarked token, which the tokenizer then cannot find in any part."""
+        cuts = [found.start() + 1 for found in self._token.finditer(text) if found[0] in self._unmarked]
+        return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
     def escape_tokens(self, text: str) -> str:
         """Escape the first character of control tokens, and of what `without_backslashes` would change."""
@@ -68,15 +104,20 @@ class ControlTokens:
 class Markup:
     """Writes all text that is not the template's own, for one rendering."""
 
-    def __init__(self, escape: Callable[[str], str] = str) -> None:
+    def __init__(self, tokens: ControlTokens, escape: Callable[[str], str]) -> None:
         self.has_escaped = False
+        self._tokens = tokens
         self._escape = escape
 
-    def write(self, pieces: Iterable[Piece]) -> str:
-        return "".join(
-            piece.text if isinstance(piece, Text) and piece.raw else self.escape(piece.text)
-            for piece in pieces
-        )
+    def write(self, pieces: Iterable[Piece], role: Role | None) -> str:
+        return "".join(self._text(piece, role) for piece in pieces)
+
+    def _text(self, piece: Piece, role: Role | None) -> str:
+        if isinstance(piece, Text) and piece.raw:
+            return piece.text
+        parts = self._tokens.split_at_reply_tags(piece.text) if role in ("assistant", None) else [piece.text]
+        parts[::2] = map(self.escape, parts[::2])
+        return "".join(parts)
 
     def escape(self, value: Any) -> Any:
         """An escaped copy of a string, or of JSON data."""

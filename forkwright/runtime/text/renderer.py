@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.text.markup import ControlTokens, Markup
+from forkwright.protocol.operations import Role
+from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.spans import Placement, SpanFinder
 from forkwright.runtime.text.template import ChatTemplate
 from forkwright.runtime.text.transcript import CUT, Piece, Text, Tokens, Transcript, Turn
@@ -20,20 +21,24 @@ Part = str | Tokens
 
 
 class Renderer:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, control_tokens: ControlTokens) -> None:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._template = template
-        self._control_tokens = control_tokens
-        self._spans = SpanFinder(vocabulary, control_tokens)
+        self._control_tokens = template.control_tokens
+        self._spans = SpanFinder(vocabulary, template.control_tokens)
         reasoning = template.reasoning
         tags = (reasoning.opening, reasoning.closing) if reasoning and not reasoning.is_kept else ()
-        self._textless_tags = {token: tag for tag, token in vocabulary.control_tokens.items() if tag in tags}
+        self._textless_tags = {
+            token: tag
+            for tag, token in vocabulary.control_tokens.items()
+            if any(one.startswith(tag) for one in tags)
+        }
         self._latest: tuple[tuple[object, ...], str, list[Part]] = ((), "", [])
 
     def render(self, transcript: Transcript, ending: str = "") -> list[Part]:
         history, parts = self._history(transcript)
         if transcript.open_role:
             turn = transcript.turns[-1]
-            parts = [*parts, self._turn_start(turn, history), *self._written(turn.pieces)]
+            parts = [*parts, self._turn_start(turn, history), *self._written(turn.pieces, turn.role)]
         return list(_joined([*parts, ending]))
 
     def close_reasoning(self, transcript: Transcript) -> Transcript:
@@ -84,12 +89,14 @@ class Renderer:
         rendered, escape = self._least_escaped(render)
         placements = list(self._between_turns(transcript, closed, turns, rendered, escape))
         if any(isinstance(piece, Tokens) for turn in turns for piece in turn.pieces + turn.verbatim):
+            if self._template.dialect.renders_calls:
+                placements += self._spans.find_calls(rendered, turns)
             placements += self._spans.find(rendered, render, escape)
         parts: list[Part] = []
         position = 0
         for start, end, pieces in sorted(placements, key=attrgetter("start")):
             if start >= position or start == end:
-                parts += [rendered[position:start], *self._written(pieces)]
+                parts += [rendered[position:start], *self._written(pieces, None)]
                 position = max(position, end)
         return rendered, [*parts, rendered[position:]]
 
@@ -108,13 +115,13 @@ class Renderer:
         gives the same control tokens. The function that escaped the text is returned too.
         """
         tokens = self._control_tokens
-        markup = Markup(tokens.escape_brackets)
+        markup = Markup(tokens, tokens.escape_brackets)
         safe = render(markup)
         if markup.has_escaped:
             own = tokens.split(safe)[1::2]
             for escape in (str, tokens.escape_tokens):
                 with suppress(InputError):
-                    if tokens.split(rendered := render(Markup(escape)))[1::2] == own:
+                    if tokens.split(rendered := render(Markup(tokens, escape)))[1::2] == own:
                         return rendered, escape
         return safe, tokens.escape_brackets
 
@@ -127,7 +134,7 @@ class Renderer:
         escape: Callable[[str], str],
     ) -> Iterator[Placement]:
         """Place each text without a role after the turns that precede it. `turns` are those with a role."""
-        render = partial(self._template.render, transcript, markup=Markup(escape))
+        render = partial(self._template.render, transcript, markup=Markup(self._control_tokens, escape))
         offset = done = count = 0
         for turn in closed:
             if turn.role:
@@ -137,9 +144,9 @@ class Renderer:
                 offset, done = _end_of_turns(rendered, render, turns, count, done, offset), count
             yield Placement(offset, offset, turn.pieces)
 
-    def _written(self, pieces: Sequence[Piece]) -> list[Part]:
-        markup = Markup(self._control_tokens.escape_brackets)
-        return [piece if isinstance(piece, Tokens) else markup.write([piece]) for piece in pieces]
+    def _written(self, pieces: Sequence[Piece], role: Role | None) -> list[Part]:
+        markup = Markup(self._control_tokens, self._control_tokens.escape_brackets)
+        return [piece if isinstance(piece, Tokens) else markup.write([piece], role) for piece in pieces]
 
     def _with_tags(self, pieces: Sequence[Piece]) -> tuple[Piece, ...]:
         """Spell out generated reasoning tags that are control tokens, so that the template can cut there."""

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
+from forkwright.protocol.operations import Role
 from forkwright.runtime.text.markup import ControlTokens, Markup
-from forkwright.runtime.text.transcript import Piece, Tokens
+from forkwright.runtime.text.transcript import Piece, Tokens, Turn
 
 _MARK = re.compile("\ud801([0-9]{1,9})\ud802")
 
@@ -43,13 +44,13 @@ class _Chunk(NamedTuple):
 class _SpanMarkup(Markup):
     """Marks the start of span `n` with the number `2n`, and its end with `2n + 1`."""
 
-    def __init__(self, escape: Callable[[str], str]) -> None:
-        super().__init__(escape)
+    def __init__(self, tokens: ControlTokens, escape: Callable[[str], str]) -> None:
+        super().__init__(tokens, escape)
         self._starts: dict[int, _Span] = {}
         self._ends: dict[int, _Span] = {}
 
-    def write(self, pieces: Iterable[Piece]) -> str:
-        return "".join(self._marked(piece, index == 0) for index, piece in enumerate(pieces))
+    def write(self, pieces: Iterable[Piece], role: Role | None) -> str:
+        return "".join(self._marked(piece, role, index == 0) for index, piece in enumerate(pieces))
 
     def read(self, marked: str) -> Iterator[_Chunk]:
         parts = _MARK.split(marked)
@@ -57,8 +58,8 @@ class _SpanMarkup(Markup):
         for text, before, after in zip(parts[::2], numbers, numbers[1:], strict=False):
             yield _Chunk(text, self._starts.get(before), self._ends.get(after))
 
-    def _marked(self, piece: Piece, starts_turn: bool) -> str:
-        text, number = super().write([piece]), 2 * len(self._starts)
+    def _marked(self, piece: Piece, role: Role | None, starts_turn: bool) -> str:
+        text, number = super().write([piece], role), 2 * len(self._starts)
         if not isinstance(piece, Tokens):
             return text
         self._starts[number] = self._ends[number + 1] = _Span(piece, starts_turn)
@@ -74,20 +75,31 @@ class SpanFinder:
     def find(
         self, rendered: str, render: Callable[[Markup], str], escape: Callable[[str], str]
     ) -> list[Placement]:
-        """The spans in `rendered`, which is `render(Markup(escape))`."""
-        markup, tokens = _SpanMarkup(escape), self._control_tokens
+        """The spans in `rendered`, which is what `render` gives for that way to escape."""
+        tokens = self._control_tokens
+        markup = _SpanMarkup(tokens, escape)
         try:
-            marked = tokens.split(render(markup))
+            marked = tokens.split_at_marked(render(markup))
         except InputError:
             return []
         placements: list[Placement] = []
         offset = 0
-        for plain, with_marks in zip(tokens.split(rendered), marked, strict=False):
+        for plain, with_marks in zip(tokens.split_at_marked(rendered), marked, strict=False):
             if plain != with_marks:
                 chunks = markup.read(tokens.unescape(with_marks))
                 placements += self._align(chunks, tokens.unescape(plain), offset)
             offset += len(plain)
         return placements
+
+    def find_calls(self, rendered: str, turns: Iterable[Turn]) -> Iterator[Placement]:
+        """The turns with calls that the template writes exactly as the model did."""
+        position = 0
+        for span in (turn.verbatim[0] for turn in turns if turn.tool_calls and turn.verbatim):
+            assert isinstance(span, Tokens)
+            text = self._vocabulary.display_text(span.ids)
+            if span.replaces is None and (start := rendered.find(text, position)) >= 0:
+                position = start + len(text)
+                yield Placement(start, position, (Tokens(text, span.ids),))
 
     def split(self, span: Tokens, index: int) -> tuple[Tokens, Tokens] | None:
         """The tokens before `index` and the rest, or None if that is inside a character."""

@@ -1,5 +1,7 @@
 """Applies the model's chat template to complete turns, working around the roles that it refuses."""
 
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -8,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.text.arguments import TemplateArguments
-from forkwright.runtime.text.dialect import Message, ToolDialect
+from forkwright.runtime.text.dialect import ToolDialect
+from forkwright.runtime.text.formats import BUILT_IN
+from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.markup import ControlTokens, Markup
 from forkwright.runtime.text.reasoning import ReasoningFormat
 from forkwright.runtime.text.transcript import Transcript, Turn
@@ -18,33 +23,52 @@ from forkwright.runtime.text.transcript import Transcript, Turn
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+logger = logging.getLogger("forkwright")
+
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", control_tokens: ControlTokens) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
+        source = str(tokenizer.chat_template)
         self._tokenizer = tokenizer
-        self._control_tokens = control_tokens
+        self.control_tokens = ControlTokens(vocabulary.control_tokens, source)
+        self._sample = ""
+        """A short conversation, which shows the markers that the template assembles from parts."""
         self._keeps_system = True
         self.reply_space = ""
         """The space that starts a reply, if the generation prompt lacks it."""
         with suppress(InputError):
             self._probe()
         self.dialect = ToolDialect.probe(self._apply)
-        self.reasoning = ReasoningFormat.probe(str(tokenizer.chat_template), self._apply)
+        form = self.dialect.format
+        self._is_warning_due = form is BUILT_IN and bool(re.search(r"\btool(?:s|_calls)\b", source))
+        self.reasoning = form.reasoning or ReasoningFormat.probe(source, self._apply)
+        own = [form.opening, form.closing] * (form is not BUILT_IN)
+        own += [self.reasoning.opening, self.reasoning.closing] if self.reasoning else []
+        self.control_tokens.add_unmarked(vocabulary.added_tokens, source + self._sample, own)
         self._arguments = TemplateArguments(tokenizer, self.reasoning, self._apply)
 
     def render(self, transcript: Transcript, turns: Sequence[Turn], markup: Markup, **options: Any) -> str:
         """Render `turns`, with the transcript's tools and template arguments."""
+        if transcript.tools and self._is_warning_due:
+            self._is_warning_due = False
+            logger.warning(
+                "This model's chat template speaks of tools, but in no format that Forkwright knows. "
+                "The built-in format is used, which the model may follow less well than its own."
+            )
         options |= self.dialect.options(transcript.tools, markup) | self._arguments.of(transcript, markup)
         if self.reasoning and not self.reasoning.is_kept:
             turns = [replace(turn, verbatim=()) if not turn.tool_calls else turn for turn in turns]
         messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)
         rendered = self._apply(messages, list(transcript.template_arguments), **options)
-        return self._control_tokens.without_backslashes(rendered) if markup.has_escaped else rendered
+        return self.control_tokens.without_backslashes(rendered) if markup.has_escaped else rendered
 
     def _probe(self) -> None:
         """Detect whether the template drops system turns, and whether its generation prompt lacks a space."""
         question = [{"role": "user", "content": "Hello"}]
-        self._keeps_system = "Probe" in self._apply([{"role": "system", "content": "Probe"}, *question])
+        self._sample = self._apply(
+            [{"role": "system", "content": "Probe"}, *question], add_generation_prompt=True
+        )
+        self._keeps_system = "Probe" in self._sample
         answered = self._apply([*question, {"role": "assistant", "content": "Probe"}])
         if answered.startswith(self._apply(question, add_generation_prompt=True) + " Probe"):
             self.reply_space = " "
@@ -61,7 +85,7 @@ class ChatTemplate:
             except Exception as error:  # A template is a program, so bad input can make it raise anything.
                 reason = str(error) or type(error).__name__
         arguments = f" with the arguments {', '.join(given):.200}" if given else ""
-        reason = self._control_tokens.unescape(reason[:500]).encode(errors="ignore").decode()
+        reason = self.control_tokens.unescape(reason[:500]).encode(errors="ignore").decode()
         raise InputError(f"The model's chat template refuses these messages{arguments}: {reason}")
 
     def _message_variants(self, messages: list[Message]) -> Iterator[list[Message]]:

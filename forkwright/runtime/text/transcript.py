@@ -89,6 +89,10 @@ class Transcript(Struct, frozen=True):
         return bool(self.turns) and not self.is_open and self.turns[-1].role != "assistant"
 
     @property
+    def is_at_reply_start(self) -> bool:
+        return self.open_role == "assistant" and not self.turns[-1].pieces
+
+    @property
     def heals(self) -> bool:
         last = self.turns[-1].pieces[-1] if self.is_open and self.turns[-1].pieces else None
         return isinstance(last, Text) and last.heals
@@ -117,11 +121,12 @@ class Transcript(Struct, frozen=True):
 
     def for_reply(self, options: ReplyOptions) -> Self:
         """The transcript with an empty assistant turn open, ready for a reply."""
-        is_ready = self.open_role == "assistant" and not self.turns[-1].pieces
         enable_thinking = (
             self.enable_thinking if options.reasoning_tokens is None else options.reasoning_tokens > 0
         )
-        return replace(self if is_ready else self.begin("assistant"), enable_thinking=enable_thinking)
+        return replace(
+            self if self.is_at_reply_start else self.begin("assistant"), enable_thinking=enable_thinking
+        )
 
     def without_open_turn(self) -> Self:
         characters = self.characters - self.turns[-1].size

@@ -36,3 +36,24 @@ MISTRAL = """
 {%- else %}{{ m.content }}{% endif %}{{ '<|im_end|>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+
+def _with_turns(reply, start=""):
+    """A template whose assistant turns are the Jinja text `reply`, for the message `m`."""
+    return (
+        start + "{{ tools | tojson if tools }}{% for m in messages %}<|{{ m.role }}|>"
+        "{% if m.role == 'assistant' %}" + reply + "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+
+
+HARMONY = _with_turns(
+    "{% for call in m.tool_calls or [] %} to=functions.{{ call.function.name }}<|channel|>commentary json<|message|>"
+    "{{ call.function.arguments | tojson }}{% else %}<|channel|>final<|message|>{{ m.content }}{% endfor %}"
+)
+GEMMA = _with_turns(
+    "{{ m.content }}{% for call in m.tool_calls or [] %}<|tool_call>call:{{ call.function.name }}{{ '{' }}"
+    """{% for key, value in call.function.arguments.items() %}{{ key }}:{{ '<|"|>' ~ value ~ '<|"|>' if value is string else value }}"""
+    "{% endfor %}}<tool_call|>{% endfor %}"
+)
+RESPONSE = _with_turns("{{ m.content }}", "Use <think></think>, then <response></response>.")

@@ -96,6 +96,12 @@ def test_granite_may_open_a_call_with_plain_text(family):
     assert (first.text, [call.name for call in first.calls]) == ("", ["double"])
 
 
+def test_llama_may_state_that_a_call_is_a_function(family):
+    family("llama").say('{"type": "function", "name": "double", "parameters": {"number": 3}}', "Six.")
+    first, _ = family("llama").run(ask()).details("answer").steps
+    assert (first.text, [run.result for run in first.calls]) == ("", ["6"])
+
+
 def test_an_answer_that_holds_json_is_no_call(family):
     answer = 'It is {"name": "Ada"}.'
     family("llama").say(answer)

@@ -182,7 +182,7 @@ def test_a_template_may_rewrite_what_was_generated(tiny):
 
 
 def test_a_token_that_the_model_lacks_is_refused(tmp_path):
-    tokenizer = byte_level(QWEN)
+    tokenizer = byte_level()
     tokenizer.save_pretrained(tmp_path)
     tiny_model("llama", vocab_size=len(tokenizer) - 1).save_pretrained(tmp_path)
     with fw.Runtime(tmp_path, device="cpu", threads=1, kv_cache_tokens=64) as runtime:

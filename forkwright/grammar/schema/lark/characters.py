@@ -78,7 +78,7 @@ def spellings(characters: Characters, escaped: Characters) -> str:
 def _unicode_escapes(characters: Characters) -> list[str]:
     basic = intersection(characters, ((0, _FIRST_ASTRAL),))
     astral = intersection(characters, ((_FIRST_ASTRAL, _CODE_POINTS),))
-    return [*([rf"\\u{_hex(basic, 4)}"] if basic else []), *_surrogate_pairs(astral)]
+    return [*([rf"\\u{hexadecimal(basic, 4)}"] if basic else []), *_surrogate_pairs(astral)]
 
 
 @lru_cache(64)
@@ -91,16 +91,16 @@ def _surrogate_pairs(astral: Characters) -> tuple[str, ...]:
         )
         for offsets, blocks in _blocks(astral, _SURROGATE_COUNT).items()
     )
-    return tuple(rf"\\u{_hex(highs, 4)}\\u{_hex(lows, 4)}" for highs, lows in pairs)
+    return tuple(rf"\\u{hexadecimal(highs, 4)}\\u{hexadecimal(lows, 4)}" for highs, lows in pairs)
 
 
 @lru_cache(4096)
-def _hex(numbers: Characters, digits: int) -> str:
+def hexadecimal(numbers: Characters, digits: int) -> str:
     """A regex for the numbers in hexadecimal, with that many digits, in either case."""
     if not digits:
         return ""
     options = [
-        f"[{''.join(_HEX_DIGITS[digit] for digit in firsts)}]{_hex(rests, digits - 1)}"
+        f"[{''.join(_HEX_DIGITS[digit] for digit in firsts)}]{hexadecimal(rests, digits - 1)}"
         for rests, firsts in _blocks(numbers, 16 ** (digits - 1)).items()
     ]
     return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"

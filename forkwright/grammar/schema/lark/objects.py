@@ -4,11 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from forkwright.grammar.engines.base import ITEM_SEPARATOR
 from forkwright.grammar.schema.forms import Object
-from forkwright.grammar.schema.lark.definitions import Definitions, quoted, repeated
-
-COMMA = quoted(ITEM_SEPARATOR)
+from forkwright.grammar.schema.lark.definitions import Definitions, repeated
 
 _MOST_EARLY_UNDECLARED = 8
 """The cap on undeclared keys before the last required one.
@@ -18,10 +15,13 @@ A model that does not know the required keys would otherwise invent others until
 
 
 class Members(NamedTuple):
-    """The expressions for an object's `"name": value` pairs."""
+    """The expressions for an object's `"name": value` pairs, and for its punctuation."""
 
     declared: dict[str, str]
     undeclared: str | None
+    comma: str
+    opening: str = '"{"'
+    closing: str = '"}"'
 
 
 def object_options(form: Object, members: Members, definitions: Definitions) -> list[str]:
@@ -30,22 +30,22 @@ def object_options(form: Object, members: Members, definitions: Definitions) -> 
     )
     if not has_free_order:
         return _in_order(form, members)
-    options = ['"{" "}"'] * (not form.required and not form.least)
+    options = [f"{members.opening} {members.closing}"] * (not form.required and not form.least)
     if form.most:
-        options.append(f'"{{" {_FreeOrder(form, members).define(definitions)}')
+        options.append(f"{members.opening} {_FreeOrder(form, members).define(definitions)}")
     return options
 
 
 def _in_order(form: Object, members: Members) -> list[str]:
     pairs = [members.declared[name] for sequence in form.sequences for name in sequence]
-    options = ['"{" "}"'] * (not pairs and not form.least)
+    options = [f"{members.opening} {members.closing}"] * (not pairs and not form.least)
     if not pairs and members.undeclared and form.most:
         pairs = [members.undeclared]
     if not pairs:
         return options
     least, most = max(form.least - len(pairs), 0), form.most - len(pairs)
-    others = repeated(f"{COMMA} {members.undeclared}", least, most) if members.undeclared else ""
-    return [*options, f'"{{" {f" {COMMA} ".join(pairs)} {others} "}}"']
+    others = repeated(f"{members.comma} {members.undeclared}", least, most) if members.undeclared else ""
+    return [*options, f"{members.opening} {f' {members.comma} '.join(pairs)} {others} {members.closing}"]
 
 
 class _FreeOrder:
@@ -70,11 +70,12 @@ class _FreeOrder:
     def define(self, definitions: Definitions) -> str:
         """Define the rules, and return the expression for all that follows the opening brace."""
         pair, rest = definitions.new_name(), definitions.new_name()
+        comma, closing = self._members.comma, self._members.closing
         definitions.define(
             f"{pair}::_", (_when(f"{one} {rest}::{state}", test) for one, state, test in self._pairs())
         )
         definitions.define(
-            f"{rest}::_", [_when('"}"', self._may_close()), _when(f"{COMMA} {pair}::_", self._has_more())]
+            f"{rest}::_", [_when(closing, self._may_close()), _when(f"{comma} {pair}::_", self._has_more())]
         )
         return f"{pair}::0x0"
 

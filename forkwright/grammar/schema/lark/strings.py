@@ -68,19 +68,26 @@ class Strings:
             name = self._of_length(USUALLY_ESCAPED if excluded else ALL, 0, UNREACHABLE_COUNT)
         return self._definitions.terminal(f"{name} & ~({' | '.join(excluded)})") if excluded else name
 
+    def _enclosed(self, body: str) -> str:
+        """The terminal for a string whose characters match `body`."""
+        return self._definitions.terminal(f"{_QUOTE} {body} {_QUOTE}")
+
+    def _spellings(self, characters: Characters, escaped: Characters) -> str:
+        return spellings(characters, escaped)
+
     def _of_length(self, escaped: Characters, least: int, most: float) -> str:
-        character = self._definitions.terminal(spellings(ALL, escaped))
-        return self._definitions.terminal(f"{_QUOTE} {repeated(character, least, most)} {_QUOTE}")
+        character = self._definitions.terminal(self._spellings(ALL, escaped))
+        return self._enclosed(repeated(character, least, most))
 
     def _literal_character(self, character: str) -> str:
         if character not in self._literal_characters:
             self._work.spend()
-            regex = spellings(characters_of(character), USUALLY_ESCAPED)
+            regex = self._spellings(characters_of(character), USUALLY_ESCAPED)
             self._literal_characters[character] = self._definitions.terminal(regex)
         return self._literal_characters[character]
 
     def _matching(self, pattern: Pattern, is_name: bool) -> str:
-        return self._definitions.terminal(f"{_QUOTE} {self._term(pattern_tree(pattern), is_name)} {_QUOTE}")
+        return self._enclosed(self._term(pattern_tree(pattern), is_name))
 
     def _term(self, term: Term, is_name: bool) -> str:
         match term:
@@ -97,6 +104,6 @@ class Strings:
             members = atom.characters(self._work)
             self._work.spend(_STEPS_PER_RANGE * len(members))
             is_free = not is_name and atom.is_class and any(stop > 0x80 for _, stop in members)
-            regex = spellings(members, ALL if is_free else USUALLY_ESCAPED)
+            regex = self._spellings(members, ALL if is_free else USUALLY_ESCAPED)
             self._atoms[atom, is_name] = self._definitions.terminal(regex)
         return self._atoms[atom, is_name]

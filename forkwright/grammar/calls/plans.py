@@ -3,17 +3,30 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from itertools import product
 
+import msgspec
+
+from forkwright.grammar.calls.lark import CallSerializer
+from forkwright.grammar.calls.readers import FramedReader, TranslatingReader
+from forkwright.grammar.calls.syntax import CallLayout, CallSyntax
+from forkwright.grammar.calls.translator import Tools, Translator
 from forkwright.grammar.engines.base import GrammarSource
-from forkwright.grammar.reader import END, Delimiter, OpenNumber, Reader, Violation
+from forkwright.grammar.reader import Reader
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.document import Document, Keywords
 from forkwright.grammar.schema.forms import Array, Form, Literals, Object, SchemaNode
 from forkwright.grammar.schema.graph import Graph
 from forkwright.grammar.schema.nodes import Nodes, Precision
 from forkwright.grammar.schema.objects import ARGUMENTS
-from forkwright.grammar.schema.plan import READING_STEPS, at_each_precision, bounded, schema_text, source_of
+from forkwright.grammar.schema.plan import (
+    READING_STEPS,
+    SERIALIZING_STEPS,
+    at_each_precision,
+    bounded,
+    schema_text,
+    source_of,
+)
 from forkwright.grammar.schema.reader import JsonReader
 from forkwright.grammar.schema.repairs import repaired_for_tool
 from forkwright.grammar.schema.validation import Validator
@@ -22,20 +35,7 @@ from forkwright.protocol.errors import GrammarError
 from forkwright.protocol.tools import ToolSpec
 
 
-class CallLayout(NamedTuple):
-    """The text format of a model's tool calls.
-
-    It is `before`, the JSON, then `after`. The JSON is one call if `most` is None, and otherwise an array of
-    1 to `most` calls.
-    """
-
-    before: str
-    after: str
-    arguments_key: str
-    most: int | None
-
-
-def calls_text(tools: Sequence[ToolSpec], layout: CallLayout) -> str:
+def calls_text(tools: Sequence[ToolSpec], layout: CallLayout | CallSyntax) -> str:
     """Serialize the tools and the layout as JSON, which is the compiler's cache key."""
     schemas: dict[str, str] = {}
     for tool in tools:
@@ -45,29 +45,50 @@ def calls_text(tools: Sequence[ToolSpec], layout: CallLayout) -> str:
             schemas[tool.name] = schema_text(tool.parameters)
     if not schemas:
         raise GrammarError("a call needs at least one tool")
-    return json.dumps([layout, schemas], ensure_ascii=False)
+    return json.dumps([msgspec.to_builtins(layout), schemas], ensure_ascii=False)
 
 
 def call_plans(text: str, trusted: bool) -> Iterator[tuple[GrammarSource, Reader]]:
     """Like `schema.plan.plans`, for the output of `calls_text`."""
     fields, schemas = json.loads(text)
-    layout = CallLayout(*fields)
+    layout = CallLayout(*fields) if isinstance(fields, list) else msgspec.convert(fields, CallSyntax)
     with bounded():
         documents = _read_documents(schemas)
         validator = Validator(*documents.values())
 
-        def analyse(work: WorkBudget, precision: Precision) -> SchemaNode:
-            calls = {}
+        def analyse(work: WorkBudget, precision: Precision) -> dict[str, SchemaNode]:
+            arguments = {}
             for name, document in documents.items():
                 with _errors_for_tool(name):
                     nodes = Nodes(document, validator, work, precision, declared_only=True)
-                    calls[name] = Graph(nodes, ARGUMENTS).checked_root(trusted)
-            return _calls_node(calls, layout)
+                    arguments[name] = Graph(nodes, ARGUMENTS).checked_root(trusted)
+            return arguments
 
-        for root in at_each_precision(analyse):
-            reader = JsonReader(Checks(validator, root.terms[0]), (root,))
-            source = source_of(root, trusted, layout.before, layout.after)
-            yield source, _FramedReader(reader, len(layout.before.encode()), len(layout.after.encode()))
+        for arguments in at_each_precision(analyse):
+            if isinstance(layout, CallLayout):
+                yield _json_plan(arguments, layout, validator, trusted)
+            elif trusted:
+                yield _translated_plan(arguments, layout, validator)
+
+
+def _json_plan(
+    arguments: dict[str, SchemaNode], layout: CallLayout, validator: Validator, trusted: bool
+) -> tuple[GrammarSource, Reader]:
+    root = _calls_node(arguments, layout)
+    reader = JsonReader(Checks(validator, root.terms[0]), (root,))
+    source = source_of(root, trusted, layout.before, layout.after)
+    return source, FramedReader(reader, len(layout.before.encode()), len(layout.after.encode()))
+
+
+def _translated_plan(
+    arguments: dict[str, SchemaNode], syntax: CallSyntax, validator: Validator
+) -> tuple[GrammarSource, Reader]:
+    source = CallSerializer(syntax, BackgroundWorkBudget(SERIALIZING_STEPS)).calls(arguments)
+    root = _calls_node(arguments, CallLayout(most=syntax.most))
+    checks = Checks(validator, root.terms[0])
+    return source, TranslatingReader(
+        Translator(Tools(syntax, arguments, checks)), JsonReader(checks, (root,))
+    )
 
 
 def _read_documents(schemas: dict[str, str]) -> dict[str, Document]:
@@ -99,10 +120,10 @@ def _calls_node(arguments: dict[str, SchemaNode], layout: CallLayout) -> SchemaN
     nothing = SchemaNode((False,))
     forms: list[Form] = []
     schemas: list[Keywords] = []
-    for name, node in arguments.items():
-        literal = _node({"const": name}, [Literals([name], [json.dumps(name, ensure_ascii=False)])])
-        members = {"name": literal, layout.arguments_key: node}
-        forms.append(Object(members, list(members), [], nothing, 0, 2, [], [list(members)]))
+    heads = [{}, {"type": _constant("function")}] if layout.may_state_type else [{}]
+    for head, (name, node) in product(heads, arguments.items()):
+        members = head | {"name": _constant(name), layout.arguments_key: node}
+        forms.append(Object(members, list(members), [], nothing, 0, len(members), [], [list(members)]))
         properties = {key: {"allOf": list(member.terms)} for key, member in members.items()}
         schemas.append({"type": "object", "properties": properties, "required": list(members)})
     call = _node({"anyOf": schemas}, forms)
@@ -112,49 +133,10 @@ def _calls_node(arguments: dict[str, SchemaNode], layout: CallLayout) -> SchemaN
     return _node(array, [Array([], call, 1, layout.most, False, [])])
 
 
+def _constant(text: str) -> SchemaNode:
+    return _node({"const": text}, [Literals([text], [json.dumps(text, ensure_ascii=False)])])
+
+
 def _node(schema: Keywords, forms: list[Form]) -> SchemaNode:
     forms = sorted(forms, key=lambda form: form.cost())
     return SchemaNode((schema,), forms, cost=forms[0].cost())
-
-
-class _FramedReader(NamedTuple):
-    """Reads JSON between a fixed prefix and suffix. `before` and `after` are their lengths in bytes."""
-
-    inner: JsonReader
-    before: int
-    after: int
-
-    @property
-    def number(self) -> OpenNumber | None:
-        return self.inner.number
-
-    def read(self, text: bytes, start: int) -> Self:
-        inner = self.inner.read(text, max(start, self.before))
-        return self if inner is self.inner else self._replace(inner=inner)
-
-    def check_end(self, text: bytes) -> None:
-        self.inner.check_end(text)
-
-    def verify(self, text: bytes) -> None:
-        try:
-            self.inner.verify(text[self.before : len(text) - self.after])
-        except Violation as violation:
-            raise Violation(str(violation), text + END, self.before) from None
-
-    def pending_from(self) -> int | None:
-        return self.inner.pending_from()
-
-    def blocked_bytes(self, text: bytes) -> bytes:
-        return self.inner.blocked_bytes(text)
-
-    def offers_escapes(self) -> bool:
-        return self.inner.offers_escapes()
-
-    def delimiter(self, text: bytes) -> Delimiter | None:
-        return self.inner.delimiter(text) if len(text) > self.before else None
-
-    def ending_hints(self, text: bytes) -> Iterator[bytes]:
-        return self.inner.ending_hints(text) if len(text) >= self.before else iter(())
-
-    def without_checks(self) -> Self:
-        return self._replace(inner=self.inner.without_checks())

@@ -1,0 +1,77 @@
+"""The interface of a format. The prompt, the masks and the parser all follow from it."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forkwright.grammar.calls import CallLayout, CallSyntax
+from forkwright.protocol.tools import ToolCall
+from forkwright.runtime.text.reasoning import ReasoningFormat
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyFormat:
+    """A block of calls is `opening`, text in the syntax of `calls`, then `closing`."""
+
+    signature: str
+    """Text that shows this format in a template's rendering of the call `probe(x="probe_argument")`."""
+    opening: str = ""
+    calls: CallLayout | CallSyntax
+    """If its `most` is set, one block holds all calls. Otherwise each call is a block."""
+    closing: str = ""
+    trigger: str = ""
+    """A regex for the start of a call in free text, if that is not just `opening`.
+
+    Without an opening, it counts only at the start of a reply.
+    """
+    is_parallel: bool = True
+    turn_ends: tuple[str, ...] = ()
+    """Tokens that end a turn of calls, even if the model's configuration does not list them."""
+    starts_with_newline: bool = False
+    reasoning: ReasoningFormat | None = None
+    """None if the template's or the vocabulary's tags delimit it."""
+    id_length: int | None = None
+    """The length of call ids, if the template rejects any other."""
+    arrange: Callable[[list[Message]], list[Message]] = list
+    """Rewrites messages that the template would render wrongly."""
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        """Write calls for a template that drops them. Their arguments may have been cut off."""
+        layout = self.calls
+        assert isinstance(layout, CallLayout)
+        names = (json.dumps(call.name, ensure_ascii=False) for call in calls)
+        objects = [
+            f'{{"name": {name}, "{layout.arguments_key}": {call.arguments or "{}"}}}'
+            for name, call in zip(names, calls, strict=True)
+        ]
+        bodies = [f"[{', '.join(objects)}]"] if layout.most else objects
+        return "\n".join(self.opening + layout.before + body + layout.after + self.closing for body in bodies)
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """Follow each call with its own result, for a template that takes one call in a turn."""
+    arranged: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if waiting and message["role"] == "tool":
+            ids = [call["id"] for call in waiting]
+            call = waiting.pop(ids.index(message["tool_call_id"]) if message["tool_call_id"] in ids else 0)
+            if "tool_calls" in arranged[-1]:
+                arranged[-1] = arranged[-1] | {"tool_calls": [call]}
+            else:
+                arranged.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        else:
+            waiting = list(message.get("tool_calls", ()))
+        arranged.append(message)
+    return arranged
+
+
+def parsed_arguments(call: ToolCall) -> Any:
+    """The arguments as data, or as text if they were cut off."""
+    try:
+        return json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        return call.arguments
