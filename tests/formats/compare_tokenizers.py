@@ -9,6 +9,8 @@ from pathlib import Path
 from forkwright.hub.tokenizer import load_tokenizer
 from forkwright.protocol.errors import ModelError
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
 
 def main(folder):
     for inputs in sorted(Path(folder).glob("*.gguf.inp")):
@@ -17,7 +19,7 @@ def main(folder):
         except ModelError:
             print(f"{inputs.stem}: refused")
             continue
-        texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        texts = inputs.read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
         answers = inputs.with_suffix(".out").read_text().splitlines()
         wrong = [
             text[:12]
