@@ -105,8 +105,11 @@ def _describe(fields: dict[str, Any]) -> Architecture | GeneralModel:
         refusal = error
     from forkwright.runtime.models.general import classes, probe  # transformers takes seconds to import.
 
-    if str(fields.get("model_type")) not in TUNED_TYPES:
-        return probe.probe(classes.read_config(fields), f"{fields['model_type']} is not a tuned family")
+    text = fields.get("text_config")
+    text_type = text.get("model_type") if isinstance(text, dict) else None
+    for model_type in (str(fields.get("model_type")), str(text_type or fields.get("model_type"))):
+        if model_type not in TUNED_TYPES:
+            return probe.probe(classes.read_config(fields), f"{model_type} is not a tuned family")
     # transformers would run a tuned family's config even if it had to ignore the setting that was refused.
     setting = re.match(r"(\w+)=", str(refusal))
     with suppress(ModelError):

@@ -71,6 +71,11 @@ def test_a_full_size_model_is_described_without_its_weights(describe):
     assert model.active_parameters == 12 * 12 * 768**2 + 768 * 50257
 
 
+def test_a_tuned_wrapper_may_hold_another_text_model(describe):
+    fields = tiny_fields("mistral3") | {"text_config": tiny_fields("olmo2")}
+    assert describe(fields).untuned_reason == "olmo2 is not a tuned family"
+
+
 def test_a_new_type_may_name_a_known_class(describe):
     fields = tiny_fields("olmo2") | {"model_type": "renamed", "architectures": ["Olmo2ForCausalLM"]}
     assert describe(fields).model_class is olmo2.Olmo2ForCausalLM
