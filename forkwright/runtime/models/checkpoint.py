@@ -1,6 +1,5 @@
 """Locates a model's files and reads its config, without loading its weights."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from forkwright.hub.files import find_file, is_gguf, read_object
 from forkwright.hub.gguf import gguf_files, read_header
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
+from forkwright.runtime.models.families.config import UnsupportedSetting
 from forkwright.runtime.models.families.table import TUNED_TYPES
 from forkwright.runtime.models.general.model import GeneralModel
 from forkwright.runtime.models.gguf.config import read_config
@@ -111,10 +111,10 @@ def _describe(fields: dict[str, Any]) -> Architecture | GeneralModel:
         if model_type not in TUNED_TYPES:
             return probe.probe(classes.read_config(fields), f"{model_type} is not a tuned family")
     # transformers would run a tuned family's config even if it had to ignore the setting that was refused.
-    setting = re.match(r"(\w+)=", str(refusal))
-    with suppress(ModelError):
-        if setting and classes.declares(config := classes.read_config(fields), setting[1]):
-            return probe.probe(config, str(refusal))
+    if isinstance(refusal, UnsupportedSetting):
+        with suppress(ModelError):
+            if classes.declares(config := classes.read_config(fields), refusal.field):
+                return probe.probe(config, str(refusal))
     raise refusal
 
 

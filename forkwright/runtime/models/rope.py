@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forkwright.protocol.errors import ModelError
+from forkwright.runtime.models.families.config import UnsupportedSetting
 
 _COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 _YARN = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
@@ -58,13 +59,15 @@ def read_rope(config: Any, head_size: int, layer_type: str, extras: Collection[s
     parameters = config.rope_parameters[own_type] if own_type else config.rope_parameters
     kind, rotary_fraction = parameters["rope_type"], parameters.get("partial_rotary_factor") or 1
     if kind not in _KINDS:
-        raise ModelError(f"rope_type={kind!r} is not supported (supported: {', '.join(_KINDS)})")
+        message = f"rope_type={kind!r} is not supported (supported: {', '.join(_KINDS)})"
+        raise UnsupportedSetting(message, "rope_type")
     active = {name for name, value in parameters.items() if value not in (None, _OFF_VALUES.get(name))}
     if unknown := active - _COMMON - _KINDS[kind] - set(extras):
         raise ModelError(f"{min(unknown)} is not supported with rope_type={kind!r}")
     may_be_partial = kind == "proportional" or "partial_rotary_factor" in extras
     if rotary_fraction != 1 and not (may_be_partial and 0 < rotary_fraction < 1):
-        raise ModelError(f"partial_rotary_factor={rotary_fraction} is not supported")
+        message = f"partial_rotary_factor={rotary_fraction} is not supported"
+        raise UnsupportedSetting(message, "partial_rotary_factor")
     # Proportional RoPE spans the whole head, and gives the dimensions that it leaves alone a frequency of 0.
     size = head_size if kind == "proportional" else int(head_size * rotary_fraction)
     context = _max_context(kind, parameters, config.max_position_embeddings)

@@ -46,6 +46,14 @@ _ACTIVATIONS = {
 }
 
 
+class UnsupportedSetting(ModelError):
+    """The tuned decoder lacks this value of a config field. The general path may have it."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
+
+
 @dataclass(frozen=True)
 class LayerConfig:
     config: Any
@@ -92,7 +100,8 @@ def head_size(config: Any) -> int:
 def named_activation(config: Any, field: str) -> Activation:
     name = getattr(config, field)
     if name not in _ACTIVATIONS:
-        raise ModelError(f"{field}={name!r} is not supported (supported: {', '.join(_ACTIVATIONS)})")
+        supported = ", ".join(_ACTIVATIONS)
+        raise UnsupportedSetting(f"{field}={name!r} is not supported (supported: {supported})", field)
     return _ACTIVATIONS[name]
 
 

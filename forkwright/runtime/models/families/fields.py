@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from forkwright.protocol.errors import ModelError
-from forkwright.runtime.models.families.config import OFF_VALUES
+from forkwright.runtime.models.families.config import OFF_VALUES, UnsupportedSetting
 from forkwright.runtime.models.families.family import Family
 
 # Limits that a config may also turn off with 0.
@@ -18,7 +17,8 @@ def supported_fields(fields: Mapping[str, Any], family: Family) -> dict[str, Any
     refused = [field for field in unsupported if _has_effect(field, fields, family)]
     refused += [field for field, values in family.fixed.items() if fields.get(field) not in (None, *values)]
     for field in refused:
-        raise ModelError(f"{field}={fields[field]!r:.200} is not supported in {family.model_class}")
+        message = f"{field}={fields[field]!r:.200} is not supported in {family.model_class}"
+        raise UnsupportedSetting(message, field)
     kept = {field: _decoded(value) for field, value in fields.items() if field not in unsupported}
     if isinstance(kept.get("text_config"), Mapping):
         kept["text_config"] = supported_fields(kept["text_config"], family)
