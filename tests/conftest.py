@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 from pydoc_data.topics import topics
 
@@ -43,6 +44,17 @@ def pytest_collection():
 def pytest_unconfigure():
     # Triton's bindings would report every frozen object as a leak at exit.
     gc.unfreeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_cache(tmp_path_factory):
+    """Keep the tests, and the commands that they start, out of the user's start cache."""
+    folder = tmp_path_factory.mktemp("start-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORKWRIGHT_START_CACHE", str(folder))
+        patch.setenv("FORKWRIGHT_START_CACHE_GB", "3")
+        yield
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,142 @@
+"""The start cache: files that one start derives from a model, so that later starts need not.
+
+An entry is one file, which never changes once it has its name. It is safe to map into memory: a process that
+has it open keeps its contents when another one replaces or evicts it.
+"""
+
+import errno
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from forkwright.protocol.errors import InputError
+
+FOLDER_VARIABLE = "FORKWRIGHT_START_CACHE"
+LIMIT_VARIABLE = "FORKWRIGHT_START_CACHE_GB"
+
+_DEFAULT_LIMIT_GB = "50"
+
+# The folder is the user's choice, so files with any other name are left alone.
+_OWN_NAME = re.compile(r"[a-z]+-[0-9a-f]{32}\.(entry|\w+\.partial)")
+
+# A writer that has not written for this long was killed. If it was only suspended, it loses its entry.
+_ABANDONED_SECONDS = 600
+
+
+def file_identity(path: Path) -> tuple[str, int, int, int]:
+    """What changes whenever the file does. The change time catches edits that keep the modification time."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@dataclass(frozen=True)
+class DiskCache:
+    """A folder of entries, bounded in bytes, from which the least recently used go first."""
+
+    folder: Path
+    limit: int
+
+    @classmethod
+    def from_environment(cls) -> "DiskCache":
+        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        folder = os.environ.get(FOLDER_VARIABLE) or os.path.join(caches, "forkwright", "start")
+        return cls(Path(os.path.expanduser(folder)), _limit_bytes())
+
+    def name(self, kind: str, key: object) -> str:
+        """The name of an entry. `kind` is a lower-case word, and `key` is JSON data.
+
+        The key holds all that the contents depend on: the format's version, the source files' identities,
+        options and the versions of libraries.
+        """
+        return f"{kind}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}"
+
+    def open(self, name: str) -> BinaryIO | None:
+        """Open an entry and mark it as used, or return None. The caller checks that it is not damaged."""
+        if not self.limit:
+            return None
+        self._remove_abandoned()
+        path = self._path(name)
+        try:
+            file = path.open("rb")
+        except OSError:
+            return None
+        if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid != os.geteuid():
+            file.close()
+            return None
+        with suppress(OSError):  # A read-only cache still serves.
+            os.utime(path)
+        return file
+
+    @contextmanager
+    def writing(self, name: str, size: int = 0) -> Iterator[BinaryIO]:
+        """Write an entry of about `size` bytes, which appears when the block ends without an error.
+
+        Raises `OSError` if the cache is off, cannot be written or has no room: callers go on without it.
+        """
+        self._check_fits(size)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._remove_abandoned()
+        self._evict(self.limit - size)
+        if size > shutil.disk_usage(self.folder).free // 2:
+            raise OSError(errno.ENOSPC, "it would take more than half of the disk's free space")
+        descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self.folder)
+        try:
+            with os.fdopen(descriptor, "w+b") as file:
+                yield file
+                file.flush()
+                self._check_fits(os.fstat(descriptor).st_size)
+                os.fsync(descriptor)  # Otherwise a power cut could leave a whole-sized file of zeros.
+            os.replace(partial, self._path(name))
+        finally:
+            _remove(Path(partial))
+        self._evict(self.limit)
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.entry"
+
+    def _check_fits(self, size: int) -> None:
+        if not self.limit or size > self.limit:
+            raise OSError(errno.EFBIG, f"it does not fit in {LIMIT_VARIABLE}={self.limit / 1e9:g}")
+
+    def _evict(self, kept_bytes: int) -> None:
+        total = 0
+        for path, status in sorted(self._files(".entry"), key=lambda file: -file[1].st_mtime_ns):
+            total += status.st_size
+            if total > kept_bytes:
+                _remove(path)
+
+    def _remove_abandoned(self) -> None:
+        for path, status in self._files(".partial"):
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                _remove(path)
+
+    def _files(self, suffix: str) -> list[tuple[Path, os.stat_result]]:
+        files = []
+        for path in self.folder.glob(f"*{suffix}") if os.path.isdir(self.folder) else ():
+            if _OWN_NAME.fullmatch(path.name):
+                with suppress(OSError):  # Another process may have removed it.
+                    files.append((path, path.stat()))
+        return files
+
+
+def _limit_bytes() -> int:
+    text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
+    with suppress(ValueError):
+        if 0 <= (limit := float(text) * 1e9) < math.inf:
+            return int(limit)
+    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, or 0 for no cache, not {text!r}")
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
