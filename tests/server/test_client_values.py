@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forkwright.protocol.sampling import Sampling
+from forkwright.server.openai.conversation import Conversation
+from forkwright.server.openai.parameters import parse
 from forkwright.server.parsing import decode_body
 from forkwright.server.service import Limits
-from tests.server.support import COMPLETIONS, HELLO, tool
+from tests.server.support import CHAT, COMPLETIONS, HELLO, tool
 
 PLAIN = {"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}
 
@@ -46,6 +48,56 @@ def test_max_tokens_may_mean_no_limit(http, max_tokens):
 @pytest.mark.parametrize("field", ["grammar", "ebnf", "guided_grammar"])
 def test_other_engines_fields_for_gbnf(http, field):
     assert text_of(http, max_tokens=9, **{field: 'root ::= " Lyon"'}) == " Lyon"
+
+
+@pytest.mark.parametrize(
+    "body", [{"reasoning_effort": "default"}, {"reasoning_effort": "", "tool_choice": ""}], ids=str
+)
+def test_a_value_that_means_the_default_leaves_a_chat_as_it_is(http, body):
+    plain = {"messages": HELLO, "max_tokens": 3, "temperature": 0}
+    found, expected = (http.post(CHAT, json=each).json()["choices"] for each in (plain | body, plain))
+    assert found == expected
+
+
+FUNCTION = {"name": "read", "arguments": "{}"}
+CALLING = {"role": "assistant", "tool_calls": [{"id": "7", "function": FUNCTION}]}
+RESULT = {"role": "tool", "tool_call_id": "7", "content": '{"é": [1, null]}'}
+THOUGHT = {"role": "assistant", "reasoning": "Hm.", "content": "Yes."}
+
+
+def thinking(value):
+    return {
+        "role": "assistant",
+        "content": [{"type": "thinking", "thinking": value, "signature": ""}, "Yes."],
+    }
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        (
+            [{"role": "user", "content": ["a", {"type": "text", "text": "b"}]}],
+            [{"role": "user", "content": "a\nb"}],
+        ),
+        ([thinking("Hm.")], [THOUGHT]),
+        ([thinking([{"type": "text", "text": "Hm."}])], [THOUGHT]),
+        ([CALLING, RESULT | {"content": {"é": [1, None]}}], [CALLING, RESULT]),
+        ([CALLING, {"role": "function", "name": "read", "content": RESULT["content"]}], [CALLING, RESULT]),
+        (
+            [{"role": "assistant", "function_call": FUNCTION}, {"role": "function", "name": "read"}],
+            [CALLING | {"tool_calls": [{"function": FUNCTION}]}, {"role": "tool", "tool_call_id": ""}],
+        ),
+    ],
+)
+def test_other_spellings_of_a_message(http, sent, meant):
+    assert parse({"messages": sent}, Conversation).edits() == parse({"messages": meant}, Conversation).edits()
+    assert http.post("/tokenize", json={"messages": [*HELLO, *sent]}).status_code == 200
+
+
+@pytest.mark.parametrize("content", [{"text": "Hi"}, thinking("Hm.")["content"]])
+def test_a_user_has_no_object_or_thinking_as_content(http, content):
+    error = http.post(CHAT, json={"messages": [{"role": "user", "content": content}]}).json()["error"]
+    assert (error["param"], "only a" in error["message"]) == ("messages[0]", True)
 
 
 def test_a_seed_of_minus_one_is_random(http):

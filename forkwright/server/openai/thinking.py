@@ -26,7 +26,8 @@ class Thinking(msgspec.Struct):
 
     @classmethod
     def of(cls, body: Body) -> Self:
-        thinking = parse(body, cls)
+        is_default = body.get("reasoning_effort") in ("default", "")
+        thinking = parse(body | {"reasoning_effort": None} if is_default else body, cls)
         arguments = thinking.chat_template_kwargs
         if (switch := arguments.get("enable_thinking")) is not None:
             arguments["enable_thinking"] = parse(switch, bool, "chat_template_kwargs.enable_thinking")
