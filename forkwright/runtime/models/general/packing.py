@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 IMPLEMENTATIONS = {"attn_implementation": "forkwright", "experts_implementation": "eager"}
@@ -118,6 +118,12 @@ class PackedModel:
     def unpacked_logits(self, tokens: Tensor, start: int, attend: Attend) -> Tensor:
         """The logits of one sequence's tokens from `start` on, with positions left to the model."""
         return self._forward(tokens, PassThroughCache(start, start + len(tokens)), attend)
+
+    def decode(self, tokens: Tensor, attend: Attend) -> None:
+        """Run one token at a time over transformers' own cache, as its `generate` does."""
+        cache = DynamicCache(config=self._model.config)
+        for token in tokens:
+            self._forward(token[None], cache, attend)
 
     def attention(
         self, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor

@@ -32,6 +32,7 @@ class _Trace(NamedTuple):
 
     layers: list[AttentionLayer]
     activations: list[Tensor]
+    modules: list[nn.Module]
 
 
 def probe(config: Any, untuned_reason: str) -> GeneralModel:
@@ -66,6 +67,8 @@ def _describe(model_class: Any, config: Any, untuned_reason: str) -> GeneralMode
         plain = _plain_trace(model, limit.tokens)
         active_parameters = products.multiplications // len(_TOKENS)
         has_row_offsets = _check_packing(model, limit.tokens, plain)
+        if len(set(plain.modules)) < len(plain.modules):
+            _check_loops(PackedModel(model, False), len(plain.modules))
     unused = tuple(_unused_modules(model, called))
     return GeneralModel(
         model_class=model_class,
@@ -91,7 +94,8 @@ def _plain_trace(model: Any, context: int) -> _Trace:
     first, last = traces
     if not first.layers:
         raise ModelError(f"{type(model).__name__} does not use transformers' attention interface")
-    return _Trace(first.layers, list(map(torch.cat, zip(first.activations, last.activations, strict=True))))
+    pairs = zip(first.activations, last.activations, strict=True)
+    return first._replace(activations=list(map(torch.cat, pairs)))
 
 
 def _check_packing(model: Any, context: int, plain: _Trace) -> bool:
@@ -106,6 +110,20 @@ def _check_packing(model: Any, context: int, plain: _Trace) -> bool:
                 f"{type(model).__name__} mixes tokens outside attention, or does not follow given positions"
             )
     return has_row_offsets
+
+
+def _check_loops(model: PackedModel, calls: int) -> None:
+    """Each pass through a looped layer gets pages of its own, so it must not read another pass's keys."""
+    first_keys: list[Tensor] = []
+
+    def attend(call: AttentionCall) -> Tensor:
+        first_keys.append(call.keys[:, :, 0].clone())
+        keys, values = call.keys[:, :, -1:], call.values[:, :, -1:]
+        return model.attention(call, call.queries, keys, values, torch.ones(1, 1, 1, 1, dtype=torch.bool))
+
+    model.decode(torch.tensor(_TOKENS[:2]), attend)
+    if not all(map(_is_close, first_keys[:calls], first_keys[calls:])):
+        raise ModelError("its looped layers read the keys of another pass through the loop")
 
 
 def _packed_trace(model: PackedModel, context: int) -> _Trace:
@@ -123,7 +141,7 @@ class _Recorder:
         self._model = model
         self._rows = rows
         self._context = context
-        self._trace = _Trace([], [])
+        self._trace = _Trace([], [], [])
 
     def attend(self, call: AttentionCall) -> Tensor:
         inputs = call.queries, call.keys, call.values
@@ -135,6 +153,7 @@ class _Recorder:
         window = call.rule.window if (call.rule.window or 0) < self._context else None
         key_shape, value_shape = ((each.shape[1], each.shape[3]) for each in inputs[1:])
         self._trace.layers.append(AttentionLayer(key_shape, value_shape, window))
+        self._trace.modules.append(call.module)
         self._trace.activations.extend(each[0].transpose(0, 1).clone() for each in inputs)
         return self._model.attention(call, *inputs, torch.eye(self._rows, dtype=torch.bool)[None, None])
 

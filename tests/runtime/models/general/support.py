@@ -62,6 +62,13 @@ def tiny_fields(family, **changes):
     return fields
 
 
+def looped_fields(**changes):
+    """Dory runs its middle layers twice. A small `initializer_range` would amplify rounding errors."""
+    layers = {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
+    kinds = ["sliding_attention", "full_attention"] * 2
+    return tiny_fields("dory", **layers, layer_types=kinds, initializer_range=1.0, **changes)
+
+
 def random_model(fields):
     config = read_config(fields)
     torch.manual_seed(0)

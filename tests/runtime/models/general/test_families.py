@@ -4,7 +4,7 @@ import pytest
 
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.general.model import GeneralModel
-from tests.runtime.models.general.support import largest_error, random_model, tiny_fields
+from tests.runtime.models.general.support import largest_error, looped_fields, random_model, tiny_fields
 from tests.runtime.models.support import load
 
 IN_CI = [
@@ -16,6 +16,7 @@ IN_CI = [
     "mimo_v2_flash",  # Sinks, and more KV heads in its windowed layers.
     "vaultgemma",  # A soft cap.
     "diffllama",  # Each layer attends twice.
+    "dory",  # Looped layers.
 ]
 SLOW = [
     *(
@@ -39,7 +40,8 @@ CHANGES = {"vaultgemma": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar"
 
 @pytest.mark.parametrize("family", [*IN_CI, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)])
 def test_a_family_matches_transformers(family, tmp_path):
-    model = random_model(tiny_fields(family, **CHANGES.get(family, {})))
+    fields = looped_fields() if family == "dory" else tiny_fields(family, **CHANGES.get(family, {}))
+    model = random_model(fields)
     model.save_pretrained(tmp_path)
     assert isinstance(Checkpoint.open(tmp_path).model, GeneralModel)
     assert largest_error(load(tmp_path), model) < 2e-4

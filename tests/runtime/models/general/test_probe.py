@@ -8,7 +8,7 @@ from transformers.models.olmo2 import modeling_olmo2 as olmo2
 
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models import Checkpoint
-from tests.runtime.models.general.support import tiny_fields
+from tests.runtime.models.general.support import looped_fields, tiny_fields
 
 
 @pytest.fixture
@@ -54,6 +54,12 @@ def test_mixing_outside_attention_is_found_whatever_the_family_is_called(describ
     monkeypatch.setattr(olmo2.Olmo2MLP, "forward", lambda self, rows: forward(self, change(rows)))
     with pytest.raises(ModelError, match="mixes tokens outside attention"):
         describe(tiny_fields("olmo2"))
+
+
+def test_passes_through_a_loop_must_each_have_their_own_cache(describe):
+    assert len(describe(looped_fields()).layers) == 6
+    with pytest.raises(ModelError, match="keys of another pass"):
+        describe(looped_fields(recurrent_kv_cache_mode="last_loop"))
 
 
 def test_the_context_ends_where_the_path_would_stop_being_exact(describe):
