@@ -4,6 +4,8 @@ import shutil
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
+from torch.testing import assert_close
 from transformers import LlamaForCausalLM
 
 import forkwright as fw
@@ -15,6 +17,7 @@ from forkwright.runtime.kv_transfer import KvTransfer
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.options import RuntimeOptions
 from tests.runtime.models.adapters import save_adapter
+from tests.runtime.models.families import tiny_model
 from tests.runtime.models.support import save_tiny
 from tests.runtime.text.tiny_tokenizers import byte_level
 
@@ -90,6 +93,27 @@ def test_imported_pages_give_the_same_logits_for_one_computed_position(side, opt
         prefix.contents.full.flags.writeable = False  # As in Ray's object store.
         assert receiver.transfer.admit(PUBLIC, prefix)
         assert receiver.top_tokens(tokens) == (sender.top_tokens(tokens)[0], 1)
+    assert receiver.engine.stats().pages_in_use == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_text", "olmo3"])
+def test_a_hybrids_checkpoint_is_sent_with_its_pages(side, tmp_path, family):
+    tokenizer = byte_level()
+    tokenizer.save_pretrained(tmp_path)
+    sizes = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(tokenizer))
+    window = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+    tiny_model(family, **sizes, **(window if family == "olmo3" else {})).save_pretrained(tmp_path)
+    sender, receiver = side(tmp_path), side(tmp_path, kv_cache_tokens=320, host_cache_tokens=4096)
+    texts = [tokens_of(length + 1, seed=length) for length in (1, 15, 16, 17, 200, 192)]
+    texts += [texts[-1][:length] + tokens_of(30) for length in (193, 100)]  # The receiver has their start.
+    for tokens in texts:
+        first_page = receiver.transfer.held(PUBLIC, tokens[:-1]) // PAGE_TOKENS
+        assert receiver.transfer.admit(PUBLIC, sender.pages_of(tokens[:-1], first_page=first_page))
+        (top, computed), (expected, _) = receiver.top_tokens(tokens), sender.top_tokens(tokens)
+        assert computed == 1
+        assert_close(torch.tensor(top), torch.tensor(expected), rtol=0, atol=1e-4 * (family == "olmo3"))
+    offloaded = texts[4][:-1]
+    assert receiver.transfer.export(PUBLIC, offloaded).tokens == offloaded
     assert receiver.engine.stats().pages_in_use == 0
 
 
