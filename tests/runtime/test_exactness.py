@@ -18,8 +18,8 @@ def continuation(s, prompt, **arguments):
 def branching(s, prompt):
     s += fw.user(prompt)
     forks = s.fork(3)
-    forks[0] += fw.assistant("It is", fw.gen("x", max_tokens=20, ignore_eos=True))
-    forks[1] += fw.assistant(fw.gen("x", max_tokens=20, ignore_eos=True, top_p=0.9, frequency_penalty=1))
+    forks[0] += fw.assistant("It is", fw.gen("x", max_tokens=36, ignore_eos=True))
+    forks[1] += fw.assistant(fw.gen("x", max_tokens=36, ignore_eos=True, top_p=0.9, frequency_penalty=1))
     forks[2] += fw.assistant(fw.gen("x", schema=tuple[bool, bool, int], max_tokens=40))
     return [(details.token_ids, details.logprobs) for details in (branch.details("x") for branch in forks)]
 

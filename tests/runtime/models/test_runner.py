@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import Chunk, LogitsRequest, StepPlan, TokenSamplingParams
+from forkwright.protocol.step import Chunk, LogitBias, LogitsRequest, StepPlan, TokenSamplingParams
 from tests.polling import eventually
 from tests.runtime.models.support import SMALL_MODEL, load, logprobs, save_tiny
 
@@ -144,7 +144,7 @@ def test_a_wrong_plan_is_refused_and_the_runner_carries_on(tiny, plan, cause):
     [
         [],
         [LogitsRequest(targets=[101])],
-        [LogitsRequest(TokenSamplingParams(0, bias={-1: 1.0}))],
+        [LogitsRequest(TokenSamplingParams(0, bias=LogitBias.of({-1: 1.0})))],
         [LogitsRequest(TokenSamplingParams(0, mask=torch.zeros(3, dtype=torch.int32).numpy()))],
     ],
 )
