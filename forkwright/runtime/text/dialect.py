@@ -12,7 +12,7 @@ from typing import Any
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.tools import ToolCall, ToolSpec
 from forkwright.runtime.text.formats import BUILT_IN, NATIVE_FORMATS, ReplyFormat
-from forkwright.runtime.text.formats.base import Message, parsed_arguments
+from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.transcript import Turn
 
@@ -49,7 +49,7 @@ class ToolDialect:
         reasoning = {key: f"probe_{key}." for key in _REASONING_KEYS}
         messages = [
             {"role": "user", "content": "Hello"},
-            _native_calls(call, str) | {"content": ""} | reasoning,
+            cls()._native_calls(call) | {"content": ""} | reasoning,
         ]
         with suppress(InputError):
             rendered = render(messages, tools=[_function(_PROBE_TOOL)])
@@ -79,11 +79,22 @@ class ToolDialect:
         if turn.role == "tool":
             message["tool_call_id"] = markup.escape(self._id(turn.tool_call_id or ""))
         if turn.tool_calls and self.renders_calls:
-            message |= markup.escape(_native_calls(turn, self._id))
+            message |= markup.escape(self._native_calls(turn))
         elif turn.tool_calls:
             calls = [ToolCall("", *markup.escape([call.name, call.arguments])) for call in turn.tool_calls]
             message["content"] += self.format.write(calls)
         return message
+
+    def _native_calls(self, turn: Turn) -> Message:
+        calls = [
+            {
+                "id": self._id(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": self.format.arguments_of(call)},
+            }
+            for call in turn.tool_calls
+        ]
+        return {"role": turn.role, "tool_calls": calls}
 
     def _id(self, given: str) -> str:
         length = self.format.id_length
@@ -95,18 +106,6 @@ class ToolDialect:
 def _function(tool: ToolSpec) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
-
-
-def _native_calls(turn: Turn, new_id: Callable[[str], str]) -> Message:
-    calls = [
-        {
-            "id": new_id(call.id),
-            "type": "function",
-            "function": {"name": call.name, "arguments": parsed_arguments(call)},
-        }
-        for call in turn.tool_calls
-    ]
-    return {"role": turn.role, "tool_calls": calls}
 
 
 def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:

@@ -56,4 +56,9 @@ GEMMA = _with_turns(
     """{% for key, value in call.function.arguments.items() %}{{ key }}:{{ '<|"|>' ~ value ~ '<|"|>' if value is string else value }}"""
     "{% endfor %}}<tool_call|>{% endfor %}"
 )
+QWEN_XML = _with_turns(
+    "{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for key, value in call.function.arguments | items %}<parameter={{ key }}>\n{{ value }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>{% endfor %}"
+)
 RESPONSE = _with_turns("{{ m.content }}", "Use <think></think>, then <response></response>.")

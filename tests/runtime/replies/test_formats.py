@@ -221,6 +221,28 @@ def test_gemma_reasons_and_calls_twice(puppet):
     )
 
 
+@pytest.mark.parametrize("opening", ["<tool_call>\n", ""])
+def test_qwens_xml_call_may_lack_its_outer_tag(puppet, opening):
+    call = "<function=double>\n<parameter=number>\n2\n</parameter>\n</function>\n</tool_call>"
+    puppet(templates.QWEN_XML).say(f"Wait.\n{opening}{call}", "4")
+    first, _ = puppet(templates.QWEN_XML).run(ask(max_tokens=200)).details("answer").steps
+    assert (first.text.strip(), [run.result for run in first.calls]) == ("Wait.", ["4"])
+
+
+@pytest.mark.parametrize("template", [templates.QWEN_XML, templates.GEMMA], ids=["qwen", "gemma"])
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [('{"n": 1, "s": "cu', '{"n": 1, "s": "cu"}'), ('{"n": 1, "', '{"n": 1}'), ("null", "{}"), ("no", "{}")],
+)
+def test_an_earlier_call_that_was_cut_off_is_shown_as_far_as_it_went(template, sent, shown):
+    def text(arguments):
+        turn = Turn("assistant", (), (ToolCall("1", "f", arguments),))
+        return encoder.text(chat(("user", "Hello")).add(turn))
+
+    encoder = encoder_for(tokenizer_with(template))
+    assert text(sent) == text(shown)
+
+
 def test_tags_that_are_no_tokens_delimit_reasoning_and_answer(puppet):
     puppet(templates.RESPONSE).say("<think>a < b</think><response>a <b></response>")
     result = puppet(templates.RESPONSE).run(ask(max_tokens=200))

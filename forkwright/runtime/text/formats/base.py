@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic_core
+
 from forkwright.grammar.calls import CallLayout, CallSyntax
 from forkwright.protocol.tools import ToolCall
 from forkwright.runtime.text.reasoning import ReasoningFormat
@@ -37,6 +39,12 @@ class ReplyFormat:
     """The length of call ids, if the template rejects any other."""
     arrange: Callable[[list[Message]], list[Message]] = list
     """Rewrites messages that the template would render wrongly."""
+
+    def arguments_of(self, call: ToolCall) -> Any:
+        """What to give the template. One that writes arguments one by one fails on anything but an object."""
+        arguments, syntax = parsed_arguments(call), self.calls
+        takes_text = isinstance(syntax, CallLayout) or not (syntax.keywords or syntax.notation.raw_quote)
+        return arguments if takes_text or isinstance(arguments, dict) else _partial_object(call.arguments)
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """Write calls for a template that drops them. Their arguments may have been cut off."""
@@ -75,3 +83,12 @@ def parsed_arguments(call: ToolCall) -> Any:
         return json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):
         return call.arguments
+
+
+def _partial_object(text: str) -> dict[str, Any]:
+    """The members of an object that was cut off. Any other text has none."""
+    try:
+        value = pydantic_core.from_json(text.encode(errors="replace"), allow_partial="trailing-strings")
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}

@@ -17,6 +17,7 @@ def _format(tag: str, value: Wrapper) -> ReplyFormat:
             endings=("</function>\n",),
         ),
         closing=f"</{tag}>",
+        trigger=f"<{tag}>|<function=",  # Qwen3-Coder often leaves out the outer tag after a sentence.
     )
 
 
