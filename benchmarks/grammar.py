@@ -22,6 +22,7 @@ from forkwright.grammar import Compiler, Grammar, GrammarError
 from forkwright.grammar.guide import Guide
 from forkwright.grammar.masks import allows, tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import ConstraintError
 
 
@@ -117,7 +118,7 @@ def main() -> None:
     with gzip.open(args.schemas, "rt") as lines:
         cases = [json.loads(line) for line in lines][args.start :: args.every]
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    vocabulary = Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+    vocabulary = Vocabulary(TokenizerData.of(tokenizer), len(tokenizer), [tokenizer.eos_token_id])
     if args.job == "times":
         times(Compiler(vocabulary), vocabulary, cases)
     else:

@@ -6,10 +6,11 @@ A batch records this fingerprint, and resumes only on an engine that has the sam
 import hashlib
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from forkwright.hub.disk_cache import DiskCache, file_identity
+from forkwright.hub.files import gguf_files, is_gguf, local_folder
 from forkwright.runtime.options import RuntimeOptions
 
 NEUTRAL_OPTIONS = {
@@ -29,6 +30,7 @@ _MODEL_FILES = re.compile(
     r"|added_tokens\.json|special_tokens_map\.json|chat_template\.(jinja|json)"
 )
 _OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_STORED_DIGEST_BYTES = 2**22
 _DEFAULT_KERNELS = {"cpu": "cpu", "cuda": "triton"}
 
 
@@ -53,24 +55,13 @@ def result_flags(options: RuntimeOptions) -> dict[str, Any]:
 
 def model_files(model: str) -> list[Path]:
     """The model's weights, configs and tokenizer, as far as they are on this machine."""
-    from huggingface_hub import try_to_load_from_cache
-
-    from forkwright.hub.files import is_gguf
-
-    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
-    if not path.exists():
-        steps = model.split("/", 2)
-        with suppress(ValueError):  # It is not a hub name.
-            cached = try_to_load_from_cache("/".join(steps[:2]), (*steps[2:], "config.json")[0])
-            if isinstance(cached, str):
-                path = Path(cached) if is_gguf(model) else Path(cached).parent
-    if path.is_dir():
-        return _folder_files(path)
-    if not (path.is_file() and is_gguf(model)):
-        return []
-    from forkwright.hub.gguf import gguf_files
-
-    return gguf_files(str(path))
+    name = str(Path(model).expanduser()) if model.startswith("~/") else model
+    if not is_gguf(name):
+        return _folder_files(folder) if (folder := local_folder(name)) and folder.is_dir() else []
+    steps = name.split("/", 2)
+    if len(steps) == 3 and not Path(name).exists() and (folder := local_folder("/".join(steps[:2]))):
+        name = str(folder / steps[2])
+    return gguf_files(name) if Path(name).is_file() else []
 
 
 def _folder_files(folder: Path) -> list[Path]:
@@ -86,7 +77,14 @@ def file_digest(path: Path) -> str:
 
 
 def _content_digest(path: Path) -> str:
-    """The hub's cache names a large file by its SHA-256, which saves reading it."""
+    """The hub's cache names a large file by its SHA-256, which saves reading it. So does the start cache."""
     blob = path.resolve()
-    is_named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
-    return blob.name if is_named else file_digest(path)
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
+    if blob.stat().st_size < _STORED_DIGEST_BYTES:
+        return file_digest(path)
+    cache = DiskCache.from_environment()
+    name = cache.name("digest", ["sha256", file_identity(path)])
+    if (digest := cache.load(name, str)) is None:
+        cache.store(name, digest := file_digest(path))
+    return digest

@@ -67,7 +67,7 @@ class Compiler:
         tokenizer cannot be loaded, and `InputError` for an unknown engine.
         """
         tokenizer, config = load_tokenizer(str(name))
-        return cls(Vocabulary(tokenizer, len(tokenizer), config["eos_token_id"]), engine)
+        return cls(Vocabulary(tokenizer, tokenizer.size, config["eos_token_id"]), engine)
 
     def json_schema(self, schema: dict[str, Any] | bool, *, declared_only: bool = False) -> Grammar:
         """Compile a grammar for JSON that is valid under `schema`, a JSON Schema of drafts 4 to 2020-12.

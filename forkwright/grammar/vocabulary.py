@@ -1,52 +1,38 @@
 """A tokenizer's vocabulary as bytes, with the lookup tables that masks and token healing need."""
 
 import copy
-import json
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tokenizers import Tokenizer
+from msgspec.structs import replace
 
 from forkwright.grammar.masks import mask_of
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError, ModelError
 from forkwright.protocol.step import Mask
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
-_UNPRINTABLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-_BYTE_ALPHABET = dict(enumerate(_UNPRINTABLE, 256)) | dict.fromkeys(_UNPRINTABLE, ord("\ufffd"))
 
 
 class Vocabulary:
     """The tokens of one model. `size` is the width of its logits, which may be padded."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", size: int, end_tokens: Sequence[int]) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ModelError(f"{type(tokenizer).__name__} is not supported: a tokenizer.json is needed")
+    def __init__(self, tokenizer: TokenizerData, size: int, end_tokens: Sequence[int]) -> None:
         if not end_tokens or not all(0 <= token < size for token in end_tokens):
             raise ModelError(f"a model needs end tokens below {size}, but has {list(end_tokens)}")
-        description = json.loads(tokenizer.backend_tokenizer.to_str())
-        for added in description["added_tokens"]:
-            # Treat end tokens as special even if the tokenizer does not, so user text cannot end a turn.
-            added["special"] |= added["id"] in end_tokens
+        # Treat end tokens as special even if the tokenizer does not, so user text cannot end a turn.
+        added = [replace(one, special=one.special or one.id in end_tokens) for one in tokenizer.added_tokens]
         self.size = size
         self.end_tokens = tuple(dict.fromkeys(end_tokens))
-        self.control_tokens: dict[str, int] = {
-            added["content"]: added["id"] for added in description["added_tokens"] if added["special"]
-        }
-        self.added_tokens: dict[str, int] = {
-            added["content"]: added["id"] for added in description["added_tokens"]
-        }
+        self.control_tokens = {one.content: one.id for one in added if one.special}
+        self.added_tokens = {one.content: one.id for one in added}
         """The control tokens, and the others that the tokenizer finds in text before any merge."""
-        self.token_bytes = _token_bytes(description, size)
-        self._encoder = _continuation_encoder(description)
+        self.token_bytes = tokenizer.token_bytes[:size] + [b""] * (size - len(tokenizer.token_bytes))
+        for token in self.control_tokens.values():
+            if token < size:
+                self.token_bytes[token] = b""
+        self._encoder = tokenizer.continuation_encoder(added)
         self._shown: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -211,57 +197,3 @@ class Vocabulary:
     @cached_property
     def _longest(self) -> int:
         return max(map(len, self.token_bytes))
-
-
-def _token_bytes(description: dict[str, Any], size: int) -> list[bytes]:
-    vocabulary = description["model"]["vocab"]
-    if isinstance(vocabulary, list):
-        vocabulary = {piece: token for token, (piece, _score) in enumerate(vocabulary)}
-    decode = _piece_decoder(description)
-    pieces = {token: decode(piece) for piece, token in vocabulary.items()}
-    for added in description["added_tokens"]:
-        content = added["content"] if decode is not _sentencepiece else added["content"].replace("▁", " ")
-        pieces[added["id"]] = b"" if added["special"] else content.encode()
-    return [pieces.get(token, b"") for token in range(size)]
-
-
-def _piece_decoder(description: dict[str, Any]) -> Callable[[str], bytes]:
-    stages = [*_stages(description["decoder"]), *_stages(description["pre_tokenizer"])]
-    return _byte_level if any(stage["type"] == "ByteLevel" for stage in stages) else _sentencepiece
-
-
-def _byte_level(piece: str) -> bytes:
-    """A piece with a character outside the byte alphabet is plain text, as in the tokenizer's decoder."""
-    try:
-        return piece.translate(_BYTE_ALPHABET).encode("latin-1")
-    except UnicodeEncodeError:
-        return piece.encode()
-
-
-def _sentencepiece(piece: str) -> bytes:
-    byte = _BYTE_PIECE.fullmatch(piece)
-    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
-
-
-def _continuation_encoder(description: dict[str, Any]) -> Tokenizer:
-    """A copy of the tokenizer that adds no leading space. It is never mutated, so threads can share it."""
-    for stage in _stages(description["normalizer"]):
-        if stage["type"] == "Prepend":
-            stage["prepend"] = ""
-    for stage in _stages(description["pre_tokenizer"]):
-        if stage["type"] == "Metaspace":
-            stage["prepend_scheme"] = "never"
-        elif stage["type"] == "ByteLevel":
-            stage["add_prefix_space"] = False
-    plain = description | {"post_processor": None, "padding": None, "truncation": None}
-    encoder: Tokenizer = Tokenizer.from_str(json.dumps(plain))
-    encoder.encode_special_tokens = True
-    return encoder
-
-
-def _stages(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    if component:
-        yield component
-        for key in ("normalizers", "pretokenizers", "decoders"):
-            for stage in component.get(key, ()):
-                yield from _stages(stage)

@@ -13,13 +13,18 @@ import re
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+import msgspec
 
 from forkwright.protocol.errors import InputError
+
+T = TypeVar("T")
 
 FOLDER_VARIABLE = "FORKWRIGHT_START_CACHE"
 LIMIT_VARIABLE = "FORKWRIGHT_START_CACHE_GB"
@@ -101,6 +106,22 @@ class DiskCache:
             _remove(Path(partial))
         self._evict(self.limit)
 
+    def load(self, name: str, kind: type[T]) -> T | None:
+        """The value that `store` wrote, or None if it is missing, damaged or not of this type."""
+        if file := self.open(name):
+            with file, suppress(OSError, msgspec.DecodeError):
+                checksum, data = file.read(4), file.read()
+                if checksum == _checksum(data):
+                    return msgspec.msgpack.decode(data, type=kind)
+        return None
+
+    def store(self, name: str, value: object) -> None:
+        """Write a value as an entry, if both the cache and MessagePack can take it."""
+        with suppress(OSError, OverflowError, TypeError, UnicodeError):
+            data = msgspec.msgpack.encode(value)
+            with self.writing(name, len(data)) as file:
+                file.writelines([_checksum(data), data])
+
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.entry"
 
@@ -135,6 +156,10 @@ def _limit_bytes() -> int:
         if 0 <= (limit := float(text) * 1e9) < math.inf:
             return int(limit)
     raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, or 0 for no cache, not {text!r}")
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
 
 
 def _remove(path: Path) -> None:

@@ -1,11 +1,10 @@
-"""Finds GGUF files and parses their headers: the metadata and the table of tensors.
+"""Parses the headers of GGUF files: the metadata and the table of tensors.
 
 The `gguf` package's reader is not used because it builds arrays for each string, which takes many seconds for
 one vocabulary.
 """
 
 import mmap
-import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +14,10 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
-from forkwright.hub.files import find_file
 from forkwright.protocol.errors import ModelError
 
 _VERSIONS = (2, 3)
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
 
 @dataclass(frozen=True)
@@ -41,25 +38,6 @@ class TensorEntry:
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
-
-
-def gguf_files(model: str) -> list[Path]:
-    """The file that `model` names, or all the parts of a split one, downloaded if need be."""
-    names = [model]
-    if part := _PART.search(model):
-        names = [_PART.sub(f"-{index + 1:05}-of-{part[1]}", model) for index in range(int(part[1]))] or names
-    return [_gguf_file(name) for name in names]
-
-
-def _gguf_file(name: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
-    steps = name.split("/", 2)
-    may_be_remote = len(steps) == 3 and steps[0] and not Path(name).parent.is_dir()
-    path = find_file("/".join(steps[:2]), steps[2]) if may_be_remote else None
-    if path is None:
-        raise ModelError(f"Cannot find the model {name!r}: there is no such file, or it is out of reach")
-    return path
 
 
 def read_header(files: Sequence[Path]) -> Header:

@@ -1,42 +1,105 @@
-"""Loads a model's tokenizer and generation config from a folder, the Hub or a GGUF file."""
+"""Loads a model's tokenizer and generation config from a folder, the Hub or a GGUF file.
 
+transformers builds them, and takes seconds even to import. What it built is kept in the start cache.
+"""
+
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forkwright.hub.files import find_file, is_gguf, read_object
+from forkwright.hub.disk_cache import DiskCache, file_identity
+from forkwright.hub.files import (
+    cached_revision,
+    find_file,
+    gguf_files,
+    is_gguf,
+    is_known,
+    local_folder,
+    read_object,
+)
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import ModelError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+VERSION = 1
 
-def load_tokenizer(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
+_Loaded = tuple[TokenizerData, dict[str, Any]]
+_Built = tuple["PreTrainedTokenizerBase", dict[str, Any]]
+
+
+def load_tokenizer(model: str) -> _Loaded:
     """Return the tokenizer and the generation config, whose `eos_token_id` lists every end token."""
+    cache = DiskCache.from_environment()
     try:
-        tokenizer, config = _from_gguf(model) if is_gguf(model) else _from_folder(model)
+        before = _sources(model)
+        if stored := cache.load(_entry_name(cache, before), _Loaded):
+            return stored
+        loaded = _build(model)
+        after = _sources(model)  # They now include what the build downloaded.
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
+    if before <= after and _is_complete(model, loaded[0]):
+        cache.store(_entry_name(cache, after), loaded)
+    return loaded
+
+
+def _entry_name(cache: DiskCache, sources: set[tuple[object, ...]]) -> str:
+    """Installing a library changes the identity of its files, which is quicker to get than its version."""
+    specs = map(find_spec, ("gguf", "tokenizers", "transformers"))
+    code = [Path(spec.origin) for spec in specs if spec and spec.origin]
+    code += sorted(Path(__file__).parent.glob("*.py"))
+    return cache.name("tokenizer", [VERSION, sorted(sources), list(map(file_identity, code))])
+
+
+def _sources(model: str) -> set[tuple[object, ...]]:
+    """The files that the tokenizer may come from. Each tokenizer class has its own names for them."""
+    if is_gguf(model):
+        return {file_identity(gguf_files(model)[0])}
+    folder, sources = local_folder(model), set[tuple[object, ...]]()
+    for path in [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if folder else ():
+        with suppress(OSError):  # A link may be broken.
+            if path.suffix != ".safetensors" and path.is_file():
+                sources.add((path.name, *file_identity(path)))
+    return sources
+
+
+def _is_complete(model: str, tokenizer: TokenizerData) -> bool:
+    """transformers goes on without an optional file that it fails to download, which must not last."""
+    if is_gguf(model):
+        return True
+    has_template = bool(tokenizer.chat_template) or is_known(model, "chat_template.jinja")
+    return has_template and is_known(model, "generation_config.json")
+
+
+def _build(model: str) -> _Loaded:
+    tokenizer, config = _from_gguf(model) if is_gguf(model) else _from_folder(model)
     named = config.get("eos_token_id")
     ends = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-    return tokenizer, config | {"eos_token_id": [token for token in ends if token is not None]}
+    config |= {"eos_token_id": [token for token in ends if token is not None]}
+    return TokenizerData.of(tokenizer), config
 
 
-def _from_folder(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
-    from transformers import AutoTokenizer, GenerationConfig  # It takes seconds to import.
+def _from_folder(model: str) -> _Built:
+    from transformers import AutoTokenizer, GenerationConfig
 
-    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    revision = cached_revision(model) or "main"
+    tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=False)
     try:
-        return tokenizer, GenerationConfig.from_pretrained(model).to_diff_dict()
+        return tokenizer, GenerationConfig.from_pretrained(model, revision=revision).to_diff_dict()
     except OSError:
         config = find_file(model, "config.json")
         return tokenizer, {"eos_token_id": read_object(config).get("eos_token_id")} if config else {}
 
 
-def _from_gguf(model: str) -> tuple["PreTrainedTokenizerBase", dict[str, Any]]:
+def _from_gguf(model: str) -> _Built:
     try:
         from forkwright.hub import gguf, gguf_tokenizer
     except ImportError as error:
         raise ModelError(
             "GGUF files need transformers 5.27 or later, which has their pre-tokenizers"
         ) from error
-    metadata = gguf.read_header(gguf.gguf_files(model)[:1]).metadata
+    metadata = gguf.read_header(gguf_files(model)[:1]).metadata
     return gguf_tokenizer.build_tokenizer(metadata), gguf_tokenizer.generation_config(metadata)

@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 
 import httpx
@@ -25,6 +26,16 @@ def test_a_model_is_known_by_the_content_of_its_files(tmp_path, name):
     assert fingerprint(f"{tmp_path}/b", DEFAULTS) == original
     (tmp_path / "a" / name).write_text("2")
     assert fingerprint(f"{tmp_path}/a", DEFAULTS) != original
+
+
+def test_a_large_file_is_read_only_once_until_it_changes(tmp_path, monkeypatch):
+    reads = []
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, _: reads.append(1) or hashlib.sha256(file.read()))
+    (path := tmp_path / "model.gguf").write_bytes(bytes(2**22))
+    original = fingerprint(str(path), DEFAULTS)
+    assert (fingerprint(str(path), DEFAULTS), len(reads)) == (original, 1)
+    path.write_bytes(bytes(2**22 + 1))
+    assert fingerprint(str(path), DEFAULTS) != original
 
 
 def test_older_tokenizer_files_count_only_without_tokenizer_json(tmp_path):

@@ -24,7 +24,7 @@ def main(folder):
         wrong = [
             text[:12]
             for text, answer in zip(texts, answers, strict=True)
-            if tokenizer.encode(text, add_special_tokens=False) != list(map(int, answer.split()))
+            if tokenizer.backend.encode(text, add_special_tokens=False).ids != list(map(int, answer.split()))
         ]
         print(f"{inputs.stem}: {len(texts) - len(wrong)} of {len(texts)} agree", *map(repr, wrong))
 

@@ -8,13 +8,14 @@ from forkwright.grammar import Compiler
 from forkwright.grammar.engines.compile_worker import CompileWorkerPool
 from forkwright.grammar.masks import allows, tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 
 PADDING = 40
 
 
 @pytest.fixture(scope="session")
 def vocabulary(tokenizer):
-    return Vocabulary(tokenizer, len(tokenizer) + PADDING, [2, 0])
+    return Vocabulary(TokenizerData.of(tokenizer), len(tokenizer) + PADDING, [2, 0])
 
 
 @pytest.fixture(scope="session")

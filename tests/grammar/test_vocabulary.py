@@ -10,6 +10,7 @@ from forkwright.grammar import Compiler, GrammarError
 from forkwright.grammar.engines import ENGINES
 from forkwright.grammar.masks import tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 
 MERGES = [("▁", '"'), ('"', ":"), ("{", '"'), ("h", "i"), ("▁", "hi")]
 
@@ -26,7 +27,7 @@ def pieces():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
-    return Vocabulary(tokenizer, len(tokens) + 7, [1])
+    return Vocabulary(TokenizerData.of(tokenizer), len(tokens) + 7, [1])
 
 
 @pytest.mark.parametrize("text", ["hi hi", " hi", "é🦔\n", "</s>", "<|im_end|>"])

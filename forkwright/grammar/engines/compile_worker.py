@@ -25,7 +25,7 @@ _START_SECONDS = 120
 _MAX_WORKERS = 2
 _WALK_TOKENS = 8
 
-# The worker never validates, so block the import of jsonschema's IRI parser, which takes over a second.
+# The worker never validates, so block jsonschema's optional IRI parser, which takes seconds to import.
 _PROGRAM = f"import sys; sys.modules['rfc3987_syntax'] = None; from {__name__} import serve; serve()"
 
 

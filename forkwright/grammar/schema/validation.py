@@ -116,7 +116,7 @@ def _counted(keyword: _Keyword) -> _Keyword:
 
 
 def _formats() -> FormatChecker:
-    """jsonschema's format checks, with IRIs checked as URIs because its IRI parser takes 0.1 s."""
+    """jsonschema's format checks, with IRIs checked as URIs because its optional IRI parser takes 0.1 s."""
     formats = FormatChecker(())
     for name, (test, _raises) in Draft202012Validator.FORMAT_CHECKER.checkers.items():
         formats.checks(name, raises=Exception)(test)

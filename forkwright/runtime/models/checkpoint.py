@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forkwright.hub.files import find_file, is_gguf, read_object
-from forkwright.hub.gguf import gguf_files, read_header
+from forkwright.hub.files import find_file, gguf_files, is_gguf, read_object
+from forkwright.hub.gguf import read_header
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture, read_architecture
 from forkwright.runtime.models.families.config import UnsupportedSetting

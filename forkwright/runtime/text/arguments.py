@@ -1,26 +1,22 @@
 """Checks a request's arguments to the chat template, and derives those that control reasoning."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jinja2.defaults import DEFAULT_NAMESPACE
-
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
+from forkwright.runtime.text.jinja import sandbox
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.reasoning import ReasoningFormat
 from forkwright.runtime.text.transcript import Transcript
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 MAX_VALUES = 1024
 MAX_CHARACTERS = 16_384
 MAX_DEPTH = 8
 
-_SET_BY_TRANSFORMERS = {"self", "messages", "conversations", "raise_exception", "strftime_now"}
+_ALWAYS_RESERVED = {"self", "messages", "conversations"}
 _USUAL_EFFORT = {
     "none": "low",
     "minimal": "low",
@@ -35,18 +31,9 @@ _USUAL_EFFORT = {
 
 class TemplateArguments:
     def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        reasoning: ReasoningFormat | None,
-        render: Callable[..., str],
+        self, tokenizer: TokenizerData, reasoning: ReasoningFormat | None, render: Callable[..., str]
     ) -> None:
-        self._reserved = {
-            *inspect.signature(tokenizer.apply_chat_template).parameters,
-            *tokenizer.SPECIAL_TOKENS_ATTRIBUTES,
-            *tokenizer.special_tokens_map,
-            *DEFAULT_NAMESPACE,
-            *_SET_BY_TRANSFORMERS,
-        }
+        self._reserved = {*tokenizer.reserved_names, *sandbox().globals, *_ALWAYS_RESERVED}
         self._switches = ("enable_thinking", "thinking") if reasoning else ("enable_thinking",)
         self._efforts = _accepted_efforts(str(tokenizer.chat_template), render)
 

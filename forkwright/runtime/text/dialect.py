@@ -13,6 +13,7 @@ from forkwright.protocol.errors import InputError
 from forkwright.protocol.tools import ToolCall, ToolSpec
 from forkwright.runtime.text.formats import BUILT_IN, NATIVE_FORMATS, ReplyFormat
 from forkwright.runtime.text.formats.base import Message
+from forkwright.runtime.text.jinja import REASONING_KEYS
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.transcript import Turn
 
@@ -32,7 +33,6 @@ If that is all you need, answer my question in plain words."""
 
 _PROBE_TOOL = ToolSpec("probe", "Probes.", {"type": "object", "properties": {}})
 _PROBE_CALL = ToolCall("probe0001", "probe", '{"x": "probe_argument"}')
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,20 @@ class ToolDialect:
     format: ReplyFormat = BUILT_IN
     renders_calls: bool = False
     """Whether the template renders a message's `tool_calls`. Some list the tools but drop the calls."""
-    reasoning_key: str = _REASONING_KEYS[0]
+    reasoning_key: str = REASONING_KEYS[0]
 
     @classmethod
     def probe(cls, render: Callable[..., str]) -> "ToolDialect":
         """Detect the dialect by rendering a sample call, so fine-tunes and renamed models work too."""
         call = Turn("assistant", tool_calls=(_PROBE_CALL,))
-        reasoning = {key: f"probe_{key}." for key in _REASONING_KEYS}
+        reasoning = {key: f"probe_{key}." for key in REASONING_KEYS}
         messages = [
             {"role": "user", "content": "Hello"},
             cls()._native_calls(call) | {"content": ""} | reasoning,
         ]
         with suppress(InputError):
             rendered = render(messages, tools=[_function(_PROBE_TOOL)])
-            key = next((key for key, text in reasoning.items() if text in rendered), _REASONING_KEYS[0])
+            key = next((key for key, text in reasoning.items() if text in rendered), REASONING_KEYS[0])
             for form in NATIVE_FORMATS:
                 if form.signature in rendered and _PROBE_TOOL.description in rendered:
                     return cls(form, "probe_argument" in rendered, key)

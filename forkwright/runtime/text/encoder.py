@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+
+from tokenizers import Tokenizer
 
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.text.renderer import Part, Renderer
 from forkwright.runtime.text.template import ChatTemplate
 from forkwright.runtime.text.transcript import CUT, Text, Tokens, Transcript
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 LONG_TEXT = 32_768
 """Text with more characters than this is tokenized off the engine thread, and is not cached."""
@@ -29,17 +29,15 @@ class TokenLimit(Protocol):
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: TokenizerData, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         template = ChatTemplate(tokenizer, vocabulary)
         self._control_tokens = template.control_tokens
         self.reply_format = template.dialect.format
         self.reasoning_format = template.reasoning
         self.renderer = Renderer(template, vocabulary)
-        self._bos = _bos_tokens(tokenizer)
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = tokenizer.backend
+        self._bos = _bos_tokens(self._tokenizer)
         # Programs encode the same turns again at each call, and share system prompts.
         self._tokenize_cached = lru_cache(512)(self._tokenize)
         self._space = self._turn_space()
@@ -169,7 +167,7 @@ def _text_of(parts: Sequence[Part]) -> str:
     return "".join(part if isinstance(part, str) else part.text for part in parts)
 
 
-def _bos_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+def _bos_tokens(tokenizer: Tokenizer) -> list[int]:
     """What the tokenizer puts before plain text: a BOS, or nothing."""
-    ids = tokenizer.encode("a")
-    return list(ids[: ids.index(tokenizer.encode("a", add_special_tokens=False)[0])])
+    ids = tokenizer.encode("a").ids
+    return list(ids[: ids.index(tokenizer.encode("a", add_special_tokens=False).ids[0])])

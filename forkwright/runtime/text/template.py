@@ -6,30 +6,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from operator import or_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.text.arguments import TemplateArguments
 from forkwright.runtime.text.dialect import ToolDialect
 from forkwright.runtime.text.formats import BUILT_IN
 from forkwright.runtime.text.formats.base import Message
+from forkwright.runtime.text.jinja import JinjaTemplate
 from forkwright.runtime.text.markup import ControlTokens, Markup
 from forkwright.runtime.text.reasoning import ReasoningFormat
 from forkwright.runtime.text.transcript import Transcript, Turn
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger("forkwright")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: TokenizerData, vocabulary: Vocabulary) -> None:
         source = str(tokenizer.chat_template)
-        self._tokenizer = tokenizer
+        self._jinja = JinjaTemplate(tokenizer) if tokenizer.chat_template else None
         self.control_tokens = ControlTokens(vocabulary.control_tokens, source)
         self._sample = ""
         """A short conversation, which shows the markers that the template assembles from parts."""
@@ -77,11 +76,11 @@ class ChatTemplate:
         """`given` names the options that come from the request, for the error message."""
         if not messages:
             return ""
-        if not self._tokenizer.chat_template:
+        if not self._jinja:
             raise InputError("This model has no chat template: give it plain text, without roles")
         for variant in self._message_variants(messages):
             try:
-                return str(self._tokenizer.apply_chat_template(variant, tokenize=False, **options))
+                return self._jinja.render(variant, **options)
             except Exception as error:  # A template is a program, so bad input can make it raise anything.
                 reason = str(error) or type(error).__name__
         arguments = f" with the arguments {', '.join(given):.200}" if given else ""

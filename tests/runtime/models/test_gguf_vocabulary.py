@@ -58,7 +58,7 @@ class File:
         return [self.texts[token] for token in tokens]
 
     def plain(self, text):
-        return self.spell(self.tokenizer.encode(text))
+        return self.spell(self.tokenizer.backend.encode(text).ids)
 
     def question(self, text):
         transcript = Transcript().begin("user").append(Text(text)).end().begin("assistant")
@@ -96,7 +96,7 @@ def test_each_type_of_token_keeps_its_id_and_bytes_however_it_is_spelled(tmp_pat
     controls, words = ["<｜a▁b｜>", "[é b]", "$A:1"], ["<思考>", "<é>", "a b", "   ", "\n\n", "Ġx"]
     more = {"[PAD1]": UNUSED} | dict.fromkeys(controls, CONTROL) | dict.fromkeys(words, USER_DEFINED)
     file = File(tmp_path, base, more | {"[PAD2]": UNUSED}, bos_token_id="$A:1", eos_token_id="[é b]")
-    assert len(file.tokenizer) == len(file.texts)
+    assert file.tokenizer.size == len(file.texts)
     for text in [*controls, *words]:
         assert file.plain(f"i{text}")[-1] == text
         assert file.bytes_of(text) == (text.encode() if text in words else b"")

@@ -102,14 +102,14 @@ def test_one_file_is_enough_for_a_chat_program():
 
 def test_the_tokenizer_splits_as_the_file_names_and_ends_as_llama_cpp_does():
     tokenizer, config = load_tokenizer(str(CHAT))
-    assert "12" in tokenizer.get_vocab()
-    assert tokenizer.convert_ids_to_tokens(tokenizer.encode("the 12")) == ["the", "Ġ", "1", "2"]
-    assert set(tokenizer.convert_ids_to_tokens(config["eos_token_id"])) == {"<|endoftext|>", "<|im_end|>"}
+    assert "12" in tokenizer.backend.get_vocab()
+    assert tokenizer.backend.encode("the 12").tokens == ["the", "Ġ", "1", "2"]
+    assert set(map(tokenizer.backend.id_to_token, config["eos_token_id"])) == {"<|endoftext|>", "<|im_end|>"}
     assert Compiler.for_model(str(CHAT)).regex("[0-9]+")
 
 
 def test_a_hub_file_is_named_after_its_repository(monkeypatch):
-    monkeypatch.setattr(files, "hf_hub_download", lambda *place: {("owner/name", "q4/a.gguf"): CHAT}[place])
+    monkeypatch.setattr(files, "_download", lambda *place: {("owner/name", "q4/a.gguf"): CHAT}[place])
     assert Checkpoint.open("owner/name/q4/a.gguf").weight_files() == [CHAT]
 
 

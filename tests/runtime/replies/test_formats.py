@@ -13,6 +13,7 @@ from forkwright.grammar import Compiler
 from forkwright.grammar.calls import CallSyntax
 from forkwright.grammar.masks import allows, tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.tools import ToolCall, ToolSpec
 from forkwright.runtime.replies.parser import ReplyParser
 from forkwright.runtime.text.formats import NATIVE_FORMATS
@@ -58,7 +59,7 @@ def tokenizer_with(template=None):
 @pytest.fixture(scope="module")
 def grammar_for():
     tokenizer = tokenizer_with()
-    compiler = Compiler(Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]))
+    compiler = Compiler(Vocabulary(TokenizerData.of(tokenizer), len(tokenizer), [tokenizer.eos_token_id]))
 
     def compile_calls(signature):
         return compiler.calls(TOOLS, next(one.calls for one in NATIVE_FORMATS if signature in one.signature))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import forkwright as fw
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.runtime.text.encoder import Encoder
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 
@@ -17,7 +18,8 @@ REWRITING = """{% for m in messages %}
 
 
 def encoder_for(tokenizer):
-    return Encoder(tokenizer, Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]))
+    data = TokenizerData.of(tokenizer)
+    return Encoder(data, Vocabulary(data, data.size, [tokenizer.eos_token_id]))
 
 
 @pytest.fixture(scope="module")
