@@ -30,7 +30,9 @@ def test_a_model_is_known_by_the_content_of_its_files(tmp_path, name):
 
 def test_a_large_file_is_read_only_once_until_it_changes(tmp_path, monkeypatch):
     reads = []
-    monkeypatch.setattr(hashlib, "file_digest", lambda file, _: reads.append(1) or hashlib.sha256(file.read()))
+    monkeypatch.setattr(
+        hashlib, "file_digest", lambda file, _: reads.append(1) or hashlib.sha256(file.read())
+    )
     (path := tmp_path / "model.gguf").write_bytes(bytes(2**22))
     original = fingerprint(str(path), DEFAULTS)
     assert (fingerprint(str(path), DEFAULTS), len(reads)) == (original, 1)
