@@ -42,7 +42,8 @@ class ChatTemplate:
         self._is_warning_due = form is BUILT_IN and bool(re.search(r"\btool(?:s|_calls)\b", source))
         self.reasoning = form.reasoning or ReasoningFormat.probe(source, self._apply)
         own = [form.opening, form.closing] * (form is not BUILT_IN)
-        own += [self.reasoning.opening, self.reasoning.closing] if self.reasoning else []
+        tags = self.reasoning or ReasoningFormat.of_tokens(vocabulary.added_tokens)
+        own += [tags.opening, tags.closing] if tags else []
         self.control_tokens.add_unmarked(vocabulary.added_tokens, source + self._sample, own)
         self._arguments = TemplateArguments(tokenizer, self.reasoning, self._apply)
 

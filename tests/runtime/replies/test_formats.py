@@ -250,12 +250,14 @@ def test_tags_that_are_no_tokens_delimit_reasoning_and_answer(puppet):
     assert (result.details("answer").steps[0].reasoning, result["answer"]) == ("a < b", "a <b>")
 
 
-def test_an_unmarked_token_of_the_template_stays_text_except_in_a_reply():
+@pytest.mark.parametrize("text", ["<tool_call>", "</think>"])
+def test_an_unmarked_tag_of_the_template_or_of_reasoning_stays_text_except_in_a_reply(text):
     tokenizer = tokenizer_with(templates.HERMES)
-    tag = tokenizer.convert_tokens_to_ids("<tool_call>")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tag = tokenizer.convert_tokens_to_ids(text)
     for role, count in (("user", 0), ("tool", 0), ("assistant", 1)):
-        ids = encoder_for(tokenizer).encode(chat((role, "a <tool_call> b")))
-        assert (ids.count(tag), "a <tool_call> b" in tokenizer.decode(ids)) == (count, True)
+        ids = encoder_for(tokenizer).encode(chat((role, f"a {text} b")))
+        assert (ids.count(tag), f"a {text} b" in tokenizer.decode(ids)) == (count, True)
 
 
 def test_a_template_with_an_unknown_format_gets_one_warning(caplog):
