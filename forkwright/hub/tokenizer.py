@@ -6,7 +6,7 @@ transformers builds them, and takes seconds even to import. What it built is kep
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forkwright.hub.disk_cache import DiskCache, file_identity
 from forkwright.hub.files import (
@@ -26,8 +26,12 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
-_Loaded = tuple[TokenizerData, dict[str, Any]]
 _Built = tuple["PreTrainedTokenizerBase", dict[str, Any]]
+
+
+class _Loaded(NamedTuple):
+    tokenizer: TokenizerData
+    generation_config: dict[str, Any]
 
 
 def load_tokenizer(model: str) -> _Loaded:
@@ -41,7 +45,7 @@ def load_tokenizer(model: str) -> _Loaded:
         after = _sources(model)  # They now include what the build downloaded.
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise ModelError(f"Cannot load the tokenizer of {model!r}: {error}") from error
-    if before <= after and _is_complete(model, loaded[0]):
+    if before <= after and _is_complete(model, loaded.tokenizer):
         cache.store(_entry_name(cache, after), loaded)
     return loaded
 
@@ -79,7 +83,7 @@ def _build(model: str) -> _Loaded:
     named = config.get("eos_token_id")
     ends = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
     config |= {"eos_token_id": [token for token in ends if token is not None]}
-    return TokenizerData.of(tokenizer), config
+    return _Loaded(TokenizerData.of(tokenizer), config)
 
 
 def _from_folder(model: str) -> _Built:
