@@ -167,8 +167,8 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def vector(self, values: Tensor) -> Vector:
         """Copy a norm's weights or RoPE's frequencies into the back end's format."""
 
-    def matrix(self, projection: Projection) -> Matrix:
-        """Copy a projection into the back end's format, for `linear`."""
+    def matrix(self, *parts: Projection) -> Matrix:
+        """Copy projections into the back end's format, for `linear`, with their outputs side by side."""
 
     def exact_matrix(self, projection: Projection) -> Matrix:
         """Like `matrix`, but never quantized: for small ones that errors would hurt, such as a router."""

@@ -12,21 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-GROUP = 32
-
-INT16_GROUP = 64
-
-NVFP4_GROUP = 16
-
-E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-"""Twice the value of each 4-bit float. These are integers, so FP4 weights use the integer kernels."""
-
-INT16_ROW_LENGTH = 32760.0
-INT16_WEIGHT_LENGTH = 65400.0
-"""The largest Euclidean norms of a group of activations and of a group of weights, before rounding.
-
-No dot product exceeds the product of the norms, so these keep every sum within an int32.
-"""
+from forkwright.kernels.number_formats import (
+    E2M1_DOUBLED,
+    GROUP,
+    INT16_GROUP,
+    INT16_ROW_LENGTH,
+    INT16_WEIGHT_LENGTH,
+    NARROW_GROUP,
+)
 
 _FITTING_ROUNDS = 3
 
@@ -42,18 +35,25 @@ class QuantizedWeight:
     """Outputs by groups, in 16 bits, as are the offsets."""
     offsets: Tensor | None = None
     bits: int = 8
-    """In int4, the integers run from 0 to 15 and there are offsets. Otherwise they are signed."""
+    """With 4 or 5 bits, the integers are unsigned and there are offsets. Otherwise they are signed."""
     order: Tensor | None = None
     """Which input each column of `integers` multiplies, where groups are not of consecutive inputs."""
     fp4: Literal["mxfp4", "nvfp4"] | None = None
     """If set, the integers are in `E2M1_DOUBLED`. MXFP4's scales are powers of two, and NVFP4's fit FP8."""
     global_scales: Tensor | None = None
     """NVFP4's second scale, in float32. It is outputs by 1, since fused layers each bring their own."""
+    super_scales: Tensor | None = None
+    """For a K-quant, outputs by super-groups by 2: what its scales, and its offsets, are small multiples of.
+
+    They change no weight, but let a back end store scales in a byte each.
+    """
 
     @property
     def group(self) -> int:
         """How many inputs share a scale. The last group may have fewer."""
-        return NVFP4_GROUP if self.fp4 == "nvfp4" else INT16_GROUP if self.bits == 16 else GROUP
+        if self.fp4 == "nvfp4" or self.bits == 6:
+            return NARROW_GROUP
+        return INT16_GROUP if self.bits == 16 else GROUP
 
     @property
     def shape(self) -> torch.Size:
@@ -70,20 +70,24 @@ Weight = Tensor | QuantizedWeight
 
 
 def join_groups(arrange: Callable[..., Tensor], *parts: QuantizedWeight) -> QuantizedWeight:
-    """Apply `arrange` to the parts' integers, scales and offsets. Their `order` and `fp4` must agree."""
+    """Apply `arrange` to the parts' tensors. Their `order`, `group` and `fp4` must agree."""
     offsets = None
     if any(part.offsets is not None for part in parts):
         offsets = arrange(
             *(torch.zeros_like(part.scales) if part.offsets is None else part.offsets for part in parts)
         )
-    global_scales = [part.global_scales for part in parts if part.global_scales is not None]
+
+    def if_all_have(tensors: list[Tensor | None]) -> Tensor | None:
+        return None if any(each is None for each in tensors) else arrange(*tensors)
+
     return replace(
         parts[0],
         integers=arrange(*(part.integers for part in parts)),
         scales=arrange(*(part.scales for part in parts)),
         offsets=offsets,
         bits=max(part.bits for part in parts),
-        global_scales=arrange(*global_scales) if global_scales else None,
+        global_scales=if_all_have([part.global_scales for part in parts]),
+        super_scales=if_all_have([part.super_scales for part in parts]),
     )
 
 

@@ -63,6 +63,12 @@ class RunnerOptions:
     quantize: str | None = _option(
         "int8 or int4, to quantize the weights as they load.", default=None, choices=("int8", "int4")
     )
+    activations: str | None = _option(
+        "What a CPU rounds the inputs of quantized weights to: int8, the default, or int16, which is all but "
+        "exact and up to half as fast.",
+        default=None,
+        choices=("int8", "int16"),
+    )
     kernels: str | None = _option(
         "cpu, triton, or reference for plain torch. By default, the fastest that the device can run.",
         default=None,

@@ -4,7 +4,7 @@ import torch
 
 from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
 from forkwright.kernels.interface import NO_LAYERS, CacheShape, KvGroups
-from forkwright.kernels.quantization import mxfp4, nvfp4
+from forkwright.kernels.quantization import QuantizedWeight, mxfp4, nvfp4
 from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.protocol.step import Chunk, Pools, StepPlan
 
@@ -18,6 +18,19 @@ def fp4(kind, outputs, inputs, seed=0):
         return mxfp4(codes, (random(outputs, inputs // 32, seed=seed).round() - 5).exp2())
     scales = (random(outputs, inputs // 16, seed=seed) ** 3).to(torch.float8_e4m3fn)
     return nvfp4(codes, scales, 0.01 * (1 + seed))
+
+
+def k_quant(bits, outputs, inputs, seed=0):
+    """Random weights as a Q4_K, Q5_K or Q6_K tensor gives them. Their scales are exact in float16."""
+    generator, groups = torch.manual_seed(seed), inputs // (16 if bits == 6 else 32)
+    integers = torch.randint(1 << bits, (outputs, inputs), dtype=torch.int8, generator=generator)
+    super_scales = (random(outputs, inputs // 256, 2, seed=seed).round() - 7 - bits).exp2().half()
+    limits = (-128, 128) if bits == 6 else (0, 64)
+    multiples = torch.randint(*limits, (outputs, groups, 2), generator=generator)
+    scales, offsets = (super_scales.repeat_interleave(groups * 256 // inputs, 1) * multiples).unbind(2)
+    if bits == 6:
+        return QuantizedWeight(integers - 32, scales, None, bits, super_scales=super_scales)
+    return QuantizedWeight(integers, scales, offsets, bits, super_scales=super_scales)
 
 
 def cpu(cache=ANY_CACHE, threads=2, window=NO_LAYERS, **options):

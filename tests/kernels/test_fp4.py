@@ -1,15 +1,7 @@
-from ctypes import CFUNCTYPE, c_void_p
-
-import numba
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from forkwright.kernels.cpu import host, matmul
-from forkwright.kernels.cpu.layouts import LAYOUTS
-from forkwright.kernels.cpu.memory import Arena, Pointer
-from forkwright.kernels.cpu.tiles import unpack_block
 from forkwright.kernels.interface import Activation
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import dense, mxfp4, nvfp4, quantize
@@ -39,19 +31,6 @@ def test_every_code_and_scale_is_exact(kind):
     assert torch.equal(found, expected)
 
 
-@pytest.mark.parametrize("hidden", [{"avx512bw"}, {"avx512bw", "avx2"}], ids=["avx2", "portable"])
-def test_other_processors_decode_the_same_values(monkeypatch, hidden):
-    monkeypatch.setattr(host, "FEATURES", host.FEATURES - hidden)
-    weight, out = fp4("mxfp4", 32, 64), np.zeros((64, 16), np.float32)
-    pointers = matmul.pack(weight, LAYOUTS["mxfp4"], Arena()).weights, Pointer(out)
-    # Compiled here, since the kernels' cache holds code for this processor's own features.
-    unpack = numba.cfunc(numba.void(*map(numba.typeof, pointers)))(
-        lambda block, to: unpack_block(block, 1, to)
-    )
-    CFUNCTYPE(None, c_void_p, c_void_p)(unpack.address)(*(pointer.address for pointer in pointers))
-    assert np.array_equal(out.T, dense(weight)[16:])
-
-
 @pytest.mark.parametrize(("kind", "inputs"), [("mxfp4", 1632), ("nvfp4", 1616)])
 def test_the_cpu_matches_the_reference_and_a_row_is_the_same_in_any_batch(kind, inputs):
     def bench(kernels):
@@ -59,7 +38,7 @@ def test_the_cpu_matches_the_reference_and_a_row_is_the_same_in_any_batch(kind, 
         matrix, rows = kernels.gated_matrix(*parts), random(100, inputs) / 8
         return Bench(kernels, rows, lambda rows: kernels.gated(rows, matrix, Activation.SILU))
 
-    ours = bench(cpu(threads=3))
+    ours = bench(cpu(threads=3, activations="int16"))
     together = ours(one_chunk(range(100)))
     assert_close(together[:, :70], bench(reference())(one_chunk(range(100))), atol=2e-3, rtol=1e-3)
     for count in [*range(1, 14), 25]:

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 from forkwright.kernels.cpu import host
 from forkwright.kernels.interface import Activation
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import quantize_int4, quantize_int8, quantize_int16
-from tests.kernels.support import Bench, cpu, one_chunk, random, reference
+from forkwright.kernels.quantization import dense, quantize_int4, quantize_int8, quantize_int16
+from tests.kernels.support import Bench, cpu, k_quant, one_chunk, random, reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.float32, "int8"), (torch.float32, "int4")]
@@ -71,12 +71,45 @@ def test_a_row_is_the_same_in_a_tile_of_any_height_on_any_thread(dtype, quantize
         )
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("int8", quantize_int8), ("int4", quantize_int4)])
-def test_integer_products_match_the_weights_that_they_stand_for(name, quantize):
-    rows, weight = random(20, 928), random(70, 928, seed=1) + 0.5
-    rows[:, 5] *= 300
-    ours = linear(cpu(quantize=name), rows, Projection(weight))(one_chunk(range(20)))
-    assert_close(ours, rows @ dequantized(quantize(weight)).T, atol=0.2, rtol=1e-4)
+@pytest.mark.parametrize(("activations", "error"), [(None, 0.016), ("int16", 0.012)])
+def test_an_outlier_costs_the_other_inputs_little(activations, error):
+    rows, weight = random(20, 900), random(70, 900, seed=1)
+    rows[:, 5] *= 30
+    weight[:, 5] /= 30
+    ours = linear(cpu(quantize="int8", activations=activations), rows, Projection(weight))(
+        one_chunk(range(20))
+    )
+    assert (ours - rows @ weight.T).norm() < error * (rows @ weight.T).norm()
+
+
+def test_fused_projections_each_keep_their_own_layout():
+    kernels, rows = cpu(), random(20, 256)
+    parts = [
+        Projection(k_quant(bits, 64, 256, seed), random(64, seed=seed)) for seed, bits in enumerate((4, 4, 6))
+    ]
+    parts.append(Projection(random(64, 256)))
+    matrix = kernels.matrix(*parts)
+    assert [(part.layout.name, part.outputs) for part in matrix.parts] == [
+        ("q4_k", 128),
+        ("q6_k", 64),
+        ("float32", 64),
+    ]
+    ours = Bench(kernels, rows, lambda rows: kernels.linear(rows, matrix, rows))(one_chunk(range(20)))
+    expected = rows + torch.cat(
+        [rows @ dense(part.weight).T + (0 if part.bias is None else part.bias) for part in parts], 1
+    )
+    assert ((ours - expected).norm(dim=0) < 0.012 * expected.norm(dim=0)).all()
+
+
+def test_int4_gives_a_bit_more_to_what_is_sensitive():
+    kernels, plain = cpu(quantize="int4"), Projection(random(32, 128))
+    sensitive = Projection(plain.weight, is_sensitive=True)
+    matrices = [
+        kernels.gated_matrix(plain, plain),
+        kernels.gated_matrix(sensitive, sensitive),
+        *kernels.matrix(plain, sensitive).parts,
+    ]
+    assert [matrix.layout.codes.bits for matrix in matrices] == [4, 5, 5, 6]
 
 
 @pytest.mark.parametrize(("quantize", "error"), [(quantize_int8, 0.006), (quantize_int4, 0.077)])
@@ -87,11 +120,14 @@ def test_quantization_error_is_small_even_for_constant_groups(quantize, error):
     assert_close(dequantized(quantize(weight))[:2], weight[:2], atol=1e-3, rtol=0)
 
 
-def test_a_quantized_table_is_looked_up_like_its_weights():
-    kernels, weight = cpu(quantize="int8"), random(70, 64)
+@pytest.mark.parametrize(("quantize", "error"), [("int8", 0.007), ("int4", 0.027)])
+def test_a_quantized_table_is_looked_up_like_its_weights(quantize, error):
+    kernels, weight = cpu(quantize=quantize), random(70, 200)
+    weight[0] = 0.0
     table = kernels.vocabulary_matrix(weight)
     found = Bench(kernels, weight, lambda _: kernels.embed(table))(one_chunk(range(70)))
-    assert torch.equal(found, dequantized(quantize_int8(weight)))
+    assert (found - weight).norm() < error * weight.norm()
+    assert not found[0].any()
 
 
 @pytest.mark.parametrize("activation", Activation)

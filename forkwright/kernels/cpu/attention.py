@@ -9,14 +9,15 @@ of forks. Sharing a block changes only the height of a tile, never a result.
 import math
 from typing import NamedTuple
 
+from forkwright.kernels.cpu.attention_tiles import BLOCK_PAGES, SCORE_ROW, score_tile, weigh_tile
 from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
 from forkwright.kernels.cpu.pages import CpuLayerPages, as_floats, page_table
-from forkwright.kernels.cpu.rowwise import round_to_int16, row_of
-from forkwright.kernels.cpu.tiles import BLOCK_PAGES, SCORE_ROW, score_tile, weigh_tile
+from forkwright.kernels.cpu.rounding import round_to_int16
+from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.vectors import (
     LOG2_E,
     Vector,

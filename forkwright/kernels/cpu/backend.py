@@ -12,10 +12,10 @@ from forkwright.kernels.cpu import attention as attention_kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.inputs import CpuStepInputs, StepList
-from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
+from forkwright.kernels.cpu.matmul import NO_ACTIVATION, Matrix, PackedMatrix
 from forkwright.kernels.cpu.memory import Grid, Pointer
 from forkwright.kernels.cpu.mixture import CpuMixture
-from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, Subset, each_row
+from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, Subset, each_row, from_column
 from forkwright.kernels.cpu.recurrent import RecurrentLayers
 from forkwright.kernels.cpu.runner import CpuRunner
 from forkwright.kernels.cpu.states import CpuStatePool
@@ -44,13 +44,14 @@ class CpuOptions:
     threads: int
     quantize: str | None = None
     kv_cache_dtype: str | None = None
+    activations: str | None = None
 
 
 class CpuKernels:
     def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
         self._options = options
-        self._weights = WeightPacker()
-        self._recorder = GraphRecorder()
+        self._weights = WeightPacker(options.quantize)
+        self._recorder = GraphRecorder(rounds_to_int8=options.activations != "int16")
         self._inputs = CpuStepInputs(options.step_tokens)
         self._runner_and_forward: tuple[CpuRunner, Callable[[], Buffer]] | None = None
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
@@ -69,25 +70,24 @@ class CpuKernels:
     def vector(self, values: Tensor) -> PaddedVector:
         return self._weights.vector(values)
 
-    def matrix(self, projection: Projection) -> PackedMatrix:
-        return self._weights.matrix(projection, self._options.quantize)
+    def matrix(self, *parts: Projection) -> Matrix:
+        return self._weights.matrix(*parts)
 
     def exact_matrix(self, projection: Projection) -> PackedMatrix:
-        return self._weights.matrix(projection, None)
+        return self._weights.exact_matrix(projection)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self._weights.gated_matrix(gate, up, self._options.quantize)
+        return self._weights.gated_matrix(gate, up)
 
     def vocabulary_matrix(self, weight: Weight) -> PackedMatrix:
-        # Rounding errors in the LM head go straight into the logits, so it keeps at least eight bits.
-        return self._weights.matrix(Projection(weight), self._options.quantize and "int8")
+        return self._weights.vocabulary_matrix(weight)
 
     def mixture(
         self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Buffer, Buffer], Buffer]:
+        plain = self._weights.plain_matrix
         networks = [
-            (self.gated_matrix(gate, up) if gate else self.matrix(up), self.matrix(down))
-            for gate, up, down in experts
+            (self.gated_matrix(gate, up) if gate else plain(up), plain(down)) for gate, up, down in experts
         ]
         return CpuMixture(self._recorder, networks, routing, activation)
 
@@ -99,7 +99,7 @@ class CpuKernels:
     def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Buffer, Buffer], Buffer]:
         return self._recurrent.scan(shape, weights)
 
-    def add_adapter(self, loras: Iterable[tuple[PackedMatrix, LoraWeights]]) -> None:
+    def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.append({id(matrix): self._weights.lora(matrix, lora) for matrix, lora in loras})
         self._inputs.add_adapter()
         if self._runner_and_forward:
@@ -109,7 +109,9 @@ class CpuKernels:
     def embed(self, table: PackedMatrix) -> Buffer:
         self._inputs.token_count = min(self._inputs.token_count, table.outputs)
         out = self._recorder.buffer(table.inputs, self._inputs.rows)
-        job = rowwise.Embed(out.row_infos.items, table.panels, out.grid)
+        job = rowwise.Embed(
+            out.row_infos.items, table.panels, int(table.layout.is_rotated), out.width, out.grid
+        )
         self._recorder.add(
             rowwise.embed, job, WorkSize(out.row_infos.count), table.layout.block_inputs * LANES
         )
@@ -152,10 +154,10 @@ class CpuKernels:
         self._recorder.add(activations.gate_rows, job, each_row(out))
         return out
 
-    def linear(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None = None) -> Buffer:
+    def linear(self, rows: Buffer, matrix: Matrix, residual: Buffer | None = None) -> Buffer:
         return self._project(rows, matrix, NO_ACTIVATION, residual)
 
-    def gated(self, rows: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
+    def gated(self, rows: Buffer, matrix: Matrix, activation: Activation) -> Buffer:
         return self._project(rows, matrix, int(activation), None)
 
     def rotate_and_store(self, projected: Buffer, cos_sin: Buffer, attention: Attention) -> Buffer:
@@ -265,7 +267,7 @@ class CpuKernels:
         )
         return KernelGraph(self._recorder.recording, self._options.threads), logits.width
 
-    def _add_loras(self, rows: Buffer, matrix: PackedMatrix, residual: Buffer | None) -> Buffer | None:
+    def _add_loras(self, rows: Buffer, matrix: Matrix, residual: Buffer | None) -> Buffer | None:
         """Return `residual` plus each row's LoRA term for `matrix`, for the matmul to add to its output."""
         if not any(id(matrix) in loras for loras in self._adapters):
             return residual
@@ -279,11 +281,15 @@ class CpuKernels:
                 self._recorder.scatter(self.linear(low_rank, lora_b), row_numbers.items, sums)
         return sums
 
-    def _project(
-        self, rows: Buffer, matrix: PackedMatrix, activation: int, residual: Buffer | None
-    ) -> Buffer:
+    def _project(self, rows: Buffer, matrix: Matrix, activation: int, residual: Buffer | None) -> Buffer:
         addend = self._add_loras(rows, matrix, residual)
         out = self._recorder.buffer(matrix.result_width, rows.row_infos)
-        product = self._recorder.product(rows, matrix, out)._replace(activation=activation)
-        self._recorder.multiply(product._replace(residual=addend.grid) if addend else product, matrix, out)
+        column = 0
+        for part in matrix.parts:
+            product = self._recorder.product(rows, part, out)
+            product = product._replace(activation=activation, out=from_column(out.grid, column))
+            if addend:
+                product = product._replace(residual=from_column(addend.grid, column))
+            self._recorder.multiply(product, part, out)
+            column += part.outputs
         return out

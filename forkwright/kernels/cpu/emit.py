@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -22,6 +23,7 @@ def vector_of(element: Any, count: int = LANES) -> Any:
 
 
 FLOAT_VECTOR, INTEGER_VECTOR = vector_of(F32), vector_of(I32)
+PAIR_VECTOR, BYTE_VECTOR = vector_of(I16, 2 * LANES), vector_of(I8, 4 * LANES)
 
 
 def constant(kind: Any, value: float) -> Value:
@@ -60,6 +62,28 @@ def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     """Call one of LLVM's intrinsics, or a function of the C library."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def call_in_parts(builder: Builder, name: str, parts: int, result: Any, *vectors: Value) -> Value:
+    """Call an intrinsic for narrower registers on each of `parts` equal parts, and join the results."""
+    kind, sizes = (
+        vector_of(result.element, result.count // parts),
+        [each.type.count // parts for each in vectors],
+    )
+    results = []
+    for part in range(parts):
+        lanes = (range(part * size, (part + 1) * size) for size in sizes)
+        results.append(call(builder, name, kind, *map(partial(shuffle, builder), vectors, lanes)))
+    return concatenate(builder, results)
+
+
+def concatenate(builder: Builder, vectors: Sequence[Value]) -> Value:
+    """Their number must be a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = concatenate(builder, vectors[:half]), concatenate(builder, vectors[half:])
+    return shuffle(builder, low, range(2 * low.type.count), high)
 
 
 def multiply_add(builder: Builder, first: Value, second: Value, addend: Value) -> Value:

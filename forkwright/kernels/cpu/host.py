@@ -24,6 +24,12 @@ IS_SUPPORTED = os.name == "posix" and (_IS_ARM or {"avx2", "fma", "f16c"} <= FEA
 HAS_PAIR_PRODUCTS = "avx2" in FEATURES
 """Whether the CPU has `pmaddwd`, which multiplies twice as many int16 per instruction as floats."""
 
+HAS_VNNI = bool({"avx512vnni", "avxvnni"} & FEATURES)
+"""Whether it multiplies int8 or int16 and adds the products to int32 sums in one instruction."""
+
+HAS_SIGNED_DOT = "dotprod" in FEATURES
+"""Whether it has Arm's `sdot`, which does the same for int8."""
+
 ACCUMULATORS = 24 if "avx512f" in FEATURES else 6
 """How many accumulator vectors fit in registers beside their operands.
 

@@ -1,281 +1,182 @@
-"""Packed weight layouts, each with the code that packs it and the code that reads it back.
+"""Packed weight layouts, and the code that finds a block's weights and scales. `packing` writes them.
 
-A matrix is a sequence of panels, each of 32 outputs. A panel is a sequence of blocks, each of 32 to 128
-inputs. A block is a sequence of cache lines, which alternate between the panel's two halves, followed by the
-scales of each of its groups, and then any offsets or global scales. A cache line holds the weights of a few
-consecutive inputs for 16 outputs.
+A matrix is a sequence of panels, each of 32 outputs. A panel is a sequence of blocks, each of 32 to 256
+inputs. A block is a sequence of runs of cache lines, which alternate between the panel's two halves, followed
+by the scales of its groups and then any offsets. A weight is `scale * (code - zero) + offset`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from forkwright.kernels.cpu import emit, host
+from forkwright.kernels.cpu import codes, emit
+from forkwright.kernels.cpu.codes import UNSIGNED, Codes
 from forkwright.kernels.cpu.emit import F16, FLOAT_VECTOR, I8, I16, INTEGER_VECTOR, LANES, Builder, Value
 from forkwright.kernels.cpu.memory import CACHE_LINE
-from forkwright.kernels.quantization import (
-    E2M1_DOUBLED,
-    GROUP,
-    INT16_GROUP,
-    NVFP4_GROUP,
-    QuantizedWeight,
-    Weight,
-    dense,
-    nibbles,
-    quantize,
-    quantize_int16,
-    scale_bytes,
-)
+from forkwright.kernels.number_formats import E2M1_DOUBLED, GROUP, INT16_GROUP, NARROW_GROUP, SUPER_GROUP
 
 PANEL = 2 * LANES
 BLOCK = GROUP
 
-PAIR_VECTOR = emit.vector_of(I16, 2 * LANES)
-"""For each of 16 outputs, the integer weights of two consecutive inputs."""
+WIDE_GROUP = 128
+"""Wide enough that applying its scales takes a small part of a matmul's time."""
 
-_SHORT_VECTOR, _LINE_VECTOR = emit.vector_of(I16), emit.vector_of(I8, CACHE_LINE)
+NORMAL_LEVELS = (-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 28)
+"""Near the best 16 levels for normally distributed weights, whose largest in a group is made negative."""
+
+
+class Number(NamedTuple):
+    """A type for scales and offsets."""
+
+    size: int
+    read: Callable[[Builder, Value], Value]
 
 
 @dataclass(frozen=True)
 class WeightLayout:
     name: str
-    line_inputs: int
-    """How many inputs one cache line covers."""
-    pack: Callable[[Weight], Tensor]
-    """Packs outputs by inputs, padded to whole panels and blocks, as panels by blocks by `block_bytes`."""
-    read_line: Callable[[Builder, Value], list[Value]]
-    """Emits a cache line's load: a float vector per input or, if quantized, a `PAIR_VECTOR` per two."""
-    read_scales: Callable[[Builder, Value], Value] | None = None
-    has_offsets: bool = False
-    block_inputs: int = BLOCK
+    codes: Codes
+    group_number: Number | None = None
+    """The type of a group's scale and offset. Float weights have none."""
+    block_number: Number | None = None
+    """If set, the scales of a block have a common factor of this type, and so do its offsets."""
+    group: int = GROUP
     groups: int = 1
-    """How many scales each output has in a block."""
-    scale_size: int = 2
-    """In bytes."""
-    has_global_scales: bool = False
+    """The number of groups in a block."""
+    zero: int = 0
+    has_offsets: bool = False
+    is_rotated: bool = False
+    """Whether each group's inputs have gone through `rotation.rotate`, as the rows then must."""
 
     @property
     def has_scales(self) -> bool:
-        return self.read_scales is not None
+        return self.group_number is not None
 
     @property
-    def half_lines(self) -> int:
-        return self.block_inputs // self.line_inputs
+    def block_inputs(self) -> int:
+        return self.group * self.groups
 
     @property
-    def group_lines(self) -> int:
-        return self.half_lines // self.groups
-
-    @property
-    def row_floats(self) -> int:
-        """The size, in floats, of one block of a quantized row: its int16 values, scale and unrounded sum."""
-        return self.block_inputs // 2 + 2
+    def group_runs(self) -> int:
+        return self.group // self.codes.run_inputs
 
     @property
     def block_bytes(self) -> int:
-        return self._scales_end + PANEL * (2 * self.has_offsets + 4 * self.has_global_scales)
+        return self._code_bytes + (1 + self.has_offsets) * self._scale_bytes
 
     @property
-    def _scales_end(self) -> int:
-        return 2 * self.half_lines * CACHE_LINE + self.has_scales * self.groups * PANEL * self.scale_size
+    def _code_bytes(self) -> int:
+        return PANEL * self.block_inputs * self.codes.bits // 8
 
-    def line(self, builder: Builder, block: Value, index: Value, half: Value) -> list[Value]:
-        return self.read_line(
-            builder, emit.offset(builder, block, (index, 2 * CACHE_LINE), (half, CACHE_LINE))
-        )
+    @property
+    def _scale_bytes(self) -> int:
+        each, common = (number.size if number else 0 for number in (self.group_number, self.block_number))
+        return PANEL * (self.groups * each + common)
+
+    def run(self, builder: Builder, block: Value, index: Value, half: Value) -> Iterator[Value]:
+        size = self.codes.run_lines * CACHE_LINE
+        return self.codes.read_run(builder, emit.offset(builder, block, (index, 2 * size), (half, size)))
 
     def scales(self, builder: Builder, block: Value, group: Value, half: Value) -> Value:
-        assert self.read_scales
-        start, size = 2 * self.half_lines * CACHE_LINE, LANES * self.scale_size
-        scales = self.read_scales(
-            builder, emit.offset(builder, block, start, (group, 2 * size), (half, size))
+        return self._numbers(builder, emit.offset(builder, block, self._code_bytes), group, half)
+
+    def offsets(self, builder: Builder, block: Value, group: Value, half: Value) -> Value:
+        start = emit.offset(builder, block, self._code_bytes + self._scale_bytes)
+        return self._numbers(builder, start, group, half)
+
+    def _numbers(self, builder: Builder, start: Value, group: Value, half: Value) -> Value:
+        assert self.group_number
+        size, read = self.group_number
+        numbers = read(builder, emit.offset(builder, start, (group, PANEL * size), (half, LANES * size)))
+        if not self.block_number:
+            return numbers
+        factors = emit.offset(
+            builder, start, self.groups * PANEL * size, (half, LANES * self.block_number.size)
         )
-        if not self.has_global_scales:
-            return scales
-        global_scales = emit.offset(builder, block, self._scales_end, (half, 4 * LANES))
-        return builder.fmul(scales, emit.read(builder, global_scales, FLOAT_VECTOR))
-
-    def offsets(self, builder: Builder, block: Value, half: Value) -> Value:
-        return _read_float16(builder, emit.offset(builder, block, self._scales_end, (half, 2 * LANES)))
+        return builder.fmul(numbers, self.block_number.read(builder, factors))
 
 
-def _split_into_lines(weight: Tensor, vectors: int, per_lane: int, block: int = BLOCK) -> Tensor:
-    """Reshape to the axes: panel, block, cache line, half, vector, output, and inputs that share a lane."""
-    split = weight.reshape(len(weight) // PANEL, 2, LANES, weight.shape[1] // block, -1, vectors, per_lane)
-    return split.permute(0, 3, 4, 1, 5, 2, 6)
+def _top_bits(builder: Builder, numbers: Value, shift: int) -> Value:
+    words = builder.shl(builder.zext(numbers, INTEGER_VECTOR), emit.constant(INTEGER_VECTOR, shift))
+    return builder.bitcast(words, FLOAT_VECTOR)
 
 
-def _bytes(blocks: Tensor) -> Tensor:
-    return blocks.flatten(2).contiguous().view(torch.uint8)
-
-
-def _with_trailer(lines: Tensor, *numbers: Tensor | None) -> Tensor:
-    """Append to each block its columns of each of `numbers`, which have outputs on axis 0."""
-    panels, blocks = lines.shape[:2]
-    trailers = [part.reshape(panels, PANEL, blocks, -1) for part in numbers if part is not None]
-    return torch.cat([_bytes(lines), *(_bytes(part.permute(0, 2, 3, 1)) for part in trailers)], dim=2)
-
-
-def _pack_floats(vectors: int, per_lane: int) -> Callable[[Weight], Tensor]:
-    return lambda weight: _bytes(_split_into_lines(dense(weight), vectors, per_lane))
-
-
-def _read_float32(builder: Builder, line: Value) -> list[Value]:
-    return [emit.read(builder, line, FLOAT_VECTOR)]
-
-
-def _read_float16(builder: Builder, pointer: Value) -> Value:
-    return builder.fpext(emit.read(builder, pointer, emit.vector_of(F16)), FLOAT_VECTOR)
-
-
-def _read_float16_line(builder: Builder, line: Value) -> list[Value]:
-    return [_read_float16(builder, emit.offset(builder, line, start)) for start in (0, CACHE_LINE // 2)]
-
-
-def _read_bfloat16(builder: Builder, line: Value) -> list[Value]:
-    """A bfloat16 is the top half of a float32, so with two in a lane a shift and a mask widen them."""
-    words = emit.read(builder, line, INTEGER_VECTOR)
-    first = builder.shl(words, emit.constant(INTEGER_VECTOR, 16))
-    second = builder.and_(words, emit.constant(INTEGER_VECTOR, -1 << 16))
-    return [builder.bitcast(first, FLOAT_VECTOR), builder.bitcast(second, FLOAT_VECTOR)]
-
-
-def _pack_int16(weight: Weight) -> Tensor:
-    quantized = quantize_int16(dense(weight))
-    pairs = quantized.integers.view(torch.int32)
-    return _with_trailer(_split_into_lines(pairs, 1, 1, INT16_GROUP // 2), quantized.scales)
-
-
-def _read_int16(builder: Builder, line: Value) -> list[Value]:
-    return [emit.read(builder, line, PAIR_VECTOR)]
-
-
-def _read_bfloat16_scales(builder: Builder, pointer: Value) -> Value:
-    words = builder.zext(emit.read(builder, pointer, _SHORT_VECTOR), INTEGER_VECTOR)
-    return builder.bitcast(builder.shl(words, emit.constant(INTEGER_VECTOR, 16)), FLOAT_VECTOR)
-
-
-def _pack_int8(weight: Weight) -> Tensor:
-    quantized = quantize(weight, "int8")
-    lines = _split_into_lines(quantized.integers.contiguous().view(torch.int16), 2, 1, GROUP // 2)
-    return _with_trailer(lines, quantized.scales, quantized.offsets)
-
-
-def _read_int8(builder: Builder, line: Value) -> list[Value]:
-    starts = [emit.offset(builder, line, start) for start in (0, CACHE_LINE // 2)]
-    return [builder.sext(emit.read(builder, at, emit.vector_of(I8, 2 * LANES)), PAIR_VECTOR) for at in starts]
-
-
-def _nibble_lines(weight: QuantizedWeight, block: int) -> Tensor:
-    first, second, third, fourth = _split_into_lines(nibbles(weight).short(), 4, 2, block).unbind(4)
-    return first | second << 4 | third << 8 | fourth << 12
-
-
-def _shifted(builder: Builder, line: Value) -> list[Value]:
-    """Four copies of a line, each with another of a word's nibbles in its lowest bits."""
-    words = emit.read(builder, line, PAIR_VECTOR)
-    return [builder.lshr(words, emit.constant(PAIR_VECTOR, bits)) for bits in (0, 4, 8, 12)]
-
-
-def _pack_int4(weight: Weight) -> Tensor:
-    quantized = quantize(weight, "int4")
-    return _with_trailer(_nibble_lines(quantized, BLOCK), quantized.scales, quantized.offsets)
-
-
-def _read_int4(builder: Builder, line: Value) -> list[Value]:
-    return [builder.and_(words, emit.constant(PAIR_VECTOR, 15)) for words in _shifted(builder, line)]
-
-
-def _fp4_layout(
-    name: str,
-    read_scales: Callable[[Builder, Value], Value],
-    group: int,
-    groups: int,
-    has_global_scales: bool,
-) -> WeightLayout:
-    block = group * groups
-
-    def pack(weight: Weight) -> Tensor:
-        assert isinstance(weight, QuantizedWeight)
-        lines, global_scales = _nibble_lines(weight, block), weight.global_scales
-        if global_scales is not None:
-            global_scales = global_scales.repeat(1, lines.shape[1])
-        return _with_trailer(lines, scale_bytes(weight), global_scales)
-
-    return WeightLayout(name, 8, pack, _read_fp4, read_scales, False, block, groups, 1, has_global_scales)
-
-
-def _read_fp4(builder: Builder, line: Value) -> list[Value]:
-    shifted = _shifted(builder, line)
-    if "avx512bw" in host.FEATURES:
-        # This reads five bits of each index. With the table repeated, the fifth needs no mask.
-        table = PAIR_VECTOR(2 * E2M1_DOUBLED)
-        return [
-            emit.call(builder, "llvm.x86.avx512.permvar.hi.512", PAIR_VECTOR, table, at) for at in shifted
-        ]
-    codes = [builder.and_(words, emit.constant(PAIR_VECTOR, 0x0F0F)) for words in shifted[:2]]
-    doubled = [_decode_fp4(builder, builder.bitcast(each, _LINE_VECTOR)) for each in codes]
-    pairs, eight = [builder.bitcast(each, PAIR_VECTOR) for each in doubled], emit.constant(PAIR_VECTOR, 8)
-    return [builder.ashr(words, eight) for words in (*(builder.shl(each, eight) for each in pairs), *pairs)]
-
-
-def _decode_fp4(builder: Builder, codes: Value) -> Value:
-    """Look each byte up in `E2M1_DOUBLED`."""
-    if "avx2" in host.FEATURES:
-        table = emit.vector_of(I8, 32)(2 * E2M1_DOUBLED)
-        halves = [emit.shuffle(builder, codes, range(start, start + 32)) for start in (0, 32)]
-        low, high = (emit.call(builder, "llvm.x86.avx2.pshuf.b", table.type, table, at) for at in halves)
-        return emit.shuffle(builder, low, range(CACHE_LINE), high)
-    each = partial(emit.constant, _LINE_VECTOR)
-    sizes = magnitudes = builder.and_(codes, each(7))
-    # The step between values doubles after the codes 4 and 6.
-    for slope, intercept in ((2, 4), (4, 16)):
-        steeper = builder.sub(builder.mul(magnitudes, each(slope)), each(intercept))
-        sizes = builder.select(builder.icmp_signed(">", steeper, sizes), steeper, sizes)
-    return builder.select(builder.icmp_signed(">", codes, each(7)), builder.sub(each(0), sizes), sizes)
+def _read_bfloat16(builder: Builder, pointer: Value) -> Value:
+    return _top_bits(builder, emit.read(builder, pointer, emit.vector_of(I16)), 16)
 
 
 def _read_exponents(builder: Builder, pointer: Value) -> Value:
-    exponents = builder.zext(emit.read(builder, pointer, emit.vector_of(I8)), INTEGER_VECTOR)
-    return builder.bitcast(builder.shl(exponents, emit.constant(INTEGER_VECTOR, 23)), FLOAT_VECTOR)
+    return _top_bits(builder, emit.read(builder, pointer, emit.vector_of(I8)), 23)
+
+
+def _read_int8(builder: Builder, pointer: Value) -> Value:
+    return builder.sitofp(emit.read(builder, pointer, emit.vector_of(I8)), FLOAT_VECTOR)
 
 
 def _read_float8(builder: Builder, pointer: Value) -> Value:
     """With a zero inserted after its sign, an E4M3 is the top of a float16 that is 256 times smaller."""
-    words = builder.sext(emit.read(builder, pointer, emit.vector_of(I8)), _SHORT_VECTOR)
-    shifted = builder.shl(words, emit.constant(_SHORT_VECTOR, 7))
-    halves = builder.bitcast(
-        builder.and_(shifted, emit.constant(_SHORT_VECTOR, ~0x4000)), emit.vector_of(F16)
-    )
-    return builder.fmul(builder.fpext(halves, FLOAT_VECTOR), emit.constant(FLOAT_VECTOR, 256.0))
+    shorts = emit.vector_of(I16)
+    words = builder.sext(emit.read(builder, pointer, emit.vector_of(I8)), shorts)
+    bits = builder.and_(builder.shl(words, emit.constant(shorts, 7)), emit.constant(shorts, ~0x4000))
+    floats = builder.fpext(builder.bitcast(bits, emit.vector_of(F16)), FLOAT_VECTOR)
+    return builder.fmul(floats, emit.constant(FLOAT_VECTOR, 256.0))
+
+
+_FLOAT32, _FLOAT16 = Number(4, codes.read_float32), Number(2, codes.read_float16)
+_BFLOAT16, _FLOAT8 = Number(2, _read_bfloat16), Number(1, _read_float8)
+_EXPONENT, _INT8 = Number(1, _read_exponents), Number(1, _read_int8)
+
+
+def _integer_layouts() -> Iterator[WeightLayout]:
+    """For checkpoints' integers. Without offsets, the middle code stands for zero."""
+    for bits, group in ((4, GROUP), (4, WIDE_GROUP), (5, GROUP), (6, NARROW_GROUP), (8, GROUP)):
+        plain = WeightLayout(
+            f"int{bits}/{group}",
+            UNSIGNED[bits],
+            _FLOAT16,
+            group=group,
+            groups=WIDE_GROUP // group,
+            zero=1 << bits - 1,
+        )
+        yield plain
+        yield replace(plain, name=f"{plain.name}+offsets", has_offsets=True, zero=plain.zero * (bits > 5))
+
+
+def _k_quant(bits: int, group: int, zero: int) -> WeightLayout:
+    groups = SUPER_GROUP // group
+    return WeightLayout(f"q{bits}_k", UNSIGNED[bits], _INT8, _FLOAT16, group, groups, zero, not zero)
+
+
+def _table_layout(name: str, levels: tuple[int, ...], number: Number) -> WeightLayout:
+    zero = -min(levels)
+    return WeightLayout(name, codes.table_codes([level + zero for level in levels]), number, zero=zero)
+
+
+def _rotated(bits: int) -> WeightLayout:
+    name = f"rotated{bits}"
+    if bits == 4:
+        layout = _table_layout(name, NORMAL_LEVELS, _BFLOAT16)
+    else:
+        layout = WeightLayout(name, UNSIGNED[bits], _BFLOAT16, zero=1 << bits - 1)
+    return replace(layout, group=WIDE_GROUP, is_rotated=True)
 
 
 LAYOUTS = {
     layout.name: layout
     for layout in (
-        WeightLayout("float32", 1, _pack_floats(1, 1), _read_float32),
-        WeightLayout("float16", 2, _pack_floats(2, 1), _read_float16_line),
-        WeightLayout("bfloat16", 2, _pack_floats(1, 2), _read_bfloat16),
-        WeightLayout("int16", 2, _pack_int16, _read_int16, _read_bfloat16_scales, block_inputs=INT16_GROUP),
-        WeightLayout("int8", 4, _pack_int8, _read_int8, _read_float16),
-        WeightLayout("int8+offsets", 4, _pack_int8, _read_int8, _read_float16, has_offsets=True),
-        WeightLayout("int4", 8, _pack_int4, _read_int4, _read_float16, has_offsets=True),
+        WeightLayout("float32", codes.FLOAT32),
+        WeightLayout("float16", codes.FLOAT16),
+        WeightLayout("bfloat16", codes.BFLOAT16),
+        WeightLayout("int16", codes.INT16, _BFLOAT16, group=INT16_GROUP),
+        *_integer_layouts(),
+        _k_quant(4, GROUP, zero=0),
+        _k_quant(5, GROUP, zero=0),
+        _k_quant(6, NARROW_GROUP, zero=32),
         # Two groups' scales fill a cache line. Each NVFP4 block repeats the global scales, so it is longer.
-        _fp4_layout("mxfp4", _read_exponents, GROUP, groups=2, has_global_scales=False),
-        _fp4_layout("nvfp4", _read_float8, NVFP4_GROUP, groups=8, has_global_scales=True),
+        replace(_table_layout("mxfp4", E2M1_DOUBLED, _EXPONENT), groups=2),
+        replace(
+            _table_layout("nvfp4", E2M1_DOUBLED, _FLOAT8), block_number=_FLOAT32, group=NARROW_GROUP, groups=8
+        ),
+        *map(_rotated, (4, 5, 6, 8)),
     )
 }
-
-
-def layout_for(weight: Weight, kind: str | None) -> WeightLayout:
-    """The layout that holds `weight` as it is or, if it is not quantized yet, as `kind` asks."""
-    if isinstance(weight, QuantizedWeight):
-        if weight.bits == 4:
-            return LAYOUTS[weight.fp4 or "int4"]
-        return LAYOUTS["int8" if weight.offsets is None else "int8+offsets"]
-    if kind is None and weight.dtype.itemsize == 2 and host.HAS_PAIR_PRODUCTS:
-        return LAYOUTS["int16"]
-    return LAYOUTS[kind or str(weight.dtype).removeprefix("torch.")]

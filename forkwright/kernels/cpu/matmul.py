@@ -1,23 +1,16 @@
 """Cache-blocked matmul on packed weights, with a fused bias, gated activation and residual."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from forkwright.kernels.cpu.activations import apply_gate
 from forkwright.kernels.cpu.compiler import compiled, inlined
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import ACCUMULATORS, TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL, WeightLayout
-from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
-from forkwright.kernels.cpu.tiles import multiply_tile
+from forkwright.kernels.cpu.matmul_tiles import multiply_tile
+from forkwright.kernels.cpu.memory import Grid, Pointer
 from forkwright.kernels.cpu.vectors import load, store
-from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Weight, join_groups
 
 # A band of rows, cut to a span of blocks, stays in the L2 cache while a group of panels streams past it.
 _BAND_ROWS = 96
@@ -26,9 +19,6 @@ _GROUP_PANELS = 8
 
 _PREFETCH_DISTANCE = 4096
 """How many bytes ahead to prefetch when each weight is read only once."""
-
-_PACKING_WEIGHTS = 1 << 17
-"""How many weights are packed at a time, so that the temporaries stay in the cache."""
 
 SCRATCH_FLOATS = _BAND_ROWS * _GROUP_PANELS * PANEL
 
@@ -55,6 +45,10 @@ class PackedMatrix:
     is_gated: bool = False
 
     @property
+    def parts(self) -> tuple["PackedMatrix", ...]:
+        return (self,)
+
+    @property
     def panel_count(self) -> int:
         return -(-self.outputs // PANEL)
 
@@ -63,26 +57,20 @@ class PackedMatrix:
         return self.outputs // 2 if self.is_gated else self.outputs
 
 
-def pack(weight: Weight, layout: WeightLayout, arena: Arena) -> Panels:
-    """Pack a matrix in `layout`, zero-padded to whole panels and blocks."""
-    outputs, inputs = round_up(weight.shape[0], PANEL), round_up(weight.shape[1], layout.block_inputs)
-    blocks = inputs // layout.block_inputs
-    memory = arena.zeros(outputs // PANEL * blocks * layout.block_bytes, np.uint8)
-    packed = torch.from_numpy(memory).view(outputs // PANEL, -1, layout.block_bytes)
-    at_once = max(1, _PACKING_WEIGHTS // (PANEL * inputs))
-    for panel in range(0, len(packed), at_once):
-        source = Projection(weight).take_outputs(slice(panel * PANEL, (panel + at_once) * PANEL))
-        packed[panel : panel + at_once] = layout.pack(_pad(source.weight, inputs))
-    return Panels(Pointer(memory, layout.name), blocks, layout.block_bytes, layout.block_inputs)
+@dataclass(frozen=True)
+class StackedMatrix:
+    """Matrices of different layouts, whose outputs are side by side. All but the last are whole panels."""
+
+    parts: tuple[PackedMatrix, ...]
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts)
+
+    result_width = outputs
 
 
-def _pad(weight: Weight, inputs: int) -> Weight:
-    outputs, missing = -weight.shape[0] % PANEL, inputs - weight.shape[1]
-    if isinstance(weight, Tensor):
-        return functional.pad(weight, (0, missing, 0, outputs))
-    quantized = join_groups(lambda part: functional.pad(part, (0, 0, 0, outputs)), weight)
-    scales = functional.pad(quantized.scales, (0, inputs // weight.group - weight.scales.shape[1]))
-    return replace(quantized, integers=functional.pad(quantized.integers, (0, missing)), scales=scales)
+Matrix = PackedMatrix | StackedMatrix
 
 
 class Product(NamedTuple):

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from forkwright.kernels.cpu.attention_tiles import SCORE_ROW
 from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
 from forkwright.kernels.cpu.emit import F32, LANES, Builder, Value
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, reserve_pages, round_up
 from forkwright.kernels.cpu.rowwise import row_of
-from forkwright.kernels.cpu.tiles import SCORE_ROW
 from forkwright.kernels.cpu.vectors import (
     largest,
     load,
@@ -31,7 +31,7 @@ from forkwright.kernels.cpu.vectors import (
     total,
 )
 from forkwright.kernels.interface import CacheShape, QueryScaling
-from forkwright.kernels.quantization import INT16_WEIGHT_LENGTH
+from forkwright.kernels.number_formats import INT16_WEIGHT_LENGTH
 from forkwright.protocol.step import PAGE_TOKENS, CacheKind
 
 _WINDOW = int(CacheKind.WINDOW)

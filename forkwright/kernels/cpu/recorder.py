@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from forkwright.kernels.cpu import matmul, rowwise
+from forkwright.kernels.cpu import matmul, rounding, rowwise
 from forkwright.kernels.cpu.compiler import Kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import Recording, WorkSize
@@ -41,8 +41,9 @@ class Buffer:
 
 
 class GraphRecorder:
-    def __init__(self) -> None:
+    def __init__(self, rounds_to_int8: bool) -> None:
         self.recording = Recording()
+        self._rounds_to_int8 = rounds_to_int8
         self._activations = Arena()
         self._free_grids: defaultdict[tuple[int, int], list[Grid]] = defaultdict(list)
         self._zeros: dict[int, Pointer] = {}
@@ -82,8 +83,12 @@ class GraphRecorder:
         """The arguments for a matmul of all rows, with no activation or residual, for callers to amend."""
         grid, row_floats, block_floats = rows.grid, rows.grid.stride, BLOCK
         if matrix.layout.has_scales:
-            grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix)
-            row_floats, block_floats = matrix.layout.row_floats, grid.stride
+            largest_int8 = (
+                rounding.largest_int8_for(matrix.layout) if self._rounds_to_int8 else rounding.INT16
+            )
+            form = rounding.RowFormat.of(matrix.layout, largest_int8)
+            grid = self._round(self._reorder(rows, matrix.order) if matrix.order else rows, matrix, form)
+            row_floats, block_floats = form.groups * form.group_words, grid.stride
         zeros = self.zero_rows(matrix.outputs)
         return matmul.Product(
             rows=grid,
@@ -113,15 +118,20 @@ class GraphRecorder:
         self.add(rowwise.reorder, job, each_row(out))
         return out
 
-    def _round(self, rows: Buffer, matrix: PackedMatrix) -> Grid:
-        layout, blocks = matrix.layout, matrix.panels.blocks
-        stride = round_up(rows.row_infos.capacity * layout.row_floats, BLOCK) + LANES
+    def _round(self, rows: Buffer, matrix: PackedMatrix, form: rounding.RowFormat) -> Grid:
+        blocks = matrix.panels.blocks
+        stride = round_up(rows.row_infos.capacity * form.groups * form.group_words, BLOCK) + LANES
         if (blocks, stride) not in self._rounded:
             self._rounded[blocks, stride] = Grid(Pointer(self._activations.zeros(blocks * stride)), stride)
-        width, out = round_up(rows.width, BLOCK), self._rounded[blocks, stride]
-        job = rowwise.Round(rows.grid, width, layout.block_inputs, int(layout.has_offsets), out)
-        self.add(rowwise.round_rows, job, each_row(rows))
-        return out
+        out = self._rounded[blocks, stride]
+        job = rounding.Round(rows.grid, round_up(rows.width, BLOCK), blocks, form, out)
+        self.add(rounding.round_rows, job, each_row(rows), form.group)
+        return Grid(Pointer(out.start.owner, str(form.largest_int8)), stride)
+
+
+def from_column(grid: Grid, column: int) -> Grid:
+    assert isinstance(grid.start.owner, np.ndarray)
+    return Grid(Pointer(grid.start.owner[column:]), grid.stride)
 
 
 def each_row(rows: Buffer) -> WorkSize:

@@ -1,4 +1,4 @@
-"""Row-wise kernels: embedding, RoPE angles, norms, scaling, gather, scatter and quantization of activations.
+"""Row-wise kernels: embedding, RoPE angles, norms, scaling, gather and scatter.
 
 Each takes the named tuple above it as its arguments, and a work item is a row. Rows are zero-padded to whole
 blocks. Buffers are reused, so every kernel also writes its padding.
@@ -13,8 +13,9 @@ from forkwright.kernels.cpu.compiler import compiled
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import BLOCK, PANEL
 from forkwright.kernels.cpu.matmul import Panels
+from forkwright.kernels.cpu.matmul_tiles import unpack_block
 from forkwright.kernels.cpu.memory import Grid, Pointer
-from forkwright.kernels.cpu.tiles import unpack_block
+from forkwright.kernels.cpu.rotation import rotate
 from forkwright.kernels.cpu.vectors import (
     first_lanes,
     load,
@@ -24,10 +25,8 @@ from forkwright.kernels.cpu.vectors import (
     splat,
     store,
     store_first,
-    store_int16,
     total,
 )
-from forkwright.kernels.quantization import INT16_ROW_LENGTH
 
 
 @compiled
@@ -54,18 +53,25 @@ def sum_of_squares(values: Pointer, count: int) -> float:
 class Embed(NamedTuple):
     row_infos: Pointer
     table: Panels
+    is_rotated: int
+    width: int
     out: Grid
 
 
 def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     """Look tokens up in the packed LM head's layout, so that tied embeddings are stored only once."""
-    row_infos, (weights, blocks, block_bytes, block_inputs), out = job[0]
+    row_infos, (weights, blocks, block_bytes, block_inputs), is_rotated, width, out = job[0]
     for row in range(first, last):
         panel, column = divmod(row_infos[row].token, PANEL)
         for block in range(blocks):
             unpack_block(weights + (panel * blocks + block) * block_bytes, column // LANES, scratch)
-            for index in range(min(block_inputs, out.stride - block * block_inputs)):
-                row_of(out, row)[block * block_inputs + index] = scratch[index * LANES + column % LANES]
+            for index in range(block_inputs):
+                scratch[index] = scratch[index * LANES + column % LANES]
+            if is_rotated:
+                rotate(scratch, scratch)
+            for index in range(min(block_inputs, width - block * block_inputs)):
+                row_of(out, row)[block * block_inputs + index] = scratch[index]
+        clear_padding(out, row, width)
 
 
 class RopeCosSin(NamedTuple):
@@ -212,39 +218,3 @@ def reorder(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
             target[column] = source[order[column]]
         for column in range(width, out.stride):
             target[column] = 0.0
-
-
-class Round(NamedTuple):
-    rows: Grid
-    width: int
-    block_inputs: int
-    has_offsets: int
-    """Whether the weights have offsets, which multiply each block's sum."""
-    out: Grid
-    """Block-major: each row of this grid holds one block of every input row."""
-
-
-def round_rows(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    """Quantize each block to int16 with its own scale, so that an outlier affects no other block or row."""
-    rows, width, block_inputs, has_offsets, out = job[0]
-    for row in range(first, last):
-        for block in range(-(-width // block_inputs)):
-            start = block * block_inputs
-            target = row_of(out, block) + row * (block_inputs // 2 + 2)
-            source, count = row_of(rows, row) + start, min(block_inputs, width - start)
-            target[block_inputs // 2] = round_to_int16(source, count, target)
-            if has_offsets:
-                target[block_inputs // 2 + 1] = total(load(source) + load(source + LANES))
-
-
-@compiled
-def round_to_int16(source: Pointer, count: int, target: Pointer) -> float:
-    """Quantize `count` floats, and return the scale: NaN if any element is. `target` may be `source`."""
-    squares = splat(1e-30)
-    for index in range(0, count, LANES):
-        squares = multiply_add(load(source + index), load(source + index), squares)
-    length = math.sqrt(total(squares))
-    inverse = np.float32(INT16_ROW_LENGTH) / length
-    for index in range(0, count, LANES):
-        store_int16(target + index // 2, load(source + index) * inverse)
-    return length * float(np.float32(1 / INT16_ROW_LENGTH))

@@ -128,8 +128,23 @@ def _lanes_below(builder: Builder, count: Value) -> Value:
 @primitive(types.void, FLOATS, VECTOR)
 def store_int16(builder: Builder, pointer: Value, vector: Value) -> None:
     """Round to int16 and store, in half the space of the floats. NaN becomes an arbitrary integer."""
+    _store_rounded(builder, pointer, vector, I16)
+
+
+@primitive(types.void, FLOATS, VECTOR)
+def store_int8(builder: Builder, pointer: Value, vector: Value) -> None:
+    _store_rounded(builder, pointer, vector, I8)
+
+
+def _store_rounded(builder: Builder, pointer: Value, vector: Value, kind: Any) -> None:
     integers = builder.bitcast(builder.fadd(vector, emit.constant(FLOAT_VECTOR, _ROUNDER)), INTEGER_VECTOR)
-    emit.write(builder, pointer, builder.trunc(integers, emit.vector_of(I16)))
+    emit.write(builder, pointer, builder.trunc(integers, emit.vector_of(kind)))
+
+
+@primitive(types.void, FLOATS, types.int32)
+def store_bits(builder: Builder, pointer: Value, integer: Value) -> None:
+    """Store an int32 in the place of a float."""
+    emit.write(builder, pointer, integer)
 
 
 @primitive(types.void, None)

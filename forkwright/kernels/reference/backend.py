@@ -46,7 +46,8 @@ class ReferenceKernels:
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self._device, torch.float32, copy=True)
 
-    def matrix(self, projection: Projection) -> Projection:
+    def matrix(self, *parts: Projection) -> Projection:
+        projection = Projection.stack(*parts)
         weight, bias = projection.weight, None if projection.bias is None else self.vector(projection.bias)
         if isinstance(weight, QuantizedWeight):
             return Projection(weight.to(self._device), bias)
@@ -56,7 +57,7 @@ class ReferenceKernels:
         return self.matrix(projection)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Projection:
-        return self.matrix(Projection.stack(gate, up))
+        return self.matrix(gate, up)
 
     def vocabulary_matrix(self, weight: Weight) -> Projection:
         return self.matrix(Projection(weight))

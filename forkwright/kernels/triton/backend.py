@@ -94,7 +94,8 @@ class TritonKernels:
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self._options.device, torch.float32, copy=True).contiguous()
 
-    def matrix(self, projection: Projection) -> Matrix:
+    def matrix(self, *parts: Projection) -> Matrix:
+        projection = Projection.stack(*parts)
         self._widest_activation = max(self._widest_activation, projection.outputs)
         return self._upload(projection, self._options.quantize)
 
@@ -102,7 +103,7 @@ class TritonKernels:
         return self._upload(projection, None)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
-        return self.matrix(Projection.stack(gate, up))
+        return self.matrix(gate, up)
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
         self._table_sizes.append(weight.shape[0])

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.quantization import GROUP, QuantizedWeight, nibbles, scale_bytes
+from forkwright.kernels.number_formats import GROUP
+from forkwright.kernels.quantization import QuantizedWeight, nibbles, scale_bytes
 from forkwright.kernels.triton.launch import launch
 
 _RUN = tl.constexpr(GROUP)

@@ -28,9 +28,8 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         self._kernels = kernels
         family, size = architecture.family, architecture.hidden_size
         root, head = find_text_model(architecture, weights)
-        loader = TensorLoader(
-            weights, root, kernels, NormSettings(architecture.norm_epsilon, family.norm_offset)
-        )
+        norms = NormSettings(architecture.norm_epsilon, family.norm_offset)
+        loader = TensorLoader(weights, root, kernels, norms, architecture.last_layers)
         self._frequencies = [kernels.vector(rope.frequencies) for rope in architecture.ropes]
         self._embeddings = self._load_table(weights, f"{root}.{family.embeddings}")
         self._blocks = [

@@ -197,7 +197,9 @@ def _kernels(
     quantization = options.quantize, options.kv_cache_dtype
     if back_end == "cpu":
         threads = options.threads or available_cores()
-        return CpuKernels(architecture.kv_groups, CpuOptions(step_tokens, threads, *quantization))
+        return CpuKernels(
+            architecture.kv_groups, CpuOptions(step_tokens, threads, *quantization, options.activations)
+        )
     dtype = _dtype(checkpoint, device, options)
     if back_end == "reference":
         return ReferenceKernels(architecture.kv_groups, device, dtype)

@@ -35,9 +35,9 @@ class ShardedKernels:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
-    def matrix(self, projection: Projection) -> Any:
-        matrix = self._kernels.matrix(projection)
-        return _RowParallelMatrix(matrix) if isinstance(projection, RowParallelProjection) else matrix
+    def matrix(self, *parts: Projection) -> Any:
+        matrix = self._kernels.matrix(*parts)
+        return _RowParallelMatrix(matrix) if isinstance(parts[0], RowParallelProjection) else matrix
 
     def mixture(
         self, experts: Iterable[FeedForward], routing: Routing, activation: Activation

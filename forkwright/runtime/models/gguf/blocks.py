@@ -1,7 +1,7 @@
-"""Reads GGUF tensors. FP4 and types with a scale for each 32 inputs keep their bits; others become int8."""
+"""Reads GGUF tensors. Types of four bits and more keep their integers, except IQ4. Others become int8."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -13,8 +13,16 @@ from forkwright.hub.gguf import TensorEntry
 from forkwright.kernels.quantization import QuantizedWeight, Weight, join_groups, mxfp4, nvfp4, quantize
 
 Array = NDArray[Any]
-Parts = tuple[Array, Array, Array | None]
-"""Integers, scales and offsets, for each block."""
+
+
+class Parts(NamedTuple):
+    """A `QuantizedWeight`'s tensors, with a row for each block."""
+
+    integers: Array
+    scales: Array
+    offsets: Array | None = None
+    super_scales: Array | None = None
+
 
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 
@@ -39,9 +47,26 @@ def _five_bits(octets: Array) -> Array:
     return integers
 
 
+def _centred(blocks: Array, integers: Array, zero: int) -> Parts:
+    return Parts(integers, _half(blocks, 0), -zero * _half(blocks, 0))
+
+
+def _with_offsets(blocks: Array, integers: Array) -> Parts:
+    return Parts(integers, _half(blocks, 0), _half(blocks, 2))
+
+
 def _super_block(blocks: Array, integers: Array) -> Parts:
     scales, minima = gguf.Q4_K.get_scale_min(blocks[:, 4:16])
-    return integers, _half(blocks, 0) * scales, -_half(blocks, 2) * minima
+    scale, offset = _half(blocks, 0), -_half(blocks, 2)
+    return Parts(integers, scale * scales, offset * minima, np.hstack([scale, offset]))
+
+
+def _q6_k(blocks: Array) -> Parts:
+    """Each 32 bytes of high bits hold two bits for each of 128 weights."""
+    shifts = np.arange(0, 8, 2, dtype=np.uint8)[:, None]
+    high_bits = (blocks[:, 128:192].reshape(-1, 2, 1, 32) >> shifts & 3).reshape(len(blocks), -1)
+    integers, scale = (_nibbles(blocks[:, :128], 64) | high_bits << 4) - 32, _half(blocks, 208)
+    return Parts(integers, scale * blocks[:, 192:208].view(np.int8), None, np.hstack([scale, 0 * scale]))
 
 
 def _q5_k(blocks: Array) -> Parts:
@@ -50,13 +75,14 @@ def _q5_k(blocks: Array) -> Parts:
 
 
 _READERS: dict[Kind, tuple[int, Callable[[Array], Parts]]] = {
-    Kind.Q4_0: (4, lambda blocks: (_nibbles(blocks[:, 2:], 16), _half(blocks, 0), -8 * _half(blocks, 0))),
-    Kind.Q4_1: (4, lambda blocks: (_nibbles(blocks[:, 4:], 16), _half(blocks, 0), _half(blocks, 2))),
+    Kind.Q4_0: (4, lambda blocks: _centred(blocks, _nibbles(blocks[:, 2:], 16), 8)),
+    Kind.Q4_1: (4, lambda blocks: _with_offsets(blocks, _nibbles(blocks[:, 4:], 16))),
     Kind.Q4_K: (4, lambda blocks: _super_block(blocks, _nibbles(blocks[:, 16:], 32))),
-    Kind.Q5_0: (8, lambda blocks: (_five_bits(blocks[:, 2:]) - 16, _half(blocks, 0), None)),
-    Kind.Q5_1: (8, lambda blocks: (_five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2))),
-    Kind.Q5_K: (8, _q5_k),
-    Kind.Q8_0: (8, lambda blocks: (blocks[:, 2:], _half(blocks, 0), None)),
+    Kind.Q5_0: (5, lambda blocks: _centred(blocks, _five_bits(blocks[:, 2:]), 16)),
+    Kind.Q5_1: (5, lambda blocks: _with_offsets(blocks, _five_bits(blocks[:, 4:]))),
+    Kind.Q5_K: (5, _q5_k),
+    Kind.Q6_K: (6, _q6_k),
+    Kind.Q8_0: (8, lambda blocks: Parts(blocks[:, 2:], _half(blocks, 0))),
 }
 
 
@@ -103,7 +129,7 @@ def _convert_rows(rows: Array, kind: Kind) -> QuantizedWeight:
     if kind not in _READERS:
         return quantize(torch.from_numpy(gguf.dequantize(rows, kind)), "int8")
     bits, read = _READERS[kind]
-    integers, scales, offsets = read(rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
+    integers, scales, offsets, super_scales = read(rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]))
 
     def by_row(part: Array) -> torch.Tensor:
         return torch.from_numpy(part.reshape(len(rows), -1))
@@ -113,4 +139,5 @@ def _convert_rows(rows: Array, kind: Kind) -> QuantizedWeight:
         by_row(scales).half(),
         None if offsets is None else by_row(offsets).half(),
         bits,
+        super_scales=None if super_scales is None else by_row(super_scales).half().view(len(rows), -1, 2),
     )

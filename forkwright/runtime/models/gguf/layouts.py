@@ -71,8 +71,8 @@ def _reorder_inputs(weight: Weight, order: Tensor) -> Weight:
     if isinstance(weight, Tensor):
         return weight[:, order]
     groups = order.view(-1, weight.group) // weight.group
-    if (groups != groups[:, :1]).any():
-        # Heads share quantization groups, so the kernels have to reorder each row's inputs instead.
+    if weight.super_scales is not None or (groups != groups[:, :1]).any():
+        # Heads share scales, so the kernels have to reorder each row's inputs instead.
         return replace(weight, order=order.argsort())
     offsets = None if weight.offsets is None else weight.offsets[:, groups[:, 0]]
     return replace(

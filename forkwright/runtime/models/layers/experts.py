@@ -119,7 +119,7 @@ def _stacked(spec: ExpertsSpec, loader: AnyLoader, first: str, second: str) -> I
 def _transposed(matrix: Projection) -> Projection:
     """Quantization groups run along the inputs, so a quantized matrix has to be quantized anew."""
     weight = dense(matrix.weight).T.contiguous()
-    return Projection(weight if isinstance(matrix.weight, Tensor) else quantize(weight, "int8"))
+    return replace(matrix, weight=weight if isinstance(matrix.weight, Tensor) else quantize(weight, "int8"))
 
 
 def _separate(spec: ExpertsSpec, loader: AnyLoader) -> Iterator[FeedForward]:

@@ -1,7 +1,7 @@
 """Reads a text model's tensors by name into a back end, and remembers which matrices LoRA may adapt."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Generic, NamedTuple
 
@@ -63,9 +63,15 @@ class NormSettings(NamedTuple):
 
 class TensorLoader(Generic[Rows, Matrix, Vector]):
     def __init__(
-        self, weights: Weights, root: str, kernels: Kernels[Rows, Matrix, Vector], norms: NormSettings
+        self,
+        weights: Weights,
+        root: str,
+        kernels: Kernels[Rows, Matrix, Vector],
+        norms: NormSettings,
+        last_layers: range,
     ) -> None:
         """`root` is the prefix of the text model's tensor names."""
+        self._last_layers = tuple(f"layers.{layer}." for layer in last_layers)
         self.kernels = kernels
         self.epsilon, self._norm_offset = norms
         self.adaptable: list[tuple[Matrix, MatrixSources]] = []
@@ -90,11 +96,13 @@ class TensorLoader(Generic[Rows, Matrix, Vector]):
         return self._shared_tensors[name]
 
     def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Projection]:
-        return map(Projection, self._weights.stack(f"{self._root}.{name}", count, outputs, inputs))
+        weights = self._weights.stack(f"{self._root}.{name}", count, outputs, inputs)
+        return (Projection(weight, is_sensitive=self._is_sensitive(name)) for weight in weights)
 
     def projection(self, linear: Linear) -> Projection:
         name, outputs, inputs, bias = linear
-        return self._weights.projection(f"{self._root}.{name}", outputs, inputs, bias)
+        projection = self._weights.projection(f"{self._root}.{name}", outputs, inputs, bias)
+        return replace(projection, is_sensitive=self._is_sensitive(name))
 
     def read(self, linear: Linear) -> LinearPart:
         return LinearPart(linear, torch.arange(linear.outputs), self.projection(linear))
@@ -110,10 +118,11 @@ class TensorLoader(Generic[Rows, Matrix, Vector]):
 
     def matrix(self, *parts: LinearPart) -> Matrix:
         """One matrix whose outputs are those of `parts`, side by side."""
-        return self._register(self.kernels.matrix(_stack(parts)), parts)
+        return self._register(self.kernels.matrix(*(part.projection for part in parts)), parts)
 
     def exact_matrix(self, *parts: LinearPart) -> Matrix:
-        return self._register(self.kernels.exact_matrix(_stack(parts)), parts)
+        stacked = Projection.stack(*(part.projection for part in parts))
+        return self._register(self.kernels.exact_matrix(stacked), parts)
 
     def gated_matrix(self, gate: LinearPart, up: LinearPart) -> Matrix:
         return self._register(self.kernels.gated_matrix(gate.projection, up.projection), (gate, up))
@@ -128,10 +137,9 @@ class TensorLoader(Generic[Rows, Matrix, Vector]):
         kernels, vector, epsilon = self.kernels, self.kernels.vector(weight), self.epsilon
         return lambda rows: kernels.norm(rows, vector, epsilon, group)
 
+    def _is_sensitive(self, name: str) -> bool:
+        return name.endswith(".v_proj") or name.startswith(self._last_layers)
+
     def _register(self, matrix: Matrix, parts: Sequence[LinearPart]) -> Matrix:
         self.adaptable.append((matrix, MatrixSources(parts)))
         return matrix
-
-
-def _stack(parts: Sequence[LinearPart]) -> Projection:
-    return Projection.stack(*(part.projection for part in parts)) if parts[1:] else parts[0].projection

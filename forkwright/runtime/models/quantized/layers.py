@@ -8,7 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from forkwright.kernels.quantization import GROUP, NVFP4_GROUP, QuantizedWeight, mxfp4, nvfp4, quantize
+from forkwright.kernels.number_formats import GROUP, NARROW_GROUP
+from forkwright.kernels.quantization import QuantizedWeight, mxfp4, nvfp4, quantize
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 """Scales of these types are powers of two, stored as their exponents plus 127."""
@@ -97,7 +98,7 @@ class Scaled(Scheme):
         if global_scale is None and scales.dtype in _EXPONENTS:
             return mxfp4(codes, self._fp4_scales(codes, scales, GROUP))
         if global_scale is not None and scales.dtype == torch.float8_e4m3fn:
-            return nvfp4(codes, self._fp4_scales(codes, scales, NVFP4_GROUP), global_scale)
+            return nvfp4(codes, self._fp4_scales(codes, scales, NARROW_GROUP), global_scale)
         second = "no" if global_scale is None else "a"
         raise ValueError(
             f"4-bit weights with {scales.dtype} scales and {second} global scale are neither MXFP4 nor NVFP4"
