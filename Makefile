@@ -16,10 +16,10 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow
 
-# Download the tests' model, and compile bytecode and CPU kernels. Each test process would otherwise start
-# by doing the same work, side by side.
+# Download the tests' model, and compile bytecode, and fill the tests' start cache. Each test process would
+# otherwise start by doing the same work, side by side.
 warm: install
-	$(BIN)/python -c 'import forkwright as fw; fw.Runtime("$(TEST_MODEL)", device="cpu").close()'
+	FORKWRIGHT_START_CACHE=.start_cache $(BIN)/python -c 'import forkwright as fw; fw.Runtime("$(TEST_MODEL)", device="cpu").close()'
 
 # Other libraries' clients against a real server. Not part of CI.
 integrations: install .venv-integrations/installed

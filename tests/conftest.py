@@ -1,7 +1,7 @@
 import gc
 import os
-import shutil
 import signal
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -14,6 +14,9 @@ pytest_plugins = ["tests.serving"]
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tests run side by side, and torch's threads would spin while they wait for each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests and the commands that they start share a start cache, apart from the user's. `make warm` fills it.
+START_CACHE = Path(__file__).parents[1] / ".start_cache"
+os.environ |= {"FORKWRIGHT_START_CACHE": str(START_CACHE), "FORKWRIGHT_START_CACHE_GB": "2"}
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -46,15 +49,12 @@ def pytest_unconfigure():
     gc.unfreeze()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _start_cache(tmp_path_factory):
-    """Keep the tests, and the commands that they start, out of the user's start cache."""
-    folder = tmp_path_factory.mktemp("start-cache")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FORKWRIGHT_START_CACHE", str(folder))
-        patch.setenv("FORKWRIGHT_START_CACHE_GB", "3")
-        yield
-    shutil.rmtree(folder)
+def pytest_sessionfinish(session):
+    """Of the start cache, only kernels and large models are of use to the next run."""
+    if not hasattr(session.config, "workerinput"):
+        for entry in START_CACHE.glob("*.entry"):
+            if not entry.name.startswith("kernel-") and entry.stat().st_size < 50e6:
+                entry.unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="session")

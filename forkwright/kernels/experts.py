@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from forkwright.kernels.interface import Routing
+from forkwright.kernels.layer_weights import Routing
 
 
 def mix(

@@ -4,18 +4,24 @@ Each back end chooses its own types for activations (`Rows`, one row for each to
 It may run an operation at once or record it for replay, so the decoder never inspects those values.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
-import torch
-from torch import Tensor
-
-from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Weight
 from forkwright.protocol.step import CacheKind, Pools, Runner
+
+if TYPE_CHECKING:  # A warm start on the CPU does without torch.
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from forkwright.kernels.layer_weights import FeedForward, LoraWeights, Routing, ScanWeights
+    from forkwright.kernels.projection import Projection
+    from forkwright.kernels.quantization import Weight
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
@@ -112,53 +118,6 @@ class Scan:
         return self.value_heads // self.key_heads
 
 
-class ScanWeights(NamedTuple):
-    """One number of each for every value head."""
-
-    decay_rates: Tensor
-    step_bias: Tensor
-    skips: Tensor
-
-
-class FeedForward(NamedTuple):
-    """`down(activation(gate(rows)) * up(rows))`. Without a gate, `up` is its own: ReLU then gives ReLU²."""
-
-    gate: Projection | None
-    up: Projection
-    down: Projection
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Top-k routing: each row goes to its `chosen` experts with the highest weights."""
-
-    chosen: int
-    normalizes: bool
-    """Whether the chosen experts' weights are renormalized to sum to one."""
-    is_sigmoid: bool = False
-    """Whether weights are the scores' sigmoids. Otherwise they are their softmax."""
-    bias: Tensor | None = None
-    """For each expert, what is added to its weight only to choose."""
-    scales: Tensor | None = None
-    """For each expert, a final factor on its weight."""
-
-    def to(self, device: torch.device) -> "Routing":
-        bias, scales = (
-            each if each is None else each.to(device).float() for each in (self.bias, self.scales)
-        )
-        return replace(self, bias=bias, scales=scales)
-
-
-class LoraWeights(NamedTuple):
-    """One matrix's LoRA weights: `down` is A, and `up` is B with the adapter's scale multiplied in.
-
-    The adapted matrix is `W + up @ down`. For a gated matrix, `up` has the gate's outputs first.
-    """
-
-    down: Tensor
-    up: Tensor
-
-
 class Kernels(Protocol[Rows, Matrix, Vector]):
     @property
     def page_bytes(self) -> Pools[int]:
@@ -251,7 +210,7 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         The two are separate so that a back end can capture `body` in a CUDA graph, and run `head` outside it.
         """
 
-    def page_memory(self) -> Pools[Tensor]:
+    def page_memory(self) -> Pools[Tensor] | Pools[NDArray[np.uint8]]:
         """A writable view of each pool, as bytes, with one row for each page.
 
         A pool may have no pages or, in a pipeline stage without such layers, pages of no bytes.

@@ -52,7 +52,7 @@ def one_chunk(tokens):
 def poison(kernels):
     """Fill every pool with bytes that are not a number as floats."""
     for pool in kernels.page_memory():
-        pool.fill_(0xFF)
+        pool[:] = 0xFF
 
 
 class Bench:

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from forkwright.kernels.interface import Activation, FeedForward, Routing
+from forkwright.kernels.interface import Activation
+from forkwright.kernels.layer_weights import FeedForward, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import quantize_int8
 from tests.kernels.support import Bench, cpu, one_chunk, random, reference

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from forkwright.kernels.interface import Activation, Scan, ScanWeights
+from forkwright.kernels.interface import Activation, Scan
+from forkwright.kernels.layer_weights import ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import NO_STATE, Chunk, StateSave, StepPlan

@@ -3,11 +3,12 @@
 import asyncio
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import forkwright as fw
-from forkwright.kernels import host_tier
+from forkwright.kernels import tensor_pool
 from forkwright.kernels.host_tier import HostTier
 from forkwright.protocol.step import PAGE_TOKENS, CacheKind, Chunk, LogitsRequest, Pools, StepPlan
 from forkwright.runtime.engine.engine import Engine
@@ -36,12 +37,12 @@ def test_an_evicted_prompt_is_restored_and_gives_the_same_bits(model_name, prose
 
 
 @pytest.mark.parametrize("groups", GROUPS)
-@pytest.mark.parametrize("seed", range(8))
-def test_crowds_that_swap_and_preempt_read_their_own_pages(seed, groups, monkeypatch):
-    monkeypatch.setattr(host_tier, "_SLAB_BYTES", 3 * 8 * PAGE_TOKENS)
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate([torch.from_numpy, np.asarray] * 4)))
+def test_crowds_that_swap_and_preempt_read_their_own_pages(seed, kind, groups, monkeypatch):
+    monkeypatch.setattr(tensor_pool, "_SLAB_BYTES", 3 * 8 * PAGE_TOKENS)
     rng = random.Random(seed)
     runner = FakeRunner(layout_of(groups, 10, states=5, host_pages=rng.choice([1, 4, 30])))
-    memory = Pools(*(torch.from_numpy(pool.view("uint8")) for pool in runner.pools))
+    memory = Pools(*(kind(pool.view("uint8")) for pool in runner.pools))
     engine = Engine(HostTier(runner, memory, runner.cache_layout), rng.choice([7, 64]))
     stems = [rng.choices(range(5), k=80) for _ in range(4)]
     jobs = [Continuation(rng.choice(stems)[: rng.randint(1, 80)], rng.randint(1, 30)) for _ in range(60)]

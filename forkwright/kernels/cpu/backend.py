@@ -1,39 +1,33 @@
 """The CPU back end. It records each operation and its buffers once, and every step replays the recording."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from forkwright.kernels.cpu import activations, pages, rowwise, sampling
 from forkwright.kernels.cpu import attention as attention_kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.inputs import CpuStepInputs, StepList
+from forkwright.kernels.cpu.layouts import PANEL
+from forkwright.kernels.cpu.loader import CpuLoader
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, Matrix, PackedMatrix
-from forkwright.kernels.cpu.memory import Grid, Pointer
-from forkwright.kernels.cpu.mixture import CpuMixture
+from forkwright.kernels.cpu.memory import Grid, PaddedVector, Pointer, round_up
+from forkwright.kernels.cpu.mixture import CpuMixture, PackedMixture
 from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, Subset, each_row, from_column
-from forkwright.kernels.cpu.recurrent import RecurrentLayers
+from forkwright.kernels.cpu.recurrent import PackedConvolution, PackedScan, RecurrentLayers
 from forkwright.kernels.cpu.runner import CpuRunner
 from forkwright.kernels.cpu.states import CpuStatePool
-from forkwright.kernels.cpu.weights import PaddedVector, WeightPacker
-from forkwright.kernels.interface import (
-    Activation,
-    Attention,
-    FeedForward,
-    KvGroups,
-    LoraWeights,
-    QueryScaling,
-    Routing,
-    Scan,
-    ScanWeights,
-)
-from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import Weight
+from forkwright.kernels.interface import Activation, Attention, KvGroups, QueryScaling
 from forkwright.protocol.step import CacheKind, Pools
+
+if TYPE_CHECKING:
+    from forkwright.kernels.layer_weights import LoraWeights
 
 _NO_WINDOW = 2**40
 
@@ -47,10 +41,10 @@ class CpuOptions:
     activations: str | None = None
 
 
-class CpuKernels:
+class CpuKernels(CpuLoader[Buffer]):
     def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
+        super().__init__(options.quantize)
         self._options = options
-        self._weights = WeightPacker(options.quantize)
         self._recorder = GraphRecorder(rounds_to_int8=options.activations != "int16")
         self._inputs = CpuStepInputs(options.step_tokens)
         self._runner_and_forward: tuple[CpuRunner, Callable[[], Buffer]] | None = None
@@ -60,44 +54,12 @@ class CpuKernels:
         self._kv_pools = [
             pages.CpuPagePool(CacheKind(kind), shape, dtype) for kind, shape in enumerate(cache)
         ]
-        self._recurrent = RecurrentLayers(self._recorder, self._weights, self._inputs.states)
-        self._pools: list[pages.CpuPagePool | CpuStatePool] = [*self._kv_pools, self._recurrent.pool]
+        self._recurrent = RecurrentLayers(self._recorder, self.state_pool, self._inputs.states)
+        self._pools: list[pages.CpuPagePool | CpuStatePool] = [*self._kv_pools, self.state_pool]
 
     @property
     def page_bytes(self) -> Pools[int]:
         return Pools(*(pool.page_bytes for pool in self._pools))
-
-    def vector(self, values: Tensor) -> PaddedVector:
-        return self._weights.vector(values)
-
-    def matrix(self, *parts: Projection) -> Matrix:
-        return self._weights.matrix(*parts)
-
-    def exact_matrix(self, projection: Projection) -> PackedMatrix:
-        return self._weights.exact_matrix(projection)
-
-    def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self._weights.gated_matrix(gate, up)
-
-    def vocabulary_matrix(self, weight: Weight) -> PackedMatrix:
-        return self._weights.vocabulary_matrix(weight)
-
-    def mixture(
-        self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
-    ) -> Callable[[Buffer, Buffer], Buffer]:
-        plain = self._weights.plain_matrix
-        networks = [
-            (self.gated_matrix(gate, up) if gate else plain(up), plain(down)) for gate, up, down in experts
-        ]
-        return CpuMixture(self._recorder, networks, routing, activation)
-
-    def convolution(
-        self, weight: Tensor, bias: Tensor | None, activation: Activation
-    ) -> Callable[[Buffer], Buffer]:
-        return self._recurrent.convolution(weight, bias, activation)
-
-    def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Buffer, Buffer], Buffer]:
-        return self._recurrent.scan(shape, weights)
 
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.append({id(matrix): self._weights.lora(matrix, lora) for matrix, lora in loras})
@@ -160,6 +122,15 @@ class CpuKernels:
     def gated(self, rows: Buffer, matrix: Matrix, activation: Activation) -> Buffer:
         return self._project(rows, matrix, int(activation), None)
 
+    def run_mixture(self, mixture: PackedMixture, rows: Buffer, scores: Buffer) -> Buffer:
+        return CpuMixture(self._recorder, mixture)(rows, scores)
+
+    def run_convolution(self, layer: PackedConvolution, rows: Buffer) -> Buffer:
+        return self._recurrent.convolve(layer, rows)
+
+    def run_scan(self, layer: PackedScan, rows: Buffer, gates: Buffer) -> Buffer:
+        return self._recurrent.scan(layer, rows, gates)
+
     def rotate_and_store(self, projected: Buffer, cos_sin: Buffer, attention: Attention) -> Buffer:
         layer = self._kv_pools[attention.kind].layer(attention.layer)
         beta, interval = attention.query_scaling or (0, 1)
@@ -180,7 +151,7 @@ class CpuKernels:
 
     def attend(self, queries: Buffer, attention: Attention, sinks: PaddedVector | None = None) -> Buffer:
         layer, row_infos = self._kv_pools[attention.kind].layer(attention.layer), queries.row_infos
-        sinks = sinks or self.vector(torch.full([attention.heads], attention_kernel.NO_SINK))
+        no_sinks = np.full(round_up(attention.heads, PANEL), attention_kernel.NO_SINK, np.float32)
         out = self._recorder.buffer(attention.heads * layer.head_size, row_infos)
         job = attention_kernel.Attend(
             queries=queries.grid,
@@ -192,7 +163,7 @@ class CpuKernels:
             scale=float(attention.scale),
             window=attention.window or _NO_WINDOW,
             soft_cap=float(attention.soft_cap or 0),
-            sinks=sinks.start,
+            sinks=sinks.start if sinks else Pointer(no_sinks),
             out=out.grid,
         )
         # Each batch of rows that a thread takes reads the shared prefix again, so batches stay large.
@@ -225,9 +196,9 @@ class CpuKernels:
             )
         return out
 
-    def add_callback(self, rows: Buffer, callback: Callable[[Tensor], None]) -> None:
+    def add_callback(self, rows: Buffer, callback: Callable[[NDArray[np.float32]], None]) -> None:
         """Record a call to `callback`, which may change `rows` in place. A step without rows skips it."""
-        memory = torch.as_tensor(rows.grid.start.owner).view(-1, rows.grid.stride)[:, : rows.width]
+        memory = np.asarray(rows.grid.start.owner).reshape(-1, rows.grid.stride)[:, : rows.width]
         row_infos = rows.row_infos
         assert isinstance(row_infos, StepList)
 
@@ -251,8 +222,8 @@ class CpuKernels:
         self._runner_and_forward = runner, forward
         return runner
 
-    def page_memory(self) -> Pools[Tensor]:
-        return Pools(*(torch.from_numpy(pool.memory) for pool in self._pools))
+    def page_memory(self) -> Pools[NDArray[np.uint8]]:
+        return Pools(*(pool.memory for pool in self._pools))
 
     def _record(self, forward: Callable[[], Buffer]) -> tuple[KernelGraph, int]:
         """Record page copies, the forward pass and sampling. Return the graph and the vocabulary size."""

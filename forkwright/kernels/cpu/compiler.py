@@ -1,24 +1,21 @@
-"""Compiles Python kernels to machine code with Numba, and caches the code on disk."""
+"""Compiles Python kernels to machine code with Numba."""
 
 import ctypes
 import functools
 import hashlib
 import inspect
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
-from numba.core import event
 from numba.extending import intrinsic
 
-from forkwright.kernels import interface
+from forkwright.kernels.cpu.machine_code import cached_address
 from forkwright.kernels.cpu.memory import Pointer, PointerType, Records
 from forkwright.protocol import step
 
@@ -78,7 +75,7 @@ class BoundKernel:
     def __init__(self, kernel: Kernel, job: tuple[Any, ...]) -> None:
         records = Records(job)
         self.job = Pointer(records)
-        self.address: int = _compile(kernel, records.type).address
+        self.address = _address(kernel, records.type)
 
     def __call__(self, first: int, last: int, scratch: Pointer) -> None:
         """Run on this thread, without the GIL."""
@@ -86,19 +83,15 @@ class BoundKernel:
 
 
 @functools.cache
-def _compile(kernel: Kernel, job_type: Any) -> Any:
-    # Numba names a cache file after the function, and notices changes only to that function's file. A digest
-    # of all sources and the argument types in the name avoids stale code, and keeps processes that compile
-    # different variants from writing the same file.
-    variant = FunctionType(kernel.__code__, kernel.__globals__)
-    digest = hashlib.sha256(_sources() + str(job_type).encode()).hexdigest()[:16]
-    variant.__qualname__ = f"{kernel.__name__}_{digest}"
+def _address(kernel: Kernel, job_type: Any) -> int:
     signature = types.void(PointerType(job_type), types.int64, types.int64, FLOATS)
-    with event.install_listener("numba:compile", _CompileListener()), _interrupt_deferred():
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
-        except (OSError, RuntimeError):  # Neither the package's folder nor the user's cache can be written.
-            return numba.cfunc(signature, cache=False, **_OPTIONS)(variant)
+
+    def compile_kernel() -> Any:
+        with _interrupt_deferred():
+            return numba.cfunc(signature, **_OPTIONS)(kernel)
+
+    key = [_source_digest(), kernel.__module__, kernel.__name__, str(job_type)]
+    return cached_address(key, compile_kernel)
 
 
 @contextmanager
@@ -119,21 +112,8 @@ def _interrupt_deferred() -> Iterator[None]:
 
 
 @functools.cache
-def _sources() -> bytes:
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(interface.__file__), Path(step.__file__)]
-    return b"".join(file.read_bytes() for file in files)
-
-
-class _CompileListener(event.Listener):  # type: ignore[misc]
-    """Tells the user that compilation has started. Numba fires the event only on a cache miss."""
-
-    def on_start(self, _event: Any) -> None:
-        _announce_once()
-
-    def on_end(self, _event: Any) -> None:
-        pass
-
-
-@functools.cache
-def _announce_once() -> None:
-    print("Compiling kernels for this processor. They are cached for next time.", file=sys.stderr, flush=True)
+def _source_digest() -> str:
+    """Of the kernels, and of the modules whose constants they compile in."""
+    folder = Path(__file__).parent
+    files = [*sorted(folder.glob("*.py")), *sorted(folder.parent.glob("*.py")), Path(step.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

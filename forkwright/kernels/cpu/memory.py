@@ -63,6 +63,11 @@ class Grid(NamedTuple):
     stride: int
 
 
+class PaddedVector(NamedTuple):
+    start: Pointer
+    length: int
+
+
 class Records:
     """An array of structs, typed like `example`: a named tuple of integers, floats, pointers or tuples."""
 

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import DTypeLike
-from torch import Tensor
 
 from forkwright.kernels.cpu import matmul, routing
 from forkwright.kernels.cpu.compiler import BoundKernel
@@ -13,26 +13,32 @@ from forkwright.kernels.cpu.graph import WorkSize
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, PackedMatrix
 from forkwright.kernels.cpu.memory import Grid, Pointer, Records
 from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, Subset, each_row
-from forkwright.kernels.interface import Activation, Routing
+from forkwright.kernels.interface import Activation
+
+
+@dataclass(frozen=True)
+class PackedMixture:
+    experts: Sequence[tuple[PackedMatrix, PackedMatrix]]
+    """Each expert's matrices, up and down."""
+    activation: Activation
+    # The rest is as in `Routing`.
+    chosen: int
+    normalizes: bool
+    is_sigmoid: bool
+    bias: Pointer | None
+    scales: Pointer | None
 
 
 class CpuMixture:
     """Experts whose matrices are stored alike form a bank. Nearly every checkpoint has just one."""
 
-    def __init__(
-        self,
-        recorder: GraphRecorder,
-        experts: Sequence[tuple[PackedMatrix, PackedMatrix]],
-        options: Routing,
-        activation: Activation,
-    ) -> None:
+    def __init__(self, recorder: GraphRecorder, packed: PackedMixture) -> None:
         self._recorder = recorder
-        self._ups, self._downs = zip(*experts, strict=True)
+        self._ups, self._downs = zip(*packed.experts, strict=True)
         self._tables = self._table(self._ups), self._table(self._downs)
-        self._options = options
-        self._activation = activation
+        self._packed = packed
         banks: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for number, matrices in enumerate(experts):
+        for number, matrices in enumerate(packed.experts):
             banks[tuple((each.layout.name, each.outputs, each.order) for each in matrices)].append(number)
         self._banks = list(banks.values())
 
@@ -57,17 +63,17 @@ class CpuMixture:
         return sums
 
     def _route(self, scores: Buffer) -> routing.Choices:
-        options, rows, count = self._options, scores.row_infos.capacity, self._options.chosen
+        packed, rows, count = self._packed, scores.row_infos.capacity, self._packed.chosen
         choices = routing.Choices(
             count, _grid(rows, count + 1), _grid(rows, count, np.float32), _grid(rows, count)
         )
         job = routing.Route(
             scores=scores.grid,
             expert_count=len(self._ups),
-            normalizes=int(options.normalizes),
-            is_sigmoid=int(options.is_sigmoid),
-            bias=self._for_each_expert(options.bias, 0),
-            scales=self._for_each_expert(options.scales, 1),
+            normalizes=int(packed.normalizes),
+            is_sigmoid=int(packed.is_sigmoid),
+            bias=packed.bias or Pointer(np.zeros(len(self._ups), np.float32)),
+            scales=packed.scales or Pointer(np.ones(len(self._ups), np.float32)),
             choices=choices,
         )
         self._recorder.add(routing.route, job, each_row(scores), job.expert_count)
@@ -76,7 +82,7 @@ class CpuMixture:
     def _feed_forward(self, rows: Buffer, example: int, slots: routing.Slots, capacity: int) -> Buffer:
         up_table, down_table = self._tables
         rows = self._recorder.gather(rows, slots.rows, Subset(slots.rows, slots.slot_count, capacity))
-        rows = self._project(rows, self._ups[example], up_table, slots, int(self._activation))
+        rows = self._project(rows, self._ups[example], up_table, slots, int(self._packed.activation))
         return self._project(rows, self._downs[example], down_table, slots, NO_ACTIVATION)
 
     def _project(
@@ -100,11 +106,6 @@ class CpuMixture:
         table = Records(experts[0], len(experts))
         table.write(experts)
         return Pointer(table)
-
-    def _for_each_expert(self, values: Tensor | None, default: float) -> Pointer:
-        return Pointer(
-            np.full(len(self._ups), default if values is None else values.float().numpy(), np.float32)
-        )
 
 
 def _grid(rows: int, columns: int, dtype: DTypeLike = np.int64) -> Grid:

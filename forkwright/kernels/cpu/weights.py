@@ -1,6 +1,6 @@
 """Copies a model's weights into the layouts that the kernels read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -11,21 +11,15 @@ from torch.nn import functional
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.layouts import BLOCK, PANEL, WeightLayout
 from forkwright.kernels.cpu.matmul import Matrix, PackedMatrix, Panels, StackedMatrix
-from forkwright.kernels.cpu.memory import Arena, Grid, Pointer, round_up
+from forkwright.kernels.cpu.memory import Arena, Grid, PaddedVector, Pointer, round_up
 from forkwright.kernels.cpu.packing import layout_for, pack
-from forkwright.kernels.interface import LoraWeights
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight
 
 # The bits of each kind of matrix under `quantize="int4"`. A bit buys the least in the gated ones, which are
 # the largest, and the most in the vocabulary table, whose errors go straight into the logits.
 _GATED_BITS, _PLAIN_BITS, _TABLE_BITS = 4, 5, 6
-
-
-@dataclass(frozen=True)
-class PaddedVector:
-    start: Pointer
-    length: int
 
 
 class WeightPacker:

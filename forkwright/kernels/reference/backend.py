@@ -8,16 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from forkwright.kernels.experts import mix
-from forkwright.kernels.interface import (
-    Activation,
-    Attention,
-    FeedForward,
-    KvGroups,
-    LoraWeights,
-    Routing,
-    Scan,
-    ScanWeights,
-)
+from forkwright.kernels.interface import Activation, Attention, KvGroups, Scan
+from forkwright.kernels.layer_weights import FeedForward, LoraWeights, Routing, ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, dense
 from forkwright.kernels.reference import recurrent, rowwise

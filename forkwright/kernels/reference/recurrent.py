@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.interface import L2_NORM_EPSILON, Scan, ScanWeights
+from forkwright.kernels.interface import L2_NORM_EPSILON, Scan
+from forkwright.kernels.layer_weights import ScanWeights
 from forkwright.protocol.step import NO_STATE, Chunk
 
 Update = Callable[..., tuple[Tensor, Tensor]]

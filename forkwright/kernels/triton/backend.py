@@ -8,16 +8,8 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.experts import mix
-from forkwright.kernels.interface import (
-    Activation,
-    Attention,
-    FeedForward,
-    KvGroups,
-    LoraWeights,
-    Routing,
-    Scan,
-    ScanWeights,
-)
+from forkwright.kernels.interface import Activation, Attention, KvGroups, Scan
+from forkwright.kernels.layer_weights import FeedForward, LoraWeights, Routing, ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, quantize
 from forkwright.kernels.triton import pages, rowwise

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forkwright.kernels.interface import L2_NORM_EPSILON, Activation, Scan, ScanWeights
+from forkwright.kernels.interface import L2_NORM_EPSILON, Activation, Scan
+from forkwright.kernels.layer_weights import ScanWeights
 from forkwright.kernels.triton.buckets import Bucket
 from forkwright.kernels.triton.inputs import ChunkArrays
 from forkwright.kernels.triton.launch import launch

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from huggingface_hub import snapshot_download
 
-from forkwright.kernels.interface import LoraWeights
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import InputError, ModelError
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.lora import CONFIG, WEIGHTS, read_lora

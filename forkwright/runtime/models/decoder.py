@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Generic
 
-from forkwright.kernels.interface import Kernels, LoraWeights, Matrix, Rows, Vector
+from forkwright.kernels.interface import Kernels, Matrix, Rows, Vector
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.layers.block import ResidualBlock
 from forkwright.runtime.models.layers.loader import NormSettings, TensorLoader

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from forkwright.kernels.interface import LoraWeights
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import ModelError
 from forkwright.runtime.models.architecture import Architecture
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from forkwright.kernels.cpu.backend import CpuKernels
-from forkwright.kernels.interface import Activation, FeedForward, Kernels, LoraWeights, Routing
+from forkwright.kernels.interface import Activation, Kernels
+from forkwright.kernels.layer_weights import FeedForward, LoraWeights, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.runtime.parallel.tensor_split import TensorSplit
 from forkwright.runtime.parallel.weights import RowParallelProjection
@@ -61,7 +63,7 @@ class ShardedKernels:
     def run_collective(self, collective: Collective, rows: Any) -> None:
         """The CPU back end records operations instead of running them, so there it becomes a callback."""
         if isinstance(self._kernels, CpuKernels):
-            self._kernels.add_callback(rows, collective)
+            self._kernels.add_callback(rows, lambda memory: collective(torch.from_numpy(memory)))
         else:
             collective(rows)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from forkwright.kernels.interface import LoraWeights
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure, InputError
 from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
 from forkwright.runtime.models import Checkpoint

@@ -7,7 +7,7 @@ import msgspec
 import safetensors.torch
 from torch import Tensor
 
-from forkwright.kernels.interface import LoraWeights
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.step import StepPlan
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.architecture import Architecture

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import torch
 
-from forkwright.kernels.interface import Kernels, LoraWeights
+from forkwright.kernels.interface import Kernels
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
 from forkwright.runtime.models import load_runner

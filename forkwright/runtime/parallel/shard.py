@@ -7,7 +7,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from forkwright.kernels.interface import LoraWeights
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import InputError
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.layers.attention import AttentionSpec

@@ -15,15 +15,8 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from forkwright.kernels.interface import (
-    Activation,
-    Attention,
-    CacheShape,
-    KvGroups,
-    QueryScaling,
-    Scan,
-    ScanWeights,
-)
+from forkwright.kernels.interface import Activation, Attention, CacheShape, KvGroups, QueryScaling, Scan
+from forkwright.kernels.layer_weights import ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.matrices import QuantizedMatrix

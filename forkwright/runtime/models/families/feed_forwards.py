@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from forkwright.kernels.interface import Routing
+from forkwright.kernels.layer_weights import Routing
 from forkwright.runtime.models.families.config import LayerConfig, invalid, setting
 from forkwright.runtime.models.families.mixers import shares_kv
 from forkwright.runtime.models.layers.experts import ExpertsSpec

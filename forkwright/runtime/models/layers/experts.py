@@ -7,7 +7,8 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from forkwright.kernels.interface import Activation, FeedForward, Matrix, Routing, Rows, Vector
+from forkwright.kernels.interface import Activation, Matrix, Rows, Vector
+from forkwright.kernels.layer_weights import FeedForward, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import dense, quantize
 from forkwright.runtime.models.layers.loader import Linear, TensorLoader

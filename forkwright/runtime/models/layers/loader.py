@@ -8,7 +8,8 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from forkwright.kernels.interface import Kernels, LoraWeights, Matrix, Rows, Vector
+from forkwright.kernels.interface import Kernels, Matrix, Rows, Vector
+from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.kernels.projection import Projection
 from forkwright.runtime.models.weights import Weights
 

@@ -5,7 +5,8 @@ from typing import Generic
 
 import torch
 
-from forkwright.kernels.interface import Activation, Matrix, Rows, Scan, ScanWeights, Vector
+from forkwright.kernels.interface import Activation, Matrix, Rows, Scan, Vector
+from forkwright.kernels.layer_weights import ScanWeights
 from forkwright.runtime.models.layers.loader import Linear, TensorLoader
 from forkwright.runtime.models.layers.sublayer import StepRows, Sublayer, SublayerSpec
 

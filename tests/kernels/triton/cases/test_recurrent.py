@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from forkwright.kernels.interface import NO_LAYERS, Activation, Scan, ScanWeights
+from forkwright.kernels.interface import NO_LAYERS, Activation, Scan
+from forkwright.kernels.layer_weights import ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton import recurrent
 from forkwright.protocol.errors import EngineError

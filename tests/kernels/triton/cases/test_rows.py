@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forkwright.kernels.interface import Activation, FeedForward, Routing
+from forkwright.kernels.interface import Activation
+from forkwright.kernels.layer_weights import FeedForward, Routing
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, dense, quantize_int4, quantize_int8
 from forkwright.kernels.triton.matrices import QuantizedMatrix
