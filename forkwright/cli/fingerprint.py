@@ -43,13 +43,16 @@ def fingerprint(model: str, options: RuntimeOptions) -> dict[str, Any]:
 
 
 def result_flags(options: RuntimeOptions) -> dict[str, Any]:
-    """The options that can change a result, by flag. Naming the default device or kernels is no change."""
-    import torch
+    """The options that can change a result, by flag. Naming a default is no change."""
+    from forkwright.runtime.models.devices import device_name
 
-    has_gpu = options.kernels != "cpu" and torch.cuda.is_available()
-    device = (options.device or ("cuda" if has_gpu else "cpu")).partition(":")[0]
+    device = device_name(options).partition(":")[0]
     kernels = options.kernels or _DEFAULT_KERNELS.get(device, "reference")
-    values = vars(options) | {"device": device, "kernels": kernels}
+    values = vars(options) | {
+        "device": device,
+        "kernels": kernels,
+        "activations": options.activations or "int8",
+    }
     return {f"--{name.replace('_', '-')}": values[name] for name in values if name not in NEUTRAL_OPTIONS}
 
 

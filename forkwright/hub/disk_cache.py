@@ -5,6 +5,7 @@ has it open keeps its contents when another one replaces or evicts it.
 """
 
 import errno
+import functools
 import hashlib
 import json
 import math
@@ -13,14 +14,15 @@ import re
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import msgspec
+from xxhash import xxh3_64_digest
 
 from forkwright.protocol.errors import InputError
 
@@ -42,6 +44,19 @@ def file_identity(path: Path) -> tuple[str, int, int, int]:
     """What changes whenever the file does. The change time catches edits that keep the modification time."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def library_identity(*names: str) -> list[object]:
+    """Installing a library changes the identity of its files, which is quicker to get than its version."""
+    return [file_identity(Path(spec.origin)) for spec in map(find_spec, names) if spec and spec.origin]
+
+
+@functools.cache
+def source_digest(*packages: str) -> str:
+    """Of our own source in these folders, so that no entry outlives the code that made it."""
+    root = Path(__file__).parents[1]
+    files = sorted(file for package in packages for file in (root / package).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -110,8 +125,8 @@ class DiskCache:
         """The value that `store` wrote, or None if it is missing, damaged or not of this type."""
         if file := self.open(name):
             with file, suppress(OSError, msgspec.DecodeError):
-                checksum, data = file.read(4), file.read()
-                if checksum == _checksum(data):
+                checksum, data = file.read(8), file.read()
+                if checksum == xxh3_64_digest(data):
                     return msgspec.msgpack.decode(data, type=kind)
         return None
 
@@ -120,7 +135,7 @@ class DiskCache:
         with suppress(OSError, OverflowError, TypeError, UnicodeError):
             data = msgspec.msgpack.encode(value)
             with self.writing(name, len(data)) as file:
-                file.writelines([_checksum(data), data])
+                file.writelines([xxh3_64_digest(data), data])
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.entry"
@@ -156,10 +171,6 @@ def _limit_bytes() -> int:
         if 0 <= (limit := float(text) * 1e9) < math.inf:
             return int(limit)
     raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, or 0 for no cache, not {text!r}")
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4)
 
 
 def _remove(path: Path) -> None:

@@ -4,11 +4,9 @@ transformers builds them, and takes seconds even to import. What it built is kep
 """
 
 from contextlib import suppress
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from forkwright.hub.disk_cache import DiskCache, file_identity
+from forkwright.hub.disk_cache import DiskCache, file_identity, library_identity, source_digest
 from forkwright.hub.files import (
     cached_revision,
     find_file,
@@ -51,11 +49,8 @@ def load_tokenizer(model: str) -> _Loaded:
 
 
 def _entry_name(cache: DiskCache, sources: set[tuple[object, ...]]) -> str:
-    """Installing a library changes the identity of its files, which is quicker to get than its version."""
-    specs = map(find_spec, ("gguf", "tokenizers", "transformers"))
-    code = [Path(spec.origin) for spec in specs if spec and spec.origin]
-    code += sorted(Path(__file__).parent.glob("*.py"))
-    return cache.name("tokenizer", [VERSION, sorted(sources), list(map(file_identity, code))])
+    code = source_digest("hub"), library_identity("gguf", "tokenizers", "transformers")
+    return cache.name("tokenizer", [VERSION, sorted(sources), code])
 
 
 def _sources(model: str) -> set[tuple[object, ...]]:

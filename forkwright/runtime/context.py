@@ -9,7 +9,7 @@ from forkwright.grammar import Compiler
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import Error, InputError
 from forkwright.runtime.engine.engine import Engine
-from forkwright.runtime.models import Checkpoint, default_step_tokens
+from forkwright.runtime.models import Checkpoint, default_step_tokens, step_tokens
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.runtime.runners import RunnerFactory, start_runner
@@ -48,7 +48,7 @@ class EngineContext:
         """Done, with the reason, once the runner can take no more steps."""
         self.engine = Engine(
             runner_factory(checkpoint, options, self.adapters, self.runner_failure.set_result),
-            options.step_tokens or default_step_tokens(options),
+            step_tokens(options),
             self._speculator.prepare if self._speculator else None,
         )
         self.limit = ContextLimit.of(model_context, self.engine.scheduler.capacity, self.vocabulary)

@@ -119,7 +119,7 @@ class _PrefillJob:
 def _fingerprint(context: EngineContext, memory: HostTier) -> str:
     """A digest of all that decides a page's bytes, besides its tokens and namespace."""
     checkpoint, options = context.checkpoint, context.options
-    precision = options.dtype, options.quantize, options.kv_cache_dtype
+    precision = options.dtype, options.quantize, options.kv_cache_dtype, options.activations
     # An engine is asked for an adapter by number, so both must mean the same one by it.
     adapters = [context.adapters.find(name) for name in options.adapters or ()]
     layout = version("forkwright"), memory.page_format, memory.cache_layout.page_bytes

@@ -55,7 +55,8 @@ def test_experts_may_differ_in_size_in_format_and_in_the_order_of_their_inputs()
 
     experts = list(map(varied, range(EXPERTS)))
     ours, theirs = (
-        mixture(kernels(), *MIXTURES[3], experts)(one_chunk(range(150))) for kernels in (cpu, reference)
+        mixture(kernels, *MIXTURES[3], experts)(one_chunk(range(150)))
+        for kernels in (cpu(activations="int16"), reference())
     )
     assert_close(ours, theirs, atol=2e-4 * theirs.abs().max(), rtol=0)
 

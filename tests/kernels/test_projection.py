@@ -57,7 +57,7 @@ def test_the_cpu_multiplies_quantized_weights_as_they_are_and_alike_in_any_batch
         matrix = kernels.gated_matrix(*(quantized(kind, seed, order) for seed, kind in enumerate(kinds)))
         return Bench(kernels, random(30, 96) / 8, lambda rows: kernels.gated(rows, matrix, Activation.SILU))
 
-    ours = bench(cpu())
+    ours = bench(cpu(activations="int16"))
     together = ours(one_chunk(range(30)))
     assert_close(together[:, :40], bench(reference())(one_chunk(range(30))), atol=2e-3, rtol=1e-3)
     assert torch.equal(ours(one_chunk([7])), together[7:8])

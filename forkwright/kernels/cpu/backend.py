@@ -41,7 +41,7 @@ class CpuOptions:
     activations: str | None = None
 
 
-class CpuKernels(CpuLoader[Buffer]):
+class CpuKernels(CpuLoader):
     def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
         super().__init__(options.quantize)
         self._options = options

@@ -2,22 +2,20 @@
 
 import ctypes
 import functools
-import hashlib
 import inspect
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
 from numba.extending import intrinsic
 
+from forkwright.hub.disk_cache import source_digest
 from forkwright.kernels.cpu.machine_code import cached_address
 from forkwright.kernels.cpu.memory import Pointer, PointerType, Records
-from forkwright.protocol import step
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,7 +88,7 @@ def _address(kernel: Kernel, job_type: Any) -> int:
         with _interrupt_deferred():
             return numba.cfunc(signature, **_OPTIONS)(kernel)
 
-    key = [_source_digest(), kernel.__module__, kernel.__name__, str(job_type)]
+    key = [source_digest("kernels", "protocol"), kernel.__module__, kernel.__name__, str(job_type)]
     return cached_address(key, compile_kernel)
 
 
@@ -109,11 +107,3 @@ def _interrupt_deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if received:
             signal.raise_signal(signal.SIGINT)
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Of the kernels, and of the modules whose constants they compile in."""
-    folder = Path(__file__).parent
-    files = [*sorted(folder.glob("*.py")), *sorted(folder.parent.glob("*.py")), Path(step.__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

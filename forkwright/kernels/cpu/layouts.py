@@ -7,7 +7,7 @@ by the scales of its groups and then any offsets. A weight is `scale * (code - z
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forkwright.kernels.cpu import codes, emit
 from forkwright.kernels.cpu.codes import UNSIGNED, Codes
@@ -47,6 +47,9 @@ class WeightLayout:
     has_offsets: bool = False
     is_rotated: bool = False
     """Whether each group's inputs have gone through `rotation.rotate`, as the rows then must."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
 
     @property
     def has_scales(self) -> bool:
@@ -180,3 +183,7 @@ LAYOUTS = {
         *map(_rotated, (4, 5, 6, 8)),
     )
 }
+
+
+def _named(name: str) -> WeightLayout:
+    return LAYOUTS[name]

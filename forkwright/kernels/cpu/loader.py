@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Any
 
 from forkwright.kernels.cpu.layouts import BLOCK
 from forkwright.kernels.cpu.matmul import Matrix, PackedMatrix
@@ -14,7 +13,7 @@ from forkwright.kernels.cpu.mixture import PackedMixture
 from forkwright.kernels.cpu.recurrent import PackedConvolution, PackedScan
 from forkwright.kernels.cpu.scan import STRIP, strip_count
 from forkwright.kernels.cpu.states import CpuStatePool
-from forkwright.kernels.interface import Activation, Rows, Scan
+from forkwright.kernels.interface import Activation, Scan
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +24,12 @@ if TYPE_CHECKING:
     from forkwright.kernels.quantization import Weight
 
 
-class CpuLoader(ABC, Generic[Rows]):
+class CpuLoader:
+    run_mixture: Callable[..., Any]
+    run_convolution: Callable[..., Any]
+    run_scan: Callable[..., Any]
+    """A subclass's operations, whose first argument is the packed layer."""
+
     def __init__(self, quantize: str | None) -> None:
         self._quantize = quantize
         self.state_pool = CpuStatePool()
@@ -53,7 +57,7 @@ class CpuLoader(ABC, Generic[Rows]):
 
     def mixture(
         self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
-    ) -> Callable[[Rows, Rows], Rows]:
+    ) -> Callable[[Any, Any], Any]:
         plain = self._weights.plain_matrix
         networks = [
             (self.gated_matrix(gate, up) if gate else plain(up), plain(down)) for gate, up, down in experts
@@ -66,26 +70,17 @@ class CpuLoader(ABC, Generic[Rows]):
 
     def convolution(
         self, weight: Tensor, bias: Tensor | None, activation: Activation
-    ) -> Callable[[Rows], Rows]:
+    ) -> Callable[[Any], Any]:
         channels, taps = weight.shape
         offset = self.state_pool.add_layer((taps - 1) * round_up(channels, BLOCK))
         weights = self._weights.grid(weight.T)
         packed = PackedConvolution(channels, taps, weights, self._optional(bias), activation, offset)
         return partial(self.run_convolution, packed)
 
-    def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Rows, Rows], Rows]:
+    def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Any, Any], Any]:
         offset = self.state_pool.add_layer(strip_count(shape) * shape.key_size * STRIP)
         decay_rates, step_bias, skips = (self.vector(each).start for each in weights)
         return partial(self.run_scan, PackedScan(shape, decay_rates, step_bias, skips, offset))
-
-    @abstractmethod
-    def run_mixture(self, mixture: PackedMixture, rows: Rows, scores: Rows) -> Rows: ...
-
-    @abstractmethod
-    def run_convolution(self, layer: PackedConvolution, rows: Rows) -> Rows: ...
-
-    @abstractmethod
-    def run_scan(self, layer: PackedScan, rows: Rows, gates: Rows) -> Rows: ...
 
     def _optional(self, values: Tensor | None) -> Pointer | None:
         return None if values is None else self.vector(values).start

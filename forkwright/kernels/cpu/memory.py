@@ -49,6 +49,9 @@ class Pointer:
         memory = owner.words if isinstance(owner, Records) else owner
         self.address: int = memory.buffer_info()[0] if isinstance(memory, array) else memory.ctypes.data
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pointer, (self.owner, self.layout)
+
     if TYPE_CHECKING:
 
         def __add__(self, elements: int) -> "Pointer": ...

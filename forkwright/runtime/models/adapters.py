@@ -1,27 +1,22 @@
 """A runtime's LoRA adapters. Loads them, and resolves a request's adapter name to a number and a digest."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from huggingface_hub import snapshot_download
-
-from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import InputError, ModelError
+from forkwright.runtime.models.adaptable import Adaptable
 from forkwright.runtime.models.checkpoint import Checkpoint
-from forkwright.runtime.models.lora import CONFIG, WEIGHTS, read_lora
+
+if TYPE_CHECKING:  # torch is imported only once there is an adapter.
+    from forkwright.kernels.layer_weights import LoraWeights
 
 MAX_ADAPTERS = 256
 
-AdapterWeights = dict[str, LoraWeights]
-
-
-class Adaptable(Protocol):
-    """What adapters are loaded into: a `Decoder`, or under parallelism the `Leader`."""
-
-    def add_adapter(self, loras: AdapterWeights) -> None: ...
+AdapterWeights = dict[str, "LoraWeights"]
 
 
 class Adapter(NamedTuple):
@@ -44,8 +39,8 @@ class AdapterRegistry:
         self._by_folder_version: dict[object, Adapter] = {}
         self._by_digest: dict[str, Adapter] = {}
 
-    def attach(self, decoder: Adaptable) -> None:
-        self._add = decoder.add_adapter
+    def attach(self, model: Adaptable) -> None:
+        self._add = model.add_adapter
         self._named = {name: self._load(loras) for name, loras in self._unloaded.items()}
         self._unloaded = {}
 
@@ -69,12 +64,16 @@ class AdapterRegistry:
         self._add = None
 
     def _read(self, source: str | Path) -> AdapterWeights:
+        from forkwright.runtime.models.lora import read_lora
+
         try:
             return read_lora(_folder(source), self._checkpoint.architecture)
         except ModelError as error:
             raise ModelError(f"Cannot use the adapter {str(source)!r}: {error}") from error.__cause__
 
     def _load(self, loras: AdapterWeights) -> Adapter:
+        import torch
+
         digest = _digest(loras)
         if digest not in self._by_digest:
             assert self._add, "Adapters are loaded only between `attach` and `close`"
@@ -89,6 +88,10 @@ class AdapterRegistry:
 
 
 def _folder(source: str | Path) -> Path:
+    from huggingface_hub import snapshot_download
+
+    from forkwright.runtime.models.lora import CONFIG, WEIGHTS
+
     try:
         if (folder := Path(source).expanduser()).is_dir():
             return folder
@@ -100,6 +103,8 @@ def _folder(source: str | Path) -> Path:
 
 def _folder_version(name: str) -> object:
     """A key that changes whenever the folder's adapter is saved again. None if there is no such folder."""
+    from forkwright.runtime.models.lora import CONFIG, WEIGHTS
+
     try:
         folder = Path(name).expanduser().resolve()
         files = [file.stat() for file in (folder / CONFIG, folder / WEIGHTS) if file.is_file()]

@@ -1,11 +1,11 @@
 """The decoder. One implementation serves every model family and every kernel back end."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Generic
 
 from forkwright.kernels.interface import Kernels, Matrix, Rows, Vector
 from forkwright.kernels.layer_weights import LoraWeights
+from forkwright.runtime.models.adaptable import AdaptableMatrices
 from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.layers.block import ResidualBlock
 from forkwright.runtime.models.layers.loader import NormSettings, TensorLoader
@@ -41,7 +41,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         )
         tied = architecture.tied_embeddings and f"{head}.weight" not in weights
         self._lm_head = self._embeddings if tied else self._load_table(weights, head)
-        self._adaptable = loader.adaptable
+        self.adaptable = loader.adaptable
 
     def hidden_states(self) -> Rows:
         """Run the step up to `head`: write the cache, and return the logit rows' hidden states."""
@@ -70,13 +70,8 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         """Apply the final norm and the LM head, and return the logits."""
         return self._kernels.logits(self._final_norm(hidden), self._lm_head, self._architecture.logit_cap)
 
-    def add_adapter(self, loras: Mapping[str, LoraWeights]) -> None:
-        """Load a LoRA adapter, whose weights are keyed by module, as in "layers.0.self_attn.q_proj"."""
-        self._kernels.add_adapter(
-            (matrix, sources.fuse(loras))
-            for matrix, sources in self._adaptable
-            if any(linear.name in loras for linear in sources.linears)
-        )
+    def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
+        AdaptableMatrices(self._kernels, self.adaptable).add_adapter(loras)
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
         shape = (self._architecture.vocabulary_size, self._architecture.hidden_size)

@@ -4,8 +4,16 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from forkwright.protocol.errors import InputError, ModelError
-from forkwright.protocol.step import PAGE_TOKENS, Pools
+from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Pools
 from forkwright.radix import pages_for, window_span
+from forkwright.runtime.models.resources import available_memory
+from forkwright.runtime.options import RunnerOptions
+
+CPU_POOL_FRACTION = 0.5
+"""The KV pool's default fraction of the memory left after the weights. Other processes need the rest."""
+
+GPU_POOL_FRACTION = 0.9
+"""The same on a GPU, of the memory left after the weights and a step's working memory."""
 
 _MAX_DEFAULT_PAGES = 2**17
 """Caps the default pool, since a tiny model's pages are smaller than their bookkeeping."""
@@ -23,6 +31,14 @@ class PoolSizer:
     page_bytes: Pools[int]
     window: int
     step_tokens: int
+
+    def layout(self, options: RunnerOptions, free: int, default_fraction: float) -> CacheLayout:
+        host_pages = self.for_tokens("host_cache_tokens", options.host_cache_tokens or 0, available_memory())
+        if options.kv_cache_tokens:
+            pages = self.for_tokens("kv_cache_tokens", options.kv_cache_tokens, free)
+        else:
+            pages = self.for_memory(int(free * default_fraction))
+        return CacheLayout(pages, host_pages, self.page_bytes, self.window)
 
     def bytes_of(self, pages: Pools[int]) -> int:
         return sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))

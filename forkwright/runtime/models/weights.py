@@ -123,13 +123,23 @@ def has_float16(files: Sequence[Path]) -> bool:
 
 
 @contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Loading is thousands of small operations. On busy cores, each would wait for all of torch's threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
 def read_weights(files: Sequence[Path], index: Index = index_safetensors) -> Iterator[Weights]:
     """Shows progress on a terminal, and checks at the end that every tensor was used."""
     stored = index(files)
     size = sum(tensor.size for tensor in stored.values())
-    with tqdm(
-        desc="Loading weights", total=size, unit="B", unit_scale=True, leave=False, disable=None
-    ) as bar:
+    bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, leave=False, disable=None)
+    with bar, one_torch_thread():
         weights = Weights(stored, bar)
         yield weights
     weights.check_all_taken()

@@ -10,7 +10,7 @@ from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure, InputError
 from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
 from forkwright.runtime.models import Checkpoint
-from forkwright.runtime.models.loading import choose_device
+from forkwright.runtime.models.devices import choose_device
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor, hosted_store
 from forkwright.runtime.parallel.layout import ParallelLayout
@@ -100,7 +100,7 @@ class Leader:
 
 
 def _device_type(options: RunnerOptions) -> str:
-    device = choose_device(options.device, options.kernels)
+    device = choose_device(options)
     if options.device not in (None, "cpu", "cuda"):
         raise InputError(
             f"device={options.device!r} cannot be used with several ranks: give 'cpu' or 'cuda', "

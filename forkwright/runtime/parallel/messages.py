@@ -11,6 +11,7 @@ from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.step import StepPlan
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.architecture import Architecture
+from forkwright.runtime.models.description import Description
 from forkwright.runtime.models.weights import index_safetensors
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel.layout import ParallelLayout
@@ -36,8 +37,8 @@ class Setup:
         return cls(checkpoint.name, checkpoint.architecture, is_plain, options, layout)
 
     def checkpoint(self) -> Checkpoint:
-        """`Checkpoint.open` imports transformers, which takes seconds. A plain checkpoint can skip it."""
-        return Checkpoint(self.model, self.architecture) if self.is_plain else Checkpoint.open(self.model)
+        """Reading a config imports transformers, which takes seconds. A plain checkpoint can skip it."""
+        return Checkpoint(self.model, Description(self.architecture) if self.is_plain else None)
 
 
 def encode(value: object) -> bytes:

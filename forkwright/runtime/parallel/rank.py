@@ -10,8 +10,9 @@ from forkwright.kernels.interface import Kernels
 from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
-from forkwright.runtime.models import load_runner
+from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.resources import available_cores
+from forkwright.runtime.models.torch_loading import load_with_torch
 from forkwright.runtime.models.weights import Weights
 from forkwright.runtime.parallel.decoder import ShardedDecoder
 from forkwright.runtime.parallel.groups import GlooGroup, join_group
@@ -36,8 +37,8 @@ class Rank:
     def load(self, memory_share: float = 1.0) -> PagedRunner:
         checkpoint, options = self._setup.checkpoint(), self._setup.options
         threads = options.threads or max(available_cores() // self._info.local_size, 1)
-        return load_runner(
-            replace(checkpoint, model=self._architecture),
+        return load_with_torch(
+            Checkpoint(checkpoint.name, checkpoint.description._replace(model=self._architecture)),
             replace(options, device=str(self._device), threads=threads),
             shard=self,
             memory_share=memory_share / self._info.local_size,

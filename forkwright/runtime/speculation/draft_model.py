@@ -7,7 +7,7 @@ from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.models import Checkpoint, default_step_tokens, load_runner
+from forkwright.runtime.models import Checkpoint, load_runner, step_tokens
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.speculation.cost_model import DraftToken
 from forkwright.runtime.speculation.draft import MAX_DRAFT_TOKENS, DraftState
@@ -56,9 +56,9 @@ class DraftModel:
             )
         pool = min(options.kv_cache_tokens or _POOL_TOKENS, _POOL_TOKENS)
         self._runner = load_runner(checkpoint, replace(options, kv_cache_tokens=pool))
-        self._engine = Engine(self._runner, options.step_tokens or default_step_tokens(options))
+        self._engine = Engine(self._runner, step_tokens(options))
         self._longest = min(self._engine.scheduler.capacity, checkpoint.max_context)
-        self._cost = checkpoint.model.active_parameters / target.model.active_parameters
+        self._cost = checkpoint.summary.active_parameters / target.summary.active_parameters
 
     def extend(self, drafts: list[DraftState]) -> None:
         """A long prompt is prefilled over several calls, so that the target's steps are not held up."""

@@ -50,10 +50,16 @@ def edited(name, tmp_path, changes):
     return folder
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("options", [{"kernels": "cpu", "activations": "int16"}, {"kernels": "reference"}])
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_its_makers_answers(name, kernels):
-    assert_close(*compare(SAMPLES / name, kernels=kernels), atol=FORMATS[name][1], rtol=0)
+def test_each_format_gives_its_makers_answers(name, options):
+    assert_close(*compare(SAMPLES / name, **options), atol=FORMATS[name][1], rtol=0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_int8_activations_move_those_answers_little(name):
+    ours, theirs = compare(SAMPLES / name, kernels="cpu")
+    assert (ours - theirs).abs().mean() < 0.03
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -90,8 +96,9 @@ def test_mxfp4_gpt_oss_matches_transformers(tmp_path):
     assert_close(
         logprobs(load(tmp_path, device="cpu", kernels="reference"), tokens), expected, atol=1e-4, rtol=0
     )
+    exact = load(tmp_path, device="cpu", threads=1, activations="int16")
+    assert_close(logprobs(exact, tokens), expected, atol=0.005, rtol=0)
     runner = load(tmp_path, device="cpu", threads=1)
-    assert_close(logprobs(runner, tokens), expected, atol=0.005, rtol=0)
     assert torch.equal(logprobs(runner, tokens), logprobs(runner, tokens, chunk_size=3))
 
 

@@ -55,10 +55,12 @@ def test_llama_3s_frequencies_are_divided_as_the_file_says():
     ("names", "bits", "error"),
     [
         ("Q4_0 Q4_1", 4, 0),
-        ("Q5_0 Q5_1 Q8_0", 8, 0),
+        ("Q5_0 Q5_1", 5, 0),
+        ("Q8_0", 8, 0),
         ("Q4_K", 4, 5e-4),
-        ("Q5_K", 8, 5e-4),
-        ("Q2_K Q3_K Q6_K IQ4_NL IQ4_XS IQ3_S", 8, 6e-3),
+        ("Q5_K", 5, 5e-4),
+        ("Q6_K", 6, 5e-4),
+        ("Q2_K Q3_K IQ4_NL IQ4_XS IQ3_S", 8, 6e-3),
     ],
 )
 def test_each_type_matches_the_gguf_package(tmp_path, names, bits, error):

@@ -1,6 +1,6 @@
 """Reads a text model's tensors by name into a back end, and remembers which matrices LoRA may adapt."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Generic, NamedTuple
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.interface import Kernels, Matrix, Rows, Vector
-from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.kernels.projection import Projection
+from forkwright.runtime.models.adaptable import MatrixSources
 from forkwright.runtime.models.weights import Weights
 
 
@@ -38,22 +38,13 @@ class LinearPart:
         return [self.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-class MatrixSources:
-    """Which outputs of which linear layers a back end's matrix holds. It keeps none of their weights."""
-
-    def __init__(self, parts: Sequence[LinearPart]) -> None:
-        self.linears = list(dict.fromkeys(part.linear for part in parts))
-        starts = list(accumulate((linear.outputs for linear in self.linears), initial=0))
-        self._outputs = torch.cat([starts[self.linears.index(part.linear)] + part.outputs for part in parts])
-
-    def fuse(self, loras: Mapping[str, LoraWeights]) -> LoraWeights:
-        """The matrix's LoRA: A is concatenated, and B is block-diagonal. A missing one has rank zero."""
-        each = [
-            loras.get(name) or LoraWeights(torch.empty(0, inputs), torch.empty(outputs, 0))
-            for name, outputs, inputs, _ in self.linears
-        ]
-        up = torch.block_diag(*(lora.up for lora in each))  # type: ignore[no-untyped-call]
-        return LoraWeights(torch.cat([lora.down for lora in each]), up[self._outputs])
+def _sources(parts: Sequence[LinearPart]) -> MatrixSources:
+    shapes = {part.linear.name: (part.linear.outputs, part.linear.inputs) for part in parts}
+    ends = accumulate((outputs for outputs, _ in shapes.values()), initial=0)
+    starts = dict(zip(shapes, ends, strict=False))
+    return MatrixSources(
+        shapes, torch.cat([starts[part.linear.name] + part.outputs for part in parts]).numpy()
+    )
 
 
 class NormSettings(NamedTuple):
@@ -142,5 +133,5 @@ class TensorLoader(Generic[Rows, Matrix, Vector]):
         return name.endswith(".v_proj") or name.startswith(self._last_layers)
 
     def _register(self, matrix: Matrix, parts: Sequence[LinearPart]) -> Matrix:
-        self.adaptable.append((matrix, MatrixSources(parts)))
+        self.adaptable.append((matrix, _sources(parts)))
         return matrix

@@ -5,7 +5,7 @@ import os
 import pytest
 from torch.testing import assert_close
 
-from forkwright.runtime.models import loading
+from forkwright.runtime.models import torch_loading
 from tests.kernels.triton.support import DEVICE, ON_GPU
 from tests.runtime.models import adapters
 from tests.runtime.models.families import FAMILIES, expected, found, journey, tiny_model
@@ -27,8 +27,10 @@ def test_logits_through_chunks_a_cache_hit_and_a_fork(tmp_path, family):
 
 
 def test_one_graph_serves_any_mix_of_adapters(tmp_path, graphs, monkeypatch):
-    kernels = loading._kernels
-    monkeypatch.setattr(loading, "_kernels", lambda *arguments, graphs: kernels(*arguments, graphs=True))
+    kernels = torch_loading._kernels
+    monkeypatch.setattr(
+        torch_loading, "_kernels", lambda *arguments, graphs: kernels(*arguments, graphs=True)
+    )
     base, folders, tokens = (
         tiny_model("llama", num_hidden_layers=1),
         [tmp_path / "one", tmp_path / "two"],
