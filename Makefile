@@ -5,7 +5,7 @@ TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Container images often set this. Every process that a test starts would then compile torch from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow warm integrations lint install constraints gpu-check
+.PHONY: demo test test-slow test-arm warm integrations lint install constraints gpu-check
 
 demo: install
 	$(BIN)/forkwright demo
@@ -15,6 +15,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-arm: install
+	tests/arm/run --timeout 0 --ignore tests/kernels/triton tests/kernels
 
 # Download the tests' model, and compile bytecode, and fill the tests' start cache. Each test process would
 # otherwise start by doing the same work, side by side.

@@ -16,7 +16,7 @@ from forkwright.kernels.cpu.backend import CpuKernels, CpuOptions
 from forkwright.kernels.cpu.compiler import FLOATS, BoundKernel, primitive
 from forkwright.kernels.cpu.emit import I32, INTEGER_VECTOR, LANES
 from forkwright.kernels.cpu.memory import Pointer, reserve
-from forkwright.kernels.cpu.tiles import Tile
+from forkwright.kernels.cpu.tiles import Step, Tile
 from forkwright.kernels.cpu.vectors import load, prefetch, splat, store
 from forkwright.kernels.interface import NO_LAYERS, KvGroups
 from forkwright.kernels.projection import Projection
@@ -42,7 +42,7 @@ def multiply_registers(builder, memory, count):
     words = tile.column((memory, 0), I32, 64)(0)
     vectors = [emit.read(builder, emit.offset(builder, memory, at * LANES), INTEGER_VECTOR) for at in (8, 9)]
     with emit.loop(builder, count):
-        steps = LOOP_STEPS * [products.Step(lambda _: words, vectors)]
+        steps = LOOP_STEPS * [Step(lambda _: words, vectors)]
         products.int8_products(15, 127).accumulate(tile, steps)
     tile.store((memory, 2 * LANES))
 

@@ -64,8 +64,8 @@ class RunnerOptions:
         "int8 or int4, to quantize the weights as they load.", default=None, choices=("int8", "int4")
     )
     activations: str | None = _option(
-        "What a CPU rounds the inputs of quantized weights to: int8, the default, or int16, which is all but "
-        "exact and up to half as fast.",
+        "What a CPU rounds activations to, for quantized weights and an int8 KV cache: int8, the default, or "
+        "int16, which is all but exact but takes up to twice as long.",
         default=None,
         choices=("int8", "int16"),
     )

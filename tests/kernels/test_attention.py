@@ -57,8 +57,9 @@ def test_any_heads_match_the_reference(heads, kv_heads, head_size):
     assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
-def test_an_int8_cache_is_half_the_size_and_close():
-    small, large = cpu(CACHE, kv_cache_dtype="int8"), cpu(CACHE)
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_an_int8_cache_is_half_the_size_and_close(activations):
+    small, large = cpu(CACHE, kv_cache_dtype="int8", activations=activations), cpu(CACHE)
     assert small.page_bytes.full < 0.55 * large.page_bytes.full
     assert_close(
         alone(attender(small), list(range(250))), alone(attender(large), list(range(250))), atol=0.1, rtol=0

@@ -16,7 +16,7 @@ from forkwright.kernels.cpu.host import TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
 from forkwright.kernels.cpu.pages import CpuLayerPages, as_floats, page_table
-from forkwright.kernels.cpu.rounding import round_to_int16
+from forkwright.kernels.cpu.rounding import SCALE, TRAILER, round_group
 from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.vectors import (
     LOG2_E,
@@ -69,8 +69,8 @@ class Attend(NamedTuple):
 class _SoftmaxState(NamedTuple):
     """The online softmax's state for a group of queries of one KV head. Scores are in base two."""
 
-    pairs: Grid
-    """The queries as int16, in the layout that `score_tile` reads."""
+    rounded: Grid
+    """The queries as integers, in the layout that `score_tile` reads."""
     scales: Pointer
     sums: Grid
     """The weighted sum of the values so far."""
@@ -101,17 +101,17 @@ def room(group: int) -> int:
 
 
 def scratch_floats(group: int, padded_size: int) -> int:
-    return TILE_ROWS * SCORE_ROW + room(group) * (padded_size // 2 + 1 + padded_size + 2 * LANES)
+    return TILE_ROWS * SCORE_ROW + room(group) * (padded_size // 2 + TRAILER + padded_size + 2 * LANES)
 
 
 def attend(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
     task: Attend = job[0]
     size, rows = task.layer.padded_size, task.row_count[0]
-    pairs = Grid(scratch + TILE_ROWS * SCORE_ROW, task.room)
-    scales = row_of(pairs, size // 2)
-    state, stride = scales + task.room, size + 2 * LANES
+    rounded = Grid(scratch + TILE_ROWS * SCORE_ROW, task.room)
+    scales = row_of(rounded, task.layer.query_format.value_words + SCALE)
+    state, stride = row_of(rounded, size // 2 + TRAILER), size + 2 * LANES
     totals, maxima = Grid(state + size, stride), Grid(state + (size + LANES), stride)
-    queries = _SoftmaxState(pairs, scales, Grid(state, stride), totals, maxima, scratch)
+    queries = _SoftmaxState(rounded, scales, Grid(state, stride), totals, maxima, scratch)
     while first < last:
         head, row = divmod(first, rows)
         row_infos, count = task.row_infos + row, 1
@@ -132,9 +132,10 @@ def _load_queries(task: Attend, queries: _SoftmaxState, head: int, row: int, cou
         query_head = head * task.group + query % task.group
         source = row_of(task.queries, row + query // task.group) + query_head * size
         sums = row_of(queries.sums, query)
-        queries.scales[query] = round_to_int16(source, size, sums) * task.scale * LOG2_E
-        for pair in range(size // 2):
-            row_of(queries.pairs, pair)[query] = sums[pair]
+        round_group(source, task.layer.query_format, sums)
+        for word in range(task.layer.query_format.group_words):
+            row_of(queries.rounded, word)[query] = sums[word]
+        queries.scales[query] = queries.scales[query] * task.scale * LOG2_E
         for index in range(0, size, LANES):
             store(sums + index, 0.0)
         # The softmax starts from the sink: the highest score so far, which has a weight of one.
@@ -223,7 +224,7 @@ def _attend_block(
         height = min(TILE_ROWS, last - top)
         for page in range(0, count, 2):
             out = scores + page * PAGE_TOKENS
-            score_tile(height, _offset(queries.pairs, 0, top), keys, pages + page, ahead + page, size, out)
+            score_tile(height, _offset(queries.rounded, 0, top), keys, pages + page, ahead + page, size, out)
         for tile_row in range(height):
             distance = row_infos[row].position - start
             _softmax_block(
@@ -235,7 +236,7 @@ def _attend_block(
                 row, head_in_group = row + 1, 0
         for tile_row in range(height):
             weights = scores + tile_row * SCORE_ROW
-            weights[SCORE_ROW // 2] = round_to_int16(weights, SCORE_ROW, weights)
+            round_group(weights, layer.weight_format, weights)
         for strip in range(0, size, PANEL):
             values = _offset(keys, 0, (size + strip) * PAGE_TOKENS)
             weigh_tile(height, scores, values, pages, ahead, count, _offset(queries.sums, top, strip))

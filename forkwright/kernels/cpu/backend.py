@@ -40,19 +40,24 @@ class CpuOptions:
     kv_cache_dtype: str | None = None
     activations: str | None = None
 
+    @property
+    def rounds_to_int8(self) -> bool:
+        return self.activations != "int16"
+
 
 class CpuKernels(CpuLoader):
     def __init__(self, cache: KvGroups, options: CpuOptions) -> None:
         super().__init__(options.quantize)
         self._options = options
-        self._recorder = GraphRecorder(rounds_to_int8=options.activations != "int16")
+        self._recorder = GraphRecorder(options.rounds_to_int8)
         self._inputs = CpuStepInputs(options.step_tokens)
         self._runner_and_forward: tuple[CpuRunner, Callable[[], Buffer]] | None = None
         self._adapters: list[dict[int, tuple[PackedMatrix, PackedMatrix]]] = []
         self._row_order = Pointer(np.zeros(options.step_tokens, np.int64))
-        dtype = np.int8 if options.kv_cache_dtype == "int8" else np.int16
+        bits = 8 if options.kv_cache_dtype == "int8" else 16
         self._kv_pools = [
-            pages.CpuPagePool(CacheKind(kind), shape, dtype) for kind, shape in enumerate(cache)
+            pages.CpuPagePool(CacheKind(kind), shape, bits, options.rounds_to_int8)
+            for kind, shape in enumerate(cache)
         ]
         self._recurrent = RecurrentLayers(self._recorder, self.state_pool, self._inputs.states)
         self._pools: list[pages.CpuPagePool | CpuStatePool] = [*self._kv_pools, self.state_pool]

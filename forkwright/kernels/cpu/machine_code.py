@@ -17,6 +17,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from forkwright.hub.disk_cache import DiskCache
+from forkwright.kernels.cpu import host
 
 _VERSION = 1
 
@@ -30,7 +31,7 @@ def cached_address(key: object, compile_function: Callable[[], Any]) -> int:
     """The address of the `numba.cfunc` that `compile_function` returns. `key` identifies its source."""
     cache = DiskCache.from_environment()
     with global_compiler_lock:
-        processor = cpu_target.target_context.codegen().magic_tuple()
+        processor = cpu_target.target_context.codegen().magic_tuple(), sorted(host.FEATURES)
         name = cache.name("kernel", [_VERSION, numba.__version__, llvmlite.__version__, processor, key])
         file = cache.load(name, _ObjectFile)
         if file is None:

@@ -5,14 +5,14 @@ from typing import Any
 
 from numba import types
 
-from forkwright.kernels.cpu import emit, products
+from forkwright.kernels.cpu import emit
 from forkwright.kernels.cpu.compiler import FLOATS, primitive
-from forkwright.kernels.cpu.emit import F32, FLOAT_VECTOR, I32, I64, INTEGER_VECTOR, LANES, Builder, Value
+from forkwright.kernels.cpu.emit import F32, FLOAT_VECTOR, I32, I64, LANES, Builder, Value
 from forkwright.kernels.cpu.layouts import LAYOUTS, WeightLayout
 from forkwright.kernels.cpu.memory import CACHE_LINE
-from forkwright.kernels.cpu.products import Step
-from forkwright.kernels.cpu.rounding import CORRECTION, SCALE, TOTAL, RowFormat
-from forkwright.kernels.cpu.tiles import Tile, each_shape
+from forkwright.kernels.cpu.multiplier import Multiplier
+from forkwright.kernels.cpu.rounding import CORRECTION, SCALE, TOTAL
+from forkwright.kernels.cpu.tiles import Step, Tile, each_shape
 
 
 class _Prefetcher:
@@ -65,7 +65,7 @@ def multiply_tile(
         if not layout.has_scales:
             _multiply_floats(tile, layout, rows, panel, blocks, sums, prefetcher)
             continue
-        kernel = _GroupKernel(tile, layout, RowFormat.of(layout, int(kinds[1][0].layout)), prefetcher)
+        kernel = _GroupKernel(tile, layout, Multiplier(layout, int(kinds[1][0].layout)), prefetcher)
         start, stride = emit.fields(builder, rows)
         with emit.loop(builder, blocks) as index, emit.loop(builder, layout.groups) as group:
             block = emit.offset(builder, panel, (index, layout.block_bytes))
@@ -94,20 +94,18 @@ def _multiply_floats(
 class _GroupKernel:
     """Emits a group's exact integer dot products, and adds them, scaled, to the float sums."""
 
-    def __init__(self, tile: Tile, layout: WeightLayout, form: RowFormat, prefetcher: _Prefetcher) -> None:
+    def __init__(
+        self, tile: Tile, layout: WeightLayout, multiplier: Multiplier, prefetcher: _Prefetcher
+    ) -> None:
         self._tile, self._builder, self._prefetcher = tile, tile.builder, prefetcher
-        self._layout, self._form = layout, form
-        narrow = form.largest_int8 and products.int8_products(layout.codes.largest, form.largest_int8)
-        self._products = narrow or products.int16_products()
-        self._run_words = form.value_words // layout.group_runs
+        self._layout, self._multiplier = layout, multiplier
+        self._form, self._products = multiplier.form, multiplier.products
+        self._run_words = multiplier.vector_words * layout.codes.run_vectors
 
     def add_group(self, rows: Value, block: Value, group: Value, sums: Value) -> None:
         builder, tile, form, group_runs = self._builder, self._tile, self._form, self._layout.group_runs
         rows = emit.offset(builder, rows, (group, form.group_words)), form.groups * form.group_words
-        if form.zero:
-            tile.fill(tile.column(rows, I32, form.value_words + CORRECTION))
-        else:
-            tile.clear(emit.constant(INTEGER_VECTOR, 0))
+        self._multiplier.begin(tile, tile.column(rows, I32, form.value_words + CORRECTION))
         self._prefetcher.for_scales(tile)
         at_once = min(group_runs, -(-self._products.steps // self._run_words))
         with emit.loop(builder, group_runs // at_once) as index:
@@ -120,19 +118,10 @@ class _GroupKernel:
         builder, tile = self._builder, self._tile
         self._prefetcher.for_run(tile)
         index = builder.add(builder.mul(group, I64(self._layout.group_runs)), run)
-        halves = [self._operands(self._layout.run(builder, block, index, half)) for half in tile.halves]
+        runs = (self._layout.run(builder, block, index, half) for half in tile.halves)
+        halves = [self._multiplier.operands(builder, each) for each in runs]
         for word, vectors in enumerate(zip(*halves, strict=True)):
             yield Step(tile.column(rows, I32, (run, self._run_words), word), vectors)
-
-    def _operands(self, run: Iterator[Value]) -> Iterator[Value]:
-        for codes in run:
-            if self._run_words > self._layout.codes.run_vectors:
-                yield from products.widen_codes(self._builder, codes)
-            elif self._form.zero != self._layout.zero:
-                # Flipping a byte's top bit subtracts 128 from it, and makes it signed.
-                yield self._builder.xor(codes, emit.constant(INTEGER_VECTOR, 0x80808080))
-            else:
-                yield codes
 
     def _add_scaled(self, rows: Value, block: Value, group: Value, sums: Value) -> None:
         builder, tile, layout = self._builder, self._tile, self._layout

@@ -1,23 +1,26 @@
 """The CPU's KV pools, and the kernels that write to them: page copies, and RoPE with the KV store.
 
 A page holds all layers contiguously, so the pool takes memory only as pages are used. Within a page, each
-head of each layer has 16 key scales, 16 value scales, its keys by pairs of dimensions, and its values in
-strips of 32 dimensions, each by pairs of slots. Attention can then multiply by both without repacking.
+head of each layer has 16 key scales, 16 value scales, its keys by lanes of dimensions, and its values in
+strips of 32 dimensions, each by lanes of slots. A lane holds two int16 or four bytes, so that attention can
+multiply by both without repacking.
 
 Keys and values are integers, with a scale for each slot of each head. In 16 bits that is as precise as
 float16 and cannot overflow. An unwritten slot always holds finite numbers, which a zero weight cancels.
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from forkwright.kernels.cpu.attention_tiles import SCORE_ROW
+from forkwright.kernels.cpu.attention_tiles import CACHE_LAYOUTS, SCORE_ROW
 from forkwright.kernels.cpu.compiler import FLOATS, compiled, primitive
 from forkwright.kernels.cpu.emit import F32, LANES, Builder, Value
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, reserve_pages, round_up
+from forkwright.kernels.cpu.rounding import INT16, RowFormat, largest_int8_for
 from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.vectors import (
     largest,
@@ -62,15 +65,22 @@ class CpuLayerPages(NamedTuple):
     padded_size: int
     scales_length: int
     head_length: int
+    lane_inputs: int
     largest_integer: float
+    zero: float
+    """What is added to each integer as it is stored."""
+    query_format: RowFormat
+    weight_format: RowFormat
 
 
 class CpuPagePool:
-    def __init__(self, kind: CacheKind, shape: CacheShape, dtype: type[np.signedinteger[Any]]) -> None:
+    def __init__(self, kind: CacheKind, shape: CacheShape, bits: int, rounds_to_int8: bool) -> None:
         self.kind = kind
         self.shape = shape
         self.padded_size = round_up(shape.head_size, PANEL)
-        self._dtype = np.dtype(dtype)
+        self._dtype = np.dtype(np.uint8 if bits == 8 else np.int16)
+        self._layout = CACHE_LAYOUTS[bits]
+        self._largest_int8 = largest_int8_for(self._layout) if rounds_to_int8 else INT16
         self._scales_length = _SCALE_BYTES // self._dtype.itemsize
         self._head_length = self._scales_length + 2 * PAGE_TOKENS * self.padded_size
         self.page_bytes = shape.layers * shape.kv_heads * self._head_length * self._dtype.itemsize
@@ -85,14 +95,18 @@ class CpuPagePool:
     def layer(self, index: int) -> CpuLayerPages:
         start = self.memory.reshape(-1).view(self._dtype)[index * self.shape.kv_heads * self._head_length :]
         return CpuLayerPages(
-            pool=Grid(Pointer(start), self.page_bytes // self._dtype.itemsize),
+            pool=Grid(Pointer(start, str(self._largest_int8)), self.page_bytes // self._dtype.itemsize),
             kind=int(self.kind),
             kv_heads=self.shape.kv_heads,
             head_size=self.shape.head_size,
             padded_size=self.padded_size,
             scales_length=self._scales_length,
             head_length=self._head_length,
-            largest_integer=float(np.iinfo(self._dtype).max),
+            lane_inputs=self._layout.codes.lane_inputs,
+            largest_integer=float(self._layout.codes.largest // 2),
+            zero=float(self._layout.zero),
+            query_format=RowFormat.of(replace(self._layout, group=self.padded_size), self._largest_int8),
+            weight_format=RowFormat.of(replace(self._layout, group=SCORE_ROW), self._largest_int8),
         )
 
 
@@ -182,13 +196,16 @@ def _store_head(key: Pointer, value: Pointer, layer: CpuLayerPages, head: Pointe
     as_floats(head)[slot] = _quantize_in_place(key, size, layer.largest_integer, INT16_WEIGHT_LENGTH)
     limit = min(layer.largest_integer, _LARGEST_VALUE)
     as_floats(head)[PAGE_TOKENS + slot] = _quantize_in_place(value, size, limit, math.inf)
-    keys = head + (layer.scales_length + 2 * slot)
-    for index in range(0, size, 2):
-        keys[index * PAGE_TOKENS], keys[index * PAGE_TOKENS + 1] = key[index], key[index + 1]
-    values = head + (layer.scales_length + PAGE_TOKENS * size + slot // 2 * 2 * PANEL + slot % 2)
+    width = layer.lane_inputs
+    keys = head + (layer.scales_length + width * slot)
+    for part in range(width):
+        for index in range(0, size, width):
+            keys[index * PAGE_TOKENS + part] = key[index + part] + layer.zero
+    place = slot & (width - 1)
+    values = head + (layer.scales_length + PAGE_TOKENS * size + (slot - place) * PANEL + place)
     for strip in range(0, size, PANEL):
         for index in range(PANEL):
-            values[strip * PAGE_TOKENS + 2 * index] = value[strip + index]
+            values[strip * PAGE_TOKENS + width * index] = value[strip + index] + layer.zero
 
 
 @compiled

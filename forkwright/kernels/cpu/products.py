@@ -3,22 +3,14 @@
 All of them are exact, so they differ only in speed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from forkwright.kernels.cpu import emit, host
+from forkwright.kernels.cpu import arm, emit, host
 from forkwright.kernels.cpu.emit import BYTE_VECTOR, I32, INTEGER_VECTOR, LANES, PAIR_VECTOR, Builder, Value
-from forkwright.kernels.cpu.tiles import Column, Tile
+from forkwright.kernels.cpu.tiles import Step, Tile
 
 _INT16_LIMIT = 2**15 - 1
-
-
-class Step(NamedTuple):
-    """One word of each row, and the vector that it multiplies in each half of a tile."""
-
-    words: Column
-    vectors: Sequence[Value]
 
 
 @dataclass(frozen=True)
@@ -65,13 +57,6 @@ def _add_with_vnni(builder: Builder, words: Value, codes: Value, sums: Value) ->
     return _vnni(builder, "vpdpbusd", sums, codes, words)
 
 
-def _add_with_sdot(builder: Builder, words: Value, codes: Value, sums: Value) -> Value:
-    operands = (builder.bitcast(each, BYTE_VECTOR) for each in (codes, words))
-    return emit.call_in_parts(
-        builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, INTEGER_VECTOR, sums, *operands
-    )
-
-
 def _add_with_maddubs(builder: Builder, words: Value, codes: Value, shorts: Value) -> Value:
     name = "llvm.x86.avx512.pmaddubs.w.512" if _x86_parts() == 1 else "llvm.x86.avx2.pmadd.ub.sw"
     operands = (builder.bitcast(each, BYTE_VECTOR) for each in (codes, words))
@@ -107,8 +92,10 @@ def int8_products(largest_code: int, largest_value: int) -> Products | None:
     """For rows of int8 and unsigned codes. None if the processor does these no faster than int16."""
     if host.HAS_VNNI:
         return _one_at_a_time(_add_with_vnni)
+    if "i8mm" in host.FEATURES:
+        return Products(arm.accumulate_with_smmla, steps=32)
     if host.HAS_SIGNED_DOT:
-        return _one_at_a_time(_add_with_sdot)
+        return _one_at_a_time(arm.add_with_sdot)
     steps = _INT16_LIMIT // (2 * largest_code * largest_value)
     return _through_int16(min(8, 1 << steps.bit_length() - 1)) if steps and host.HAS_PAIR_PRODUCTS else None
 

@@ -30,7 +30,7 @@ from forkwright.kernels.cpu.vectors import (
 )
 from forkwright.kernels.number_formats import INT16_ROW_LENGTH
 
-SCALE, CORRECTION, TOTAL, _TRAILER = range(4)
+SCALE, CORRECTION, TOTAL, TRAILER = range(4)
 """The words that follow a group's integers.
 
 The correction is the int32 from which a dot product starts, to cancel the zero of the weights' codes. The
@@ -58,7 +58,7 @@ class RowFormat(NamedTuple):
         words = layout.group // (4 if largest_int8 else 2)
         zero = layout.zero - (products.int8_bias(layout.codes.largest) if largest_int8 else 0)
         flags = int(bool(zero) or layout.has_offsets), int(layout.is_rotated)
-        return RowFormat(largest_int8, layout.group, layout.groups, words, words + _TRAILER, zero, *flags)
+        return RowFormat(largest_int8, layout.group, layout.groups, words, words + TRAILER, zero, *flags)
 
 
 def largest_int8_for(layout: WeightLayout) -> int:
@@ -97,7 +97,7 @@ def round_rows(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
                 if form.is_rotated:
                     rotate(source, scratch)
                     source = scratch
-                _round_group(source, form, target + group * form.group_words)
+                round_group(source, form, target + group * form.group_words)
 
 
 @compiled
@@ -108,22 +108,25 @@ def _padded(source: Pointer, count: int, size: int, target: Pointer) -> Pointer:
 
 
 @compiled
-def _round_group(source: Pointer, form: RowFormat, target: Pointer) -> None:
+def round_group(source: Pointer, form: RowFormat, target: Pointer) -> None:
+    """`target` may be `source`."""
     if form.largest_int8:
-        scale, inverse = int8_scale(source, form.group, form.largest_int8)
-        write_int8(source, form.group, inverse, target)
+        scale, inverse = _int8_scale(source, form.group, form.largest_int8)
     else:
         scale, inverse = _int16_scale(source, form.group)
-        _write_int16(source, form.group, inverse, target)
+    rounded_total = _sum_rounded(source, form.group, inverse) if form.needs_total else np.float32(0)
+    for index in range(0, form.group, LANES):
+        if form.largest_int8:
+            store_int8(target + index // 4, load(source + index) * inverse)
+        else:
+            store_int16(target + index // 2, load(source + index) * inverse)
     trailer = target + form.value_words
-    trailer[SCALE] = scale
-    if form.needs_total:
-        trailer[TOTAL] = sum_rounded(source, form.group, inverse)
-        store_bits(trailer + CORRECTION, np.int32(trailer[TOTAL]) * -form.zero)
+    trailer[SCALE], trailer[TOTAL] = scale, rounded_total
+    store_bits(trailer + CORRECTION, np.int32(rounded_total) * -form.zero)
 
 
 @compiled
-def int8_scale(source: Pointer, count: int, largest_int8: int) -> tuple[float, float]:
+def _int8_scale(source: Pointer, count: int, largest_int8: int) -> tuple[float, float]:
     """The scale, which is NaN unless all elements are finite, and its inverse."""
     maxima, poison = splat(1e-30), splat(0.0)
     for index in range(0, count, LANES):
@@ -134,13 +137,7 @@ def int8_scale(source: Pointer, count: int, largest_int8: int) -> tuple[float, f
 
 
 @compiled
-def write_int8(source: Pointer, count: int, inverse: float, target: Pointer) -> None:
-    for index in range(0, count, LANES):
-        store_int8(target + index // 4, load(source + index) * inverse)
-
-
-@compiled
-def sum_rounded(source: Pointer, count: int, inverse: float) -> float:
+def _sum_rounded(source: Pointer, count: int, inverse: float) -> float:
     """It is exact, since a float32 holds integers up to 2**24."""
     sums = splat(0.0)
     for index in range(0, count, LANES):
@@ -156,17 +153,3 @@ def _int16_scale(source: Pointer, count: int) -> tuple[float, float]:
         squares = multiply_add(load(source + index), load(source + index), squares)
     length = math.sqrt(total(squares))
     return length * float(np.float32(1 / INT16_ROW_LENGTH)), float(np.float32(INT16_ROW_LENGTH) / length)
-
-
-@compiled
-def _write_int16(source: Pointer, count: int, inverse: float, target: Pointer) -> None:
-    for index in range(0, count, LANES):
-        store_int16(target + index // 2, load(source + index) * inverse)
-
-
-@compiled
-def round_to_int16(source: Pointer, count: int, target: Pointer) -> float:
-    """Quantize `count` floats, and return the scale: NaN if any element is. `target` may be `source`."""
-    scale, inverse = _int16_scale(source, count)
-    _write_int16(source, count, inverse, target)
-    return scale

@@ -5,13 +5,20 @@ exactly, so a row's result depends neither on its tile's height nor on the other
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from forkwright.kernels.cpu import emit, host
 from forkwright.kernels.cpu.emit import FLOAT_VECTOR, I64, LANES, Builder, Value
 
 Column: TypeAlias = Callable[[int], Value]
 """Emits the load of one element of a tile's row, broadcast to every lane."""
+
+
+class Step(NamedTuple):
+    """One word of each row, and the vector that it multiplies in each half of a tile."""
+
+    words: Column
+    vectors: Sequence[Value]
 
 
 class Tile:

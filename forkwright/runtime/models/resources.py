@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from forkwright.kernels.cpu.host import sysctl
+
 # For cgroup v2 and v1: the limit's file, the usage's file, and the statistics of reclaimable page cache.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -28,8 +30,9 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """The physical cores that this process may use. Hyperthreads only share a core's vector units."""
-    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    """The performance cores that this process may use. Hyperthreads only share a core's vector units."""
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    cores = [physical, _performance_cores(root) or physical]
     if hasattr(os, "sched_getaffinity"):
         cores.append(len(os.sched_getaffinity(0)))
     for group in _control_groups(root, "cpu"):
@@ -37,6 +40,12 @@ def available_cores(root: Path = Path("/")) -> int:
             case [quota, period]:
                 cores.append(math.ceil(quota / period))
     return min(cores)
+
+
+def _performance_cores(root: Path) -> int:
+    """Zero if the system does not say. Every kernel would wait for an efficiency core to end its part."""
+    capacities = _numbers(*root.glob("sys/devices/system/cpu/cpu[0-9]*/cpu_capacity"))
+    return sysctl("hw.perflevel0.physicalcpu") or sum(2 * each > max(capacities) for each in capacities)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

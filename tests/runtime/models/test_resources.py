@@ -1,3 +1,6 @@
+import os
+
+import psutil
 import pytest
 
 from forkwright.runtime.models.resources import available_cores, available_memory
@@ -45,3 +48,13 @@ def test_without_limits_the_machine_does(tmp_path):
     root = write(tmp_path / "limitless", VERSION_1 | unlimited)
     assert available_cores(root) == available_cores(tmp_path / "no groups")
     assert available_memory(root) == pytest.approx(available_memory(tmp_path / "no groups"), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("capacities", "cores"), [([414] * 4 + [1024] * 4, 4), ([280, 280, 870, 1024], 2), ([1024] * 6, 6)]
+)
+def test_efficiency_cores_are_not_counted(tmp_path, monkeypatch, capacities, cores):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: len(capacities))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(len(capacities)), raising=False)
+    files = {f"sys/devices/system/cpu/cpu{n}/cpu_capacity": f"{each}\n" for n, each in enumerate(capacities)}
+    assert available_cores(write(tmp_path, files)) == cores
