@@ -7,6 +7,8 @@ than linking every kernel of a model.
 import functools
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -30,6 +32,8 @@ class _ObjectFile(NamedTuple):
 def cached_address(key: object, compile_function: Callable[[], Any]) -> int:
     """The address of the `numba.cfunc` that `compile_function` returns. `key` identifies its source."""
     cache = DiskCache.from_environment()
+    if numba.config.CACHE_DIR:
+        cache = replace(cache, folder=Path(numba.config.CACHE_DIR))
     with global_compiler_lock:
         processor = cpu_target.target_context.codegen().magic_tuple(), sorted(host.FEATURES)
         name = cache.name("kernel", [_VERSION, numba.__version__, llvmlite.__version__, processor, key])
