@@ -53,7 +53,7 @@ def accumulate_with_smmla(tile: Tile, steps: Iterable[Step]) -> None:
     for first, second in zip_longest(remaining, remaining):
         if second is None:
             swap_quarters()
-            tile.accumulate(*first, add_with_sdot)
+            tile.accumulate(first.words, first.vectors, add_with_sdot)
             return
         _add_two_steps(tile, tops, first, second)
     swap_quarters()
