@@ -54,6 +54,7 @@ def test_only_options_that_can_change_a_result_count():
         "--kernels": "cpu",
         "--dtype": None,
         "--quantize": None,
+        "--activations": "int8",
         "--kv-cache-dtype": None,
         "--max-context": None,
         "--fast-forward": True,

@@ -17,7 +17,7 @@ from tests.runtime.models.support import load, logprobs
 def compare(path, **options):
     """Our log-probabilities and theirs."""
     expected = json.loads(Path(f"{path}.json").read_text())
-    with closing(load(path, 1024, device="cpu", threads=1, **options)) as runner:
+    with closing(load(path, 1024, device="cpu", threads=1, activations="int16", **options)) as runner:
         return logprobs(runner, expected["tokens"]), torch.tensor(expected["logprobs"])
 
 

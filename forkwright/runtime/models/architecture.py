@@ -45,7 +45,7 @@ class Architecture:
     residual_scale: float
     logit_scale: float
     logit_cap: float | None
-    last_layers: range
+    last_layers: tuple[int, ...]
     """The whole model's last eighth, whose rounding errors reach the logits most directly."""
     blocks: tuple[BlockSpec, ...] = ()
     """Layer by layer. Most layers have two: a mixer and a feed-forward."""
@@ -125,7 +125,7 @@ def _describe(top_level: Any, model_type: str) -> Architecture:
     family, hidden_size = FAMILIES[model_type], size(config, "hidden_size")
     layers, ropes, max_context = _read_layer_configs(config, family)
     architecture = Architecture(
-        last_layers=range(len(layers) - len(layers) // 8, len(layers)),
+        last_layers=tuple(range(len(layers) - len(layers) // 8, len(layers))),
         model_type=model_type,
         vocabulary_size=size(config, "vocab_size"),
         max_context=max_context,
