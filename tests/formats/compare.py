@@ -17,7 +17,7 @@ from tests.runtime.models.support import load, logprobs
 def compare(path, **options):
     """Our log-probabilities and theirs."""
     expected = json.loads(Path(f"{path}.json").read_text())
-    with closing(load(path, 1024, device="cpu", threads=1, activations="int16", **options)) as runner:
+    with closing(load(path, 1024, device="cpu", threads=1, **options)) as runner:
         return logprobs(runner, expected["tokens"]), torch.tensor(expected["logprobs"])
 
 
@@ -25,7 +25,7 @@ def main(folder):
     print(f"{'':40} perplexity    theirs  mean gap  worst gap  seconds")
     for answers in sorted(Path(folder).glob("*.json")):
         start = time.perf_counter()
-        ours, theirs = compare(answers.with_suffix(""))
+        ours, theirs = compare(answers.with_suffix(""), activations="int16")
         gaps, seconds = (ours - theirs).abs(), time.perf_counter() - start
         figures = (-ours.mean()).exp(), (-theirs.mean()).exp(), gaps.mean(), gaps.max(), seconds
         print(f"{answers.stem:40}", *(f"{figure:9.4f}" for figure in figures), flush=True)

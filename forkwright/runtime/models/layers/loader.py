@@ -60,7 +60,7 @@ class TensorLoader(Generic[Rows, Matrix, Vector]):
         root: str,
         kernels: Kernels[Rows, Matrix, Vector],
         norms: NormSettings,
-        last_layers: range,
+        last_layers: tuple[int, ...],
     ) -> None:
         """`root` is the prefix of the text model's tensor names."""
         self._last_layers = tuple(f"layers.{layer}." for layer in last_layers)
