@@ -42,8 +42,9 @@ UNEXPORTED = {cls.__name__: cls for cls in (Client, RunArguments, SamplingArgume
 SECTIONS = {
     "Running programs": "Runtime connect Client RunArguments",
     "Writing programs": "program Program Call State Forks gen select system user assistant SamplingArguments",
+    "Extraction": "extract Quote",
     "Tools and agents": "agent tool Tool mcp_tools",
-    "Results": "Result Event Details Usage AgentStep ToolRun Trace Stats",
+    "Results": "Result Event Details FieldDetails Usage AgentStep ToolRun Trace Stats",
 }
 # The other members of these classes are internal.
 GRAMMAR_METHODS = {
@@ -83,8 +84,14 @@ class Reference:
                 continue
             for name, value in entries.items():
                 blocks.append(f"### {_heading(name, value)}")
-                blocks += self._class(name, value) if inspect.isclass(value) else self._function(name, value)
+                blocks += self._entry(name, value)
         return "\n\n".join(filter(None, blocks)) + "\n"
+
+    def _entry(self, name: str, value: typing.Any) -> Iterator[str]:
+        if typing.get_origin(value) is typing.Annotated:
+            yield self._text(name, _alias_docstring(name.removeprefix("fw."), value))
+        else:
+            yield from self._class(name, value) if inspect.isclass(value) else self._function(name, value)
 
     def _function(self, name: str, function: typing.Any) -> Iterator[str]:
         yield _signature(name, function, _definition(function))
@@ -233,6 +240,12 @@ def _definition(value: typing.Any) -> typing.Any:
 def _docstring(cls: type) -> str | None:
     """Unlike `__doc__`, never one that a dataclass made up."""
     return ast.get_docstring(_definition(cls))
+
+
+def _alias_docstring(name: str, alias: typing.Any) -> str | None:
+    """The string below its assignment, in the module that defines its first annotation."""
+    pairs = pairwise(ast.parse(inspect.getsource(inspect.getmodule(type(alias.__metadata__[0])))).body)
+    return next((text.value.value for node, text in pairs if ast.unparse(node).startswith(f"{name} =")), None)
 
 
 def _source(node: ast.AST | None) -> str:

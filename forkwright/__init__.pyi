@@ -2,10 +2,12 @@
 from .local import Runtime
 from .programs.agents.agent import agent
 from .programs.agents.mcp import mcp_tools
+from .programs.extraction.program import extract
 from .programs.parts import assistant, gen, select, system, user
 from .programs.program import Program, program
 from .programs.remote import connect
 from .programs.results import Event, Result
+from .programs.schemas.quote import Quote
 from .programs.state import Call, Forks, State
 from .programs.tools import Tool, tool
 from .programs.trace import Trace
@@ -25,7 +27,7 @@ from .protocol.errors import (
     ToolError,
     UnreachableError,
 )
-from .protocol.events import AgentStep, Details, Stats, ToolRun, Usage
+from .protocol.events import AgentStep, Details, FieldDetails, Stats, ToolRun, Usage
 
 __all__ = [
     "AgentStep",
@@ -40,12 +42,14 @@ __all__ = [
     "EngineError",
     "Error",
     "Event",
+    "FieldDetails",
     "Forks",
     "GrammarError",
     "InputError",
     "ModelError",
     "OverloadError",
     "Program",
+    "Quote",
     "Result",
     "Runtime",
     "State",
@@ -59,6 +63,7 @@ __all__ = [
     "agent",
     "assistant",
     "connect",
+    "extract",
     "gen",
     "mcp_tools",
     "program",

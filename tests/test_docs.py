@@ -42,6 +42,7 @@ PRINTED = {
         rf"(topic=.* urgency=None\n)+({TICKET}\n)+"
         rf"\{{'card': {NUMBER}, 'card lost': {NUMBER}, 'cash': {NUMBER}\}} {NUMBER}\n"
     ),
+    "values.md": r"vendor='Cobalt' due=datetime.date\(2025, 3, 14\) \(13, 19\)\n",
     "classification.py": r"((positive|negative|unsure) +\d+%  .+\n){3}",
     "extraction.py": rf"(customer={STRING} product={STRING} quantity=\d\d? city={STRING}\n){{2}}",
     "judge.py": r"\{'accuracy': [1-4]\.\d+, 'clarity': [1-4]\.\d+, 'politeness': [1-4]\.\d+\}\n",

@@ -6,9 +6,10 @@ import sys
 
 import typer
 
-from forkwright.cli.batch.commands import extract, run
+from forkwright.cli.batch.commands import evaluate, extract, run
 from forkwright.cli.bench.command import bench
 from forkwright.cli.demo import demo
+from forkwright.cli.options import Command
 from forkwright.cli.serve import serve
 from forkwright.protocol.errors import Error
 
@@ -20,8 +21,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, run, extract, serve, bench):
-    app.command()(command)
+_COMMANDS: dict[str, Command] = {
+    "demo": demo,
+    "run": run,
+    "extract": extract,
+    "eval": evaluate,
+    "serve": serve,
+    "bench": bench,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def main() -> None:

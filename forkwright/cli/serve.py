@@ -88,6 +88,7 @@ def serve(
             service = replace(
                 bare,
                 model=served_model_name or model,
+                embedding_model=str(options.embedding_model),
                 adapters=list(runtime["adapters"]),
                 fingerprint=fingerprint(model, options),
                 limits=limits,

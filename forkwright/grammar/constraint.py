@@ -2,6 +2,7 @@
 
 from typing import Protocol, Self
 
+from forkwright.grammar.reader import ValueRead
 from forkwright.protocol.step import Mask
 
 
@@ -30,6 +31,12 @@ class TokenConstraint(Protocol):
 
     def forced_tokens(self) -> list[int]:
         """The tokens that must come next, for fast-forward. `advance` accepts each of them."""
+
+    def copied_token(self) -> int | None:
+        """Inside a quote, the token with which its source goes on. It makes a good draft."""
+
+    def values(self) -> list[ValueRead]:
+        """The JSON values so far, with their offsets in the generated text."""
 
     def advance(self, token: int) -> int:
         """Take an allowed token. Returns how many tokens, this one included, were rolled back instead."""

@@ -1,12 +1,14 @@
 """A compiled constraint, which creates a guide for each generation."""
 
-from functools import lru_cache
+import copy
+from functools import cached_property, lru_cache
 
 from forkwright.grammar.engines.base import Matcher
 from forkwright.grammar.guide import Guide
 from forkwright.grammar.healing import heal
 from forkwright.grammar.history import MatcherHistory
 from forkwright.grammar.masks import allows
+from forkwright.grammar.quotes import OpenQuote, Source
 from forkwright.grammar.reader import Reader, Violation
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.grammar.work import WorkBudgetExceeded
@@ -17,13 +19,32 @@ class Grammar:
     """A compiled constraint, as returned by `Compiler`. It is immutable, so threads can share it."""
 
     def __init__(
-        self, matcher: Matcher, reader: Reader, vocabulary: Vocabulary, prefill: bytes = b""
+        self,
+        matcher: Matcher,
+        reader: Reader,
+        vocabulary: Vocabulary,
+        prefill: bytes = b"",
+        source: Source | None = None,
     ) -> None:
         self._matcher = matcher
         self.reader = reader
         self._vocabulary = vocabulary
         self._prefill = prefill
+        self._source = source
         self._healing = lru_cache(8)(lambda token: heal(token, matcher.fork(), vocabulary))
+
+    @cached_property
+    def has_quotes(self) -> bool:
+        """Internal to the runtime."""
+        return self.reader.has_quotes()
+
+    def quoting(self, source: Source) -> "Grammar":
+        """Internal to the runtime: this grammar, with its quotes kept to `source`."""
+        if self.has_quotes:
+            source.mask(OpenQuote(b""), self._vocabulary)  # The slowest mask, kept off the engine's thread.
+        grammar = copy.copy(self)
+        grammar.reader, grammar._source = self.reader.with_source(source), source if self.has_quotes else None
+        return grammar
 
     def guide(self, healed: int | None = None, close_within: int | None = None) -> Guide:
         """Internal to the runtime: create the guide for one generation.
@@ -32,7 +53,9 @@ class Grammar:
         extend it. With `close_within`, the value is steered to a valid ending within that many tokens.
         """
         healing = None if healed is None else self._healing(healed)
-        history = MatcherHistory(self._matcher.fork(), self.reader, self._vocabulary, healing, self._prefill)
+        history = MatcherHistory(
+            self._matcher.fork(), self.reader, self._vocabulary, healing, self._prefill, self._source
+        )
         return Guide(history, close_within)
 
     def after(self, prefill: str) -> "Grammar | None":
@@ -43,7 +66,7 @@ class Grammar:
             if tokens is None or not matcher.accepts(tokens):
                 return None
             matcher.advance(tokens)
-            return Grammar(matcher, self.reader.read(text, 0), self._vocabulary, text)
+            return Grammar(matcher, self.reader.read(text, 0), self._vocabulary, text, self._source)
         except (ConstraintError, Violation, WorkBudgetExceeded):
             return None
 

@@ -7,7 +7,7 @@ from forkwright.grammar import closing
 from forkwright.grammar.history import MatcherHistory
 from forkwright.grammar.mask_builder import MaskBuilder
 from forkwright.grammar.masks import is_empty
-from forkwright.grammar.reader import Violation
+from forkwright.grammar.reader import ValueRead, Violation
 from forkwright.grammar.work import WorkBudgetExceeded
 from forkwright.protocol.errors import ConstraintError
 from forkwright.protocol.step import Mask
@@ -56,6 +56,14 @@ class Guide:
             if lookahead.finished or lookahead._mask_builder.is_banned(token) or lookahead.advance(token):
                 return tokens[:index]
         return tokens
+
+    def copied_token(self) -> int | None:
+        source, quote = self._history.source, self._history.quote
+        return source.next_token(quote, self._history.vocabulary) if source and quote else None
+
+    def values(self) -> list[ValueRead]:
+        values, prefilled = self._history.last.reader.values(), self._history.steps[0].length
+        return [one._replace(start=one.start - prefilled, end=one.end - prefilled) for one in values]
 
     def advance(self, token: int) -> int:
         """Accept an allowed token. Returns how many tokens, this one included, were rolled back instead."""

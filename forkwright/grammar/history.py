@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from forkwright.grammar.engines.base import Matcher
 from forkwright.grammar.healing import Healing
+from forkwright.grammar.quotes import OpenQuote, Source
 from forkwright.grammar.reader import Reader, Violation
 from forkwright.grammar.vocabulary import Vocabulary
 
@@ -35,11 +36,13 @@ class MatcherHistory:
         vocabulary: Vocabulary,
         healing: Healing | None = None,
         prefill: bytes = b"",
+        source: Source | None = None,
     ) -> None:
         """`prefill` is text that the matcher and the reader have consumed. It is never rolled back."""
         self.matcher = matcher
         self.vocabulary = vocabulary
         self.text = prefill
+        self.source = source
         self.steps = [MatcherState(len(prefill), 0, reader)]
         self._healing = healing
 
@@ -55,6 +58,10 @@ class MatcherHistory:
     def healing(self) -> Healing | None:
         """The token healing that applies to the next token. Only the first token can have one."""
         return self._healing if len(self.steps) == 1 else None
+
+    @property
+    def quote(self) -> OpenQuote | None:
+        return self.last.reader.open_quote(self.text) if self.source and not self.healing else None
 
     def push(self, token: int) -> None:
         """Advance by the token. If a check fails, raises `Violation` and leaves the state unchanged."""

@@ -133,6 +133,8 @@ class MaskBuilder:
     def _grammar_mask(self) -> Mask:
         history, healing = self.history, self.history.healing
         mask = healing.mask if healing else history.matcher.mask()
+        if history.source and (quote := history.quote):
+            mask = mask & history.source.mask(quote, self._vocabulary)
         for byte in self._blocked_bytes():
             mask = mask & ~self._vocabulary.starting_with(bytes([byte]))
         if (number := history.last.reader.number) and not number.may_end:

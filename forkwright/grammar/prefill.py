@@ -14,6 +14,7 @@ from forkwright.grammar.engines.base import ITEM_SEPARATOR, KEY_SEPARATOR
 from forkwright.grammar.grammar import Grammar
 from forkwright.grammar.guide import Guide
 from forkwright.grammar.masks import is_empty
+from forkwright.grammar.reader import ValueRead
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import ConstraintError, InputError
 from forkwright.protocol.step import Mask
@@ -130,6 +131,12 @@ class _AfterNumber:
 
     def forced_tokens(self) -> list[int]:
         return self._guide.forced_tokens() if self._count else []
+
+    def copied_token(self) -> int | None:
+        return self._guide.copied_token()
+
+    def values(self) -> list[ValueRead]:
+        return self._guide.values()
 
     def advance(self, token: int) -> int:
         rolled_back = self._guide.advance(token)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, Self
 
+from forkwright.grammar.quotes import OpenQuote, Source
 from forkwright.grammar.work import WorkBudget
 
 END = b"\xff"
@@ -28,6 +29,17 @@ class Delimiter(NamedTuple):
     byte: bytes
     may_be_number: bool
     is_string: bool
+
+
+class ValueRead(NamedTuple):
+    """A JSON value, or a part of one, that has ended."""
+
+    pointer: str
+    start: int
+    end: int
+    is_container: bool = False
+    quote: str | None = None
+    """Its text, if it is a quote."""
 
 
 class OpenNumber(Protocol):
@@ -89,6 +101,17 @@ class Reader(Protocol):
 
     def without_checks(self) -> Self: ...
 
+    def has_quotes(self) -> bool:
+        """Whether a value that starts here may hold a quote."""
+
+    def with_source(self, source: Source) -> Self: ...
+
+    def open_quote(self, text: bytes) -> OpenQuote | None:
+        """The quote that the text ends in, if any."""
+
+    def values(self) -> list[ValueRead]:
+        """The JSON values so far, in the order in which they ended."""
+
 
 class TextReader(NamedTuple):
     """The reader for regexes, choices and EBNF.
@@ -136,6 +159,18 @@ class TextReader(NamedTuple):
 
     def without_checks(self) -> Self:
         return self._replace(check_pattern=None)
+
+    def has_quotes(self) -> bool:
+        return False
+
+    def with_source(self, source: Source) -> Self:
+        return self
+
+    def open_quote(self, text: bytes) -> None:
+        return None
+
+    def values(self) -> list[ValueRead]:
+        return []
 
 
 def remainders(written: bytes, examples: Sequence[bytes]) -> Iterator[bytes]:

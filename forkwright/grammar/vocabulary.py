@@ -83,6 +83,9 @@ class Vocabulary:
     def has(self, piece: bytes) -> bool:
         return piece in self._token_by_bytes
 
+    def token_for(self, piece: bytes) -> int | None:
+        return self._token_by_bytes.get(piece)
+
     def has_longer(self, prefix: bytes) -> bool:
         """Whether `prefix` is a proper prefix of some token."""
         pieces, _ = self._sorted
@@ -125,6 +128,11 @@ class Vocabulary:
     def starting_with(self) -> Callable[[bytes], Mask]:
         """The mask of tokens that start with the given bytes."""
         return lru_cache(256)(self._starting_with)
+
+    @cached_property
+    def by_text_before(self) -> Callable[[bytes], dict[bytes, list[int]]]:
+        """The tokens that hold the given byte, by the text that comes before it in them."""
+        return cache(self._by_text_before)
 
     @cached_property
     def byte_tokens(self) -> list[int]:
@@ -178,6 +186,13 @@ class Vocabulary:
         tokens = self._encode_parsing(self._shown, data.decode(errors="ignore"))
         pieces = [self.text_bytes[token] if token < self.size else b"" for token in tokens]
         return tuple(tokens) if all(pieces) and b"".join(pieces) == data else self.tokenize_greedily(data)
+
+    def _by_text_before(self, byte: bytes) -> dict[bytes, list[int]]:
+        tokens: dict[bytes, list[int]] = {}
+        for token, piece in enumerate(self.text_bytes):
+            for found in re.finditer(re.escape(byte), piece) if byte in piece else ():
+                tokens.setdefault(piece[: found.start()], []).append(token)
+        return tokens
 
     def _starting_with(self, prefix: bytes) -> Mask:
         pieces, tokens = self._sorted

@@ -1,7 +1,7 @@
 """`Client`, which runs programs on a local or a remote backend."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from forkwright.programs.results import Event, Result
 from forkwright.programs.running import streaming
@@ -13,6 +13,10 @@ from forkwright.programs.state import Call
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Stats
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 T = TypeVar("T")
 
@@ -97,6 +101,14 @@ class Client:
         Enter it by `with` or `async with`. It takes the keyword arguments of `run`.
         """
         return StateContext(self._backend, RunSettings.of(arguments, trace=False))
+
+    def embed(self, texts: Iterable[str], *, truncate: bool = False) -> "NDArray[np.float32]":
+        """Return a row of the embedding model's features for each text.
+
+        A text that is longer than that model takes raises `ContextLengthError`, unless `truncate` is set.
+        """
+        with self.state() as state:
+            return state.embed(texts, truncate=truncate)
 
     def stats(self) -> Stats:
         """Return the engine's current `Stats`."""

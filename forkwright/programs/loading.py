@@ -1,6 +1,7 @@
-"""Finding programs in a user's file."""
+"""Finding programs and types in a user's file."""
 
 import logging
+import os
 import sys
 import traceback
 from hashlib import sha256
@@ -26,9 +27,7 @@ def load_programs(path: str | Path) -> dict[str, Program[..., Any]]:
 
 def load_program(target: str) -> Program[..., Any]:
     """The program that `FILE.py:NAME` names. A file with only one program needs no name."""
-    path, colon, name = target.rpartition(":")
-    if not (colon and name.isidentifier()):
-        path, name = target.removesuffix(":"), ""
+    path, name = _split(target)
     programs = load_programs(path)
     if not name and len(programs) == 1:
         (name,) = programs
@@ -36,6 +35,34 @@ def load_program(target: str) -> Program[..., Any]:
         problem = f"{path} has no program named {name!r}" if name else f"Name a program, as in {path}:NAME"
         raise InputError(f"{problem}; it has {', '.join(programs)}")
     return programs[name]
+
+
+def load_type(target: str) -> Any:
+    """The class, or other type, that `FILE.py:NAME` names. A file with only one class needs no name."""
+    path, name = _split(target)
+    module = _import_file(Path(path))
+    found = vars(module)
+    classes = [
+        key for key, each in found.items() if isinstance(each, type) and each.__module__ == module.__name__
+    ]
+    if not name and len(classes) == 1:
+        (name,) = classes
+    if name not in found:
+        problem = f"{path} has nothing named {name!r}" if name else f"Name a class, as in {path}:NAME"
+        raise InputError(f"{problem}; it has {', '.join(classes) or 'no class'}")
+    return found[name]
+
+
+def source_files(target: str) -> list[Path]:
+    """A loaded target's file, and then the modules and packages beside it that have been imported."""
+    path = Path(_split(target)[0])
+    folder, files = path.resolve().parent, set()
+    for name, module in list(sys.modules.items()):
+        root, file = folder / name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        is_beside = isinstance(file, str) and file.startswith((f"{root}.py", f"{root}{os.sep}"))
+        if is_beside and root.name != "forkwright":
+            files.add(Path(str(file)))
+    return [path, *sorted(files)]
 
 
 def load_interfaces(path: str | Path) -> dict[str, ProgramInterface[Any]]:
@@ -47,6 +74,11 @@ def load_interfaces(path: str | Path) -> dict[str, ProgramInterface[Any]]:
         except InputError as error:
             logger.warning("Not serving %s: %s", name, str(error).splitlines()[0])
     return interfaces
+
+
+def _split(target: str) -> tuple[str, str]:
+    path, colon, name = target.rpartition(":")
+    return (path, name) if colon and name.isidentifier() else (target.removesuffix(":"), "")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -1,10 +1,11 @@
 """What can be added to a state: text, role blocks and model calls."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from importlib import import_module
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, Unpack, get_args, get_origin
 
 from forkwright.programs.schemas.value_types import ValueType, value_type_of
 from forkwright.programs.tools import by_name
@@ -47,6 +48,7 @@ class GenPart(Part):
     value_type: ValueType | None
     on_budget: Literal["error", "close"]
     reply: ReplyOptions | None = None
+    source: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class SelectPart(Part):
     name: str | None
     options: tuple[str, ...]
     terminator: str | None
+    descriptions: tuple[str, ...] = ()
+    value_type: ValueType | None = None
+    """For options that stand for other values, such as an enum's members."""
 
 
 def system(*parts: Part | str, tools: Iterable[Callable[..., Any]] = ()) -> Part:
@@ -83,6 +88,7 @@ def gen(
     schema: Any = None,
     regex: Any = None,
     grammar: str | None = None,
+    source: str | None = None,
     on_budget: Literal["error", "close"] = "error",
     reasoning_tokens: int | None = None,
     **sampling: Unpack[SamplingArguments],
@@ -94,6 +100,7 @@ def gen(
         schema: A JSON Schema, or a Python type such as a pydantic model. The value is parsed accordingly.
         regex: A pattern or an Outlines term.
         grammar: A grammar in llama.cpp's GBNF or in Lark.
+        source: The text that `Quote` fields are copied from. By default, the last user turn.
         on_budget: What happens when a constrained value would exceed `max_tokens`. "error" raises
             `ConstraintError` where the value is read; "close" steers the value to a valid end in time.
         reasoning_tokens: Makes the call a whole assistant turn, in which a reasoning model may first reason
@@ -109,6 +116,8 @@ def gen(
     _check_name(name)
     if sum(given is not None for given in (schema, regex, grammar)) > 1:
         raise InputError("gen takes only one of schema, regex and grammar")
+    if not isinstance(source, str | None):
+        raise InputError(f"source must be a string, not {source!r:.60}")
     if on_budget not in ("error", "close"):
         raise InputError(f"on_budget must be 'error' or 'close', not {on_budget!r}")
     if reasoning_tokens is not None and (type(reasoning_tokens) is not int or reasoning_tokens < 0):
@@ -116,26 +125,44 @@ def gen(
     reply = None if reasoning_tokens is None else ReplyOptions("none", reasoning_tokens=reasoning_tokens)
     value_type = None if schema is None else value_type_of(schema)
     constraint = JsonSchema(value_type.schema) if value_type else _text_constraint(regex, grammar)
-    return GenPart(name, Sampling.of(sampling), constraint, value_type, on_budget, reply)
+    return GenPart(name, Sampling.of(sampling), constraint, value_type, on_budget, reply, source)
 
 
-def select(name: str | None, options: Iterable[str], *, terminator: str | None = None) -> Part:
+def select(name: str | None, options: Any, *, terminator: str | None = None) -> Part:
     """A model call that chooses the most probable of `options` and appends it.
 
     Args:
         name: The variable that receives the option. Its `Details` hold every option's probability.
-        options: The strings to choose from.
+        options: The strings to choose from; an `Enum` or a `Literal`, whose member is then the value; or
+            `{label: description}`, which the model is shown for this call only.
         terminator: Text that is scored after each option but not appended. The default is the end of the turn
             inside a turn, and a newline outside one.
     """
     _check_name(name)
+    if not isinstance(terminator, str | None):
+        raise InputError(f"select's terminator must be a string, not {terminator!r:.60}")
+    if (members := _members(options)) is not None:
+        value_type = ValueType({"enum": [text for text, _ in members]}, options, dict(members).__getitem__)
+        return SelectPart(name, tuple(text for text, _ in members), terminator, value_type=value_type)
     is_list = isinstance(options, Iterable) and not isinstance(options, str)
     listed = tuple(options) if is_list else ()
     if not (is_list and all(isinstance(option, str) for option in listed)):
         raise InputError(f"select's options must be a list of strings, not {options!r:.60}")
-    if not isinstance(terminator, str | None):
-        raise InputError(f"select's terminator must be a string, not {terminator!r:.60}")
-    return SelectPart(name, listed, terminator)
+    is_described = isinstance(options, Mapping) and all(isinstance(one, str) for one in options.values())
+    return SelectPart(name, listed, terminator, tuple(options.values()) if is_described else ())
+
+
+def _members(options: Any) -> list[tuple[str, Any]] | None:
+    """An enum's or a `Literal`'s members, each with the text that the model chooses it by."""
+    if isinstance(options, type) and issubclass(options, Enum):
+        return [(_label(member), member) for member in options]
+    return [(_label(one), one) for one in get_args(options)] if get_origin(options) is Literal else None
+
+
+def _label(member: object) -> str:
+    if isinstance(member, Enum):
+        return member.value if isinstance(member.value, str) else member.name
+    return str(member)
 
 
 def _check_name(name: object) -> None:

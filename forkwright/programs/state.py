@@ -12,17 +12,23 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from typing import Any, Generic, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
 from forkwright.programs import parts
 from forkwright.programs.agents.agent import Agent, AgentLoop
 from forkwright.programs.isolation import isolated
+from forkwright.programs.schemas.value_types import value_type_of
 from forkwright.programs.session.branch import BranchHandle
 from forkwright.programs.session.client_session import PendingResult
+from forkwright.programs.session.embedding import embed
 from forkwright.programs.session.threads import in_thread, run_coroutine, spawn, wait_done
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, InputError, UnknownVariableError
 from forkwright.protocol.events import Context, Details
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -91,6 +97,23 @@ class State:
         await wait_done((pending := self._describe()).future)
         return self._context(pending).messages
 
+    def tokens_left(self) -> int:
+        """Wait for the queued work, and return how many more tokens the context holds. It may be negative."""
+        return self._context(self._describe(with_tokens=True)).tokens_left or 0
+
+    def embed(self, texts: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """As `Runtime.embed`, from inside a program. The context plays no part."""
+        return embed(self._handle, texts, truncate)
+
+    def set(self, name: str, details: Details, *, schema: Any = None) -> None:
+        """Make a variable of a value that the program has worked out. The context does not change.
+
+        Its value is `details.text`, which is parsed as by `gen` if there is a `schema`.
+        """
+        pending = self._handle.new_result(name, value_type=None if schema is None else value_type_of(schema))
+        self._handle.session.complete(pending, details)
+        self._track(pending)
+
     def system(self) -> AbstractContextManager[None]:
         """Keep a system turn open for the length of a `with` block."""
         return self._handle.turn("system")
@@ -151,14 +174,14 @@ class State:
             case parts.GenPart():
                 pending = handle.new_result(part.name, value_type=part.value_type)
                 fields = (part.sampling, part.constraint, part.on_budget, part.reply)
-                self._track(handle.submit(ops.Generate(handle.number, pending.id, *fields), pending))
+                request = ops.Generate(handle.number, pending.id, *fields, source=part.source)
+                self._track(handle.submit(request, pending))
             case parts.SelectPart():
-                pending = handle.new_result(part.name)
-                self._track(
-                    handle.submit(
-                        ops.Select(handle.number, pending.id, part.options, part.terminator), pending
-                    )
+                pending = handle.new_result(part.name, value_type=part.value_type)
+                selection = ops.Select(
+                    handle.number, pending.id, part.options, part.terminator, part.descriptions
                 )
+                self._track(handle.submit(selection, pending))
             case Agent():
                 self._track(AgentLoop(part, handle).result)
 
@@ -175,9 +198,9 @@ class State:
             raise UnknownVariableError(f"No variable is named {name!r}; this state has {known}")
         return self._variables[name]
 
-    def _describe(self) -> PendingResult:
+    def _describe(self, with_tokens: bool = False) -> PendingResult:
         pending = self._handle.new_result()
-        return self._handle.submit(ops.Describe(self._handle.number, pending.id), pending)
+        return self._handle.submit(ops.Describe(self._handle.number, pending.id, with_tokens), pending)
 
     def _context(self, pending: PendingResult) -> Context:
         with self._handle.reading(pending):

@@ -88,12 +88,14 @@ class GenStep(_StateStep, frozen=True):
     grammar: str | None = None
     on_budget: Literal["error", "close"] = "error"
     reasoning_tokens: int | None = None
+    source: str | TextExpression | None = None
 
 
 class SelectStep(_StateStep, frozen=True):
     options: tuple[str | TextExpression, ...]
     name: str | None = None
     terminator: str | None = None
+    descriptions: tuple[str, ...] = ()
 
 
 class ReadStep(_StateStep, frozen=True):

@@ -67,6 +67,19 @@ class Beam(msgspec.Struct, frozen=True):
     """The sum of its log-probabilities, divided by its length to the power of `length_penalty`."""
 
 
+class FieldDetails(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How far one field of a value can be trusted, and where it came from."""
+
+    confidence: float | None = None
+    """The chance that it is right. For a list or an object, that all of it is. A tool's argument has none."""
+    overruled: bool = False
+    """Whether the mask forbade what the model meant to write."""
+    span: tuple[int, int] | None = None
+    """For a quote that is not empty: `source[start:end]` is its text."""
+    conflicts: list[Any] = []
+    """Other values that `extract` found for it in other parts of a long document."""
+
+
 class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """The tokens, probabilities and usage behind a variable's value.
 
@@ -89,6 +102,10 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """With `prompt_logprobs`: the log-probability of each prompt token, and None for the first."""
     prompt_top_logprobs: list[Alternatives] = []
     """With `prompt_logprobs=n`: the `n` most probable tokens at each position of the prompt."""
+    confidence: float | None = None
+    """The chance that a constrained or selected value is right. `logprobs=False` leaves it out."""
+    fields: dict[str, FieldDetails] = {}
+    """The `FieldDetails` of each part of a JSON value, by JSON pointer. A value without parts is at ""."""
     probabilities: dict[str, float] = {}
     """For `select`: each option's probability, normalized to sum to 1."""
     total_probability: float | None = None
@@ -107,12 +124,20 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """Token counts for this call, or summed over an agent's steps."""
 
 
-class Context(msgspec.Struct, frozen=True, tag="context"):
+class Context(msgspec.Struct, frozen=True, omit_defaults=True, tag="context"):
     """A state's context, as returned for `Describe`."""
 
     text: str
     messages: list[dict[str, Any]]
     token_ids: list[int] = []
+    tokens_left: int | None = None
+    """With the tokens: how many more the context can hold."""
+
+
+class Embeddings(msgspec.Struct, frozen=True, tag="embeddings"):
+    vectors: list[bytes]
+    """Each is an array of float32."""
+    tokens: int
 
 
 class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -160,7 +185,7 @@ class Traced(_Event, frozen=True):
 
 class Done(_Event, frozen=True):
     id: int
-    outcome: Details | Context | None = None
+    outcome: Details | Context | Embeddings | None = None
     writing_seconds: float = 0.0
     """A model call's time from its first token to its last, for clients that did not stream it."""
 

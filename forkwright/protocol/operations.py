@@ -14,6 +14,7 @@ from forkwright.protocol.tools import ReplyOptions, ToolCall, ToolSpec
 MAX_FORK_WIDTH = 4096
 MAX_OPEN_STATES = 16384
 MAX_OPTIONS = 4096
+MAX_EMBEDDED_TEXTS = 2048
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -106,11 +107,22 @@ class Generate(_Numbered, frozen=True):
     """Generate a whole assistant turn. The constraint then applies to its answer."""
     continues: bool = False
     """Whether the open turn's text may be the start of the constrained value, which is then continued."""
+    source: str | None = None
+    """The text that quotes come from, if it is not the last user turn."""
 
 
 class Select(_Numbered, frozen=True):
     options: tuple[str, ...]
     terminator: str | None = None
+    descriptions: tuple[str, ...] = ()
+    """One for each option, or none. The model reads them for this call only."""
+
+
+class Embed(_Numbered, frozen=True):
+    """Ask for the embedding model's vectors. The state's context plays no part."""
+
+    texts: tuple[str, ...]
+    truncate: bool = False
 
 
 class Describe(_Numbered, frozen=True):
@@ -143,7 +155,7 @@ class Close(_OnState, frozen=True):
     """Cancel the state's queued and running work. Unlike other operations, it takes effect immediately."""
 
 
-Request = Generate | Select | Describe | Offer
+Request = Generate | Select | Embed | Describe | Offer
 Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | DeclareTools | ConfigureTemplate
 Operation = Request | Edit | Fork | Adopt | Resume | Close
 

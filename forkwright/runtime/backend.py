@@ -92,6 +92,7 @@ class LocalBackend:
         return SessionContext(
             engine=self.context.engine,
             preparer=self.context.preparer,
+            embedder=self.context.embedder,
             workers=SessionWorkers(self.context.engine, self.context.workers),
             prefetch=self._prefetch,
             options=options,

@@ -13,6 +13,7 @@ from forkwright.runtime.models import Checkpoint, default_step_tokens, step_toke
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.runtime.runners import RunnerFactory, start_runner
+from forkwright.runtime.sessions.embedder import Embedder
 from forkwright.runtime.sessions.limits import ContextLimit
 from forkwright.runtime.sessions.preparation import RequestPreparer
 from forkwright.runtime.speculation.draft_model import DraftModel
@@ -44,6 +45,7 @@ class EngineContext:
         self.vocabulary = text_processor.vocabulary
         self._compiler = Compiler(self.vocabulary, options.grammar_engine)
         self._speculator = _speculator(checkpoint, options, self.vocabulary)
+        self.embedder = Embedder(str(options.embedding_model or "none"))
         self.runner_failure: Future[Error] = Future()
         """Done, with the reason, once the runner can take no more steps."""
         self.engine = Engine(

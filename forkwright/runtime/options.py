@@ -9,6 +9,8 @@ from forkwright.protocol.errors import InputError
 
 T = TypeVar("T")
 
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 class Option(NamedTuple):
     type: Any
@@ -95,6 +97,11 @@ class RuntimeOptions(RunnerOptions):
         "The source of draft tokens for speculative decoding: ngram, a smaller model with the same "
         "vocabulary, or none. It never changes an output.",
         default="ngram",
+    )
+    embedding_model: str | Path | None = _option(  # noqa: RUF009
+        "A sentence-transformers model, for embeddings and to find the nearest examples, or none. "
+        "The default is loaded only when it is first used.",
+        default=DEFAULT_EMBEDDING_MODEL,
     )
     grammar_engine: str = _option("auto, llguidance, xgrammar or outlines.", default="auto")
     tensor_parallel: int = _option(

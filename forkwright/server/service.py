@@ -41,6 +41,7 @@ class Service:
     model: str
     vocabulary: "Vocabulary"
     max_context: int
+    embedding_model: str = ""
     adapters: Sequence[str] = ()
     """Names of LoRA adapters. On the OpenAI routes, a request selects one with `model`."""
     fingerprint: Mapping[str, Any] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forkwright.protocol.errors import Error
+from forkwright.protocol.events import Details
 from forkwright.server.errors import status_and_body
 from forkwright.server.parsing import decode_body
 from forkwright.server.service import service_of
@@ -42,6 +43,12 @@ async def offload_if(is_long: bool, work: Callable[[], T]) -> T:
 
 def json_response(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def field_details(details: Details) -> dict[str, Any]:
+    """The confidence of a value and of its fields, if it has any."""
+    fields = {pointer: msgspec.structs.asdict(each) for pointer, each in details.fields.items()}
+    return {"confidence": details.confidence, "fields": fields} if fields else {}
 
 
 def error_response(error: BaseException) -> Response:

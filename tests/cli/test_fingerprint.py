@@ -58,6 +58,7 @@ def test_only_options_that_can_change_a_result_count():
         "--kv-cache-dtype": None,
         "--max-context": None,
         "--fast-forward": True,
+        "--embedding-model": "sentence-transformers/all-MiniLM-L6-v2",
         "--grammar-engine": "auto",
         "--tensor-parallel": 1,
     }

@@ -1,4 +1,4 @@
-"""The two commands' options."""
+"""The options of `run`, `extract` and `eval`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +11,7 @@ from forkwright.cli.replicas import RayAddress, Replicas, replica_config
 from forkwright.protocol.errors import InputError
 
 if TYPE_CHECKING:
+    from forkwright.cli.batch.extraction import ExtractionFlags
     from forkwright.cli.batch.launch import Launch
 
 _INPUT = Option("--input", help="Rows, as JSON Lines, a JSON array or CSV.")
@@ -21,6 +22,7 @@ class InputFormat(StrEnum):
     CSV = "csv"
     JSON = "json"
     JSONL = "jsonl"
+    TEXT = "text"
 
 
 class DecimalMark(StrEnum):
@@ -50,6 +52,15 @@ def _launch(
     header_row: Annotated[
         int | None, Option(min=1, help="The line of the CSV header, from 1, where it is in doubt.")
     ] = None,
+    decimal_mark: Annotated[
+        DecimalMark | None, Option(help="Says whether 1.250 is 1.25 (a point) or 1250 (a comma).")
+    ] = None,
+    date_order: Annotated[
+        DateOrder | None, Option(help="Says whether 01/02/2024 has its day or its month first.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, Option(help="Fields of the input to carry into the output, as in id,date.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again instead of resuming.")] = False,
     concurrency: Annotated[int, Option(min=1, max=4096, help="How many rows run at once.")] = 64,
     trace: Annotated[
@@ -74,6 +85,8 @@ def _launch(
         settings={"seed": seed, "temperature": temperature, "max_tokens": max_tokens, "timeout": timeout},
         trace=trace,
         encoding=encoding,
+        conventions={"--decimal-mark": decimal_mark, "--date-order": date_order},
+        keep=tuple(dict.fromkeys(name.strip() for names in keep or () for name in names.split(","))),
         overwrite=overwrite,
         concurrency=concurrency,
     )
@@ -85,12 +98,6 @@ def run(
     source: Annotated[Path | None, _INPUT] = None,
     output: Annotated[Path | None, _OUTPUT] = None,
     args: Annotated[str, Option(help="Arguments as a JSON object, the same for every row.")] = "{}",
-    decimal_mark: Annotated[
-        DecimalMark | None, Option(help="Says whether 1.250 is 1.25 (a point) or 1250 (a comma).")
-    ] = None,
-    date_order: Annotated[
-        DateOrder | None, Option(help="Says whether 01/02/2024 has its day or its month first.")
-    ] = None,
     *,
     launch: "Launch",
 ) -> None:
@@ -100,22 +107,60 @@ def run(
     if source is None or output is None:
         launch.once(program, args)
     else:
-        launch.run(
-            program, args, {"--decimal-mark": decimal_mark, "--date-order": date_order}, source, output
-        )
+        launch.run(program, args, source, output)
 
 
-@with_flags("launch", _launch, temperature=0.0, max_tokens=1024)
-def extract(
-    schema: Annotated[Path, Option(help="A JSON Schema file.")],
-    source: Annotated[Path, _INPUT],
-    output: Annotated[Path, _OUTPUT],
+def _extraction(
+    schema: Annotated[str, Option(help="A JSON Schema file, or a class, as in app.py:Invoice.")],
+    examples: Annotated[
+        Path | None, Option(help="Rows with a text and its right value, to learn from.")
+    ] = None,
+    instruction: Annotated[str | None, Option(help="What to tell the model, besides the schema.")] = None,
     field: Annotated[
         str | None, Option(help="The field with the document. By default text, or the whole row.")
     ] = None,
-    instruction: Annotated[str, Option(help="What to tell the model.")] = "Extract the facts from the text.",
+    optional: Annotated[bool, Option("--optional", help="A document without a record gives null.")] = False,
+) -> "ExtractionFlags":
+    from forkwright.cli.batch.extraction import ExtractionFlags
+
+    return ExtractionFlags(
+        schema=schema, examples=examples, instruction=instruction, field=field, optional=optional
+    )
+
+
+@with_flags("launch", _launch, temperature=0.0, max_tokens=1024)
+@with_flags("flags", _extraction)
+def extract(
+    files: Annotated[list[Path] | None, Argument(help="In place of --input.", show_default=False)] = None,
+    source: Annotated[
+        Path | None,
+        Option("--input", help="A file of rows, a text file, or a folder of them. By default stdin."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            help="JSON Lines, or a table if it ends in .csv. The same command resumes it. By default stdout."
+        ),
+    ] = None,
     *,
+    flags: "ExtractionFlags",
     launch: "Launch",
 ) -> None:
-    """Extract a value that satisfies a schema from every row of a file."""
-    launch.extract(schema, instruction, field, source, output)
+    """Extract a value that satisfies a schema from every row or text file, with its confidence."""
+    inputs = ([source] if source else []) + (files or [])
+    launch.extract(flags, inputs or [Path("-")], None if output == Path("-") else output)
+
+
+@with_flags("launch", _launch, temperature=0.0, max_tokens=1024)
+@with_flags("flags", _extraction)
+def evaluate(
+    source: Annotated[
+        Path, Option("--input", help="Rows with a text and its right value. By default stdin.")
+    ] = Path("-"),
+    output: Annotated[Path | None, _OUTPUT] = None,
+    *,
+    flags: "ExtractionFlags",
+    launch: "Launch",
+) -> None:
+    """Score `extract` on labelled rows: precision and recall, the wrong rows, and accuracy by confidence."""
+    launch.evaluate(flags, source, output)

@@ -1,72 +1,124 @@
-"""The program behind `forkwright extract`."""
+"""What `extract` and `eval` ask of `fw.extract`, from their flags."""
 
+import hashlib
 import json
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
 
 import forkwright as fw
-from forkwright.cli.batch.binding.binder import field_named, missing_field
+from forkwright.cli.batch.binding.document import DocumentField
+from forkwright.cli.batch.binding.labelled import Labelled, LabelReader
+from forkwright.cli.batch.output.manifest import Job
+from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
+from forkwright.cli.batch.readers.text import read_json
 from forkwright.programs.client import Client
-from forkwright.programs.parts import GenPart
+from forkwright.programs.extraction.records import DEFAULT_INSTRUCTION
+from forkwright.programs.extraction.task import ExampleError
+from forkwright.programs.loading import load_type, source_files
+from forkwright.programs.schemas.value_types import value_type_of
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import JsonSchema
-
-_DEFAULT_FIELD = "text"
 
 
-@fw.program
-def extract(s: fw.State, instruction: str, schema: Any, document: str) -> Any:
-    s += fw.system(
-        f"{instruction}\nReply with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
-    )
-    s += fw.user(document)
-    # In an open object, a small model goes on to copy keys such as `required` from the prompt's schema.
-    value = cast(GenPart, fw.gen("value", schema=schema))
-    s += fw.assistant(replace(value, constraint=JsonSchema(schema, declared_only=True)))
-    return s["value"]
+@dataclass(frozen=True, kw_only=True)
+class ExtractionFlags:
+    schema: str
+    """A JSON Schema file, or `FILE.py:CLASS`."""
+    examples: Path | None
+    instruction: str | None
+    field: str | None
+    optional: bool
+
+    @property
+    def is_class(self) -> bool:
+        return self.schema.endswith(".py") or ".py:" in self.schema
+
+    def files(self) -> list[tuple[str, Path]]:
+        schemas = source_files(self.schema) if self.is_class else [Path(self.schema)]
+        examples = [("--examples", self.examples)] if self.examples else []
+        return [*(("--schema", path) for path in schemas), *examples]
 
 
 class Extraction:
-    """Binds rows to `extract`. The document is `field`, or else `text`, the only field or the whole row."""
+    """Binds rows to an `fw.extract` program."""
 
-    def __init__(self, instruction: str, schema: Any, field: str | None) -> None:
-        self.wanted = [field or _DEFAULT_FIELD]
-        self._instruction = instruction
-        self._schema = schema
-        self._field = field
-        self._other_keys: set[str] = set()
-        """The keys of the first row that has the document's field."""
+    def __init__(self, flags: ExtractionFlags, encoding: str | None, conventions: Job) -> None:
+        self.flags = flags
+        self._document = DocumentField(flags.field)
+        self.wanted = [self._document.name]
+        given = _load_schema(flags, encoding)
+        self.value_type = value_type_of(given)
+        self.labels = LabelReader(self.value_type.schema, flags.field, conventions)
+        self.examples = self._read_examples(flags.examples, encoding) if flags.examples else []
+        pairs = [(each.text, each.value) for each in self.examples]
+        try:
+            self.program = fw.extract(given, instruction=flags.instruction, examples=pairs)
+        except ExampleError as error:
+            raise InputError(
+                f"{flags.examples}, line {self.examples[error.index].line}: {error.reason}"
+            ) from None
+
+    def job(self) -> Job:
+        examples = [(each.text, each.value) for each in self.examples]
+        # A class's validators can change a value without changing its schema.
+        code = [path.read_bytes().hex() for role, path in self.flags.files() if role == "--schema"]
+        return {
+            "program": "extract",
+            "schema": _digest(
+                [self.value_type.schema, code] if self.flags.is_class else self.value_type.schema
+            ),
+            "set of examples": _digest(examples) if examples else None,
+            "--instruction": self.flags.instruction or DEFAULT_INSTRUCTION,
+            "--field": self.flags.field,
+        }
 
     def observe(self, row: Row) -> None:
-        with suppress(InputError):  # `bind` reports it.
-            if not self._other_keys and field_named(self.wanted[0], row):
-                self._other_keys = set(row.data)
+        self._document.observe(row)
 
     def settle(self, notes: Notes) -> None:
         pass
 
     def bind(self, row: Row) -> fw.Call[Any]:
-        document = self._document(row)
-        if document in (None, [], {}) or (isinstance(document, str) and not document.strip()):
-            raise InputError("its text is empty")
-        text = document if isinstance(document, str) else json.dumps(document, ensure_ascii=False)
-        return extract(self._instruction, self._schema, text)
+        return self.program(self._document.text(row))
 
     def check(self, client: Client) -> None:
-        """Raises for a schema that cannot be enforced, which would otherwise fail every row alike."""
-        try:
-            client.run(extract("", self._schema, "Nothing."), max_tokens=0)
-        except fw.ConstraintError:
-            return
+        """Raises for what would fail every row alike, such as a schema that cannot be enforced."""
+        with suppress(fw.ConstraintError):
+            client.run(self.program("Nothing."), max_tokens=0)
 
-    def _document(self, row: Row) -> Any:
-        if key := field_named(self.wanted[0], row):
-            return row.data[key]
-        # Beside `{"id": 1, "text": "..."}`, the row `{"id": 2}` lacks its document: it is not one.
-        if self._field or (isinstance(row.data, dict) and row.data and row.data.keys() <= self._other_keys):
-            raise missing_field(self.wanted[0], row)
-        is_single = isinstance(row.data, dict) and len(row.data) == 1
-        return next(iter(row.data.values())) if is_single else row.data
+    def _read_examples(self, path: Path, encoding: str | None) -> list[Labelled]:
+        examples = self.labels.read(InputFile(path, encoding, self.labels.wanted), notes := Notes())
+        for note in notes:
+            typer.echo(f"{path}, {note}", err=True)
+        return examples
+
+
+def _load_schema(flags: ExtractionFlags, encoding: str | None) -> Any:
+    if flags.is_class:
+        annotation = load_type(flags.schema)
+        return _or_null(annotation) if flags.optional else annotation
+    schema = read_json(Path(flags.schema), encoding)
+    if not isinstance(schema, dict | bool):
+        raise InputError(f"{flags.schema} is not a JSON Schema, which is an object")
+    return _or_null(schema) if flags.optional else schema
+
+
+def _or_null(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema if isinstance(schema, bool) else schema | None
+    # Both forms keep references such as `#/$defs/Item` and `#/properties/name` where they point.
+    if schema.get("type") == "object" and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        return schema | {"type": ["object", "null"]}
+    outer = {key: schema[key] for key in ("$schema", "$id", "$defs", "definitions") if key in schema}
+    return outer | {
+        "anyOf": [{key: each for key, each in schema.items() if key not in outer}, {"type": "null"}]
+    }
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()

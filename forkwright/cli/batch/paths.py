@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 
 from forkwright.protocol.errors import InputError
@@ -16,8 +16,8 @@ def check_paths(written: dict[str, Path | None], read: Iterable[tuple[str, Path]
             raise InputError(f"Cannot write {path}: it is a folder")
         if not os.path.isdir(path.parent):
             raise InputError(f"Cannot write {path}: there is no such folder")
-    for (role, path), (other_role, other_path) in combinations([*targets, *read], 2):
-        if role in written and _identity(path) == _identity(other_path):
+    for (role, path), (other_role, other_path) in [*combinations(targets, 2), *product(targets, read)]:
+        if _identity(path) == _identity(other_path):
             raise InputError(f"{role} would overwrite {other_role}, {other_path}")
 
 

@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from forkwright.grammar.calls.translator import Translator
-from forkwright.grammar.reader import CLOSERS, END, Delimiter, OpenNumber, Violation
+from forkwright.grammar.quotes import OpenQuote, Source
+from forkwright.grammar.reader import CLOSERS, END, Delimiter, OpenNumber, ValueRead, Violation
 from forkwright.grammar.schema.partial_number import PartialNumber
 from forkwright.grammar.schema.reader import JsonReader
 
@@ -58,6 +59,18 @@ class FramedReader(NamedTuple):
 
     def without_checks(self) -> Self:
         return self._replace(inner=self.inner.without_checks())
+
+    def has_quotes(self) -> bool:
+        return self.inner.has_quotes()
+
+    def with_source(self, source: Source) -> Self:
+        return self._replace(inner=self.inner.with_source(source))
+
+    def open_quote(self, text: bytes) -> OpenQuote | None:
+        return self.inner.open_quote(text)
+
+    def values(self) -> list[ValueRead]:
+        return self.inner.values()
 
 
 class _Number(PartialNumber):
@@ -119,6 +132,23 @@ class TranslatingReader(Struct, frozen=True):
 
     def without_checks(self) -> Self:
         return replace(self, inner=self.inner.without_checks())
+
+    def has_quotes(self) -> bool:
+        return self.inner.has_quotes()
+
+    def with_source(self, source: Source) -> Self:
+        return replace(self, inner=self.inner.with_source(source))
+
+    def open_quote(self, text: bytes) -> OpenQuote | None:
+        if self.inner.state == "value":
+            others = self.inner.beside_quote({"string", "number", "other"})
+            return None if others is None else self.translator.undecided_quote(others, text)
+        quote = self.inner.open_quote(self.head + self.tail)
+        return quote and self.translator.as_written(quote, text)
+
+    def values(self) -> list[ValueRead]:
+        """Their offsets are those of the JSON."""
+        return self.inner.values()
 
     def _read(self, text: bytes) -> Self:
         translator, inner, checked_from = copy.copy(self.translator), self.inner, self.checked_from

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from forkwright.grammar.calls.lark import argument_forms, kinds_of
 from forkwright.grammar.calls.syntax import WORDS, CallSyntax, any_of
+from forkwright.grammar.quotes import OpenQuote
 from forkwright.grammar.schema.checks import Checks
-from forkwright.grammar.schema.forms import Object, SchemaNode
+from forkwright.grammar.schema.forms import Object, SchemaNode, reachable_forms
 
 _WORD = re.compile(any_of(WORDS).encode())
 _NUMBER = re.compile(rb"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
@@ -70,6 +71,18 @@ class Translator:
     @property
     def in_number(self) -> bool:
         return self._state is Translator._number
+
+    def as_written(self, quote: OpenQuote, text: bytes) -> OpenQuote | None:
+        """How the model spells a string that is open in the JSON. None while text is held back."""
+        if self.at < len(text):
+            return None
+        return quote._replace(closing=self._string_end[:1], is_raw=self._state is Translator._raw_string)
+
+    def undecided_quote(self, others: tuple[str, ...], text: bytes) -> OpenQuote | None:
+        """Unquoted text that may yet turn out to be a word such as `null`, and so is not in the JSON."""
+        if self._state is not Translator._text_or_value or self._string_end[:1] in text[self.at :]:
+            return None
+        return OpenQuote(_escaped(text[self.at :]), (*others, *WORDS), self._string_end[:1], is_raw=True)
 
     def step(self, text: bytes) -> bytes | None:
         """The JSON for the next unit of `text`, which is all blocks so far."""
@@ -251,12 +264,4 @@ def _spelled_value(text: bytes) -> bytes | None:
 
 
 def _declared_keys(roots: Iterable[SchemaNode]) -> set[str]:
-    reached = list(roots)
-    seen = set(reached)
-    for node in reached:
-        found = set(node.children()) - seen
-        seen |= found
-        reached += found
-    return {
-        key for node in reached for form in node.forms if isinstance(form, Object) for key in form.members
-    }
+    return {key for form in reachable_forms(roots) if isinstance(form, Object) for key in form.members}

@@ -3,8 +3,10 @@
 import json
 import math
 from collections.abc import Hashable, Iterable, Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
+from forkwright.grammar.quotes import Source
 from forkwright.grammar.schema.document import Schema
 from forkwright.grammar.schema.forms import Object, SchemaNode
 from forkwright.grammar.schema.validation import Validator
@@ -14,15 +16,16 @@ _STEPS = 50_000
 _STEPS_PER_BYTE = 20
 
 
+@dataclass(frozen=True, eq=False)
 class Checks:
     """Each check returns the reason for its failure, or None if it passes."""
 
-    def __init__(self, validator: Validator, root: Schema) -> None:
-        self._validator = validator
-        self._root = root
+    validator: Validator
+    root: Schema
+    source: Source | None = None
 
     def whole(self, text: bytes) -> str | None:
-        return self._any_of(text, [[self._root]])
+        return self._any_of(text, [[self.root]])
 
     def value(self, text: bytes, nodes: Sequence[SchemaNode]) -> str | None:
         return self._any_of(text, [node.terms for node in nodes])
@@ -47,9 +50,9 @@ class Checks:
         except (ValueError, RecursionError) as error:
             return f"the text is not sound JSON: {error}"
         work = WorkBudget(_STEPS + _STEPS_PER_BYTE * len(text))
-        reason = None
+        reason, source = None, self.source.text if self.source else None
         for terms in options:
-            reasons = (self._validator.first_error(term, value, work) for term in terms)
+            reasons = (self.validator.first_error(term, value, work, source) for term in terms)
             if (reason := next(filter(None, reasons), None)) is None:
                 break
         return reason

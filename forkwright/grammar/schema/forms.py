@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from forkwright.grammar.patterns import Pattern
+from forkwright.grammar.quotes import QUOTE_FORMAT
 from forkwright.grammar.schema.alternatives import Bound
 from forkwright.grammar.schema.document import Schema
 from forkwright.grammar.schema.formats import ENDLESS_DIGITS, FORMAT_PATTERNS, lengths
@@ -171,7 +172,11 @@ class String:
         return max(MAX_DIGITS, self.shortest) if is_endless else math.inf
 
     def cost(self) -> float:
-        return 2 + max(self.shortest, 12 * len(self.formats)) if self._has_a_length else math.inf
+        return (
+            2 + max(self.shortest, 12 * len(set(self.formats) - {QUOTE_FORMAT}))
+            if self._has_a_length
+            else math.inf
+        )
 
     @cached_property
     def all_patterns(self) -> list[Pattern]:
@@ -277,6 +282,20 @@ class Object:
 
 
 Form = Literals | Number | String | Array | Object
+
+
+def reachable_forms(roots: Iterable[SchemaNode]) -> Iterator[Form]:
+    reached = list(roots)
+    seen = set(reached)
+    for node in reached:
+        yield from node.forms
+        found = set(node.children()) - seen
+        seen |= found
+        reached += found
+
+
+def is_quote(form: Form) -> bool:
+    return isinstance(form, String) and QUOTE_FORMAT in form.formats
 
 
 def positional(value: Fraction) -> bytes:

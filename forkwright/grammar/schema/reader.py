@@ -1,5 +1,6 @@
 """Tracks generated JSON through the schema graph, and checks each value when it is complete."""
 
+import dataclasses
 import json
 import math
 import re
@@ -9,7 +10,8 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from forkwright.grammar.reader import END, Delimiter, Violation
+from forkwright.grammar.quotes import OpenQuote, Source
+from forkwright.grammar.reader import END, Delimiter, ValueRead, Violation
 from forkwright.grammar.schema import hints
 from forkwright.grammar.schema.checks import Checks
 from forkwright.grammar.schema.forms import (
@@ -20,6 +22,8 @@ from forkwright.grammar.schema.forms import (
     Object,
     SchemaNode,
     String,
+    is_quote,
+    reachable_forms,
 )
 from forkwright.grammar.schema.partial_number import DIGITS, PartialNumber
 
@@ -44,6 +48,23 @@ class Container(Struct, frozen=True):
     """An object's names, or a unique array's items."""
     name: str = ""
 
+    @property
+    def pointer(self) -> str:
+        """The JSON pointer of the member that is being read."""
+        step = self.name.replace("~", "~0").replace("/", "~1") if self.is_object else self.count
+        return f"{self.parent.pointer if self.parent else ''}/{step}"
+
+
+class _Ended(Struct, frozen=True):
+    """A value that has ended, linked to the one before, so that readers share their history."""
+
+    previous: "_Ended | None"
+    container: Container | None
+    start: int
+    end: int
+    is_container: bool
+    quote: str | None
+
 
 class JsonReader(Struct, frozen=True):
     """The `Reader` for JSON. It assumes valid syntax, which the matcher guarantees.
@@ -61,6 +82,7 @@ class JsonReader(Struct, frozen=True):
     """The offset of the current value or name. Between them, the offset of the last delimiter."""
     escaped: bool = False
     number: PartialNumber | None = None
+    ended: _Ended | None = None
 
     def read(self, text: bytes, start: int) -> Self:
         reader, at = self, start
@@ -74,6 +96,8 @@ class JsonReader(Struct, frozen=True):
             else:
                 reader = reader._read_delimiter(text, at)
                 at += reader.state != "in word"
+        if self.checks and self.checks.source:
+            reader._check_quote(text, start, self.checks.source)
         return reader
 
     def check_end(self, text: bytes) -> None:
@@ -135,6 +159,41 @@ class JsonReader(Struct, frozen=True):
 
     def without_checks(self) -> Self:
         return replace(self, checks=None)
+
+    def has_quotes(self) -> bool:
+        return any(map(is_quote, reachable_forms(self.nodes)))
+
+    def with_source(self, source: Source) -> Self:
+        return replace(self, checks=self.checks and dataclasses.replace(self.checks, source=source))
+
+    def open_quote(self, text: bytes) -> OpenQuote | None:
+        others = self.beside_quote({"string"}) if self.state == "in string" else None
+        return None if others is None else OpenQuote(text[self.start + 1 :], others)
+
+    def beside_quote(self, kinds: set[str]) -> tuple[str, ...] | None:
+        """If the current value's forms of these kinds are a quote and listed values, the listed strings."""
+        forms = [form for form in self._forms() if form.kinds & kinds]
+        if not any(map(is_quote, forms)) or not all(
+            is_quote(one) or isinstance(one, Literals) for one in forms
+        ):
+            return None
+        return tuple(str(value) for one in forms if isinstance(one, Literals) for value in one.values)
+
+    def values(self) -> list[ValueRead]:
+        values, ended = [], self.ended
+        while ended:
+            pointer = ended.container.pointer if ended.container else ""
+            values.append(ValueRead(pointer, ended.start, ended.end, ended.is_container, ended.quote))
+            ended = ended.previous
+        return values[::-1]
+
+    def _check_quote(self, text: bytes, start: int, source: Source) -> None:
+        """The ban ends at the first byte that leaves the source, and so covers every token with that byte."""
+        if (quote := self.open_quote(text)) and not source.continues(quote):
+            content = self.start + 1
+            ends = range(max(start, content) + 1, len(text) + 1)
+            end = next(end for end in ends if not source.continues(quote._replace(written=text[content:end])))
+            raise Violation("the quote does not stand in the source", text[:end], content)
 
     def _forms(self) -> list[Form]:
         return [form for node in self.nodes for form in node.forms]
@@ -243,8 +302,10 @@ class JsonReader(Struct, frozen=True):
         content = self.start + (value[0] in b'"[{')
         if self.checks and self._is_checked() and (reason := self.checks.value(value, self.nodes)):
             raise Violation(reason, text[:known], content)
+        quote = _string(value) if value[0] == _QUOTE and any(map(is_quote, self._forms())) else None
+        ended = _Ended(self.ended, container, self.start, end, value[0] in b"[{", quote)
         if container is None:
-            return replace(self, state="done")
+            return replace(self, state="done", ended=ended)
         if len(container.objects) > 1 and value[0] == _QUOTE:
             container = _narrow_by_tag(container, _string(value))
         seen = container.seen
@@ -253,7 +314,10 @@ class JsonReader(Struct, frozen=True):
                 raise Violation("the array repeats an item (uniqueItems)", text[:known], content)
             seen |= {item}
         return replace(
-            self, container=replace(container, count=container.count + 1, seen=seen), state="after"
+            self,
+            container=replace(container, count=container.count + 1, seen=seen),
+            state="after",
+            ended=ended,
         )
 
 

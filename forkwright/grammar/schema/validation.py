@@ -9,6 +9,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError
 from jsonschema.validators import extend
 
+from forkwright.grammar.quotes import QUOTE_FORMAT
 from forkwright.grammar.schema.document import Document, Keywords, Schema
 from forkwright.grammar.work import WorkBudget, WorkBudgetExceeded
 
@@ -17,6 +18,8 @@ _Keyword = Callable[[Any, Any, Any, Keywords], _Errors | None]
 
 _work: ContextVar[WorkBudget] = ContextVar("work")
 """The current call's budget. jsonschema has no way to pass it to a keyword's function."""
+_source: ContextVar[str | None] = ContextVar("source", default=None)
+"""The text that the current call's quotes must stand in."""
 
 
 class Validator:
@@ -28,9 +31,11 @@ class Validator:
         }
         self._validator = _Bounded({"$defs": definitions}, format_checker=FORMATS)
 
-    def first_error(self, schema: Schema, value: Any, work: WorkBudget) -> str | None:
-        """The reason that the value is invalid under the schema, or None if it is valid."""
-        previous = _work.set(work)
+    def first_error(
+        self, schema: Schema, value: Any, work: WorkBudget, source: str | None = None
+    ) -> str | None:
+        """The reason that the value is invalid, or None. Without a source, any string is a quote."""
+        previous, previous_source = _work.set(work), _source.set(source)
         try:
             error = next(self._validator.evolve(schema=schema).iter_errors(value), None)
         except RecursionError:
@@ -39,6 +44,7 @@ class Validator:
             return "a number is too large"
         finally:
             _work.reset(previous)
+            _source.reset(previous_source)
         return error and f"{error.message[:200]} ({error.validator})"
 
 
@@ -122,7 +128,12 @@ def _formats() -> FormatChecker:
         formats.checks(name, raises=Exception)(test)
     for name in ("iri", "iri-reference"):
         formats.checks(name)(_as_uri(formats, name.replace("iri", "uri")))
+    formats.checks(QUOTE_FORMAT)(_is_quote)
     return formats
+
+
+def _is_quote(value: Any) -> bool:
+    return not isinstance(value, str) or (source := _source.get()) is None or value in source
 
 
 def _as_uri(formats: FormatChecker, name: str) -> Callable[[Any], bool]:

@@ -1,5 +1,6 @@
 """The `agent` part, and the loop that runs it."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack
@@ -15,7 +16,7 @@ from forkwright.programs.session.threads import spawn
 from forkwright.programs.tools import Tool, by_name
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import CancelledError, InputError
-from forkwright.protocol.events import AgentStep, Details, ToolRun, Usage
+from forkwright.protocol.events import AgentStep, Details, FieldDetails, ToolRun, Usage
 from forkwright.protocol.sampling import SamplingArguments
 from forkwright.protocol.tools import ReplyOptions
 
@@ -108,14 +109,16 @@ class AgentLoop:
 
     def _run_steps(self) -> Details:
         branch, steps, usage = self._branch, list[AgentStep](), Usage()
+        fields: dict[str, FieldDetails] = {}
         branch.send(ops.DeclareTools(branch.number, tuple(tool._spec for tool in self._agent.tools.values())))
         while True:
             details = self._generate(self._agent.options_for(len(steps) + 1))
             branch.send(ops.EndTurn(branch.number))
             usage += details.usage
+            fields |= _renumbered(details, sum(len(step.calls) for step in steps))
             steps.append(AgentStep(details.text, details.reasoning, self._call_tools(details)))
             if not details.tool_calls:
-                return replace(details, steps=steps, usage=usage)
+                return replace(details, steps=steps, usage=usage, fields=fields)
 
     def _generate(self, options: ReplyOptions) -> Details:
         step, branch = self._agent.step, self._branch
@@ -142,3 +145,13 @@ class AgentLoop:
             self._branch.send(ops.AddMessage(self._branch.number, "tool", content, tool_call_id=run.id))
             self._session.notify(self.result, run)
         return runs
+
+
+def _renumbered(details: Details, earlier_calls: int) -> dict[str, FieldDetails]:
+    """A step's fields, with its calls numbered through the whole run."""
+    if not details.tool_calls:
+        return details.fields
+    return {
+        re.sub(r"\d+", lambda index: str(int(index[0]) + earlier_calls), pointer, count=1): each
+        for pointer, each in details.fields.items()
+    }

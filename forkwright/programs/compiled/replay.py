@@ -28,12 +28,13 @@ async def _run(s: State, source: compiled.Compiled, arguments: dict[str, Any]) -
     return values.of(source.result)
 
 
-def part_of(step: compiled.GenStep, completer: Completer) -> parts.Part:
+def part_of(step: compiled.GenStep, completer: Completer, source: str | None = None) -> parts.Part:
     gen = parts.gen(
         step.name,
         schema=step.schema,
         regex=step.regex,
         grammar=step.grammar,
+        source=source,
         on_budget=step.on_budget,
         reasoning_tokens=step.reasoning_tokens,
     )
@@ -74,10 +75,11 @@ class _Replay:
         match step:
             case compiled.AppendStep(text=text):
                 state += self._values.text(text)
-            case compiled.GenStep():
-                state += part_of(step, self._completer)
+            case compiled.GenStep(source=source):
+                state += part_of(step, self._completer, None if source is None else self._values.text(source))
             case compiled.SelectStep(options=options):
-                state += parts.select(step.name, map(self._values.text, options), terminator=step.terminator)
+                texts = tuple(map(self._values.text, options))
+                state += parts.SelectPart(step.name, texts, step.terminator, step.descriptions)
             case compiled.BeginStep() | compiled.EndStep():
                 self._turn(step, state)
             case compiled.ForkStep(branches=branches):

@@ -11,6 +11,7 @@ from forkwright.programs import parts
 from forkwright.programs.compiled import annotations
 from forkwright.programs.compiled.placeholders import Placeholders
 from forkwright.programs.compiled.symbols import Symbol, Symbols
+from forkwright.programs.schemas.data import to_data
 from forkwright.programs.schemas.value_types import ValueType
 from forkwright.programs.state import Call, Forks, State, checked
 from forkwright.protocol import compiled
@@ -65,9 +66,7 @@ class TracedState(State):
             case parts.GenPart():
                 self._generate(part)
             case parts.SelectPart():
-                options = tuple(map(self._recorder.symbols.placeholders.read, part.options))
-                self._record(compiled.SelectStep, options, part.name, part.terminator)
-                self._declare(part.name, str)
+                self._select(part)
             case parts.Part():
                 self._recorder.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
             case _:
@@ -87,9 +86,11 @@ class TracedState(State):
         return self[name]
 
     def _inspect(self, *name: object, **named: object) -> NoReturn:
-        self._recorder.symbols.refuse("A compiled program cannot read s.details, s.text or s.messages")
+        self._recorder.symbols.refuse(
+            "A compiled program cannot use s.details, s.text, s.messages, s.tokens_left, s.embed or s.set"
+        )
 
-    details = adetails = text = atext = messages = amessages = _inspect
+    details = adetails = text = atext = messages = amessages = tokens_left = embed = set = _inspect
 
     def system(self) -> AbstractContextManager[None]:
         return self._turn("system")
@@ -145,8 +146,23 @@ class TracedState(State):
             self._recorder.in_turn.remove(self._context_number)
             self._record(compiled.EndStep)
 
+    def _select(self, select: parts.SelectPart) -> None:
+        symbols, annotation = (
+            self._recorder.symbols,
+            select.value_type.annotation if select.value_type else str,
+        )
+        if select.value_type and any(to_data(select.value_type.decode(one)) != one for one in select.options):
+            symbols.refuse("A compiled select takes only an Enum or a Literal whose values are strings")
+        if not all(isinstance(symbols.placeholders.read(one), str) for one in select.descriptions):
+            symbols.refuse("The descriptions of a compiled select must be fixed text")
+        options = tuple(map(symbols.placeholders.read, select.options))
+        self._record(compiled.SelectStep, options, select.name, select.terminator, select.descriptions)
+        self._declare(select.name, annotation)
+
     def _generate(self, gen: parts.GenPart) -> None:
         fields: dict[str, Any] = {"on_budget": gen.on_budget}
+        if gen.source is not None:
+            fields["source"] = self._recorder.symbols.placeholders.read(gen.source)
         if gen.reply:
             fields["reasoning_tokens"] = gen.reply.reasoning_tokens
         match gen.constraint:

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from decimal import Decimal
 from itertools import count
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+
+from forkwright.programs.schemas.navigation import Keywords, applied, item_schemas, member_schemas
 
 _STRING_OR_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*+"|(-?\d++[.eE][-+.eE\d]*+)')
-
-_Keywords = dict[str, Any]
 
 
 class _Float(NamedTuple):
@@ -23,7 +22,7 @@ class _Float(NamedTuple):
     position: int
 
 
-def with_plain_integers(text: str, schema: _Keywords | bool) -> str:
+def with_plain_integers(text: str, schema: Keywords | bool) -> str:
     """The JSON text, with digits alone for each whole number that the schema does not allow to be a float."""
     if not any(_is_whole(number) for number in _STRING_OR_FLOAT.findall(text) if number):
         return text
@@ -43,55 +42,21 @@ def _is_whole(number: str) -> bool:
 
 
 def _integer_positions(value: Any, schemas: list[Any], root: Any) -> Iterator[int]:
-    applied = _applied(schemas, root)
+    options = applied(schemas, root)
     if isinstance(value, _Float):
-        types = {name for schema in applied for name in _number_types(schema)}
+        types = {name for schema in options for name in _number_types(schema)}
         yield from [value.position] * (types == {"integer"})
     elif isinstance(value, dict):
         for name, member in value.items():
-            yield from _integer_positions(member, [one for s in applied for one in _members(s, name)], root)
+            yield from _integer_positions(member, member_schemas(options, name), root)
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _integer_positions(item, [_item(schema, index) for schema in applied], root)
+            yield from _integer_positions(item, item_schemas(options, index), root)
 
 
-def _applied(schemas: list[Any], root: Any) -> list[_Keywords]:
-    """The schemas, and their subschemas that may apply to the same value."""
-    found: dict[int, _Keywords] = {}
-    pending = list(schemas)
-    while pending:
-        if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
-            found[id(schema)] = schema
-            pending += [one for key in ("allOf", "anyOf", "oneOf") for one in schema.get(key) or ()]
-            pending += [schema.get("then"), schema.get("else"), _target(schema.get("$ref") or "", root)]
-    return list(found.values())
-
-
-def _target(reference: str, root: Any) -> Any:
-    """What a reference such as `#/$defs/Item` points to. None for any other kind of reference."""
-    start, *steps = unquote(reference).split("/")
-    target = root if start == "#" else None
-    for step in steps:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
-
-
-def _number_types(schema: _Keywords) -> set[str]:
+def _number_types(schema: Keywords) -> set[str]:
     """Which of "integer" and "number" the schema names, or else lists values of."""
     if types := schema.get("type"):
         return {name for name in ("integer", "number") if name in types}
     listed = {type(value) for value in schema.get("enum") or [schema.get("const")]}
     return {name for kind, name in ((int, "integer"), (float, "number")) if kind in listed}
-
-
-def _members(schema: _Keywords, name: str) -> list[Any]:
-    if name in (schema.get("properties") or ()):
-        return [schema["properties"][name]]
-    return [schema.get("additionalProperties"), *dict(schema.get("patternProperties") or {}).values()]
-
-
-def _item(schema: _Keywords, index: int) -> Any:
-    prefix, rest = schema.get("prefixItems") or (), schema.get("items")
-    if isinstance(rest, list):
-        prefix, rest = rest, schema.get("additionalItems")
-    return prefix[index] if index < len(prefix) else rest

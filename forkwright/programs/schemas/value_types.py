@@ -10,6 +10,7 @@ import msgspec
 import pydantic
 
 from forkwright.programs.schemas.integers import with_plain_integers
+from forkwright.programs.schemas.quote import QUOTE_META
 from forkwright.programs.schemas.string_formats import TightSchemas
 from forkwright.programs.schemas.typing_support import (
     is_pydantic_rule,
@@ -70,7 +71,8 @@ def _as_dict(value: object) -> dict[Any, Any]:
 
 
 def _from_annotation(annotation: Any) -> ValueType:
-    if any(is_struct(part) or isinstance(part, msgspec.Meta) for part in parts_of(annotation)):
+    parts = (part for part in parts_of(annotation) if part is not QUOTE_META)
+    if any(is_struct(part) or isinstance(part, msgspec.Meta) for part in parts):
         return _from_msgspec(annotation)
     for spelling in (annotation, with_backported_typed_dicts(annotation, {})):
         try:

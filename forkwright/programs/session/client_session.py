@@ -71,6 +71,7 @@ class ClientSession:
     def __init__(
         self, backend: Backend, options: SessionOptions, on_progress: ProgressCallback | None = None
     ) -> None:
+        self.backend = backend
         self.options = options
         self.numbers = count(1)
         """The source of both state numbers and request ids."""
@@ -119,6 +120,12 @@ class ClientSession:
             self._receive(Done(pending.id, outcome))
         elif self._take(pending.id):
             pending.future.set_exception(outcome)
+
+    def complete(self, pending: PendingResult, details: Details) -> None:
+        """Give a result that no request stands behind its outcome, with the events that one would have."""
+        if self._register(pending):
+            self._receive(Traced(pending.id, [], 0.0, 0.0, 0.0))
+            self._receive(Done(pending.id, details))
 
     def notify_blocking(self) -> None:
         """Tell running agents that the calling thread is about to block."""

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter, itemgetter
 
+from jsonpointer import resolve_pointer
+
 from forkwright.programs.session.client_session import PendingResult, TraceEntry
 from forkwright.protocol.errors import Failure
-from forkwright.protocol.events import Details, Span, ToolRun, Traced
+from forkwright.protocol.events import Details, FieldDetails, Span, ToolRun, Traced
 
 OPTIONS_SHOWN = 12
+FIELDS_SHOWN = 48
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Activity:
     """The duration of each phase in seconds, in order."""
     spans: Sequence[Span] = ()
     probabilities: Sequence[tuple[str, float]] = ()
+    fields: Sequence[tuple[str, str, FieldDetails]] = ()
+    """The pointer, the JSON and the details of each field that has no parts."""
     note: str = ""
     error: str = ""
 
@@ -89,12 +94,27 @@ def _describe_call(activity: Activity, traced: Traced, pending: PendingResult) -
     activity.probabilities = sorted(details.probabilities.items(), key=itemgetter(1), reverse=True)[
         :OPTIONS_SHOWN
     ]
+    activity.fields = _leaves(details)[:FIELDS_SHOWN]
     if details.total_probability is not None:
         activity.note = (
             f"{len(details.probabilities)} options hold {details.total_probability:.2%} of the probability"
         )
     elif details.finish_reason == "length":
         activity.note = "steered to an end by max_tokens" if details.steered else "cut off by max_tokens"
+
+
+def _leaves(details: Details) -> list[tuple[str, str, FieldDetails]]:
+    try:
+        value = json.loads(details.text)
+    except ValueError:  # It followed a regular expression or a grammar.
+        value = details.text
+    judged = {pointer: each for pointer, each in details.fields.items() if each.confidence is not None}
+    parts = {pointer: resolve_pointer(value, pointer, None) for pointer in judged}
+    return [
+        (pointer, json.dumps(part, ensure_ascii=False), judged[pointer])
+        for pointer, part in parts.items()
+        if not (part and isinstance(part, dict | list))
+    ]
 
 
 def _describe_tool(activity: Activity, run: ToolRun) -> None:

@@ -1,22 +1,21 @@
 """The job behind `gen`: it samples tokens, scores them, and streams their text once it is final."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from forkwright.grammar.masks import allows
 from forkwright.protocol.errors import ModelError
-from forkwright.protocol.events import Alternatives, Delta, Details, Usage
+from forkwright.protocol.events import Delta, Details, FieldDetails, Usage
 from forkwright.protocol.operations import Generate
-from forkwright.protocol.step import LogitsRequest, SamplerOutput
+from forkwright.protocol.spans import locate
+from forkwright.protocol.step import LogitsRequest, Mask, SamplerOutput
+from forkwright.runtime.decoding.confidence import ALTERNATIVES, Judge, Score
 from forkwright.runtime.decoding.lookahead import Lookahead
 from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.text.detokenizer import Detokenizer
 from forkwright.runtime.text.transcript import Text, Tokens, Transcript
-
-
-class Score(NamedTuple):
-    logprob: float
-    top: Alternatives
 
 
 class Generation:
@@ -40,6 +39,9 @@ class Generation:
         self._is_scored = bool(sampling.logprobs or sampling.top_logprobs or self._scores_prompt)
         self._first_scored = 1 if self._scores_prompt else state.config.base
         self._scores: list[Score] = []
+        self._is_judged = self._is_scored and request.constraint is not None
+        self._source = request.source or ""
+        self._token_texts: list[bytes] = []
         self._lookahead: Lookahead | None = None
         state.begin()
         self._update_sequence()
@@ -70,6 +72,7 @@ class Generation:
         tokens = self.state.tokens
         in_prompt = position + 1 < self.state.config.base
         top = (self._sampling.prompt_logprobs if in_prompt else self._sampling.top_logprobs) or 0
+        top = max(top, ALTERNATIVES) if self._is_judged and not in_prompt else top
         if position + 1 < len(tokens):
             return LogitsRequest(targets=[tokens[position + 1]], top=top)
         if params := self.lookahead.sampling_params.get(position):
@@ -80,14 +83,16 @@ class Generation:
         """Accept sampled tokens up to the first that differs from the draft, or the first rollback."""
         state, draft = self.state, self.sequence.draft
         known, rollbacks = len(state.tokens), state.rollbacks
+        params = self._lookahead.sampling_params if self._lookahead else {}
         for position, output in outputs.items():
             drafted = max(position + 1 - known, 0)
             if state.tokens[known : known + drafted] != draft[:drafted] or state.rollbacks != rollbacks:
                 break
             if position + 1 < len(state.tokens):
-                self._scores.append(Score(output.targets[0], list(output.top)))
+                token, top = state.tokens[position + 1], list(output.top)
+                self._scores.append(Score(token, output.targets[0], top, bool(top) and top[0][0] != token))
             elif not state.finish_reason:
-                self._accept(output)
+                self._accept(output, params[position].mask)
         self._update_sequence()
 
     def usage(self) -> Usage:
@@ -106,6 +111,10 @@ class Generation:
         output = self._delta(self._output.text, 0, len(self._output))
         prompt_scores = self._scores[: state.config.base - self._first_scored]
         steered = bool(state.constraint and state.constraint.steered)
+        fields = self._fields()
+        confidence = fields[""].confidence if fields else None
+        if output.text.startswith(("{", "[")) and len(fields) > 1:
+            del fields[""]
         return Details(
             text=output.text,
             finish_reason="length" if steered else state.finish_reason or "length",
@@ -117,6 +126,8 @@ class Generation:
             if self._scores_prompt
             else [],
             prompt_top_logprobs=[[], *(score.top for score in prompt_scores)] if self._scores_prompt else [],
+            confidence=confidence,
+            fields=fields,
             steered=steered,
             usage=self.usage(),
         )
@@ -124,6 +135,16 @@ class Generation:
     def extend(self, transcript: Transcript) -> Transcript:
         written, rest = self._pieces()
         return transcript.append(written).append(rest)
+
+    def _fields(self) -> dict[str, FieldDetails]:
+        state = self.state
+        if not (self._is_judged and state.constraint and self._output.text) or state.is_cut:
+            return {}
+        scores = self._scores[state.output_start - self._first_scored :][: len(self._token_texts)]
+        values = state.constraint.values()
+        fields = Judge(self._token_texts, scores, state.config.vocabulary.token_bytes).fields(values)
+        spans = locate({one.pointer: one.quote for one in values if one.quote}, self._source)
+        return fields | {pointer: replace(fields[pointer], span=span) for pointer, span in spans.items()}
 
     def _pieces(self) -> tuple[Tokens, Text]:
         """The output for the transcript: its ids, then the rest of a token that a stop string cut."""
@@ -140,11 +161,12 @@ class Generation:
         """The position of the first token whose log-probability is wanted and not yet known."""
         return self._first_scored + len(self._scores) if self._is_scored else len(self.state.tokens)
 
-    def _accept(self, output: SamplerOutput) -> None:
+    def _accept(self, output: SamplerOutput, mask: Mask | None) -> None:
         if output.token < 0:
             raise ModelError("The model's logits are not numbers: its weights are damaged, or overflowed")
         if self._is_scored:
-            self._scores.append(Score(output.logprob, list(output.top)))
+            is_top_forbidden = mask is not None and bool(output.top) and not allows(mask, output.top[0][0])
+            self._scores.append(Score(output.token, output.logprob, list(output.top), is_top_forbidden))
         self._lookahead = None
         self.state.take(output.token)
         del self._scores[len(self.state.tokens) - self._first_scored :]
@@ -166,7 +188,8 @@ class Generation:
             if self._output.stopped:
                 return
             may_stop = len(self._output) >= (self._sampling.min_tokens or 0)
-            self._output.add(self._text_of(position), may_stop)
+            self._token_texts.append(self._text_of(position))
+            self._output.add(self._token_texts[-1], may_stop)
             if (
                 self._sampling.stop
                 and (end := state.output_start + self._output.tokens_before_stop()) <= position
@@ -196,5 +219,6 @@ class Generation:
     def _delta(self, text: str, first: int, last: int) -> Delta:
         start, stop = self.state.output_start + first, self.state.output_start + last
         scores = self._scores[start - self._first_scored : stop - self._first_scored]
-        top = [score.top for score in scores] if self._sampling.top_logprobs else []
+        count = self._sampling.top_logprobs
+        top = [score.top[:count] for score in scores] if count else []
         return Delta(self._id, text, self.state.tokens[start:stop], [score.logprob for score in scores], top)

@@ -27,6 +27,10 @@ class Lookahead:
     def next_sampling_params(self) -> TokenSamplingParams:
         return self.sampling_params[self._known + len(self.draft) - 1]
 
+    @property
+    def copied_token(self) -> int | None:
+        return self._state.constraint.copied_token() if self._state.constraint else None
+
     def allows(self, token: int) -> bool:
         mask = self.next_sampling_params.mask
         return mask is None or allows(mask, token)

@@ -3,11 +3,22 @@
 import math
 from collections import defaultdict
 
+import numpy as np
+
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.events import Details, Usage
+from forkwright.protocol.operations import Select
 from forkwright.protocol.step import LogitsRequest, SamplerOutput
 from forkwright.radix import common_length
 from forkwright.runtime.engine.sequence import Sequence, SequenceFactory
+
+
+def answers_to(request: Select) -> list[tuple[int, str]]:
+    """The texts to score, each with its option's index. A small model often answers with a description."""
+    described = [
+        (at, text) for at, text in enumerate(request.descriptions) if text and text not in request.options
+    ]
+    return [*enumerate(request.options), *described]
 
 
 class ScoringJob:
@@ -35,7 +46,7 @@ class ScoringJob:
 
 
 class Selection:
-    """`texts` are the ids of the prompt with each option and the terminator, tokenized as a whole."""
+    """`texts` are the ids of the prompt with each answer and the terminator, tokenized as a whole."""
 
     def __init__(
         self,
@@ -69,9 +80,11 @@ class Selection:
             computed_tokens=sum(job.sequence.computed_tokens for job in self.jobs),
         )
 
-    def details(self, options: tuple[str, ...]) -> Details:
-        vocabulary = self._vocabulary
-        totals = [sum(self._logprobs(tail)) for tail in self._tails]
+    def details(self, request: Select) -> Details:
+        vocabulary, options = self._vocabulary, request.options
+        totals = [-math.inf] * len(options)
+        for (index, _), tail in zip(answers_to(request), self._tails, strict=True):
+            totals[index] = float(np.logaddexp(totals[index], sum(self._logprobs(tail))))
         best = totals.index(max(totals))
         weights = [math.exp(total - totals[best]) for total in totals]
         mass, tail = sum(weights), self._tails[best]
@@ -85,6 +98,7 @@ class Selection:
             finish_reason="stop",
             token_ids=list(tail[:count]),
             logprobs=self._logprobs(tail)[:count],
+            confidence=1 / mass,
             probabilities={option: weight / mass for option, weight in zip(options, weights, strict=True)},
             total_probability=min(mass * math.exp(totals[best]), 1.0),
             usage=self.usage(),

@@ -6,7 +6,9 @@ from functools import reduce
 from operator import itemgetter, or_
 from typing import Self
 
+from forkwright.grammar.constraint import TokenConstraint
 from forkwright.grammar.masks import allows
+from forkwright.grammar.reader import ValueRead
 from forkwright.protocol.step import Mask
 from forkwright.runtime.replies.plan import OpenStages, ReplyPlan
 from forkwright.runtime.replies.stages import FreeText, ReplyPart
@@ -22,6 +24,7 @@ class ReplyConstraint:
         self._count = 0
         self._done: tuple[tuple[int, ReplyPart], ...] = ()
         """The end position and the part of each finished stage."""
+        self._finished_stages: tuple[tuple[ReplyPart, TokenConstraint], ...] = ()
         self._stages: OpenStages = plan.first()
 
     @property
@@ -49,6 +52,26 @@ class ReplyConstraint:
 
     def forced_tokens(self) -> list[int]:
         return next(iter(self._stages.values())).forced_tokens() if len(self._stages) == 1 else []
+
+    def copied_token(self) -> int | None:
+        return next(iter(self._stages.values())).copied_token() if len(self._stages) == 1 else None
+
+    def values(self) -> list[ValueRead]:
+        return [
+            one for part, stage in self._finished_stages if part is ReplyPart.ANSWER for one in stage.values()
+        ]
+
+    def quoted_arguments(self) -> dict[str, str]:
+        """The quotes in the calls, by pointers such as `/tool_calls/0/arguments/city`."""
+        quotes, calls = {}, 0
+        for part, block in self._finished_stages:
+            for value in block.values() if part is ReplyPart.CALLS else ():
+                steps = value.pointer.split("/")[1:]
+                in_call = steps[1:] if steps and steps[0].isdigit() else steps
+                if value.quote is not None:
+                    quotes["/".join(["/tool_calls", str(calls), "arguments", *in_call[1:]])] = value.quote
+                calls += len(in_call) == 1 and value.is_container  # Its arguments have ended.
+        return quotes
 
     def advance(self, token: int) -> int:
         if len(self._stages) > 1:
@@ -83,5 +106,6 @@ class ReplyConstraint:
         stage = self._stages[part]
         triggered = stage.next_part if isinstance(stage, FreeText) else None
         self._done = (*self._done, (self._count, part))
+        self._finished_stages = (*self._finished_stages, (part, stage))
         self._stages = self.plan.after([part for _, part in self._done], self._count, triggered)
         self.finished = not self._stages

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from forkwright.protocol.events import Delta, Details
+from forkwright.protocol.events import Delta, Details, FieldDetails
 from forkwright.protocol.operations import Generate
+from forkwright.protocol.spans import locate
 from forkwright.runtime.decoding.generation import Generation
 from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.sequence import Sequence
@@ -32,7 +33,11 @@ class ReplyGeneration(Generation):
     def details(self) -> Details:
         details, calls = super().details(), self._parser.calls
         reason = "tool_calls" if calls and details.finish_reason == "stop" else details.finish_reason
-        return replace(details, finish_reason=reason, reasoning=self._parser.reasoning, tool_calls=calls)
+        spans = locate(self._reply_constraint.quoted_arguments(), self._source)
+        fields = details.fields | {pointer: FieldDetails(span=span) for pointer, span in spans.items()}
+        return replace(
+            details, finish_reason=reason, reasoning=self._parser.reasoning, tool_calls=calls, fields=fields
+        )
 
     def extend(self, transcript: Transcript) -> Transcript:
         calls, reasoning = tuple(self._parser.calls), self._parser.reasoning

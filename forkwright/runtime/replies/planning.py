@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from forkwright.grammar import Compiler, Grammar
+from forkwright.grammar.quotes import Source
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.tools import MAX_CALLS, ReplyOptions, ToolSpec
@@ -44,7 +45,12 @@ class ReplyPlanner:
         )
 
     def plan(
-        self, request: Generate, tools: tuple[ToolSpec, ...], prompt: list[int], answer: Grammar | None
+        self,
+        request: Generate,
+        tools: tuple[ToolSpec, ...],
+        prompt: list[int],
+        answer: Grammar | None,
+        source: Source,
     ) -> ReplyPlan:
         """Build the plan. This compiles a grammar, so call it off the engine thread."""
         assert request.reply
@@ -65,7 +71,7 @@ class ReplyPlanner:
             invites_reasoning=reasoning_budget > 0 and not is_closed,
             reasoning_tokens=reasoning_budget,
             has_tools=bool(tools),
-            calls=self._compiler.calls(callable_tools, markers.layout(most_calls))
+            calls=self._compiler.calls(callable_tools, markers.layout(most_calls)).quoting(source)
             if callable_tools
             else None,
             most_blocks=1 if markers.format.calls.most else most_calls,

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import regex
 
 from forkwright.grammar.masks import mask_of
+from forkwright.grammar.reader import ValueRead
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.step import Mask
 
@@ -49,6 +50,12 @@ class _BaseStage:
     settled = 0
 
     def forced_tokens(self) -> list[int]:
+        return []
+
+    def copied_token(self) -> int | None:
+        return None
+
+    def values(self) -> list[ValueRead]:
         return []
 
     def fork(self) -> Self:

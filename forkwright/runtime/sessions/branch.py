@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, Failure, InputError
-from forkwright.protocol.events import Context, Details, Done, Failed
+from forkwright.protocol.events import Context, Details, Done, Embeddings, Failed
 from forkwright.runtime.engine.wakeups import Completion
 from forkwright.runtime.sessions.checkpoints import ForkPoint
 from forkwright.runtime.sessions.context import SessionContext
@@ -129,7 +129,9 @@ class Branch:
         if snapshot.transcript.turns or not snapshot.fault:
             self._transcript, self._requests.fork_points = snapshot.transcript, snapshot.fork_points
 
-    async def _run_request(self, request: ops.Request) -> Details | Context | None:
+    async def _run_request(self, request: ops.Request) -> Details | Context | Embeddings | None:
+        if isinstance(request, ops.Embed):
+            return await self._session.workers.start(partial(self._session.embedder.embed, request)).result()
         if isinstance(request, ops.Describe):
             return await self._requests.describe(request, self._transcript)
         if not isinstance(request, ops.Generate | ops.Select):

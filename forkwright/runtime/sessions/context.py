@@ -13,6 +13,7 @@ from forkwright.protocol.operations import Generate, SessionOptions
 from forkwright.radix import Namespace
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.sessions.embedder import Embedder
 from forkwright.runtime.sessions.preparation import PreparedGeneration, RequestPreparer
 from forkwright.runtime.sessions.workers import SessionWorkers, Work
 from forkwright.runtime.text.transcript import Transcript
@@ -38,6 +39,7 @@ class _CallKey(NamedTuple):
 class SessionContext:
     engine: Engine
     preparer: RequestPreparer
+    embedder: Embedder
     workers: SessionWorkers
     prefetch: Prefetch | None
     options: SessionOptions

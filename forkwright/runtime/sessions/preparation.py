@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from forkwright.grammar import Compiler, Grammar
 from forkwright.grammar.constraint import TokenConstraint
 from forkwright.grammar.prefill import Prefill, can_heal_prefill
+from forkwright.grammar.quotes import Source
 from forkwright.protocol import operations
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Context
 from forkwright.protocol.operations import MAX_OPTIONS, Constraint, Generate, Select
 from forkwright.protocol.sampling import NO_LIMIT, Sampling
 from forkwright.runtime.decoding.sampler import Sampler
-from forkwright.runtime.decoding.selection import Selection
+from forkwright.runtime.decoding.selection import Selection, answers_to
 from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
 from forkwright.runtime.engine.sequence import SequenceFactory
 from forkwright.runtime.replies.constraint import ReplyConstraint
@@ -26,7 +27,7 @@ from forkwright.runtime.sessions.limits import ContextLimit
 from forkwright.runtime.text.encoder import LONG_TEXT
 from forkwright.runtime.text.processor import TextProcessor
 from forkwright.runtime.text.reasoning import ReasoningFormat
-from forkwright.runtime.text.transcript import Text, Transcript
+from forkwright.runtime.text.transcript import Text, Transcript, check_text
 
 FREE_TEXT_TOKENS = 1024
 """The default `max_tokens` of unconstrained text, so that a model that loops does not fill the context."""
@@ -88,22 +89,29 @@ class RequestPreparer:
         prompt = self._encode_prompt(transcript)
         sampling = self._resolve_sampling(request, defaults, len(prompt))
         reply = request.reply if self._is_reply(request, transcript) else None
-        request = replace(request, sampling=sampling, reply=reply)
+        grammar = _compile(self._compiler, request.constraint) if request.constraint else None
+        has_quotes = bool(grammar and grammar.has_quotes)
+        # A quote's offsets come with its confidence, which needs log-probabilities.
+        sampling = replace(sampling, logprobs=True) if has_quotes else sampling
+        source = self._source(request, transcript, has_quotes)
+        request = replace(request, sampling=sampling, reply=reply, source=source)
         config = self._decode_config(request, transcript, prompt)
-        has_grammar = request.constraint or request.reply
-        constraint = self._token_constraint(request, config, prompt, transcript) if has_grammar else None
+        constraint = self._token_constraint(request, grammar, config, prompt, transcript)
         return PreparedGeneration(
             request, len(prompt), DecodeState(config, prompt[: config.base], constraint)
         )
 
     def selection(self, request: Select, transcript: Transcript, new_sequence: SequenceFactory) -> Selection:
         _check_options(request.options)
+        if request.descriptions:
+            transcript = transcript.with_note(_listing(request))
         prompt = self._encode_prompt(transcript)
         return Selection(prompt, self._encode_options(request, transcript), self.vocabulary, new_sequence)
 
     def describe(self, transcript: Transcript, with_tokens: bool) -> Context:
         ids = self._encoder.encode(transcript) if with_tokens else []
-        return Context(self._encoder.text(transcript), transcript.messages(), ids)
+        left = self.limit.tokens - len(ids) if with_tokens else None
+        return Context(self._encoder.text(transcript), transcript.messages(), ids, left)
 
     def _is_reply(self, request: Generate, transcript: Transcript) -> bool:
         return request.reply is not None and self._planner.is_needed(request.reply, transcript.tools)
@@ -122,7 +130,7 @@ class RequestPreparer:
         ending = self._encoder.turn_ending(transcript) if ends_turn else ""
         terminator = ("" if ending else "\n") if request.terminator is None else request.terminator
         texts = []
-        for option in request.options:
+        for _, option in answers_to(request):
             if transcript.characters + len(option) + len(terminator) > self.limit.characters:
                 raise self.limit.error(f"an option has {len(option)} characters")
             with_option = transcript.append(Text(option + terminator))
@@ -177,13 +185,29 @@ class RequestPreparer:
         pieces, biases = self.vocabulary.token_bytes, request.sampling.logit_bias or {}
         return all(pieces[token].startswith(pieces[prompt[-1]]) for token, bias in biases.items() if bias > 0)
 
+    def _source(self, request: Generate, transcript: Transcript, is_needed: bool) -> str:
+        source = transcript.last_user_text if request.source is None else request.source
+        if source is None and is_needed:
+            raise InputError("The schema has a quote, but there is no user turn to quote: pass source=")
+        if len(source or "") > self.limit.characters:
+            raise self.limit.error(f"its source has {len(source or '')} characters")
+        check_text(request.source or "")
+        return source or ""
+
     def _token_constraint(
-        self, request: Generate, config: DecodeConfig, prompt: list[int], transcript: Transcript
-    ) -> TokenConstraint:
-        grammar = _compile(self._compiler, request.constraint) if request.constraint else None
+        self,
+        request: Generate,
+        grammar: Grammar | None,
+        config: DecodeConfig,
+        prompt: list[int],
+        transcript: Transcript,
+    ) -> TokenConstraint | None:
+        source = Source(request.source or "")
+        grammar = grammar and grammar.quoting(source)
         if request.reply:
-            return ReplyConstraint(self._planner.plan(request, transcript.tools, prompt, grammar))
-        assert grammar
+            return ReplyConstraint(self._planner.plan(request, transcript.tools, prompt, grammar, source))
+        if grammar is None:
+            return None
         budget = config.max_tokens if request.on_budget == "close" else None
         if request.continues and transcript.is_open:
             text, reasoning = transcript.turns[-1].text, self._encoder.reasoning_format
@@ -199,6 +223,15 @@ def _check_options(options: tuple[str, ...]) -> None:
     if len(set(options)) < len(options):
         repeated = next(option for index, option in enumerate(options) if option in options[:index])
         raise InputError(f"select's options must differ, but {repeated!r} is there twice")
+
+
+def _listing(request: Select) -> str:
+    if len(request.descriptions) != len(request.options):
+        raise InputError("select needs a description for each option, or none")
+    pairs = zip(request.options, request.descriptions, strict=True)
+    lines = [f"- {option}: {description}" if description else f"- {option}" for option, description in pairs]
+    check_text(listing := "\n".join(["Answer with one of these:", *lines]))
+    return listing
 
 
 def _check_token_ids(sampling: Sampling, vocabulary_size: int) -> None:

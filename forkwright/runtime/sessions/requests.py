@@ -58,7 +58,7 @@ class RequestRunner:
         prompt = selection.prompt
         self._report_started(request, len(prompt))
         await self._run_jobs(list(selection.jobs), selection.usage)
-        details = selection.details(request.options)
+        details = selection.details(request)
         self._trace(request, prompt[: selection.start], (("selected", token) for token in details.token_ids))
         return details, transcript.append(Text(details.text, heals=False))
 

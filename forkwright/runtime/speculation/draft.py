@@ -6,6 +6,7 @@ from forkwright.runtime.speculation.ngram import NgramProposer
 
 MAX_DRAFT_TOKENS = 8
 _MODEL_PRIOR = 0.7
+_QUOTE_PRIOR = 0.75
 
 
 class DraftState:
@@ -13,6 +14,7 @@ class DraftState:
         self.generation = generation
         self.model_rate = AcceptanceRate(_MODEL_PRIOR)
         self._ngrams = NgramProposer()
+        self._quote_rate = AcceptanceRate(_QUOTE_PRIOR)
         self._pending: list[DraftToken] = []
         self._costs = CostModel(0, 1)
         self._all_accepted = 1.0
@@ -40,15 +42,18 @@ class DraftState:
     def add_ngram_tokens(self, track_unused: bool) -> None:
         """With `track_unused`, a proposal too unlikely to compute still updates the acceptance rate."""
         lookahead = self.generation.lookahead
-        while (
-            self.is_open
-            and (proposal := self._ngrams.propose(lookahead.tokens))
-            and lookahead.allows(proposal.token)
-        ):
+        while self.is_open and (proposal := self._propose_copy()) and lookahead.allows(proposal.token):
             if not self.is_worthwhile(proposal.rate):
                 self._pending += [proposal] if track_unused else []
                 return
             self.add(proposal)
+
+    def _propose_copy(self) -> DraftToken | None:
+        """A quote's source need not be in the prompt, and is a surer draft than an n-gram of one token."""
+        lookahead = self.generation.lookahead
+        if (token := lookahead.copied_token) is not None:
+            return DraftToken(len(lookahead.tokens), token, self._quote_rate)
+        return self._ngrams.propose(lookahead.tokens)
 
     def add(self, proposal: DraftToken) -> None:
         lookahead, sequence = self.generation.lookahead, self.generation.sequence

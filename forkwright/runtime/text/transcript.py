@@ -97,6 +97,22 @@ class Transcript(Struct, frozen=True):
         last = self.turns[-1].pieces[-1] if self.is_open and self.turns[-1].pieces else None
         return isinstance(last, Text) and last.heals
 
+    @property
+    def last_user_text(self) -> str | None:
+        """In a context without roles, all of its text."""
+        if not any(turn.role for turn in self.turns):
+            return "".join(turn.text for turn in self.turns)
+        return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), None)
+
+    def with_note(self, text: str) -> Self:
+        """Add text at the end of the user turn that is being answered, or else at the very start."""
+        at, turns = len(self.turns) - 2, list(self.turns)
+        if at >= 0 and turns[at].role == "user":
+            turns[at] = replace(turns[at], pieces=_joined(turns[at].pieces, Text(f"\n\n{text}")))
+        elif turns:
+            turns[0] = replace(turns[0], pieces=(Text(f"{text}\n\n"), *turns[0].pieces))
+        return replace(self, turns=tuple(turns), characters=self.characters + len(text) + 2)
+
     def begin(self, role: Role | None) -> Self:
         return replace(self, turns=(*self.turns, Turn(role)), is_open=True)
 

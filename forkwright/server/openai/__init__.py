@@ -4,12 +4,14 @@ from starlette.routing import Route
 
 from forkwright.server.openai.chat import chat_completions
 from forkwright.server.openai.completions import completions
+from forkwright.server.openai.embeddings import embeddings
 from forkwright.server.openai.models import list_models, show_model
 from forkwright.server.openai.tokens import detokenize, tokenize
 
 routes = [
     Route("/v1/completions", completions, methods=["POST"]),
     Route("/v1/chat/completions", chat_completions, methods=["POST"]),
+    Route("/v1/embeddings", embeddings, methods=["POST"]),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
     Route("/tokenize", tokenize, methods=["POST"]),

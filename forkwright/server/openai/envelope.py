@@ -15,7 +15,7 @@ from forkwright.protocol.events import Delta, Details, Usage
 from forkwright.server.core.generation import GenerationRequest, RunningChoices
 from forkwright.server.openai.parameters import CommonParameters
 from forkwright.server.service import Service
-from forkwright.server.wire import EventStream, encode_event, offload_if
+from forkwright.server.wire import EventStream, encode_event, field_details, offload_if
 
 Json = dict[str, Any]
 
@@ -64,7 +64,8 @@ async def _whole(results: list[Details], encoder: ChoiceEncoder, envelope: Json)
     """Encodes one choice at a time, so that only one exists as Python objects, and a disconnect stops it."""
 
     def encode(index: int) -> bytes:
-        return (b"," if index else b"") + msgspec.json.encode(encoder.encode(index, results[index]))
+        choice = encoder.encode(index, results[index]) | field_details(results[index])
+        return (b"," if index else b"") + msgspec.json.encode(choice)
 
     is_long = sum(map(_encoding_cost, results)) > _MAX_COST_ON_LOOP
     encoded = [await offload_if(is_long, partial(encode, index)) for index in range(len(results))]
@@ -80,7 +81,8 @@ async def _stream(
         if isinstance(output, Delta):
             entries = encoder.encode_delta(index, output)
         else:
-            entries = encoder.encode_finish(index, output)
+            *earlier, last = encoder.encode_finish(index, output)
+            entries = iter([*earlier, last | field_details(output)])
         return b"".join([encode_event(envelope | {"choices": [entry]}) for entry in entries])
 
     spent = 0

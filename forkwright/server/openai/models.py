@@ -22,9 +22,9 @@ async def show_model(request: Request) -> Response:
     return json_response(_model_card(service, request.path_params["name"] or service.model))
 
 
-def check_model(service: Service, name: object) -> None:
-    """Raises unless `name` is the served model, one of its adapters, or empty, which means the model."""
-    names = (service.model, *service.adapters)
+def check_model(service: Service, name: object, *others: str) -> None:
+    """Raises unless `name` is the served model, an adapter, among `others`, or empty, for the model."""
+    names = (service.model, *service.adapters, *others)
     if name and name not in names:
         known = ", ".join(map(repr, names))
         error = NotFoundError(f"The model {name!r:.100} does not exist: this server has {known}")

@@ -18,7 +18,7 @@ from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.state import Call, State
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import EngineError, Error, InputError
-from forkwright.server.wire import EventStream, encode_event, json_response
+from forkwright.server.wire import EventStream, encode_event, field_details, json_response
 
 logger = logging.getLogger("forkwright")
 
@@ -92,4 +92,7 @@ def _event_json(event: Event) -> dict[str, Any]:
 
 
 def _result_json(result: Result[Any]) -> dict[str, Any]:
-    return {"value": result.value, "variables": to_data(result.variables), "usage": result.usage}
+    variables = result.variables
+    details = {name: found for name in variables if (found := field_details(result.details(name)))}
+    body = {"value": result.value, "variables": to_data(variables), "usage": result.usage}
+    return body | ({"details": details} if details else {})

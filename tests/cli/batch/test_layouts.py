@@ -3,7 +3,7 @@
 import pytest
 
 import forkwright as fw
-from forkwright.cli.batch.extraction import Extraction
+from forkwright.cli.batch.binding.document import DocumentField
 from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
 
@@ -180,8 +180,8 @@ def test_one_array_on_one_line_is_in_doubt(read):
 @pytest.mark.parametrize("row", ['{"id": 2}', '{"text": " "}', '{"text": null}', "{}", "[]"])
 def test_a_row_without_its_document_is_an_error(read, row):
     rows, _ = read(f'{row}\n{{"id": 1, "text": "Hi"}}', "a.jsonl", format="jsonl")
-    extraction = Extraction("", True, None)
+    document = DocumentField(None)
     for each in rows:
-        extraction.observe(each)
+        document.observe(each)
     with pytest.raises(fw.InputError, match=r"no field 'text'|text is empty"):
-        extraction.bind(rows[0])
+        document.text(rows[0])

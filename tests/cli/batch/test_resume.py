@@ -12,9 +12,7 @@ from typer.testing import CliRunner
 
 import forkwright as fw
 from forkwright.cli import app
-from forkwright.cli.batch.target import Target
 from forkwright.cli.fingerprint import file_digest
-from tests.puppet import puppet_runtime
 
 APP = """
 import forkwright as fw
@@ -37,22 +35,6 @@ def folder(tmp_path, monkeypatch):
     Path("in.csv").write_text("number\n" + "".join(f"{number}\n" for number in range(10)))
     yield
     sys.modules.pop("resumed_helper", None)
-
-
-@pytest.fixture(scope="module")
-def puppet(tokenizer, tmp_path_factory):
-    with puppet_runtime(tokenizer, tmp_path_factory.mktemp("puppet"), "assistant\n") as runtime:
-        yield runtime
-
-
-@pytest.fixture
-def local(puppet, monkeypatch):
-    """Flags for a model folder, in whose place the puppet runs."""
-    monkeypatch.setattr(puppet, "close", lambda: None)
-    monkeypatch.setattr(Target, "open", lambda self: puppet)
-    Path("model").mkdir()
-    Path("model/model.safetensors").write_text("weights")
-    return "--model model --device cpu"
 
 
 def forkwright(*commands):

@@ -41,19 +41,16 @@ class ByName:
         if unknown := sorted(fixed.keys() - schema["properties"].keys()):
             raise InputError(f"--args names {unknown[0]!r}, which is no parameter of the program")
         definitions = schema.get("$defs", {})
-        self._parameters = _Fields(schema, definitions, without=fixed)
+        self._parameters = Fields(schema, definitions, without=fixed)
         required = self._parameters.required
         self._whole_row_schema = schema["properties"][required[0]] if len(required) == 1 else None
         """If just one parameter is required, its schema. It takes the whole row when no field matches it."""
-        self._model_fields = _Fields(self._whole_row_schema or {}, definitions)
+        self._model_fields = Fields(self._whole_row_schema or {}, definitions)
         self.wanted = [*self._parameters.columns, *self._model_fields.columns]
 
     def observe(self, row: Row) -> None:
         for fields in (self._parameters, self._model_fields):
-            with suppress(InputError):  # `bind` reports it.
-                for name, value in fields.match(row).items():
-                    if spelling := fields.columns[name].spelling(value, row):
-                        self._conventions.observe(spelling)
+            fields.observe(row, self._conventions)
 
     def settle(self, notes: Notes) -> None:
         self._conventions.settle(notes)
@@ -62,7 +59,7 @@ class ByName:
         return self._interface.bind(self._fixed | self._arguments(row))
 
     def _arguments(self, row: Row) -> dict[str, Any]:
-        arguments, names = self._converted(self._parameters, row), list(self._parameters.columns)
+        arguments, names = self._parameters.converted(row, self._conventions), list(self._parameters.columns)
         if missing := [name for name in self._parameters.required if name not in arguments]:
             return arguments | {missing[0]: self._whole_row(missing[0], row)}
         if names and row.data != {} and not any(field_named(name, row) for name in names):
@@ -75,7 +72,7 @@ class ByName:
             raise missing_field(name, row)
         if not isinstance(row.data, dict):
             return self._parameters.columns[name].convert(row.data, row, self._conventions)
-        fields = self._converted(self._model_fields, row)
+        fields = self._model_fields.converted(row, self._conventions)
         if schema.get("additionalProperties") is False:
             return fields
         # A mapping, or a model that allows extra fields, takes those that match no name too.
@@ -89,12 +86,8 @@ class ByName:
             if key not in matched
         }
 
-    def _converted(self, fields: "_Fields", row: Row) -> dict[str, Any]:
-        matches = fields.match(row).items()
-        return {name: fields.columns[name].convert(value, row, self._conventions) for name, value in matches}
 
-
-class _Fields:
+class Fields:
     """The properties of an object's schema."""
 
     def __init__(
@@ -105,6 +98,17 @@ class _Fields:
         }
         self.columns = {name: Column(name, each, definitions) for name, each in properties.items()}
         self.required = [name for name in schema.get("required", ()) if name in properties]
+
+    def observe(self, row: Row, conventions: Conventions) -> None:
+        with suppress(InputError):  # `converted` reports it.
+            for name, value in self.match(row).items():
+                if spelling := self.columns[name].spelling(value, row):
+                    conventions.observe(spelling)
+
+    def converted(self, row: Row, conventions: Conventions) -> dict[str, Any]:
+        return {
+            name: self.columns[name].convert(each, row, conventions) for name, each in self.match(row).items()
+        }
 
     def match(self, row: Row) -> dict[str, Any]:
         """The row's values, by property. An empty optional cell is omitted, to get its default."""

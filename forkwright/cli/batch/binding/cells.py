@@ -7,9 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from forkwright.cli.batch.binding.conventions import Conventions, Spelling
-from forkwright.cli.batch.binding.notation import DATE_ORDER, DECIMAL_MARK
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import parse_json
+from forkwright.programs.schemas.navigation import listed
+from forkwright.programs.schemas.notation import DATE_ORDER, DECIMAL_MARK
 from forkwright.protocol.errors import InputError
 
 _NUMERIC = {"integer", "number"}
@@ -91,15 +92,19 @@ class Column:
         return InputError(f"its {self._name}, {text!r:.60}, {problem}")
 
 
-def _alternatives(schema: dict[str, Any], definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _alternatives(schema: Any, definitions: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each has one type, or none."""
+    schema = schema if isinstance(schema, dict) else {}
     for option in schema.get("anyOf") or schema.get("oneOf") or [schema]:
+        option = option if isinstance(option, dict) else {}
         if reference := option.get("$ref"):
             name = reference.rpartition("/")[2]
             others = {key: value for key, value in definitions.items() if key != name}
             yield from _alternatives(definitions.get(name, {"type": "object"}), others)
         else:
             # A string's alternatives may hold only a `format`.
-            yield {"type": schema["type"]} | option if "type" in schema else option
+            kinds = listed(option, "type") or listed(schema, "type") or ["object"] * ("properties" in option)
+            yield from [option | {"type": kind} for kind in kinds] or [option]
 
 
 def _key(member: object) -> str:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from forkwright.cli.batch.binding.notation import DECIMAL_MARK, Convention
 from forkwright.cli.batch.readers.notes import Notes
+from forkwright.programs.schemas.notation import DECIMAL_MARK, Convention
 from forkwright.protocol.errors import InputError
 
 

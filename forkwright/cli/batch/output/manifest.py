@@ -12,6 +12,9 @@ FORMAT_VERSION = 2
 Job = dict[str, Any]
 """Every setting that affects the results, keyed by the name that error messages use for it."""
 
+_NONE_IF_ABSENT = dict.fromkeys(["set of examples", "--keep", "output format"])
+"""Settings that older files do not record, since they could not be given."""
+
 
 class ResumeError(InputError):
     def __init__(self, output: Path, reason: str) -> None:
@@ -33,7 +36,7 @@ class Manifest(NamedTuple):
         try:
             stored = json.loads(path.read_bytes())
             if stored["version"] in (1, FORMAT_VERSION):
-                return cls(output, dict(stored["job"]), stored["version"])
+                return cls(output, _NONE_IF_ABSENT | dict(stored["job"]), stored["version"])
         except (OSError, ValueError, KeyError, TypeError):
             raise ResumeError(output, f"it has no readable {path.name} to say what wrote it") from None
         raise ResumeError(output, f"its format, version {stored['version']}, is from a later Forkwright")

@@ -1,16 +1,15 @@
 """The output file, which also records a batch's progress.
 
-Lines are written whole and in row order, so their count says where to resume.
+Records are written whole and in row order, so their count says where to resume.
 """
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
+from forkwright.cli.batch.output.formats import Format, JsonLines, Record
 from forkwright.cli.batch.output.manifest import Job, Manifest, ResumeError
 from forkwright.protocol.errors import InputError
 
@@ -18,7 +17,8 @@ from forkwright.protocol.errors import InputError
 class OutputFile:
     """Locks the file and counts its rows. It changes nothing until `begin`, so a refusal loses nothing."""
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
+    def __init__(self, path: Path, overwrite: bool, format: Format) -> None:
+        self._format = format
         self.rows = 0
         self.failures = 0
         self.manifest: Manifest | None = None
@@ -34,6 +34,8 @@ class OutputFile:
             _lock(self._file, path)
             if self._file.tell() and not overwrite:
                 self.manifest = Manifest.read(path)
+                if self.manifest.job["output format"] is None:  # Version 1 wrote JSON Lines under any name.
+                    self._format = JsonLines()
                 self._count_rows()
         except BaseException:
             self.close()
@@ -44,42 +46,49 @@ class OutputFile:
         with self._write_errors():
             self._file.truncate(self._length)
         if not self.manifest:
-            Manifest(self._path, job).write()
+            Manifest(self._path, job | {"output format": self._format.name}).write()
+        if not self._length:
+            self._append(self._format.header)
 
-    def write(self, record: dict[str, Any]) -> None:
-        text = json.dumps({"row": self.rows + 1} | record, ensure_ascii=False) + "\n"
-        # `backslashreplace` writes a lone surrogate as a valid JSON escape.
-        line = rest = text.encode(errors="backslashreplace")
-        with self._write_errors():
-            try:
-                while rest:
-                    rest = rest[self._file.write(rest) :]
-            except OSError:
-                with suppress(OSError):  # If this fails too, the next run removes the partial line.
-                    self._file.truncate(self._length)
-                raise
-        self._add(line, record)
+    def write(self, record: Record) -> None:
+        self._append(self._format.encode({"row": self.rows + 1} | record))
+        self.rows += 1
+        self.failures += "error" in record
 
     def close(self) -> None:
         with self._write_errors():
             self._file.close()
 
+    def _append(self, data: bytes) -> None:
+        rest = data
+        with self._write_errors():
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:
+                with suppress(OSError):  # If this fails too, the next run removes the partial record.
+                    self._file.truncate(self._length)
+                raise
+        self._length += len(data)
+
     def _count_rows(self) -> None:
         with self._write_errors(), self._path.open("rb") as file:
-            for line in file:
-                if line.endswith(b"\n"):
-                    self._add(line, self._parse(line))
+            records = self._format.whole(file)
+            if self._format.header and (header := next(records, b"")):
+                if header != self._format.header:
+                    raise ResumeError(self._path, "it has other columns")
+                self._length += len(header)
+            for stored in records:
+                self.failures += self._is_error(stored)
+                self._length += len(stored)
+                self.rows += 1
 
-    def _parse(self, line: bytes) -> dict[str, Any]:
+    def _is_error(self, stored: bytes) -> bool:
         with suppress(ValueError):
-            if isinstance(record := json.loads(line), dict) and record.get("row") == self.rows + 1:
-                return record
-        raise ResumeError(self._path, f"it has been edited: line {self.rows + 1} does not hold that row")
-
-    def _add(self, line: bytes, record: dict[str, Any]) -> None:
-        self._length += len(line)
-        self.rows += 1
-        self.failures += "error" in record
+            row, is_error = self._format.identify(stored)
+            if row == self.rows + 1:
+                return is_error
+        raise ResumeError(self._path, f"it has been edited: row {self.rows + 1} is not in its place")
 
     @contextmanager
     def _write_errors(self) -> Iterator[None]:

@@ -13,13 +13,16 @@ from forkwright.cli.batch.readers.csv_header import HeaderFinder, usual_width
 from forkwright.cli.batch.readers.csv_layout import sample_records
 from forkwright.cli.batch.readers.csv_records import DELIMITERS, Record, read_records
 from forkwright.cli.batch.readers.input_file import InputFile
+from forkwright.cli.batch.readers.sources import Source
 
 UNCHECKED = (
     "Its resume file has format version 1, so --max-tokens and the engine's options cannot be compared"
 )
 
 
-def check_version_1(manifest: Manifest, job: Job, model: str | None, source: InputFile, done: int) -> None:
+def check_version_1(manifest: Manifest, job: Job, model: str | None, source: Source, done: int) -> None:
+    if not isinstance(source, InputFile):
+        raise ResumeError(manifest.output, "its input was read as rows, as with --format csv")
     manifest.check(job | {"model": model or "served"})
     if job["--format"] != "csv":
         return

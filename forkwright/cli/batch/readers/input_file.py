@@ -11,6 +11,7 @@ from forkwright.cli.batch.readers.json_rows import array_rows, has_arrays_as_row
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import open_text
+from forkwright.cli.fingerprint import file_digest
 from forkwright.protocol.errors import InputError
 
 
@@ -22,6 +23,15 @@ class InputFile(NamedTuple):
     format: str | None = None
     delimiter: str | None = None
     header_row: int | None = None
+    alias: str | None = None
+    """What messages call it, if it is a copy."""
+
+    @property
+    def name(self) -> str:
+        return self.alias or str(self.path)
+
+    def digest(self) -> str:
+        return file_digest(self.path)
 
     def rows(self, notes: Notes | None = None) -> Iterator[Row]:
         """Yields an unreadable row with its `fault` set. Raises only if an error affects later rows too."""
@@ -48,7 +58,7 @@ class InputFile(NamedTuple):
             try:
                 yield file
             except (InputError, UnicodeError, OSError) as error:
-                raise InputError(f"{self.path}: {error}") from None
+                raise InputError(f"{self.name}: {error}") from None
 
     def _format(self, file: TextIO, notes: Notes) -> str:
         if self.format or self.delimiter or self.header_row:

@@ -14,6 +14,12 @@ class Row(NamedTuple):
     """Whether the fields are CSV cells, which are strings even if they represent numbers or lists."""
     implies_point: bool = True
     """Whether the format implies decimal points, as JSON and comma-separated values do."""
+    file: str | None = None
+    """The text file whose whole content the row is."""
+
+    @property
+    def place(self) -> str:
+        return self.file or f"line {self.line}"
 
 
 def normalize_name(name: str) -> str:

@@ -1,0 +1,51 @@
+"""Text files as rows: each whole file is one document."""
+
+import hashlib
+import mimetypes
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forkwright.cli.batch.readers.notes import Notes
+from forkwright.cli.batch.readers.row import Row
+from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes, open_text
+from forkwright.protocol.errors import InputError
+
+MAX_CHARACTERS = 1 << 24
+_NOT_TEXT = ("application/pdf", "image/", "audio/", "video/")
+
+
+class Documents(NamedTuple):
+    name: str
+    files: dict[str, Path]
+    """By the names that the output gives them."""
+    encoding: str | None
+    is_assumed: bool = False
+    """Whether the only file could also have been meant as rows."""
+
+    def rows(self, notes: Notes | None = None) -> Iterator[Row]:
+        if notes and self.is_assumed:
+            notes.add(1, "read as one document. With --format csv it is a header and rows")
+        for number, (name, path) in enumerate(self.files.items(), 1):
+            try:
+                yield Row(number, {"text": self._read(path)}, file=name)
+            except (InputError, UnicodeError, OSError) as error:
+                yield Row(number, fault=str(error), file=name)
+
+    def reading(self) -> dict[str, Any]:
+        return {"--format": "text"}
+
+    def digest(self) -> str:
+        contents = [(row.file, hashlib.sha256(repr(row.data).encode()).digest()) for row in self.rows()]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def _read(self, path: Path) -> str:
+        if (kind := mimetypes.guess_type(path.name)[0] or "").startswith(_NOT_TEXT):
+            raise InputError(f"it is {kind}, not text")
+        with open_text(path, self.encoding) as file:
+            text = file.read(MAX_CHARACTERS + 1)
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"it has more than {MAX_CHARACTERS:,} characters")
+        if "\0" in text or has_invalid_bytes(text):
+            raise InputError("it is not text" if "\0" in text else NOT_UTF8)
+        return text

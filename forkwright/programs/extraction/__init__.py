@@ -1,0 +1,1 @@
+"""`extract`, and the evidence that it weighs beside the model's."""
