@@ -57,6 +57,7 @@ def test_rows_keep_their_fields_and_gain_confidence(forkwright):
         ("Hello, Lima\nThanks, Ann\n", 1),
         ("[Draft] To Lima\nSoon\n", 1),
         ("To Lima", 1),
+        ("Hello Lima,\nThanks,\n", 1),
         ("text\nTo Lima\nLima again\n", 2),
         ("id\tmessage\n1\tTo Lima\n2\tLima, again\n", 2),
         ('{"text": "To Lima"}\n{"text": "Lima again"}\n', 2),
@@ -131,14 +132,15 @@ def test_a_field_that_cannot_be_kept_is_refused(forkwright, name, complaint):
     "content",
     [
         'text,value\nHi,"{""due"": ""2025-01-31"", ""sum"": 1250.5, ""kind"": ""bill""}"\n',
+        '{"text": "Hi", "value": {"due": "31/01/2025", "sum": 1250.5, "Kind": "BILL"}}',
         "Labels\n\nText;Due;Sum;Kind;Note\nHi;31.01.2025;1.250,50;Bill;\n",
     ],
 )
-def test_labels_are_read_from_a_spreadsheet(tmp_path, content):
+def test_labels_are_read_as_people_write_them(tmp_path, content):
     due, note = {"type": "string", "format": "date"}, {"type": ["string", "null"]}
     fields = {"due": due, "sum": {"type": "number"}, "kind": {"enum": ["bill"]}, "note": note}
     reader = LabelReader({"properties": fields}, None, {})
-    (path := tmp_path / "labels.csv").write_text(content)
+    (path := tmp_path / "labels").write_text(content)
     ((_, text, value),) = reader.read(InputFile(path, None, reader.wanted), Notes())
     assert (text, value) == ("Hi", {"due": "2025-01-31", "sum": 1250.5, "kind": "bill"})
 

@@ -34,7 +34,8 @@ class LabelReader:
     def read(self, source: InputFile, notes: Notes) -> list[Labelled]:
         rows, conventions, labelled = list(source.rows(notes)), Conventions(self._conventions), []
         for row in rows:
-            self._fields_of(row).observe(row, conventions)
+            fields, value = self._label(row)
+            fields.observe(value, conventions)
         try:
             conventions.settle(notes)
             for row in rows:
@@ -49,16 +50,27 @@ class LabelReader:
         try:
             if row.fault:
                 raise InputError(row.fault)
-            fields = self._fields_of(row)
-            keys = [key for name in fields.columns if (key := field_named(name, row))]
+            keys = [key for name in self._fields_of(row).columns if (key := field_named(name, row))]
             if not keys:
                 raise missing_field("value", row)
-            found = fields.converted(row, conventions) if row.is_text else fields.match(row)
-            return Labelled(
-                row.line, self._text(row, keys), found["value"] if fields is self._whole else found
-            )
+            return Labelled(row.line, self._text(row, keys), self._value(row, conventions))
         except InputError as error:
             raise InputError(f"{row.place}: {error}") from None
+
+    def _value(self, row: Row, conventions: Conventions) -> Any:
+        fields, label = self._label(row)
+        found = fields.converted(label, conventions)
+        if fields is self._whole or label is row:
+            return found["value"] if fields is self._whole else found
+        matched = {field_named(name, label) for name in found}
+        return found | {key: each for key, each in label.data.items() if key not in matched}
+
+    def _label(self, row: Row) -> tuple[Fields, Row]:
+        """The fields to convert, and what holds them. A record in JSON may also spell a date in any way."""
+        fields = self._fields_of(row)
+        if fields is self._whole and isinstance(record := row.data.get("value"), dict):
+            return self._members, row._replace(data=record)
+        return fields, row
 
     def _fields_of(self, row: Row) -> Fields:
         keys = row.data if isinstance(row.data, dict) else {}

@@ -79,4 +79,4 @@ def _has_rows(file: InputFile) -> bool:
         lines = [line for line in islice(text, _SAMPLED_ROWS) if line.strip()]
     # Prose has a space after each comma.
     is_even = all(line.count(delimiter) > line.count(", ") * (delimiter == ",") for line in lines)
-    return is_even and not any(row.fault for row in rows)
+    return is_even and len(names) > 1 and not any(row.fault for row in rows)
