@@ -102,10 +102,6 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """With `prompt_logprobs`: the log-probability of each prompt token, and None for the first."""
     prompt_top_logprobs: list[Alternatives] = []
     """With `prompt_logprobs=n`: the `n` most probable tokens at each position of the prompt."""
-    confidence: float | None = None
-    """The chance that a constrained or selected value is right. `logprobs=False` leaves it out."""
-    fields: dict[str, FieldDetails] = {}
-    """The `FieldDetails` of each part of a JSON value, by JSON pointer. A value without parts is at ""."""
     probabilities: dict[str, float] = {}
     """For `select`: each option's probability, normalized to sum to 1."""
     total_probability: float | None = None
@@ -122,9 +118,13 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """For `agent`: every turn, with the answer last."""
     usage: Usage = Usage()
     """Token counts for this call, or summed over an agent's steps."""
+    confidence: float | None = None
+    """The chance that a constrained or selected value is right. `logprobs=False` leaves it out."""
+    fields: dict[str, FieldDetails] = {}
+    """The `FieldDetails` of each part of a JSON value, by JSON pointer. A value without parts is at ""."""
 
 
-class Context(msgspec.Struct, frozen=True, omit_defaults=True, tag="context"):
+class Context(msgspec.Struct, frozen=True, tag="context"):
     """A state's context, as returned for `Describe`."""
 
     text: str

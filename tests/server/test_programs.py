@@ -27,7 +27,8 @@ def test_named_compiled_and_local_programs_agree(http, runtime):
     local = runtime.run(review(**ESSAY), **options)
     for path, program in (("/v1/programs/review", None), ("/v1/programs", review.compile())):
         answer = http.post(path, json={"program": program, "args": ESSAY, **options}).json()
-        assert list(answer) == ["value", "variables", "usage"]
+        assert list(answer) == ["value", "variables", "usage", "details"]
+        assert answer["details"]["verdict"]["confidence"] == local.details("verdict").confidence
         assert Verdict(**answer["value"]) == local.value
         assert answer["variables"] == to_data(local.variables)
         assert answer["usage"]["generated_tokens"] == local.usage.generated_tokens

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from forkwright.cli.batch.extraction import ExtractionFlags
     from forkwright.cli.batch.launch import Launch
 
+_INSTRUCTION = "Extract the facts from the text."
 _INPUT = Option("--input", help="Rows, as JSON Lines, a JSON array or CSV.")
 _OUTPUT = Option(help="JSON Lines, one for each row. The same command resumes it.")
 
@@ -115,7 +116,7 @@ def _extraction(
     examples: Annotated[
         Path | None, Option(help="Rows with a text and its right value, to learn from.")
     ] = None,
-    instruction: Annotated[str | None, Option(help="What to tell the model, besides the schema.")] = None,
+    instruction: Annotated[str, Option(help="What to tell the model.")] = _INSTRUCTION,
     field: Annotated[
         str | None, Option(help="The field with the document. By default text, or the whole row.")
     ] = None,
@@ -123,8 +124,10 @@ def _extraction(
 ) -> "ExtractionFlags":
     from forkwright.cli.batch.extraction import ExtractionFlags
 
+    # The default does not suit labels, for which `fw.extract` has another.
+    given = None if instruction == _INSTRUCTION else instruction
     return ExtractionFlags(
-        schema=schema, examples=examples, instruction=instruction, field=field, optional=optional
+        schema=schema, examples=examples, instruction=given, field=field, optional=optional
     )
 
 

@@ -1,6 +1,6 @@
 """`extract`: a program from a document to a value."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -37,14 +37,12 @@ def extract(
         InputError: An example's value breaks the schema, or has a quote that is not in its text.
     """
     task = Task(schema, instruction, examples)
-    kind: Callable[[State, Task], Classifier | RecordReader]
-    kind = Classifier if labels_of(task) else RecordReader
 
     def extract(s: State, document: str) -> Any:
         """Extract a value from a document."""
         if not isinstance(document, str) or not document.strip():
             raise InputError(f"The document must be text, and not empty: it is {document!r:.60}")
-        reader = task.learned(s, kind)
+        reader = task.learned(s, _reader)
         pieces = split(document, partial(_fits, s, reader.system, bool(task.examples)))
         readings: list[Reading] = []
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
@@ -55,6 +53,10 @@ def extract(
     if not isinstance(schema, dict | bool):
         extract.__annotations__["return"] = schema
     return program(extract)
+
+
+def _reader(s: State, task: Task) -> Classifier | RecordReader:
+    return Classifier(s, task) if labels_of(task) else RecordReader(s, task)
 
 
 def _read(s: State, reader: Classifier | RecordReader, pieces: list[Piece]) -> list[Reading]:

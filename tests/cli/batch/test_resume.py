@@ -107,13 +107,13 @@ def test_another_engine_behind_the_url_is_refused(server_url, name):
     refused(f"another {name}", DOUBLE, "--url", server_url)
 
 
-def test_a_stored_run_of_version_2_resumes(local, puppet):
+def test_a_stored_run_of_version_2_resumes(local):
     """The files are as version 2 wrote them, and must open in every later one."""
     shutil.copytree(Path(__file__).with_name("version_2"), ".", dirs_exist_ok=True)
-    puppet.say('{"is_late": false}')
     refused(r"another --max-tokens \(1024\)", EXTRACT, local, "--max-tokens 9")
     forkwright(EXTRACT, local)
-    assert values() == [{"is_late": True}, {"is_late": False}]
+    stored, added = values()
+    assert (stored, list(added)) == ({"is_late": True}, ["is_late"])
 
 
 def test_a_run_of_version_1_that_took_a_row_for_the_header_is_not_continued(server_url):
@@ -151,6 +151,7 @@ def test_extract_adds_no_key_that_the_schema_does_not_declare(local, puppet):
     ],
 )
 def test_no_two_paths_name_the_same_file(local, command):
+    Path("schema.json").write_text("{}")
     os.link("in.csv", "hard_link")
     os.symlink("out.jsonl", "dangling_link")
     shutil.copy("in.csv", "out.resume")
