@@ -78,9 +78,9 @@ def test_many_examples_teach_where_a_field_ends(runtime):
     assert result.details("value").fields["/city"].span == (7, 16)
 
 
-def test_a_long_document_is_read_in_pieces(model_name):
+def test_a_document_of_five_contexts_is_read_in_pieces(model_name):
     filler = "The weather was mild, and the team went for a walk along the river.\n\n"
-    document = filler * 30 + "Invoice from Cobalt, due 2025-03-14.\n\n" + filler * 20
+    document = filler * 70 + "Invoice from Cobalt, due 2025-03-14.\n\n" + filler * 50
     with fw.Runtime(model_name, device="cpu", max_context=384, kv_cache_tokens=4096) as runtime:
         result = runtime.run(fw.extract(Invoice, examples=INVOICES[1:])(document))
     assert result.value == Invoice(vendor="Cobalt", due="2025-03-14")
