@@ -7,11 +7,13 @@ import traceback
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.program import Program
 from forkwright.protocol.errors import InputError
+
+T = TypeVar("T")
 
 logger = logging.getLogger("forkwright")
 
@@ -29,12 +31,7 @@ def load_program(target: str) -> Program[..., Any]:
     """The program that `FILE.py:NAME` names. A file with only one program needs no name."""
     path, name = _split(target)
     programs = load_programs(path)
-    if not name and len(programs) == 1:
-        (name,) = programs
-    if name not in programs:
-        problem = f"{path} has no program named {name!r}" if name else f"Name a program, as in {path}:NAME"
-        raise InputError(f"{problem}; it has {', '.join(programs)}")
-    return programs[name]
+    return _named(path, name, programs, list(programs), "program", missing="no program")
 
 
 def load_type(target: str) -> Any:
@@ -45,12 +42,7 @@ def load_type(target: str) -> Any:
     classes = [
         key for key, each in found.items() if isinstance(each, type) and each.__module__ == module.__name__
     ]
-    if not name and len(classes) == 1:
-        (name,) = classes
-    if name not in found:
-        problem = f"{path} has nothing named {name!r}" if name else f"Name a class, as in {path}:NAME"
-        raise InputError(f"{problem}; it has {', '.join(classes) or 'no class'}")
-    return found[name]
+    return _named(path, name, found, classes, "class", missing="nothing")
 
 
 def source_files(target: str) -> list[Path]:
@@ -79,6 +71,16 @@ def load_interfaces(path: str | Path) -> dict[str, ProgramInterface[Any]]:
 def _split(target: str) -> tuple[str, str]:
     path, colon, name = target.rpartition(":")
     return (path, name) if colon and name.isidentifier() else (target.removesuffix(":"), "")
+
+
+def _named(path: str, name: str, found: dict[str, T], usual: list[str], kind: str, missing: str) -> T:
+    """`usual` are the names of that `kind`: an error lists them, and an only one is the default."""
+    if not name and len(usual) == 1:
+        (name,) = usual
+    if name not in found:
+        problem = f"{path} has {missing} named {name!r}" if name else f"Name a {kind}, as in {path}:NAME"
+        raise InputError(f"{problem}; it has {', '.join(usual) or f'no {kind}'}")
+    return found[name]
 
 
 def _import_file(path: Path) -> ModuleType:

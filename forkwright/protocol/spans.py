@@ -22,7 +22,7 @@ def locate(quotes: Mapping[str, str], source: str) -> dict[str, Offsets]:
         found = islice(re.finditer(re.escape(quote), source), _MAX_OCCURRENCES) if quote else ()
         ranked = [
             (
-                not is_whole_words(*one.span(), source),
+                not _is_whole_words(*one.span(), source),
                 1 in taken[slice(*one.span())],
                 one.start() < after,
                 one.span(),
@@ -35,5 +35,5 @@ def locate(quotes: Mapping[str, str], source: str) -> dict[str, Offsets]:
     return spans
 
 
-def is_whole_words(start: int, end: int, text: str) -> bool:
+def _is_whole_words(start: int, end: int, text: str) -> bool:
     return not any(0 < at < len(text) and text[at - 1 : at + 1].isalnum() for at in (start, end))

@@ -17,6 +17,7 @@ from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import read_json
+from forkwright.cli.fingerprint import file_digest
 from forkwright.programs.client import Client
 from forkwright.programs.extraction.records import DEFAULT_INSTRUCTION
 from forkwright.programs.extraction.task import ExampleError
@@ -55,24 +56,21 @@ class Extraction:
         self.value_type = value_type_of(given)
         self.labels = LabelReader(self.value_type.schema, flags.field, conventions)
         self.examples = self._read_examples(flags.examples, encoding) if flags.examples else []
-        pairs = [(each.text, each.value) for each in self.examples]
         try:
-            self.program = fw.extract(given, instruction=flags.instruction, examples=pairs)
+            self.program = fw.extract(given, instruction=flags.instruction, examples=self._pairs())
         except ExampleError as error:
             raise InputError(
                 f"{flags.examples}, line {self.examples[error.index].line}: {error.reason}"
             ) from None
 
     def job(self) -> Job:
-        examples = [(each.text, each.value) for each in self.examples]
-        # A class's validators can change a value without changing its schema.
-        code = [path.read_bytes().hex() for role, path in self.flags.files() if role == "--schema"]
+        schema: object = self.value_type.schema
+        if self.flags.is_class:  # Its validators can change a value without changing its schema.
+            schema = [schema, list(map(file_digest, source_files(self.flags.schema)))]
         return {
             "program": "extract",
-            "schema": _digest(
-                [self.value_type.schema, code] if self.flags.is_class else self.value_type.schema
-            ),
-            "set of examples": _digest(examples) if examples else None,
+            "schema": _digest(schema),
+            "set of examples": _digest(self._pairs()) if self.examples else None,
             "--instruction": self.flags.instruction or DEFAULT_INSTRUCTION,
             "--field": self.flags.field,
         }
@@ -90,6 +88,9 @@ class Extraction:
         """Raises for what would fail every row alike, such as a schema that cannot be enforced."""
         with suppress(fw.ConstraintError):
             client.run(self.program("Nothing."), max_tokens=0)
+
+    def _pairs(self) -> list[tuple[str, Any]]:
+        return [(each.text, each.value) for each in self.examples]
 
     def _read_examples(self, path: Path, encoding: str | None) -> list[Labelled]:
         examples = self.labels.read(InputFile(path, encoding, self.labels.wanted), notes := Notes())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from jsonpointer import escape
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 from jsonschema_specifications import REGISTRY
@@ -131,7 +132,7 @@ class Document:
     def error(self, schema: Schema, keyword: str, reason: str) -> GrammarError:
         """Build the error for a keyword of `schema`, with its JSON pointer in the original schema."""
         path = next(_paths_to(self._origins.get(id(schema), schema), self._source), [])
-        pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in [*path, keyword])
+        pointer = "".join(f"/{escape(str(step))}" for step in [*path, keyword])
         return GrammarError(f"{keyword!r} at {pointer} {reason}", keyword, pointer)
 
     def _read(self, schema: Schema, resolver: Any, draft: _Draft) -> Schema:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Self
 
+from jsonpointer import escape
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -51,7 +52,7 @@ class Container(Struct, frozen=True):
     @property
     def pointer(self) -> str:
         """The JSON pointer of the member that is being read."""
-        step = self.name.replace("~", "~0").replace("/", "~1") if self.is_object else self.count
+        step = escape(self.name) if self.is_object else self.count
         return f"{self.parent.pointer if self.parent else ''}/{step}"
 
 

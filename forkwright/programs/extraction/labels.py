@@ -66,8 +66,8 @@ def _name(value: Any) -> str:
 
 
 class Classifier:
-    def __init__(self, s: State, task: Task) -> None:
-        self._task, self._labels = task, labels_of(task)
+    def __init__(self, s: State, task: Task, labels: list[Label]) -> None:
+        self._task, self._labels = task, labels
         indices = {as_json(label.value): index for index, label in enumerate(self._labels)}
         values = [label.value for label in self._labels]
         self._answers = [indices.get(as_json(one.value)) or values.index(one.value) for one in task.examples]

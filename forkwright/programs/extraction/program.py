@@ -43,7 +43,7 @@ def extract(
         if not isinstance(document, str) or not document.strip():
             raise InputError(f"The document must be text, and not empty: it is {document!r:.60}")
         reader = task.learned(s, _reader)
-        pieces = split(document, partial(_fits, s, reader.system, bool(task.examples)))
+        pieces = split(document, partial(_fits, s, s.tokens_left(), reader.system, bool(task.examples)))
         readings: list[Reading] = []
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
             readings += _read(s, reader, pieces[start : start + _PIECES_AT_ONCE])
@@ -56,7 +56,7 @@ def extract(
 
 
 def _reader(s: State, task: Task) -> Classifier | RecordReader:
-    return Classifier(s, task) if labels_of(task) else RecordReader(s, task)
+    return Classifier(s, task, labels) if (labels := labels_of(task)) else RecordReader(s, task)
 
 
 def _read(s: State, reader: Classifier | RecordReader, pieces: list[Piece]) -> list[Reading]:
@@ -65,9 +65,8 @@ def _read(s: State, reader: Classifier | RecordReader, pieces: list[Piece]) -> l
     return s.fork(len(pieces)).map(program(reader.read), [piece.text for piece in pieces])
 
 
-def _fits(s: State, system: str, has_examples: bool, text: str) -> bool:
+def _fits(s: State, context: int, system: str, has_examples: bool, text: str) -> bool:
     """Examples may take a quarter of the context, and so may the answer."""
-    context = s.tokens_left()
     if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
         return False
     prompt = ask(s, system, [], text)

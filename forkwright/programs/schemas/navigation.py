@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from jsonpointer import escape, unescape
+
 Keywords = dict[str, Any]
 
 
@@ -79,7 +81,7 @@ def leaves(
 
 
 def child(pointer: str, step: str | int) -> str:
-    return f"{pointer}/{str(step).replace('~', '~0').replace('/', '~1')}"
+    return f"{pointer}/{escape(str(step))}"
 
 
 def _target(reference: str, root: Any) -> Any:
@@ -87,5 +89,5 @@ def _target(reference: str, root: Any) -> Any:
     start, *steps = unquote(reference).split("/")
     target = root if start == "#" else None
     for step in steps:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        target = target.get(unescape(step)) if isinstance(target, dict) else None
     return target

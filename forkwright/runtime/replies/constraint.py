@@ -3,8 +3,8 @@
 import copy
 from bisect import bisect_right
 from functools import reduce
-from operator import itemgetter, or_
-from typing import Self
+from operator import attrgetter, or_
+from typing import NamedTuple, Self
 
 from forkwright.grammar.constraint import TokenConstraint
 from forkwright.grammar.masks import allows
@@ -12,6 +12,12 @@ from forkwright.grammar.reader import ValueRead
 from forkwright.protocol.step import Mask
 from forkwright.runtime.replies.plan import OpenStages, ReplyPlan
 from forkwright.runtime.replies.stages import FreeText, ReplyPart
+
+
+class _FinishedStage(NamedTuple):
+    end: int
+    part: ReplyPart
+    stage: TokenConstraint
 
 
 class ReplyConstraint:
@@ -22,15 +28,13 @@ class ReplyConstraint:
         self.steered = False
         self.plan = plan
         self._count = 0
-        self._done: tuple[tuple[int, ReplyPart], ...] = ()
-        """The end position and the part of each finished stage."""
-        self._finished_stages: tuple[tuple[ReplyPart, TokenConstraint], ...] = ()
+        self._done: tuple[_FinishedStage, ...] = ()
         self._stages: OpenStages = plan.first()
 
     @property
     def settled(self) -> int:
         first, *others = self._stages.values() or [None]
-        start = self._done[-1][0] if self._done else 0
+        start = self._done[-1].end if self._done else 0
         return start + (first.settled if first and not others else 0)
 
     @property
@@ -44,8 +48,8 @@ class ReplyConstraint:
 
     def part_of(self, index: int) -> ReplyPart:
         """The part that the reply's token at `index` belongs to."""
-        at = bisect_right(self._done, index, key=itemgetter(0))
-        return self._done[at][1] if at < len(self._done) else next(iter(self._stages))
+        at = bisect_right(self._done, index, key=attrgetter("end"))
+        return self._done[at].part if at < len(self._done) else next(iter(self._stages))
 
     def mask(self) -> Mask:
         return reduce(or_, [stage.mask() for stage in self._stages.values()])
@@ -57,14 +61,12 @@ class ReplyConstraint:
         return next(iter(self._stages.values())).copied_token() if len(self._stages) == 1 else None
 
     def values(self) -> list[ValueRead]:
-        return [
-            one for part, stage in self._finished_stages if part is ReplyPart.ANSWER for one in stage.values()
-        ]
+        return [one for _, part, stage in self._done if part is ReplyPart.ANSWER for one in stage.values()]
 
     def quoted_arguments(self) -> dict[str, str]:
         """The quotes in the calls, by pointers such as `/tool_calls/0/arguments/city`."""
         quotes, calls = {}, 0
-        for part, block in self._finished_stages:
+        for _, part, block in self._done:
             for value in block.values() if part is ReplyPart.CALLS else ():
                 steps = value.pointer.split("/")[1:]
                 in_call = steps[1:] if steps and steps[0].isdigit() else steps
@@ -105,7 +107,6 @@ class ReplyConstraint:
     def _finish_stage(self, part: ReplyPart) -> None:
         stage = self._stages[part]
         triggered = stage.next_part if isinstance(stage, FreeText) else None
-        self._done = (*self._done, (self._count, part))
-        self._finished_stages = (*self._finished_stages, (part, stage))
-        self._stages = self.plan.after([part for _, part in self._done], self._count, triggered)
+        self._done = (*self._done, _FinishedStage(self._count, part, stage))
+        self._stages = self.plan.after([done.part for done in self._done], self._count, triggered)
         self.finished = not self._stages

@@ -202,12 +202,13 @@ class RequestPreparer:
         prompt: list[int],
         transcript: Transcript,
     ) -> TokenConstraint | None:
+        if not (grammar or request.reply):
+            return None
         source = Source(request.source or "")
         grammar = grammar and grammar.quoting(source)
         if request.reply:
             return ReplyConstraint(self._planner.plan(request, transcript.tools, prompt, grammar, source))
-        if grammar is None:
-            return None
+        assert grammar
         budget = config.max_tokens if request.on_budget == "close" else None
         if request.continues and transcript.is_open:
             text, reasoning = transcript.turns[-1].text, self._encoder.reasoning_format

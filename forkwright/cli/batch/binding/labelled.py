@@ -32,14 +32,13 @@ class LabelReader:
         self.wanted = [field or "text", "value", *self._members.columns]
 
     def read(self, source: InputFile, notes: Notes) -> list[Labelled]:
-        rows, conventions, labelled = list(source.rows(notes)), Conventions(self._conventions), []
+        rows, conventions = list(source.rows(notes)), Conventions(self._conventions)
         for row in rows:
             fields, value = self._label(row)
             fields.observe(value, conventions)
         try:
             conventions.settle(notes)
-            for row in rows:
-                labelled.append(self._labelled(row, conventions))
+            labelled = [self._labelled(row, conventions) for row in rows]
         except InputError as error:
             raise InputError(f"{source.name}, {error}") from None
         if not labelled:
@@ -60,8 +59,10 @@ class LabelReader:
     def _value(self, row: Row, conventions: Conventions) -> Any:
         fields, label = self._label(row)
         found = fields.converted(label, conventions)
-        if fields is self._whole or label is row:
-            return found["value"] if fields is self._whole else found
+        if fields is self._whole:
+            return found["value"]
+        if label is row:
+            return found
         matched = {field_named(name, label) for name in found}
         return found | {key: each for key, each in label.data.items() if key not in matched}
 
