@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from benchmarks.soak_requests import CHAT, COMPLETIONS, WORDS, read_metrics
-from forkwright.server.openai.conversation import MAX_MESSAGES
+from forkwright.server.core.chat import MAX_MESSAGES
 from forkwright.server.service import Limits
 
 MAX_RATIO = 5

@@ -3,7 +3,7 @@ from .local import Runtime
 from .programs.agents.agent import agent
 from .programs.agents.mcp import mcp_tools
 from .programs.extraction.program import extract
-from .programs.parts import assistant, gen, select, system, user
+from .programs.parts import assistant, gen, messages, select, system, user
 from .programs.program import Program, program
 from .programs.remote import connect
 from .programs.results import Event, Result
@@ -66,6 +66,7 @@ __all__ = [
     "extract",
     "gen",
     "mcp_tools",
+    "messages",
     "program",
     "select",
     "system",

@@ -5,8 +5,12 @@ be relied on to reason, or to call the tool that a test needs called.
 """
 
 import os
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+
+import uvicorn
 
 from forkwright.grammar.masks import allows, first_token
 from forkwright.programs.client import Client
@@ -14,6 +18,10 @@ from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Pools, SamplerOut
 from forkwright.runtime.backend import LocalBackend
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.options import RuntimeOptions
+from forkwright.server.app import create_app
+from forkwright.server.running import listen, url_of
+from forkwright.server.service import Service
+from tests.polling import eventually
 
 
 @dataclass
@@ -76,3 +84,19 @@ def puppet_runtime(tokenizer, folder, turn_opening, states=0, **options):
     runtime = Client(LocalBackend(context))
     runtime.say = lambda *lines: setattr(puppet, "lines", lines)
     return runtime
+
+
+@contextmanager
+def serving_in_process(runtime, **fields):
+    """Yields the URL of a server on this runtime's engine."""
+    backend = runtime._backend
+    vocabulary = backend.context.vocabulary
+    service = Service(backend=backend, model="puppet", vocabulary=vocabulary, max_context=8192, **fields)
+    server = uvicorn.Server(uvicorn.Config(create_app(service), ws="none", log_config=None))
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        eventually(lambda: server.started)
+        yield url_of(listener)
+        server.should_exit = True
+        thread.join()

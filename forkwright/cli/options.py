@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -52,7 +53,7 @@ def _runtime_flags() -> list[inspect.Parameter]:
 
 
 def _flag(name: str, option: Option) -> inspect.Parameter:
-    kind = str if isinstance(option.default, str) else option.type  # typer cannot read `str | Path`.
+    kind = str if Path in get_args(option.type) else option.type  # typer cannot read `str | Path`.
     annotation = Annotated[kind, typer.Option(help=option.help, rich_help_panel="Runtime")]  # type: ignore[valid-type]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation

@@ -54,12 +54,15 @@ def serve(
     max_body_bytes: Annotated[int, _limit("A larger body gets 413.")] = Limits.max_body_bytes,
     max_fan_out: Annotated[int, _limit("The most choices or branches in a request.")] = Limits.max_fan_out,
     max_queue: Annotated[int, _limit("With this many calls under way, requests get 429.")] = Limits.max_queue,
+    max_stored_bytes: Annotated[
+        int, _limit("The memory for stored responses. The least recently used go first.", 0)
+    ] = Limits.max_stored_bytes,
     drain_seconds: Annotated[
         float, _limit("How long work may go on after SIGTERM.", 0)
     ] = Limits.drain_seconds,
     runtime: dict[str, Any],
 ) -> None:
-    """Serve a model over HTTP: OpenAI's API, and programs."""
+    """Serve a model over HTTP: OpenAI's and Anthropic's APIs, and programs."""
     from forkwright.programs.loading import load_interfaces
     from forkwright.server.middleware.origin import normalize_origin
     from forkwright.server.running import Server, listen
@@ -76,6 +79,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         max_fan_out=max_fan_out,
         max_queue=max_queue,
+        max_stored_bytes=max_stored_bytes,
         drain_seconds=drain_seconds,
     )
     served = load_interfaces(programs) if programs else {}

@@ -1,4 +1,4 @@
-"""The start cache: files that one start derives from a model, so that later starts need not.
+"""A bounded folder of files that can be made again: the start cache, and the radix cache's disk tier.
 
 An entry is one file, which never changes once it has its name. It is safe to map into memory: a process that
 has it open keeps its contents when another one replaces or evicts it.
@@ -65,12 +65,16 @@ class DiskCache:
 
     folder: Path
     limit: int
+    limit_name: str = LIMIT_VARIABLE
+    """The setting that gives the limit in gigabytes, for messages."""
 
     @classmethod
     def from_environment(cls) -> "DiskCache":
         caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         folder = os.environ.get(FOLDER_VARIABLE) or os.path.join(caches, "forkwright", "start")
-        return cls(Path(os.path.expanduser(folder)), _limit_bytes())
+        cache = cls(Path(os.path.expanduser(folder)), _limit_bytes())
+        cache._remove_abandoned()
+        return cache
 
     def name(self, kind: str, key: object) -> str:
         """The name of an entry. `kind` is a lower-case word, and `key` is JSON data.
@@ -80,21 +84,28 @@ class DiskCache:
         """
         return f"{kind}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}"
 
+    def has(self, name: str) -> bool:
+        return os.path.exists(f"{self.folder}/{name}.entry")
+
+    def mark_used(self, name: str, time_ns: int) -> None:
+        with suppress(OSError):  # A read-only cache still serves.
+            os.utime(self._path(name), ns=(time_ns, time_ns))
+
+    def remove(self, name: str) -> None:
+        _remove(self._path(name))
+
     def open(self, name: str) -> BinaryIO | None:
         """Open an entry and mark it as used, or return None. The caller checks that it is not damaged."""
         if not self.limit:
             return None
-        self._remove_abandoned()
-        path = self._path(name)
         try:
-            file = path.open("rb")
+            file = self._path(name).open("rb")
         except OSError:
             return None
         if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid != os.geteuid():
             file.close()
             return None
-        with suppress(OSError):  # A read-only cache still serves.
-            os.utime(path)
+        self.mark_used(name, time.time_ns())
         return file
 
     @contextmanager
@@ -103,23 +114,32 @@ class DiskCache:
 
         Raises `OSError` if the cache is off, cannot be written or has no room: callers go on without it.
         """
+        self.make_room(size)
+        with self.creating(name) as file:
+            yield file
+            file.flush()
+            self._check_fits(os.fstat(file.fileno()).st_size)
+            os.fsync(file.fileno())  # Otherwise a power cut could leave a whole-sized file of zeros.
+        self._evict(self.limit)
+
+    def make_room(self, size: int) -> None:
         self._check_fits(size)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._remove_abandoned()
         self._evict(self.limit - size)
         if size > shutil.disk_usage(self.folder).free // 2:
             raise OSError(errno.ENOSPC, "it would take more than half of the disk's free space")
+
+    @contextmanager
+    def creating(self, name: str) -> Iterator[BinaryIO]:
+        """As `writing`, for a caller that has made room, and that can tell a damaged entry."""
         descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self.folder)
         try:
             with os.fdopen(descriptor, "w+b") as file:
                 yield file
-                file.flush()
-                self._check_fits(os.fstat(descriptor).st_size)
-                os.fsync(descriptor)  # Otherwise a power cut could leave a whole-sized file of zeros.
             os.replace(partial, self._path(name))
         finally:
             _remove(Path(partial))
-        self._evict(self.limit)
 
     def load(self, name: str, kind: type[T]) -> T | None:
         """The value that `store` wrote, or None if it is missing, damaged or not of this type."""
@@ -142,10 +162,10 @@ class DiskCache:
 
     def _check_fits(self, size: int) -> None:
         if not self.limit or size > self.limit:
-            raise OSError(errno.EFBIG, f"it does not fit in {LIMIT_VARIABLE}={self.limit / 1e9:g}")
+            raise OSError(errno.EFBIG, f"it does not fit in {self.limit_name}={self.limit / 1e9:g}")
 
     def _evict(self, kept_bytes: int) -> None:
-        total = 0
+        total = sum(status.st_size for _, status in self._files(".partial"))
         for path, status in sorted(self._files(".entry"), key=lambda file: -file[1].st_mtime_ns):
             total += status.st_size
             if total > kept_bytes:

@@ -7,6 +7,7 @@ from forkwright.programs.results import Event, Result
 from forkwright.programs.running import streaming
 from forkwright.programs.running.execution import Execution, StateContext
 from forkwright.programs.running.mapping import MapRunner
+from forkwright.programs.session.saved import FilePath, StateFile
 from forkwright.programs.session.settings import RunArguments, RunSettings
 from forkwright.programs.session.threads import in_thread
 from forkwright.programs.state import Call
@@ -95,12 +96,17 @@ class Client:
         """The async form of `map`. `calls` may be an async iterable."""
         return self._mapping(concurrency, arguments).aresults(calls)
 
-    def state(self, **arguments: Unpack[RunArguments]) -> StateContext:
+    def state(self, *, saved: FilePath | None = None, **arguments: Unpack[RunArguments]) -> StateContext:
         """Open a `State` outside any program, for chats and notebooks.
 
         Enter it by `with` or `async with`. It takes the keyword arguments of `run`.
+
+        Args:
+            saved: A file from `State.save`, whose context and variables the state starts with. If it was
+                saved with another model, entering raises `ModelError`.
         """
-        return StateContext(self._backend, RunSettings.of(arguments, trace=False))
+        file = None if saved is None else StateFile.read(saved)
+        return StateContext(self._backend, RunSettings.of(arguments, trace=False), file)
 
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> "NDArray[np.float32]":
         """Return a row of the embedding model's features for each text.

@@ -1,5 +1,6 @@
 """What can be added to a state: text, role blocks and model calls."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,12 +8,18 @@ from enum import Enum
 from importlib import import_module
 from typing import Any, Literal, Unpack, get_args, get_origin
 
+import msgspec
+import pydantic
+
+from forkwright.programs.schemas.data import to_data
 from forkwright.programs.schemas.value_types import ValueType, value_type_of
 from forkwright.programs.tools import by_name
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import Constraint, Ebnf, JsonSchema, Regex, Role
+from forkwright.protocol.messages import Message, operations_of
+from forkwright.protocol.operations import AddMessage, Constraint, Ebnf, JsonSchema, Regex
 from forkwright.protocol.sampling import Sampling, SamplingArguments
 from forkwright.protocol.tools import ReplyOptions, ToolSpec
+from forkwright.protocol.transcript import Role
 
 
 class Part:
@@ -38,6 +45,11 @@ class TurnPart(Part):
     role: Role
     parts: tuple[Part | str, ...]
     tools: tuple[ToolSpec, ...] = ()
+
+
+@dataclass(frozen=True)
+class MessagesPart(Part):
+    messages: tuple[AddMessage, ...]
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,21 @@ def user(*parts: Part | str) -> Part:
 def assistant(*parts: Part | str) -> Part:
     """An assistant turn in the model's chat template, made of text and model calls."""
     return TurnPart("assistant", parts)
+
+
+def messages(conversation: Iterable[Mapping[str, Any] | pydantic.BaseModel]) -> Part:
+    """Whole turns, with their tool calls, results and reasoning. It is the inverse of `State.messages`.
+
+    Args:
+        conversation: Messages as OpenAI's chat API takes them, or as the `openai` package returns them.
+    """
+    if isinstance(conversation, str | Mapping | pydantic.BaseModel) or not isinstance(conversation, Iterable):
+        raise InputError(f"messages takes a list of messages, not {conversation!r:.60}")
+    listed = [one.model_dump() if isinstance(one, pydantic.BaseModel) else one for one in conversation]
+    try:
+        return MessagesPart(tuple(operations_of(msgspec.convert(listed, list[Message]))))
+    except (msgspec.ValidationError, TypeError, UnicodeError) as error:
+        raise InputError(f"Bad message: {error!s:.300}") from None
 
 
 def gen(
@@ -142,8 +169,11 @@ def select(name: str | None, options: Any, *, terminator: str | None = None) -> 
     if not isinstance(terminator, str | None):
         raise InputError(f"select's terminator must be a string, not {terminator!r:.60}")
     if (members := _members(options)) is not None:
-        value_type = ValueType({"enum": [text for text, _ in members]}, options, dict(members).__getitem__)
-        return SelectPart(name, tuple(text for text, _ in members), terminator, value_type=value_type)
+        labels, member_of = tuple(text for text, _ in members), dict(members).__getitem__
+        value_type = ValueType(
+            {"enum": list(labels)}, options, member_of, lambda text: json.dumps(to_data(member_of(text)))
+        )
+        return SelectPart(name, labels, terminator, value_type=value_type)
     is_list = isinstance(options, Iterable) and not isinstance(options, str)
     listed = tuple(options) if is_list else ()
     if not (is_list and all(isinstance(option, str) for option in listed)):

@@ -14,6 +14,8 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast, overload
 
+from msgspec.structs import replace
+
 from forkwright.programs import parts
 from forkwright.programs.agents.agent import Agent, AgentLoop
 from forkwright.programs.isolation import isolated
@@ -21,6 +23,7 @@ from forkwright.programs.schemas.value_types import value_type_of
 from forkwright.programs.session.branch import BranchHandle
 from forkwright.programs.session.client_session import PendingResult
 from forkwright.programs.session.embedding import embed
+from forkwright.programs.session.saved import FilePath, StateFile
 from forkwright.programs.session.threads import in_thread, run_coroutine, spawn, wait_done
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, InputError, UnknownVariableError
@@ -101,6 +104,20 @@ class State:
         """Wait for the queued work, and return how many more tokens the context holds. It may be negative."""
         return self._context(self._describe(with_tokens=True)).tokens_left or 0
 
+    def save(self, path: FilePath) -> None:
+        """Wait for the queued work, and write the context and the variables to a file.
+
+        `runtime.state(saved=path)` restores them, with the same token ids.
+        """
+        saved = self._outcome(self._ask(ops.Save))
+        StateFile.of(saved, self._variables).write(path)
+
+    async def asave(self, path: FilePath) -> None:
+        """The awaitable form of `save`."""
+        await wait_done((pending := self._ask(ops.Save)).future)
+        saved, variables = self._outcome(pending), dict(self._variables)
+        await in_thread(lambda: StateFile.of(saved, variables).write(path))
+
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """As `Runtime.embed`, from inside a program. The context plays no part."""
         return embed(self._handle, texts, truncate)
@@ -171,6 +188,9 @@ class State:
                     handle.send(ops.DeclareTools(handle.number, part.tools))
                 with handle.turn(part.role):
                     self += parts.Parts(part.parts)
+            case parts.MessagesPart():
+                for message in part.messages:
+                    handle.send(replace(message, state=handle.number))
             case parts.GenPart():
                 pending = handle.new_result(part.name, value_type=part.value_type)
                 fields = (part.sampling, part.constraint, part.on_budget, part.reply)
@@ -198,14 +218,19 @@ class State:
             raise UnknownVariableError(f"No variable is named {name!r}; this state has {known}")
         return self._variables[name]
 
-    def _describe(self, with_tokens: bool = False) -> PendingResult:
+    def _ask(self, request: Callable[[int, int], ops.Request]) -> PendingResult:
         pending = self._handle.new_result()
-        return self._handle.submit(ops.Describe(self._handle.number, pending.id, with_tokens), pending)
+        return self._handle.submit(request(self._handle.number, pending.id), pending)
+
+    def _describe(self, with_tokens: bool = False) -> PendingResult:
+        return self._ask(partial(ops.Describe, with_tokens=with_tokens))
+
+    def _outcome(self, pending: PendingResult) -> Any:
+        with self._handle.reading(pending):
+            return pending.future.result()
 
     def _context(self, pending: PendingResult) -> Context:
-        with self._handle.reading(pending):
-            context: Context = pending.future.result()
-        return context
+        return cast(Context, self._outcome(pending))
 
 
 class Forks(Sequence[State]):
@@ -372,6 +397,8 @@ def _flatten(part: object, in_turn: bool) -> list[parts.Part | str]:
         if in_turn:
             raise InputError(f"A {part.role} turn cannot begin inside another turn")
         _flatten(parts.Parts(part.parts), in_turn=True)
+    if isinstance(part, parts.MessagesPart) and in_turn:
+        raise InputError("Messages cannot be added inside a turn")
     if isinstance(part, Call):
         raise InputError("A sub-program is run with s.call(...), not added with +=")
     if not isinstance(part, parts.Part | str):

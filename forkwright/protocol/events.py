@@ -6,6 +6,7 @@ import msgspec
 
 from forkwright.protocol.errors import Failure
 from forkwright.protocol.tools import CallDelta, ToolCall
+from forkwright.protocol.transcript import ModelIdentity, Transcript
 
 Alternatives = list[tuple[int, float]]
 """The most probable tokens at one position, with their log-probabilities, best first."""
@@ -24,6 +25,8 @@ class Usage(msgspec.Struct, frozen=True):
     """Output tokens that a grammar dictated, so that they were not sampled."""
     computed_tokens: int = 0
     """Tokens that the model computed, including rejected draft tokens."""
+    reasoning_tokens: int = 0
+    """Output tokens that were reasoning."""
 
     def __add__(self, other: "Usage") -> "Usage":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
@@ -122,6 +125,8 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True, tag="details"):
     """The chance that a constrained or selected value is right. `logprobs=False` leaves it out."""
     fields: dict[str, FieldDetails] = {}
     """The `FieldDetails` of each part of a JSON value, by JSON pointer. A value without parts is at ""."""
+    stop_string: str | None = None
+    """The stop string that ended the text, if one did."""
 
 
 class Context(msgspec.Struct, frozen=True, tag="context"):
@@ -138,6 +143,18 @@ class Embeddings(msgspec.Struct, frozen=True, tag="embeddings"):
     vectors: list[bytes]
     """Each is an array of float32."""
     tokens: int
+
+
+class Saved(msgspec.Struct, frozen=True, tag="saved"):
+    transcript: Transcript
+    model: ModelIdentity
+
+
+class Checked(msgspec.Struct, frozen=True, tag="checked"):
+    is_valid: bool
+
+
+Outcome = Details | Context | Embeddings | Saved | Checked | None
 
 
 class _Event(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -185,7 +202,7 @@ class Traced(_Event, frozen=True):
 
 class Done(_Event, frozen=True):
     id: int
-    outcome: Details | Context | Embeddings | None = None
+    outcome: Outcome = None
     writing_seconds: float = 0.0
     """A model call's time from its first token to its last, for clients that did not stream it."""
 

@@ -10,13 +10,12 @@ import msgspec
 
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import ReplyOptions, ToolCall, ToolSpec
+from forkwright.protocol.transcript import ModelIdentity, Role, Text, Transcript, Turn
 
 MAX_FORK_WIDTH = 4096
 MAX_OPEN_STATES = 16384
 MAX_OPTIONS = 4096
 MAX_EMBEDDED_TEXTS = 2048
-
-Role = Literal["system", "user", "assistant", "tool"]
 
 
 class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, forbid_unknown_fields=True):
@@ -80,6 +79,19 @@ class AddMessage(_OnState, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str | None = None
+    name: str | None = None
+
+    def turn(self) -> Turn:
+        pieces = (Text(self.content),)
+        return Turn(self.role, pieces, self.tool_calls, self.tool_call_id, self.reasoning, name=self.name)
+
+
+class Restore(_OnState, frozen=True):
+    """Replace the context with a transcript, whose token ids are kept."""
+
+    transcript: Transcript
+    model: ModelIdentity | None = None
+    """The model that it was saved with. Any other refuses it."""
 
 
 class DeclareTools(_OnState, frozen=True):
@@ -131,6 +143,17 @@ class Describe(_Numbered, frozen=True):
     with_tokens: bool = False
 
 
+class Save(_Numbered, frozen=True):
+    """Ask for the context in the form that `Restore` takes."""
+
+
+class Check(_Numbered, frozen=True):
+    """Ask whether a text satisfies a constraint. The state's context plays no part."""
+
+    constraint: Constraint
+    text: str
+
+
 class Fork(_OnState, frozen=True):
     branches: tuple[int, ...]
 
@@ -155,8 +178,8 @@ class Close(_OnState, frozen=True):
     """Cancel the state's queued and running work. Unlike other operations, it takes effect immediately."""
 
 
-Request = Generate | Select | Embed | Describe | Offer
-Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | DeclareTools | ConfigureTemplate
+Request = Generate | Select | Embed | Describe | Save | Check | Offer
+Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | Restore | DeclareTools | ConfigureTemplate
 Operation = Request | Edit | Fork | Adopt | Resume | Close
 
 

@@ -17,6 +17,7 @@ from forkwright.runtime.loop_thread import LoopThread
 from forkwright.runtime.sessions.context import Prefetch, SessionContext
 from forkwright.runtime.sessions.session import Session
 from forkwright.runtime.sessions.workers import SessionWorkers
+from forkwright.runtime.transfer.disk import DiskTier
 
 logger = logging.getLogger("forkwright")
 
@@ -37,7 +38,9 @@ class LocalBackend:
 
     def __init__(self, context: EngineContext, prefetch: Prefetch | None = None) -> None:
         self.context = context
-        self._prefetch = prefetch
+        self._disk = DiskTier(context, context.cache_folder) if context.cache_folder else None
+        self.prefetchers = [each for each in (self._disk and self._disk.prefetch, prefetch) if each]
+        context.engine.on_computed = self._disk.store if self._disk else None
         self._sessions: dict[LocalChannel, Session] = {}
         self._endings: set[asyncio.Task[None]] = set()
         self._session_numbers = count(1)
@@ -94,7 +97,8 @@ class LocalBackend:
             preparer=self.context.preparer,
             embedder=self.context.embedder,
             workers=SessionWorkers(self.context.engine, self.context.workers),
-            prefetch=self._prefetch,
+            saver=self.context.saver,
+            prefetchers=self.prefetchers,
             options=options,
             namespace=Namespace(adapter.digest, options.cache_salt, private),
             adapter=adapter.number,
@@ -108,6 +112,8 @@ class LocalBackend:
                 self.end(channel, reason)
             await asyncio.gather(*self._endings)
         finally:
+            if self._disk:
+                self._disk.close()
             self.context.close()
 
 

@@ -2,11 +2,14 @@
 
 import os
 import sys
+import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 from forkwright.grammar import Compiler
 from forkwright.grammar.vocabulary import Vocabulary
+from forkwright.hub.disk_cache import DiskCache
 from forkwright.protocol.errors import Error, InputError
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.models import Checkpoint, default_step_tokens, step_tokens
@@ -16,6 +19,7 @@ from forkwright.runtime.runners import RunnerFactory, start_runner
 from forkwright.runtime.sessions.embedder import Embedder
 from forkwright.runtime.sessions.limits import ContextLimit
 from forkwright.runtime.sessions.preparation import RequestPreparer
+from forkwright.runtime.sessions.saving import TranscriptSaver
 from forkwright.runtime.speculation.draft_model import DraftModel
 from forkwright.runtime.speculation.speculator import Speculator
 from forkwright.runtime.text.processor import TextProcessor
@@ -40,12 +44,14 @@ class EngineContext:
         model_context = _model_context(checkpoint, options)
         self.checkpoint = checkpoint
         self.options = options
+        self.cache_folder = _cache_folder(options)
         self.adapters = AdapterRegistry(checkpoint, options.adapters or {}, opens_adapter_folders)
         text_processor = TextProcessor.load(checkpoint.name, checkpoint.vocabulary_size)
         self.vocabulary = text_processor.vocabulary
         self._compiler = Compiler(self.vocabulary, options.grammar_engine)
         self._speculator = _speculator(checkpoint, options, self.vocabulary)
         self.embedder = Embedder(str(options.embedding_model or "none"))
+        self.saver = TranscriptSaver(checkpoint.name, self.vocabulary)
         self.runner_failure: Future[Error] = Future()
         """Done, with the reason, once the runner can take no more steps."""
         self.engine = Engine(
@@ -79,6 +85,20 @@ def _model_context(checkpoint: Checkpoint, options: RuntimeOptions) -> int:
     if (options.max_context or 0) > checkpoint.max_context:
         raise InputError(f"max_context={options.max_context} is past the model's {checkpoint.max_context}")
     return options.max_context or checkpoint.max_context
+
+
+def _cache_folder(options: RuntimeOptions) -> DiskCache | None:
+    """The pages get a folder of their own, so that it is private whatever the one around it allows."""
+    if options.cache_dir is None:
+        return None
+    try:
+        folder = Path(options.cache_dir).expanduser().absolute() / "kv"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)  # It fails if the folder is another user's.
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot use {str(options.cache_dir)!r} as cache_dir: {error}") from None
+    return DiskCache(folder, int(options.cache_dir_gb * 1e9), "cache_dir_gb")
 
 
 def _speculator(checkpoint: Checkpoint, options: RuntimeOptions, vocabulary: Vocabulary) -> Speculator | None:

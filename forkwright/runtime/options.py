@@ -1,5 +1,6 @@
 """A runtime's options, each declared once. `Runtime`, the commands' flags and the manual's table follow."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -92,6 +93,12 @@ class RuntimeOptions(RunnerOptions):
     prefix_cache: bool = _option(
         "Share KV pages between programs. A program's own forks always share them.", default=True
     )
+    cache_dir: str | Path | None = _option(  # noqa: RUF009
+        "A folder in which the KV pages of long prompts outlive their eviction and the process.", default=None
+    )
+    cache_dir_gb: float = _option(
+        "How many gigabytes cache_dir may hold. The least recently used pages go first.", default=20.0
+    )
     fast_forward: bool = _option("Skip sampling for tokens that a grammar forces.", default=True)
     draft: str | Path | None = _option(  # noqa: RUF009
         "The source of draft tokens for speculative decoding: ngram, a smaller model with the same "
@@ -120,6 +127,17 @@ class RuntimeOptions(RunnerOptions):
             for name, source in adapters.items()
         ):
             raise InputError(f"adapters must map names to folders or hub names, not {adapters!r:.200}")
+        self._check_cache_dir()
+
+    def _check_cache_dir(self) -> None:
+        if type(self.cache_dir_gb) not in (int, float) or not 0 < self.cache_dir_gb < math.inf:
+            raise InputError(f"cache_dir_gb must be a positive number, not {self.cache_dir_gb!r}")
+        if self.cache_dir is None:
+            return
+        if not (self.cache_dir and isinstance(self.cache_dir, str | Path)):
+            raise InputError(f"cache_dir must name a folder, not {self.cache_dir!r:.200}")
+        if not self.prefix_cache or self.ranks > 1:
+            raise InputError("cache_dir needs prefix_cache, and a model that is not split between ranks")
 
     @property
     def ranks(self) -> int:

@@ -10,13 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.errors import Error
-from forkwright.server import openai, programs
+from forkwright.server import anthropic, openai, programs
 from forkwright.server.health import HealthCheck
 from forkwright.server.middleware.admission import AdmissionControl
 from forkwright.server.middleware.auth import AuthMiddleware
 from forkwright.server.middleware.body_limit import BodyLimitMiddleware
 from forkwright.server.middleware.disconnect import DisconnectMiddleware
 from forkwright.server.middleware.origin import OriginMiddleware
+from forkwright.server.openai.responses.store import ResponseStore
 from forkwright.server.service import Service
 from forkwright.server.states import routes as states
 from forkwright.server.telemetry.metrics import Metrics
@@ -37,6 +38,7 @@ def create_app(service: Service) -> Starlette:
     app = Starlette(
         routes=[
             *openai.routes,
+            *anthropic.routes,
             HealthCheck(service, admission).route,
             *programs.routes,
             *states.routes,
@@ -60,6 +62,7 @@ def create_app(service: Service) -> Starlette:
     )
     app.state.admission = admission
     app.state.leases = {}
+    app.state.responses = ResponseStore(service.limits.max_stored_bytes)
     backend = ObservedBackend(
         service.backend, [admission.admit, *(observer.observe_session for observer in observers)]
     )
@@ -68,8 +71,8 @@ def create_app(service: Service) -> Starlette:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, request.scope)
 
 
 async def _handle_unmatched(request: Request, error: Exception) -> Response:
-    return error_response(explain_unmatched(request))
+    return error_response(explain_unmatched(request), request.scope)

@@ -1,4 +1,4 @@
-"""Maps exceptions to HTTP statuses, and to error bodies in OpenAI's format."""
+"""Maps exceptions to HTTP statuses, and to error bodies in OpenAI's format or Anthropic's."""
 
 from http import HTTPStatus
 from typing import Any
@@ -26,6 +26,13 @@ _STATUSES: tuple[tuple[type[BaseException], int, str | None], ...] = (
     (BaseException, 500, None),
 )
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 def status_and_body(error: BaseException) -> tuple[int, dict[str, Any]]:
@@ -35,6 +42,16 @@ def status_and_body(error: BaseException) -> tuple[int, dict[str, Any]]:
         return status, _body(Failure.of(InputError(error.detail)), status, code)
     status, known_code = next(row[1:] for row in _STATUSES if isinstance(error, row[0]))
     return status, _body(Failure.of(error), status, known_code)
+
+
+def is_anthropic(path: str) -> bool:
+    return path.rstrip("/").removesuffix("/count_tokens").endswith("/messages")
+
+
+def anthropic_status_and_body(error: BaseException) -> tuple[int, dict[str, Any]]:
+    status, body = status_and_body(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
 
 
 def bad_parameter(name: str, problem: str) -> InputError:

@@ -24,6 +24,8 @@ class Limits:
     """How many choices or branches one request may ask for."""
     max_queue: int = 1024
     """How many model calls may be running or waiting before new work is refused."""
+    max_stored_bytes: int = 256 * 2**20
+    """The memory for responses that `previous_response_id` may name."""
     stall_seconds: float = 120
     """How long the engine may have work and finish no step before it counts as unhealthy."""
     drain_seconds: float = 30

@@ -5,6 +5,10 @@ import re
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from forkwright.server.errors import is_anthropic
+
+_OPENAI_RULE = "A client's base URL must end in /v1, once"
+
 
 def explain_unmatched(request: Request) -> HTTPException:
     """A 405 if the path has a route for other methods, and otherwise a 404."""
@@ -19,7 +23,8 @@ def _hint(request: Request, path: str) -> str:
     """Suggests the route that a client with a wrong base URL meant."""
     bare = re.sub(r"^(/v1)+(?=/)", "", re.sub("/+", "/", path))
     if _methods_of(request, f"/v1{bare}"):
-        return f". Did you mean {'/v1' + bare!r}? A client's base URL must end in /v1, once"
+        rule = "An Anthropic client's base URL has no /v1" if is_anthropic(bare) else _OPENAI_RULE
+        return f". Did you mean {'/v1' + bare!r}? {rule}"
     return f". Did you mean {bare!r}?" if _methods_of(request, bare) else ""
 
 

@@ -18,11 +18,12 @@ from starlette.types import Receive, Scope, Send
 
 from forkwright.protocol.errors import Error
 from forkwright.protocol.events import Details
-from forkwright.server.errors import status_and_body
+from forkwright.server.errors import anthropic_status_and_body, is_anthropic, status_and_body
 from forkwright.server.parsing import decode_body
 from forkwright.server.service import service_of
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 logger = logging.getLogger("forkwright")
 
@@ -51,8 +52,8 @@ def field_details(details: Details) -> dict[str, Any]:
     return {"confidence": details.confidence, "fields": fields} if fields else {}
 
 
-def error_response(error: BaseException) -> Response:
-    status, body = status_and_body(error)
+def error_response(error: BaseException, scope: Scope) -> Response:
+    status, body = (anthropic_status_and_body if is_anthropic(scope["path"]) else status_and_body)(error)
     response = json_response(body, status)
     response.headers.update(getattr(error, "headers", None) or _ERROR_HEADERS.get(status, {}))
     return response
@@ -61,6 +62,15 @@ def error_response(error: BaseException) -> Response:
 def encode_event(value: object) -> bytes:
     """One server-sent event. Encoded JSON has no line breaks, so no text can end the event early."""
     return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+def encode_named_event(value: Json) -> bytes:
+    """An event that is named after its `type`."""
+    return f"event: {value['type']}\n".encode() + encode_event(value)
+
+
+def _encode_error(error: Exception) -> bytes:
+    return encode_event(status_and_body(error)[1])
 
 
 class EventStream(Response):
@@ -72,12 +82,16 @@ class EventStream(Response):
     media_type = "text/event-stream"
 
     def __init__(
-        self, chunks: AsyncGenerator[bytes, Any], close: Callable[[], object] = lambda: None
+        self,
+        chunks: AsyncGenerator[bytes, Any],
+        close: Callable[[], object] = lambda: None,
+        encode_error: Callable[[Exception], bytes] = _encode_error,
     ) -> None:
         self.status_code = 200
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         self._chunks = chunks
         self._close = close
+        self._encode_error = encode_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -95,5 +109,5 @@ class EventStream(Response):
         except Exception as error:
             if not isinstance(error, Error):
                 logger.exception("A stream failed")
-            return encode_event(status_and_body(error)[1])
+            return self._encode_error(error)
         return b""

@@ -4,7 +4,8 @@ import shutil
 import httpx
 import pytest
 
-from forkwright.cli.fingerprint import fingerprint, model_files, result_flags
+from forkwright.cli.fingerprint import fingerprint, result_flags
+from forkwright.hub.digests import model_files
 from forkwright.runtime.options import RuntimeOptions
 
 DEFAULTS = RuntimeOptions(device="cpu")

@@ -1,14 +1,7 @@
-import threading
-
 import pytest
-import uvicorn
 
 import forkwright as fw
-from forkwright.server.app import create_app
-from forkwright.server.running import listen, url_of
-from forkwright.server.service import Service
-from tests.polling import eventually
-from tests.puppet import puppet_runtime
+from tests.puppet import puppet_runtime, serving_in_process
 
 
 @pytest.fixture(scope="session")
@@ -50,19 +43,8 @@ def puppet_programs():
 @pytest.fixture(scope="session")
 def puppet_url(shared_puppet, puppet_programs):
     """A server in this process, so that a test can make its engine fail."""
-    backend = shared_puppet._backend
-    vocabulary = backend.context.vocabulary
-    service = Service(
-        backend=backend, model="puppet", vocabulary=vocabulary, max_context=8192, programs=puppet_programs
-    )
-    server = uvicorn.Server(uvicorn.Config(create_app(service), ws="none", log_config=None))
-    with listen("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-        thread.start()
-        eventually(lambda: server.started)
-        yield url_of(listener)
-        server.should_exit = True
-        thread.join()
+    with serving_in_process(shared_puppet, programs=puppet_programs) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

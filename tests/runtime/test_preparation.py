@@ -6,10 +6,10 @@ import pytest
 
 import forkwright as fw
 from forkwright.protocol.operations import Generate
+from forkwright.protocol.transcript import Transcript
 from forkwright.runtime.sessions.context import _CallKey
 from forkwright.runtime.sessions.workers import THREADS_PER_SESSION
 from forkwright.runtime.text.encoder import Encoder
-from forkwright.runtime.text.transcript import Transcript
 from tests.polling import eventually
 from tests.puppet import puppet_runtime
 

@@ -13,9 +13,9 @@ from forkwright.protocol.step import PAGE_TOKENS, LogitsRequest
 from forkwright.radix import Namespace
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.kv_transfer import KvTransfer
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.options import RuntimeOptions
+from forkwright.runtime.transfer.pages import KvTransfer
 from tests.runtime.models.adapters import save_adapter
 from tests.runtime.models.families import tiny_model
 from tests.runtime.models.support import save_tiny

@@ -3,6 +3,8 @@ import json
 from prometheus_client.parser import text_string_to_metric_families
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+KEY = "sesame"
+THOUGHT, NO_THOUGHT = "<think>\nHm, so.\n</think>\n", "<think>\n\n</think>\n"
 HELLO = [{"role": "user", "content": "Say hello."}]
 ENDLESS = {"prompt": "Count:", "max_tokens": 900, "ignore_eos": True}
 # SmolLM2's tokens. With `logit_bias` they make the model misbehave.
@@ -28,6 +30,11 @@ def formatted(schema):
 
 def tool(name, parameters):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def call(name, **arguments):
+    """A call as the `thinker` writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def chunks(response):

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forkwright.protocol.sampling import Sampling
-from forkwright.server.openai.conversation import Conversation
-from forkwright.server.openai.parameters import parse
+from forkwright.server.openai.conversation import chat_of
 from forkwright.server.parsing import decode_body
 from forkwright.server.service import Limits
 from tests.server.support import CHAT, COMPLETIONS, HELLO, tool
@@ -90,7 +89,7 @@ def thinking(value):
     ],
 )
 def test_other_spellings_of_a_message(http, sent, meant):
-    assert parse({"messages": sent}, Conversation).edits() == parse({"messages": meant}, Conversation).edits()
+    assert chat_of({"messages": sent}).edits() == chat_of({"messages": meant}).edits()
     assert http.post("/tokenize", json={"messages": [*HELLO, *sent]}).status_code == 200
 
 

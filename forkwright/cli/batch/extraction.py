@@ -17,7 +17,7 @@ from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import read_json
-from forkwright.cli.fingerprint import file_digest
+from forkwright.hub.digests import file_digest
 from forkwright.programs.client import Client
 from forkwright.programs.extraction.records import DEFAULT_INSTRUCTION
 from forkwright.programs.extraction.task import ExampleError

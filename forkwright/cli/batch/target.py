@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 import forkwright as fw
-from forkwright.cli.fingerprint import fingerprint, model_files, result_flags
+from forkwright.cli.fingerprint import fingerprint, result_flags
+from forkwright.hub.digests import model_files
 from forkwright.programs.client import Client
 from forkwright.programs.remote.endpoint import Endpoint
 from forkwright.protocol.errors import InputError

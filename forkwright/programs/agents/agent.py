@@ -15,7 +15,7 @@ from forkwright.programs.session.settings import check_seconds
 from forkwright.programs.session.threads import spawn
 from forkwright.programs.tools import Tool, by_name
 from forkwright.protocol import operations as ops
-from forkwright.protocol.errors import CancelledError, InputError
+from forkwright.protocol.errors import CancelledError, ContextLengthError, InputError
 from forkwright.protocol.events import AgentStep, Details, FieldDetails, ToolRun, Usage
 from forkwright.protocol.sampling import SamplingArguments
 from forkwright.protocol.tools import ReplyOptions
@@ -112,7 +112,10 @@ class AgentLoop:
         fields: dict[str, FieldDetails] = {}
         branch.send(ops.DeclareTools(branch.number, tuple(tool._spec for tool in self._agent.tools.values())))
         while True:
-            details = self._generate(self._agent.options_for(len(steps) + 1))
+            try:
+                details = self._generate(self._agent.options_for(len(steps) + 1))
+            except ContextLengthError as error:
+                raise _overflow(error, steps) from None
             branch.send(ops.EndTurn(branch.number))
             usage += details.usage
             fields |= _renumbered(details, sum(len(step.calls) for step in steps))
@@ -123,14 +126,16 @@ class AgentLoop:
     def _generate(self, options: ReplyOptions) -> Details:
         step, branch = self._agent.step, self._branch
         sampling = step.sampling
-        if sampling.over(self._session.options.defaults).max_tokens is None:
-            sampling = replace(sampling, max_tokens=STEP_TOKENS)
+        if (budget := sampling.over(self._session.options.defaults).max_tokens) is None:
+            sampling = replace(sampling, max_tokens=(budget := STEP_TOKENS))
         pending = branch.new_result(owner=self.result)
         request = ops.Generate(branch.number, pending.id, sampling, step.constraint, reply=options)
         branch.submit(request, pending)
         if pending.future.exception():
             self.result.cause = pending.cause
         details: Details = pending.future.result()
+        if details.finish_reason == "length" and (written := details.usage.generated_tokens) < budget:
+            raise ContextLengthError(f"It cut the answer off after {written} tokens")
         return details
 
     def _call_tools(self, details: Details) -> list[ToolRun]:
@@ -145,6 +150,14 @@ class AgentLoop:
             self._branch.send(ops.AddMessage(self._branch.number, "tool", content, tool_call_id=run.id))
             self._session.notify(self.result, run)
         return runs
+
+
+def _overflow(cause: ContextLengthError, steps: list[AgentStep]) -> ContextLengthError:
+    message = f"The agent's context is full at step {len(steps) + 1}. {cause}"
+    if runs := [run for step in steps for run in step.calls]:
+        longest = max(runs, key=lambda run: len(run.result))
+        message += f". Its longest tool result, from {longest.name!r}, has {len(longest.result)} characters"
+    return ContextLengthError(message)
 
 
 def _renumbered(details: Details, earlier_calls: int) -> dict[str, FieldDetails]:

@@ -67,6 +67,8 @@ class TracedState(State):
                 self._generate(part)
             case parts.SelectPart():
                 self._select(part)
+            case parts.MessagesPart():
+                self._recorder.symbols.refuse("A compiled program takes turns one by one, not fw.messages")
             case parts.Part():
                 self._recorder.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
             case _:
@@ -87,10 +89,12 @@ class TracedState(State):
 
     def _inspect(self, *name: object, **named: object) -> NoReturn:
         self._recorder.symbols.refuse(
-            "A compiled program cannot use s.details, s.text, s.messages, s.tokens_left, s.embed or s.set"
+            "A compiled program cannot use s.details, s.text, s.messages, s.tokens_left, s.embed, s.set "
+            "or s.save"
         )
 
     details = adetails = text = atext = messages = amessages = tokens_left = embed = set = _inspect
+    save = asave = _inspect
 
     def system(self) -> AbstractContextManager[None]:
         return self._turn("system")

@@ -3,17 +3,20 @@
 import asyncio
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar, cast
 
 from forkwright.programs.isolation import isolated
 from forkwright.programs.results import Result
 from forkwright.programs.session.branch import BranchHandle
 from forkwright.programs.session.client_session import ClientSession, ProgressCallback
+from forkwright.programs.session.saved import StateFile
 from forkwright.programs.session.settings import RunSettings
 from forkwright.programs.session.threads import spawn, wait_done
 from forkwright.programs.state import Call, State, checked
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, DeadlineError
+from forkwright.protocol.operations import Save
 
 T = TypeVar("T")
 
@@ -63,13 +66,18 @@ class SessionScope:
 class StateContext:
     """A context manager, plain or async, that opens a session and yields its trunk `State`."""
 
-    def __init__(self, backend: Backend, settings: RunSettings) -> None:
+    def __init__(self, backend: Backend, settings: RunSettings, saved: StateFile | None = None) -> None:
         self._backend = backend
         self._settings = settings
+        self._saved = saved
 
     def __enter__(self) -> State:
-        self._scope = SessionScope(self._backend, self._settings)
-        return self._scope.state
+        with ExitStack() as undo:
+            state = self._open(undo)
+            if self._saved:
+                state._outcome(state._ask(Save))  # A refused state fails here, and not at its first use.
+            undo.pop_all()
+        return state
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
@@ -79,7 +87,13 @@ class StateContext:
             self._scope.end()
 
     async def __aenter__(self) -> State:
-        return self.__enter__()
+        with ExitStack() as undo:
+            state = self._open(undo)
+            if self._saved:
+                await wait_done((pending := state._ask(Save)).future)
+                state._outcome(pending)
+            undo.pop_all()
+        return state
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
@@ -87,6 +101,11 @@ class StateContext:
                 await self._scope.araise_unread()
         finally:
             await self._scope.aend()
+
+    def _open(self, undo: ExitStack) -> State:
+        scope = self._scope = SessionScope(self._backend, self._settings)
+        undo.callback(scope.end)
+        return State(scope.trunk, self._saved.restore(scope.trunk)) if self._saved else scope.state
 
 
 class Execution(SessionScope, Generic[T]):

@@ -28,6 +28,8 @@ class ValueType:
     schema: dict[str, Any] | bool
     annotation: Any = Any
     decode: Callable[[str], Any] = json.loads
+    to_json: Callable[[str], str] = str
+    """For text that `decode` takes but that is not JSON, such as the label of an enum's member."""
 
     def validate(self, text: str) -> Any:
         """The value of JSON text. Raises whatever the type's own validation raises."""

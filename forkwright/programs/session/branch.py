@@ -10,6 +10,7 @@ from forkwright.programs.session.client_session import ClientSession, PendingRes
 from forkwright.programs.session.unread import UnreadResults
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import CancelledError, Error, InputError
+from forkwright.protocol.transcript import Role
 
 
 class BranchHandle:
@@ -44,7 +45,7 @@ class BranchHandle:
         return PendingResult(next(self.session.numbers), self.number, name, self.path, **fields)
 
     @contextmanager
-    def turn(self, role: ops.Role) -> Iterator[None]:
+    def turn(self, role: Role) -> Iterator[None]:
         if self.in_own_turn:
             raise InputError(f"A {role} turn cannot begin inside another turn")
         self.send(ops.BeginTurn(self.number, role))

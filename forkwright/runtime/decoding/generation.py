@@ -10,12 +10,12 @@ from forkwright.protocol.events import Delta, Details, FieldDetails, Usage
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.spans import locate
 from forkwright.protocol.step import LogitsRequest, Mask, SamplerOutput
+from forkwright.protocol.transcript import Text, Tokens, Transcript
 from forkwright.runtime.decoding.confidence import ALTERNATIVES, Judge, Score
 from forkwright.runtime.decoding.lookahead import Lookahead
 from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.text.detokenizer import Detokenizer
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 
 
 class Generation:
@@ -129,6 +129,7 @@ class Generation:
             confidence=confidence,
             fields=fields,
             steered=steered,
+            stop_string=self._output.stop_string,
             usage=self.usage(),
         )
 
@@ -185,7 +186,7 @@ class Generation:
     def _detokenize(self) -> None:
         state = self.state
         for position in range(state.output_start + len(self._output), min(state.settled, self._unscored)):
-            if self._output.stopped:
+            if state.is_stopped:
                 return
             may_stop = len(self._output) >= (self._sampling.min_tokens or 0)
             self._token_texts.append(self._text_of(position))
@@ -196,7 +197,7 @@ class Generation:
             ):
                 self.sequence.checkpoints.add(end)  # The next call goes on from before the stop string.
             if self._output.stopped:
-                state.finish_reason = "stop"
+                state.stop()
 
     def _text_of(self, position: int) -> bytes:
         """A settled token's part of the output text. It is called once for each token, in order."""
@@ -209,8 +210,9 @@ class Generation:
     def _report_progress(self) -> None:
         if self._on_delta:
             text, count = self._output.take_delta(final=self.finished)
-            if text or count > self._reported_tokens:
-                self._on_delta(self._new_delta(text, self._reported_tokens, count))
+            delta = self._new_delta(text, self._reported_tokens, count)
+            if text or count > self._reported_tokens or delta.tool_calls:
+                self._on_delta(delta)
                 self._reported_tokens = max(count, self._reported_tokens)
 
     def _new_delta(self, text: str, first: int, last: int) -> Delta:

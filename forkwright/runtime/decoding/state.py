@@ -44,6 +44,8 @@ class DecodeState:
     constraint: TokenConstraint | None
     finish_reason: Literal["stop", "length"] | None = None
     sampled_end_token: bool = False
+    is_stopped: bool = False
+    """Whether `stop` has ended the output. Any tokens after that point are no part of it."""
     rollbacks: int = 0
     forced: list[int] = field(default_factory=list)
     """The positions of the tokens that the grammar forced."""
@@ -71,7 +73,7 @@ class DecodeState:
     @property
     def is_cut(self) -> bool:
         """Whether a constrained value would be incomplete if it ended here."""
-        return not (self.is_free or (self.constraint and self.constraint.finished))
+        return not (self.is_free or self.is_stopped or (self.constraint and self.constraint.finished))
 
     @property
     def healing(self) -> int | None:
@@ -103,6 +105,10 @@ class DecodeState:
         """Add a sampled token, and then any tokens that the grammar forces."""
         if self._add(token):
             self._take_forced()
+
+    def stop(self) -> None:
+        """End the output for what its text shows, such as a stop string."""
+        self.finish_reason, self.is_stopped = "stop", True
 
     def fork(self) -> Self:
         clone = copy.copy(self)

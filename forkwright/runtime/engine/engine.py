@@ -43,6 +43,8 @@ class Engine:
         self.scheduler = Scheduler(runner.cache_layout, step_tokens)
         self.runnable = RunnableTasks()
         self.steps = 0
+        self.on_computed: Callable[[Sequence, Chunk, bool], None] | None = None
+        """Hears of each chunk that a step has committed, and whether its job has finished."""
         self._speculate = speculate
         self._page_copies = 0
         self._jobs: dict[Sequence, tuple[Job, _JobGroup]] = {}
@@ -115,6 +117,7 @@ class Engine:
                 sequence.first_logits_at = time.perf_counter()
             if sequence in self._jobs:
                 self._commit(sequence, chunk, outputs[sequence])
+        self._report_computed(batch)
 
     async def _let_runnable_tasks_run(self) -> None:
         for _ in range(MAX_TURNS_BETWEEN_STEPS):
@@ -130,6 +133,14 @@ class Engine:
             pass  # The job at fault meets the same error in the step, where it fails alone.
         except BaseException:
             logger.exception("Drafting failed, so the step runs without draft tokens")
+
+    def _report_computed(self, batch: Batch) -> None:
+        try:
+            for sequence, chunk in batch.chunks.items():
+                if self.on_computed and sequence.table:
+                    self.on_computed(sequence, chunk, sequence not in self._jobs)
+        except BaseException:
+            logger.exception("A step's pages were not kept on disk")
 
     def _submit(self, jobs: Collection[Job]) -> _JobGroup:
         unfinished = [job for job in jobs if not job.finished]

@@ -63,14 +63,14 @@ class ReplyConstraint:
     def values(self) -> list[ValueRead]:
         return [one for _, part, stage in self._done if part is ReplyPart.ANSWER for one in stage.values()]
 
-    def quoted_arguments(self) -> dict[str, str]:
-        """The quotes in the calls, by pointers such as `/tool_calls/0/arguments/city`."""
+    def quoted_arguments(self, count: int) -> dict[str, str]:
+        """The quotes in the first `count` calls, by pointers such as `/tool_calls/0/arguments/city`."""
         quotes, calls = {}, 0
-        for _, part, block in self._done:
+        for part, block in (*(done[1:] for done in self._done), *self._stages.items()):
             for value in block.values() if part is ReplyPart.CALLS else ():
                 steps = value.pointer.split("/")[1:]
                 in_call = steps[1:] if steps and steps[0].isdigit() else steps
-                if value.quote is not None:
+                if value.quote is not None and calls < count:
                     quotes["/".join(["/tool_calls", str(calls), "arguments", *in_call[1:]])] = value.quote
                 calls += len(in_call) == 1 and value.is_container  # Its arguments have ended.
         return quotes

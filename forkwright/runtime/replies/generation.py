@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from forkwright.protocol.events import Delta, Details, FieldDetails
+from forkwright.protocol.events import Delta, Details, FieldDetails, Usage
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.spans import locate
+from forkwright.protocol.transcript import Piece, Text, Tokens, Transcript, Turn
 from forkwright.runtime.decoding.generation import Generation
 from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.replies.constraint import ReplyConstraint
 from forkwright.runtime.replies.parser import ReplyParser
 from forkwright.runtime.replies.stages import ReplyPart
-from forkwright.runtime.text.transcript import Piece, Text, Tokens, Transcript, Turn
 
 
 class ReplyGeneration(Generation):
@@ -28,12 +28,16 @@ class ReplyGeneration(Generation):
         self._reply_constraint = state.constraint
         self._markers = state.constraint.plan.markers
         self._parser = ReplyParser(state.config.sampler.key(state.config.base), state.constraint.plan.calls)
+        self._reasoning_tokens = 0
         super().__init__(request, state, sequence, report)
+
+    def usage(self) -> Usage:
+        return replace(super().usage(), reasoning_tokens=self._reasoning_tokens)
 
     def details(self) -> Details:
         details, calls = super().details(), self._parser.calls
         reason = "tool_calls" if calls and details.finish_reason == "stop" else details.finish_reason
-        spans = locate(self._reply_constraint.quoted_arguments(), self._source)
+        spans = locate(self._reply_constraint.quoted_arguments(len(calls)), self._source)
         fields = details.fields | {pointer: FieldDetails(span=span) for pointer, span in spans.items()}
         return replace(
             details, finish_reason=reason, reasoning=self._parser.reasoning, tool_calls=calls, fields=fields
@@ -47,7 +51,9 @@ class ReplyGeneration(Generation):
             if self._markers.reasoning and self._markers.reasoning.always_opens_answer:
                 return transcript.skip_reasoning().append(content)
             return transcript.append(self._with_full_text(written)).append(rest)
-        turn = Turn("assistant", (content,), calls, None, reasoning, (self._with_full_text(written), rest))
+        # The generated ids hold a repeated call, which the context must not show.
+        verbatim = () if self._parser.has_repeated else (self._with_full_text(written), rest)
+        turn = Turn("assistant", (content,), calls, None, reasoning, verbatim)
         return transcript.without_open_turn().add(turn)
 
     def _answer(self, written: Tokens, text: str) -> Piece:
@@ -69,10 +75,13 @@ class ReplyGeneration(Generation):
                 return piece
             case ReplyPart.REASONING:
                 self._parser.add_reasoning(piece)
+                self._reasoning_tokens += 1
             case ReplyPart.CALLS:
                 self._parser.add_calls(self._markers.call_vocabulary.token_bytes[self.state.tokens[position]])
+                if self._parser.has_repeated:
+                    self.state.stop()
         return b""
 
     def _new_delta(self, text: str, first: int, last: int) -> Delta:
-        reasoning, calls = self._parser.release()
+        reasoning, calls = self._parser.release(self.finished)
         return replace(super()._new_delta(text, first, last), reasoning=reasoning, tool_calls=calls)

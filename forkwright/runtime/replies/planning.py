@@ -7,9 +7,9 @@ from forkwright.grammar.quotes import Source
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.operations import Generate
 from forkwright.protocol.tools import MAX_CALLS, ReplyOptions, ToolSpec
+from forkwright.protocol.transcript import Transcript
 from forkwright.runtime.replies.markers import ReplyMarkers
 from forkwright.runtime.replies.plan import ReplyPlan
-from forkwright.runtime.text.transcript import Transcript
 
 
 class ReplyPlanner:

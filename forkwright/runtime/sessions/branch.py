@@ -3,20 +3,25 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from forkwright.protocol import operations as ops
-from forkwright.protocol.errors import Error, Failure, InputError
-from forkwright.protocol.events import Context, Details, Done, Embeddings, Failed
+from forkwright.protocol.errors import Error, Failure
+from forkwright.protocol.events import Details, Done, Failed, Outcome
+from forkwright.protocol.transcript import Text, Tokens, Transcript
 from forkwright.runtime.engine.wakeups import Completion
 from forkwright.runtime.sessions.checkpoints import ForkPoint
 from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.requests import RequestRunner
+from forkwright.runtime.sessions.saving import check_token_ids
 from forkwright.runtime.text.arguments import check_size
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript, Turn
 
 logger = logging.getLogger("forkwright")
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 NO_REQUEST = -1
 """The `cause` of a failure in an operation that has no request id."""
@@ -113,6 +118,9 @@ class Branch:
                 await self._adopt(queued.handover)
             case ops.Resume(cause=cause) if self._fault and self._fault.cause == cause:
                 self._fault = None
+            case ops.Restore() as operation:
+                restored = await self._off_thread(self._session.saver.restore, operation)
+                self._transcript = self._within_limit(restored)
             case operation if not isinstance(operation, ops.Request):
                 self._transcript = self._within_limit(self._apply_edit(operation))
             case request if self._fault:
@@ -129,13 +137,24 @@ class Branch:
         if snapshot.transcript.turns or not snapshot.fault:
             self._transcript, self._requests.fork_points = snapshot.transcript, snapshot.fork_points
 
-    async def _run_request(self, request: ops.Request) -> Details | Context | Embeddings | None:
-        if isinstance(request, ops.Embed):
-            return await self._session.workers.start(partial(self._session.embedder.embed, request)).result()
-        if isinstance(request, ops.Describe):
-            return await self._requests.describe(request, self._transcript)
-        if not isinstance(request, ops.Generate | ops.Select):
-            return None
+    async def _run_request(self, request: ops.Request) -> Outcome:
+        match request:
+            case ops.Generate() | ops.Select():
+                return await self._call_model(request)
+            case ops.Embed():
+                return await self._off_thread(self._session.embedder.embed, request)
+            case ops.Describe():
+                return await self._requests.describe(request, self._transcript)
+            case ops.Save():
+                return await self._off_thread(self._session.saver.save, self._transcript)
+            case ops.Check():
+                return await self._off_thread(self._preparer.check, request)
+        return None
+
+    async def _off_thread(self, function: Callable[[A], T], argument: A) -> T:
+        return await self._session.workers.start(partial(function, argument)).result()
+
+    async def _call_model(self, request: ops.Generate | ops.Select) -> Details:
         # A model call straight after a user, system or tool turn opens an assistant turn.
         before = self._transcript.begin("assistant") if self._transcript.awaits_reply else self._transcript
         if isinstance(request, ops.Generate) and request.reply:
@@ -154,15 +173,13 @@ class Branch:
         match operation:
             case ops.Append(text=text, raw=raw):
                 return transcript.append(Text(text, raw))
-            case ops.AddMessage(role=role, content=content, tool_calls=calls):
-                return transcript.add(
-                    Turn(role, (Text(content),), calls, operation.tool_call_id, operation.reasoning)
-                )
+            case ops.AddMessage():
+                return transcript.add(operation.turn())
             case ops.DeclareTools(tools=tools):
                 return transcript.declare(tools)
             case ops.ConfigureTemplate(arguments=arguments):
                 check_size(arguments)
-                return transcript.configure(operation)
+                return transcript.configure(arguments, operation.enable_thinking, operation.reasoning_effort)
             case ops.AppendTokens(token_ids=ids):
                 return transcript.append(self._given_tokens(ids))
             case ops.BeginTurn(role=role):
@@ -180,8 +197,5 @@ class Branch:
         vocabulary, limit = self._preparer.vocabulary, self._preparer.limit
         if len(ids) > limit.tokens:
             raise limit.error(f"it has {len(ids)} tokens")
-        if unknown := [token for token in ids if not 0 <= token < vocabulary.size]:
-            raise InputError(
-                f"The prompt has token {unknown[0]}, but the vocabulary ends at {vocabulary.size - 1}"
-            )
+        check_token_ids(ids, vocabulary)
         return Tokens(vocabulary.join(ids).decode(errors="replace"), ids)

@@ -8,10 +8,10 @@ from functools import partial
 
 from forkwright.protocol.errors import Error
 from forkwright.protocol.events import Context
+from forkwright.protocol.transcript import Transcript
 from forkwright.radix import common_length
 from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.workers import Work
-from forkwright.runtime.text.transcript import Transcript
 
 
 class ForkPoint:

@@ -10,16 +10,17 @@ from msgspec.structs import replace
 from forkwright.protocol.backend import Listener
 from forkwright.protocol.events import Usage
 from forkwright.protocol.operations import Generate, SessionOptions
+from forkwright.protocol.transcript import Transcript
 from forkwright.radix import Namespace
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.sessions.embedder import Embedder
 from forkwright.runtime.sessions.preparation import PreparedGeneration, RequestPreparer
+from forkwright.runtime.sessions.saving import TranscriptSaver
 from forkwright.runtime.sessions.workers import SessionWorkers, Work
-from forkwright.runtime.text.transcript import Transcript
 
 Prefetch = Callable[[Sequence], Awaitable[None]]
-"""May put a sequence's prefix in the cache before it is queued, as disaggregated prefill does."""
+"""May put a sequence's prefix in the cache before it is queued, from a disk or a prefill replica."""
 
 
 class _CallKey(NamedTuple):
@@ -40,8 +41,9 @@ class SessionContext:
     engine: Engine
     preparer: RequestPreparer
     embedder: Embedder
+    saver: TranscriptSaver
     workers: SessionWorkers
-    prefetch: Prefetch | None
+    prefetchers: list[Prefetch]
     options: SessionOptions
     namespace: Namespace
     adapter: int

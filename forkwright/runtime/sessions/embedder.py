@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.events import Embeddings
 from forkwright.protocol.operations import MAX_EMBEDDED_TEXTS, Embed
+from forkwright.protocol.transcript import check_text
 from forkwright.runtime.options import DEFAULT_EMBEDDING_MODEL
-from forkwright.runtime.text.transcript import check_text
 
 if TYPE_CHECKING:
     from forkwright.runtime.models.embedding import EmbeddingModel

@@ -13,9 +13,10 @@ from forkwright.grammar.prefill import Prefill, can_heal_prefill
 from forkwright.grammar.quotes import Source
 from forkwright.protocol import operations
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.events import Context
-from forkwright.protocol.operations import MAX_OPTIONS, Constraint, Generate, Select
+from forkwright.protocol.events import Checked, Context
+from forkwright.protocol.operations import MAX_OPTIONS, Check, Constraint, Generate, Select
 from forkwright.protocol.sampling import NO_LIMIT, Sampling
+from forkwright.protocol.transcript import Text, Transcript, check_text
 from forkwright.runtime.decoding.sampler import Sampler
 from forkwright.runtime.decoding.selection import Selection, answers_to
 from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
@@ -27,7 +28,6 @@ from forkwright.runtime.sessions.limits import ContextLimit
 from forkwright.runtime.text.encoder import LONG_TEXT
 from forkwright.runtime.text.processor import TextProcessor
 from forkwright.runtime.text.reasoning import ReasoningFormat
-from forkwright.runtime.text.transcript import Text, Transcript, check_text
 
 FREE_TEXT_TOKENS = 1024
 """The default `max_tokens` of unconstrained text, so that a model that loops does not fill the context."""
@@ -112,6 +112,11 @@ class RequestPreparer:
         ids = self._encoder.encode(transcript) if with_tokens else []
         left = self.limit.tokens - len(ids) if with_tokens else None
         return Context(self._encoder.text(transcript), transcript.messages(), ids, left)
+
+    def check(self, request: Check) -> Checked:
+        if len(request.text) > self.limit.characters:
+            raise self.limit.error(f"the text to check has {len(request.text)} characters")
+        return Checked(_compile(self._compiler, request.constraint).accepts(request.text))
 
     def _is_reply(self, request: Generate, transcript: Transcript) -> bool:
         return request.reply is not None and self._planner.is_needed(request.reply, transcript.tools)

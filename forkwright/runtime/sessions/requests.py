@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from forkwright.protocol.errors import ConstraintError, InputError
 from forkwright.protocol.events import Context, Delta, Details, Started, Usage
 from forkwright.protocol.operations import Describe, Generate, Request, Select
+from forkwright.protocol.transcript import Text, Tokens, Transcript
 from forkwright.runtime.decoding.beams import BeamSearch
 from forkwright.runtime.decoding.generation import Generation
 from forkwright.runtime.decoding.sampler import random_stream
@@ -18,7 +19,6 @@ from forkwright.runtime.replies.generation import ReplyGeneration
 from forkwright.runtime.sessions.checkpoints import ForkPoint, turn_ends
 from forkwright.runtime.sessions.context import SessionContext
 from forkwright.runtime.sessions.tracer import Origins, Tracer
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 
 _MAX_FORK_POINTS = 4
 
@@ -96,8 +96,8 @@ class RequestRunner:
         try:
             if self._needs_checkpoints and jobs:
                 await self._request_checkpoints([job.sequence for job in jobs])
-            if self._session.prefetch and jobs and not jobs[0].finished:
-                await self._session.prefetch(jobs[0].sequence)
+            for prefetch in self._session.prefetchers if jobs and not jobs[0].finished else ():
+                await prefetch(jobs[0].sequence)
             await self._engine.complete(*jobs)
         finally:
             used = usage()
@@ -116,7 +116,9 @@ class RequestRunner:
     def _finish(self, request: Generate, state: DecodeState, details: Details) -> Details:
         self._trace(request, state.tokens[: state.config.base], state.token_origins())
         if state.is_cut and request.on_budget != "cut":
-            budget = f"max_tokens={state.config.max_tokens}"
+            limit, budget = self._preparer.limit, f"max_tokens={state.config.max_tokens}"
+            if len(state.tokens) >= limit.tokens:
+                budget += f", all that is left of the {limit.tokens} tokens that {limit.source} holds"
             # A reply's `text` is only its answer, so it lacks the reasoning or the tool call that was cut.
             is_cut_in_value = request.constraint and details.text
             written = state.config.vocabulary.display_text(state.tokens[state.output_start :])

@@ -7,10 +7,10 @@ from typing import Any
 
 from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
+from forkwright.protocol.transcript import Transcript
 from forkwright.runtime.text.jinja import sandbox
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.reasoning import ReasoningFormat
-from forkwright.runtime.text.transcript import Transcript
 
 MAX_VALUES = 1024
 MAX_CHARACTERS = 16_384

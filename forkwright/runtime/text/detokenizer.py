@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 class Detokenizer:
     def __init__(self, stops: Iterable[str] = (), keep_stop: bool = False) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
         self._stops = sorted(stop.encode() for stop in stops)
         self._keep_stop = keep_stop
         self._data = bytearray()
@@ -19,6 +19,10 @@ class Detokenizer:
     def __len__(self) -> int:
         """How many tokens contribute to the text."""
         return len(self._token_ends)
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def text(self) -> str:
@@ -33,6 +37,7 @@ class Detokenizer:
             places = [(self._data.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stops]
             if found := [(place, stop) for place, stop in places if place >= 0]:
                 place, stop = min(found)
+                self.stop_string = stop.decode()
                 self._cut(place + len(stop) * self._keep_stop)
 
     def take_delta(self, final: bool) -> tuple[str, int]:
@@ -60,7 +65,6 @@ class Detokenizer:
         return 0, ""
 
     def _cut(self, length: int) -> None:
-        self.stopped = True
         del self._data[length:]
         begun = bisect_left(self._token_ends, length) + 1 if length else 0
         del self._token_ends[max(begun, bisect_right(self._token_ends, length)) :]

@@ -11,11 +11,11 @@ from typing import Any
 
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.tools import ToolCall, ToolSpec
+from forkwright.protocol.transcript import Turn
 from forkwright.runtime.text.formats import BUILT_IN, NATIVE_FORMATS, ReplyFormat
 from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.jinja import REASONING_KEYS
 from forkwright.runtime.text.markup import Markup
-from forkwright.runtime.text.transcript import Turn
 
 TOOLS_PROMPT = """\
 You can call these functions to find out what you do not know:
@@ -74,6 +74,8 @@ class ToolDialect:
         if turn.verbatim and not self.renders_calls:
             return {"role": turn.role, "content": markup.write(turn.verbatim, turn.role)}
         message: Message = {"role": turn.role, "content": markup.write(turn.pieces, turn.role)}
+        if turn.name:
+            message["name"] = markup.escape(turn.name)
         if turn.reasoning:
             message[self.reasoning_key] = markup.escape(turn.reasoning)
         if turn.role == "tool":

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
+from forkwright.protocol.transcript import CUT, Text, Tokens, Transcript
 from forkwright.runtime.text.renderer import Part, Renderer
 from forkwright.runtime.text.template import ChatTemplate
-from forkwright.runtime.text.transcript import CUT, Text, Tokens, Transcript
 
 LONG_TEXT = 32_768
 """Text with more characters than this is tokenized off the engine thread, and is not cached."""

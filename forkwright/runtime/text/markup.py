@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
-from forkwright.protocol.operations import Role
-from forkwright.runtime.text.transcript import CUT, Piece, Text, check_text
+from forkwright.protocol.transcript import CUT, Piece, Role, Text, check_text
 
 _FIRST_SURROGATE = 0xDB80
 _TAG = re.compile(r"""[<\[][^\s<>\[\]'"]+[>\]]""")

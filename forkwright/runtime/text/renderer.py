@@ -10,11 +10,10 @@ from msgspec.structs import replace
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import Role
+from forkwright.protocol.transcript import CUT, Piece, Role, Text, Tokens, Transcript, Turn
 from forkwright.runtime.text.markup import Markup
 from forkwright.runtime.text.spans import Placement, SpanFinder
 from forkwright.runtime.text.template import ChatTemplate
-from forkwright.runtime.text.transcript import CUT, Piece, Text, Tokens, Transcript, Turn
 
 Part = str | Tokens
 """In a string, the text of a control token is that token, unless it is escaped."""
@@ -75,7 +74,7 @@ class Renderer:
         """
         closed = transcript.turns[:-1] if transcript.open_role else transcript.turns
         settings = (transcript.template_arguments, transcript.enable_thinking, transcript.reasoning_effort)
-        key = (transcript.open_role, transcript.tools, *settings, *closed)
+        key = (transcript.open_role, transcript.tools, transcript.time, *settings, *closed)
         latest = self._latest
         if len(latest[0]) != len(key) or not all(map(is_, latest[0], key)):
             latest = self._latest = key, *self._render_history(transcript, closed)

@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import Role
+from forkwright.protocol.transcript import Piece, Role, Tokens, Turn
 from forkwright.runtime.text.markup import ControlTokens, Markup
-from forkwright.runtime.text.transcript import Piece, Tokens, Turn
 
 _MARK = re.compile("\ud801([0-9]{1,9})\ud802")
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
+from forkwright.protocol.transcript import Transcript, Turn
 from forkwright.runtime.text.arguments import TemplateArguments
 from forkwright.runtime.text.dialect import ToolDialect
 from forkwright.runtime.text.formats import BUILT_IN
@@ -20,7 +21,6 @@ from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.jinja import JinjaTemplate
 from forkwright.runtime.text.markup import ControlTokens, Markup
 from forkwright.runtime.text.reasoning import ReasoningFormat
-from forkwright.runtime.text.transcript import Transcript, Turn
 
 logger = logging.getLogger("forkwright")
 
@@ -56,6 +56,8 @@ class ChatTemplate:
                 "The built-in format is used, which the model may follow less well than its own."
             )
         options |= self.dialect.options(transcript.tools, markup) | self._arguments.of(transcript, markup)
+        if time := transcript.time:
+            options["strftime_now"] = lambda format: time.strftime(format)
         if self.reasoning and not self.reasoning.is_kept:
             turns = [replace(turn, verbatim=()) if not turn.tool_calls else turn for turn in turns]
         messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)

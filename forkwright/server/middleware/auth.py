@@ -20,8 +20,10 @@ class AuthMiddleware:
         if scope["type"] != "http" or self._is_allowed(scope):
             await self._app(scope, receive, send)
         else:
-            error = AuthenticationError("This server needs its API key, as 'Authorization: Bearer KEY'")
-            await Upload(receive).reject(error, send)
+            error = AuthenticationError(
+                "This server needs its API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            )
+            await Upload(scope, receive).reject(error, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
         return not self._api_key or scope["path"] == "/health" or has_api_key(scope, self._api_key)
@@ -31,5 +33,7 @@ def has_api_key(scope: Scope, api_key: str | None) -> bool:
     """Whether the server has a key, and the request carries it."""
     if not api_key:
         return False
-    scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
-    return scheme.lower() == b"bearer" and secrets.compare_digest(key, api_key.encode())
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+    return any(secrets.compare_digest(key.encode("latin-1"), api_key.encode()) for key in keys)

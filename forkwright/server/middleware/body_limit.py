@@ -25,7 +25,7 @@ class BodyLimitMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        upload = Upload(receive)
+        upload = Upload(scope, receive)
 
         async def receive_within_limit() -> Message:
             message = await upload.receive()

@@ -62,7 +62,7 @@ class OriginMiddleware:
         else:
             problem = f"Requests from the origin {origin[:200]!r} are refused"
             error = HTTPException(403, f"{problem}: start the server with --allow-origin to allow it")
-            await Upload(receive).reject(error, send)
+            await Upload(scope, receive).reject(error, send)
 
     def _is_own(self, origin: str, scope: Scope) -> bool:
         """Whether the page came from this server.

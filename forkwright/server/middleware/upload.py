@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from starlette.types import Message, Receive, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from forkwright.server.wire import error_response
 
@@ -14,9 +14,10 @@ LINGER_SECONDS = 5
 class Upload:
     """Wraps an ASGI `receive`, and tracks how much of the request's body has arrived."""
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, scope: Scope, receive: Receive) -> None:
         self.received_bytes = 0
         self._is_complete = False
+        self._scope = scope
         self._receive = receive
 
     async def receive(self) -> Message:
@@ -30,7 +31,7 @@ class Upload:
 
         Closing on a client that is still sending would reset the connection before it had read the error.
         """
-        response = error_response(error)
+        response = error_response(error, self._scope)
         await send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
         )

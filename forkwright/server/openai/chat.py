@@ -6,50 +6,42 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.events import Delta, Details
-from forkwright.protocol.operations import Generate
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import CallDelta, ToolCall
 from forkwright.server.core.generation import GenerationRequest
-from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.constraints import constraint_of
-from forkwright.server.openai.conversation import Conversation
-from forkwright.server.openai.envelope import Json, respond
-from forkwright.server.openai.logprobs import chat_logprobs
-from forkwright.server.openai.parameters import (
-    UNSUPPORTED,
-    Body,
+from forkwright.server.core.parameters import (
     CommonParameters,
     check_fan_out,
     parse,
     read_body,
     sampling_of,
 )
-from forkwright.server.openai.thinking import Thinking
+from forkwright.server.errors import bad_parameter
+from forkwright.server.openai.constraints import constraint_of
+from forkwright.server.openai.conversation import chat_of
+from forkwright.server.openai.envelope import respond
+from forkwright.server.openai.logprobs import chat_logprobs
+from forkwright.server.openai.unsupported import UNSUPPORTED
 from forkwright.server.service import Service, service_of
+from forkwright.server.wire import Json
 
 _UNSUPPORTED = UNSUPPORTED | {"add_special_tokens": (False,), "echo": (False,)}
 
 
 async def chat_completions(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
-    conversation, parameters = parse(body, Conversation), parse(body, CommonParameters)
+    chat, parameters = chat_of(body), parse(body, CommonParameters)
     check_fan_out(service, 1, parameters.n)
-    thinking = Thinking.of(body)
-    prompt, generate = [*thinking.edits(), *conversation.edits()], _generate(body, conversation, thinking)
-    generation = GenerationRequest([prompt], parameters.n, generate, parameters.session_options(service))
-    return await respond(service, parameters, generation, _ChatEncoder(service, generate.sampling))
-
-
-def _generate(body: Body, conversation: Conversation, thinking: Thinking) -> Generate:
-    sampling, constraint = sampling_of(body), constraint_of(body)
+    sampling = sampling_of(body)
     if sampling.top_logprobs and not sampling.logprobs:
         raise bad_parameter("top_logprobs", "needs logprobs to be true")
-    if conversation.continue_final_message:
-        return Generate(0, 0, sampling, constraint, on_budget="cut", continues=True)
-    if body.get("add_generation_prompt") is False:
+    if body.get("add_generation_prompt") is False and not chat.continues:
         raise bad_parameter("add_generation_prompt", "can be false only with continue_final_message")
-    budget = thinking.budget(sampling.max_tokens)
-    return Generate(0, 0, sampling, constraint, on_budget="cut", reply=conversation.reply_options(budget))
+    generate = chat.generate(sampling, constraint_of(body))
+    generation = GenerationRequest(
+        [chat.edits()], parameters.n, generate, parameters.session_options(service)
+    )
+    return await respond(service, parameters, generation, _ChatEncoder(service, sampling))
 
 
 class _ChatEncoder:
@@ -65,7 +57,13 @@ class _ChatEncoder:
 
     def encode(self, index: int, details: Details) -> Json:
         content = details.text or (None if details.tool_calls else "")
-        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(details)}
+        message = {
+            "role": "assistant",
+            "content": content,
+            "refusal": None,
+            "annotations": [],
+            **_reasoning(details),
+        }
         if details.tool_calls:
             message["tool_calls"] = [_tool_call(call) for call in details.tool_calls]
         logprobs = self._logprobs(details)

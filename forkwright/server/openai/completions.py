@@ -14,12 +14,7 @@ from forkwright.protocol.events import Delta, Details
 from forkwright.protocol.operations import Append, AppendTokens, Edit, Generate
 from forkwright.protocol.sampling import Sampling
 from forkwright.server.core.generation import GenerationRequest
-from forkwright.server.core.session import token_ids_of
-from forkwright.server.openai.constraints import constraint_of
-from forkwright.server.openai.envelope import Json, respond
-from forkwright.server.openai.logprobs import CompletionLogprobs
-from forkwright.server.openai.parameters import (
-    UNSUPPORTED,
+from forkwright.server.core.parameters import (
     Body,
     CommonParameters,
     check_fan_out,
@@ -27,7 +22,13 @@ from forkwright.server.openai.parameters import (
     read_body,
     sampling_of,
 )
+from forkwright.server.core.session import token_ids_of
+from forkwright.server.openai.constraints import constraint_of
+from forkwright.server.openai.envelope import respond
+from forkwright.server.openai.logprobs import CompletionLogprobs
+from forkwright.server.openai.unsupported import UNSUPPORTED
 from forkwright.server.service import Service, service_of
+from forkwright.server.wire import Json
 
 DEFAULT_MAX_TOKENS = 16
 """OpenAI's default. It does not apply to constrained output, which it would usually cut off."""

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from forkwright.protocol.operations import Choice, Constraint, Ebnf, JsonSchema, Regex
+from forkwright.protocol.operations import Choice, Constraint, Ebnf, Regex
+from forkwright.server.core.chat import ANY_OBJECT, schema_constraint
+from forkwright.server.core.parameters import Body, parse
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.parameters import Body, parse
 from forkwright.server.parsing import decode_json
 
-ANY_OBJECT = JsonSchema({"type": "object"})
 _KINDS = ("json", "regex", "choice", "grammar")
 _FIELDS = {f"guided_{kind}": kind for kind in _KINDS} | {"grammar": "grammar", "ebnf": "grammar"}
 """vLLM's older fields, and llama.cpp's and SGLang's for GBNF, each with its kind of constraint."""
@@ -66,22 +66,14 @@ def _from_response_format(value: object) -> Constraint | None:
         return None
     if schema is None and response_format.type == "json_schema":
         raise bad_parameter("response_format.json_schema.schema", "is required")
-    return ANY_OBJECT if schema is None else _from_schema(schema)
-
-
-def _from_schema(schema: dict[str, Any] | bool) -> Constraint:
-    """Allows only declared properties.
-
-    pydantic's schemas allow others, and a small model would invent them until it reached `max_tokens`.
-    """
-    return JsonSchema(schema, declared_only=True)
+    return ANY_OBJECT if schema is None else schema_constraint(schema)
 
 
 def _from_kind(kind: str, value: object, name: str) -> Constraint:
     match kind:
         case "json":
             schema = _decode_schema(value, name) if isinstance(value, str) else value
-            return _from_schema(schema if isinstance(schema, bool) else parse(schema, Body, name))
+            return schema_constraint(schema if isinstance(schema, bool) else parse(schema, Body, name))
         case "json_object" if value is True:
             return ANY_OBJECT
         case "regex":

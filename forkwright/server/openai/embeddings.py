@@ -7,12 +7,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from forkwright.protocol.events import Done, Embeddings
+from forkwright.protocol.events import Embeddings
 from forkwright.protocol.operations import MAX_EMBEDDED_TEXTS, Embed, SessionOptions
+from forkwright.server.core.parameters import Body, check_model, parse
 from forkwright.server.core.session import AsyncSession
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.models import check_model
-from forkwright.server.openai.parameters import Body, parse
 from forkwright.server.service import service_of
 from forkwright.server.wire import json_response, read_json
 
@@ -35,10 +34,8 @@ async def embeddings(request: Request) -> Response:
         raise bad_parameter("input", "must be text: token ids belong to another model's vocabulary")
     operation = Embed(0, 0, texts, truncate=bool(given.truncate_prompt_tokens))
     with closing(AsyncSession(service.backend, SessionOptions(), [operation])) as session:
-        done = await session.next()
-    assert isinstance(done, Done)
-    assert isinstance(done.outcome, Embeddings)
-    vectors, tokens = [memoryview(vector).cast("f") for vector in done.outcome.vectors], done.outcome.tokens
+        _, outcome = await session.outcome(Embeddings)
+    vectors, tokens = [memoryview(vector).cast("f") for vector in outcome.vectors], outcome.tokens
     if given.dimensions not in (None, len(vectors[0])):
         raise bad_parameter("dimensions", f"can only be {len(vectors[0])} with this model")
     encode = bytes if given.encoding_format == "base64" else list  # JSON carries bytes as base64.

@@ -6,18 +6,16 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 from starlette.responses import Response
 
 from forkwright.protocol.events import Delta, Details, Usage
 from forkwright.server.core.generation import GenerationRequest, RunningChoices
-from forkwright.server.openai.parameters import CommonParameters
+from forkwright.server.core.parameters import CommonParameters
 from forkwright.server.service import Service
-from forkwright.server.wire import EventStream, encode_event, field_details, offload_if
-
-Json = dict[str, Any]
+from forkwright.server.wire import EventStream, Json, encode_event, field_details, offload_if
 
 _MAX_COST_ON_LOOP = 256
 """A few milliseconds' work, if each token has 20 alternatives."""
@@ -113,4 +111,5 @@ def _encode_usage(usage: Usage) -> Json:
         "completion_tokens": usage.generated_tokens,
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from forkwright.protocol.errors import NotFoundError
+from forkwright.server.core.parameters import check_model
 from forkwright.server.service import Service, service_of
 from forkwright.server.wire import json_response
 
@@ -20,16 +20,6 @@ async def show_model(request: Request) -> Response:
     service = service_of(request)
     check_model(service, request.path_params["name"])
     return json_response(_model_card(service, request.path_params["name"] or service.model))
-
-
-def check_model(service: Service, name: object, *others: str) -> None:
-    """Raises unless `name` is the served model, an adapter, among `others`, or empty, for the model."""
-    names = (service.model, *service.adapters, *others)
-    if name and name not in names:
-        known = ", ".join(map(repr, names))
-        error = NotFoundError(f"The model {name!r:.100} does not exist: this server has {known}")
-        vars(error).update(param="model", code="model_not_found")
-        raise error
 
 
 def _model_card(service: Service, name: str) -> dict[str, Any]:

@@ -4,12 +4,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from forkwright.protocol.operations import Append, BeginTurn
+from forkwright.protocol.operations import Append
+from forkwright.server.core.parameters import Body, parse, read_body
 from forkwright.server.core.session import token_ids_of
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.conversation import Conversation
-from forkwright.server.openai.parameters import Body, parse, read_body
-from forkwright.server.openai.thinking import Thinking
+from forkwright.server.openai.conversation import chat_of
 from forkwright.server.service import Service, service_of
 from forkwright.server.wire import json_response
 
@@ -52,10 +51,8 @@ async def detokenize(request: Request) -> Response:
 
 
 async def _tokenize_chat(service: Service, body: Body) -> list[int]:
-    conversation = parse(body, Conversation)
-    edits = [*Thinking.of(body).edits(), *conversation.edits()]
-    if body.get("add_generation_prompt", True) and not conversation.continue_final_message:
-        edits.append(BeginTurn(0, "assistant"))
+    chat = chat_of(body)
+    edits = chat.prompt() if body.get("add_generation_prompt", True) else chat.edits()
     [ids] = await token_ids_of(service.backend, [edits])
     return ids
 

@@ -2,24 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
+from functools import partial
 
 from forkwright.protocol.errors import Error
 from forkwright.protocol.step import PAGE_TOKENS
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.kv_transfer import KvTransfer, Prefix
+from forkwright.runtime.transfer.pages import KvTransfer, Prefix
+from forkwright.runtime.transfer.prefetch import Fetch, Prefetcher
 from forkwright.server.replicas.messages import PrefillPeers, ReplicaHandle
 from forkwright.server.replicas.routing import Router, hash_tokens
 
 logger = logging.getLogger("forkwright")
 
-_ADMIT_TIMEOUT_SECONDS = 10
-"""How long received pages wait for room in the pool. After that, the sequence is scheduled without them."""
-_POLL_SECONDS = 0.02
 
-
-class Prefetcher:
+class RemotePrefill:
     """Fetches a prompt's KV pages, on the engine's thread. If that fails, the engine prefills it locally."""
 
     def __init__(self, transfer: KvTransfer, remotes: Mapping[int, ReplicaHandle]) -> None:
@@ -28,7 +25,7 @@ class Prefetcher:
         self._router = Router()
         self._peers: PrefillPeers = {}
         self._calls: dict[int, set[asyncio.Future[tuple[Prefix, int]]]] = {peer: set() for peer in remotes}
-        self._in_flight: dict[Hashable, asyncio.Event] = {}
+        self.prefetch = Prefetcher(transfer, self._plan).fetch
 
     def update_peers(self, peers: PrefillPeers) -> None:
         """Sets the live prefill replicas. Calls to the others are cancelled, or Ray would await a restart."""
@@ -39,36 +36,19 @@ class Prefetcher:
             self._router.join(peer, pages)
         self._peers = peers
 
-    async def fetch(self, sequence: Sequence) -> None:
-        tokens = sequence.tokens[: sequence.wanted_from]
-        while self._peers:
-            cached = self._transfer.held(sequence.namespace, tokens)
-            if len(tokens) - cached < PAGE_TOKENS - 1:
-                return
-            # Forks arrive together, and wait for one of them to fetch what they share.
-            key = sequence.namespace, cached, hash(tuple(tokens[: cached + PAGE_TOKENS]))
-            if key in self._in_flight:
-                await self._in_flight[key].wait()
-                continue
-            self._in_flight[key] = asyncio.Event()
-            try:
-                await self._fetch(sequence, tokens, cached // PAGE_TOKENS)
-            except Error as error:
-                logger.warning("A prompt is computed where it is decoded, since prefill failed: %s", error)
-            finally:
-                self._in_flight.pop(key).set()
-            return
+    def _plan(self, sequence: Sequence, tokens: list[int], cached: int) -> Fetch | None:
+        is_worth_it = self._peers and len(tokens) - cached >= PAGE_TOKENS - 1
+        return partial(self._fetch, sequence, tokens, cached // PAGE_TOKENS) if is_worth_it else None
 
     async def _fetch(self, sequence: Sequence, tokens: list[int], first_page: int) -> None:
         request = Sequence(tokens, len(tokens) - 1, sequence.namespace, sequence.adapter, sequence.priority)
-        if not (response := await self._request_prefill(request, first_page)):
-            return
-        prefix, computed = response
-        sequence.computed_tokens += computed
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_ADMIT_TIMEOUT_SECONDS):
-                while not self._transfer.admit(sequence.namespace, prefix):
-                    await asyncio.sleep(_POLL_SECONDS)
+        try:
+            if response := await self._request_prefill(request, first_page):
+                prefix, computed = response
+                sequence.computed_tokens += computed
+                await self._transfer.admit_when_room(sequence.namespace, prefix)
+        except Error as error:
+            logger.warning("A prompt is computed where it is decoded, since prefill failed: %s", error)
 
     async def _request_prefill(self, request: Sequence, first_page: int) -> tuple[Prefix, int] | None:
         hashes = hash_tokens(request.namespace, request.tokens)

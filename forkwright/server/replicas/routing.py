@@ -53,6 +53,8 @@ def _content(edit: ops.Edit) -> bytes:
             return role.encode()
         case ops.AddMessage(role=role, content=content):
             return (role + content).encode()
+        case ops.Restore(transcript=transcript):
+            return "".join((turn.role or "") + turn.text for turn in transcript.turns).encode()
         case ops.DeclareTools(tools=tools):
             return msgspec.json.encode(tools, enc_hook=str.__str__)
     return b""

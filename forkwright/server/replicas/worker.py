@@ -14,14 +14,14 @@ from forkwright.radix import pages_for
 from forkwright.runtime.backend import LocalBackend
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.engine.sequence import Sequence
-from forkwright.runtime.kv_transfer import KvTransfer, Prefix
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.resources import available_cores
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.runtime.runners import start_runner
+from forkwright.runtime.transfer.pages import KvTransfer, Prefix
 from forkwright.server.health import EngineMonitor
 from forkwright.server.replicas.messages import PrefillPeers, ReplicaHandle, ReplicaInfo, ReplicaReport
-from forkwright.server.replicas.prefetch import Prefetcher
+from forkwright.server.replicas.prefetch import RemotePrefill
 from forkwright.server.service import Limits
 from forkwright.server.states.leases import ServerLease
 
@@ -46,8 +46,10 @@ class ReplicaWorker:
     def __init__(self, context: EngineContext, prefillers: Mapping[int, ReplicaHandle] | None = None) -> None:
         self._context = context
         self._transfer = None if prefillers is None else KvTransfer(context)
-        self._prefetcher = Prefetcher(self._transfer, prefillers) if self._transfer and prefillers else None
-        self._backend = LocalBackend(context, self._prefetcher.fetch if self._prefetcher else None)
+        self._prefetcher = (
+            RemotePrefill(self._transfer, prefillers) if self._transfer and prefillers else None
+        )
+        self._backend = LocalBackend(context, self._prefetcher.prefetch if self._prefetcher else None)
         self._monitor = EngineMonitor(self._backend, Limits.stall_seconds)
         self._lease: ServerLease | None = None
 
@@ -86,6 +88,8 @@ class ReplicaWorker:
 
         async def work() -> tuple[Prefix, int]:
             assert self._transfer
+            for prefetch in self._backend.prefetchers:
+                await prefetch(sequence)
             await self._transfer.compute(sequence)
             prefix = self._transfer.export(sequence.namespace, sequence.tokens, first_page)
             return prefix, sequence.computed_tokens

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import forkwright as fw
 from forkwright.cli import app
-from forkwright.cli.fingerprint import file_digest
+from forkwright.hub.digests import file_digest
 
 APP = """
 import forkwright as fw

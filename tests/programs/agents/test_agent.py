@@ -303,3 +303,22 @@ def test_an_agent_does_not_shift_branch_numbers(puppet):
 
     puppet.say("It is 5.")
     assert {event.branch for event in puppet.stream(then_fork()) if event.name == "again"} == {(0,), (1,)}
+
+
+def test_a_repeated_call_runs_once(puppet):
+    puppet.say(calls(*[("add", {"a": 2, "b": 3})] * 9), "It is 5.")
+    result = puppet.run(ask([add], tool_choice="required"))
+    assert (result["answer"], len(runs_of(result))) == ("It is 5.", 1)
+    assert len(result.value[1][2]["tool_calls"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"), [(600, "step 2. The prompt is too long"), (200, "step 2. It cut the answer off")]
+)
+def test_an_agent_says_when_its_context_is_full(tokenizer, tmp_path, words, complaint):
+    with puppet_runtime(tokenizer, tmp_path, "<|im_start|>assistant\n", max_context=512) as small:
+        small.say(calls(("read", {})), " ".join(map(str, range(300))))
+        with pytest.raises(
+            fw.ContextLengthError, match=f"full at {complaint}.* from 'read', has {words * 5}"
+        ):
+            small.run(ask([fw.tool(lambda: "word " * words, name="read")]))

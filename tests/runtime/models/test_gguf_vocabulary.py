@@ -7,8 +7,8 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from forkwright.hub.tokenizer import load_tokenizer
+from forkwright.protocol.transcript import Text, Transcript
 from forkwright.runtime.text.processor import TextProcessor
-from forkwright.runtime.text.transcript import Text, Transcript
 from tests.formats.gguf_files import write_gguf
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = TokenType

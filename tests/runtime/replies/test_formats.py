@@ -15,9 +15,9 @@ from forkwright.grammar.masks import allows, tokens_of
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.tools import ToolCall, ToolSpec
+from forkwright.protocol.transcript import Text, Transcript, Turn
 from forkwright.runtime.replies.parser import ReplyParser
 from forkwright.runtime.text.formats import NATIVE_FORMATS
-from forkwright.runtime.text.transcript import Text, Transcript, Turn
 from tests.puppet import puppet_runtime
 from tests.runtime.replies import templates
 from tests.runtime.replies.test_replies import ask

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import forkwright as fw
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.tokenizer_data import TokenizerData
+from forkwright.protocol.transcript import Text, Tokens, Transcript
 from forkwright.runtime.text.encoder import Encoder
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 
 REWRITING = """{% for m in messages %}
 {%- if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}

@@ -5,9 +5,8 @@ from functools import cache
 import pytest
 
 import forkwright as fw
-from forkwright.protocol.operations import ConfigureTemplate
+from forkwright.protocol.transcript import Text, Tokens, Transcript
 from forkwright.runtime.sessions.limits import ContextLimit
-from forkwright.runtime.text.transcript import Text, Tokens, Transcript
 from tests.runtime.text.test_encoder import chat, encoder_for
 from tests.runtime.text.tiny_tokenizers import byte_level
 
@@ -99,7 +98,7 @@ def test_a_prompt_far_past_the_limit_is_refused_from_its_start():
 
 def configured(header, *settings, **named):
     tokenizer, encoder = rendering(header=header)
-    transcript = chat(("user", "Hello")).configure(ConfigureTemplate(0, *settings, **named))
+    transcript = chat(("user", "Hello")).configure(*(settings or [{}]), **named)
     return tokenizer, encoder.encode(transcript)
 
 

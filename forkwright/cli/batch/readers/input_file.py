@@ -11,7 +11,7 @@ from forkwright.cli.batch.readers.json_rows import array_rows, has_arrays_as_row
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import open_text
-from forkwright.cli.fingerprint import file_digest
+from forkwright.hub.digests import file_digest
 from forkwright.protocol.errors import InputError
 
 

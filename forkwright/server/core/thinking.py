@@ -1,4 +1,4 @@
-"""A chat request's parameters for reasoning and for the chat template."""
+"""A request's parameters for reasoning and for the chat template."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from forkwright.protocol.operations import ConfigureTemplate, Edit
-from forkwright.server.openai.parameters import Body, parse
+from forkwright.server.core.parameters import Body, parse
 
 EFFORT_TOKENS = {
     "none": 0,
@@ -19,8 +19,11 @@ EFFORT_TOKENS = {
 }
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
 class Thinking(msgspec.Struct):
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     thinking_token_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 

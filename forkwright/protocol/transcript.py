@@ -1,19 +1,24 @@
-"""A state's conversation as turns of text and token ids. It is immutable, so forks share it."""
+"""A state's conversation as turns of text and token ids. It is immutable, so forks share it.
 
-from typing import Any, Self
+Saved states hold these structs as JSON: a field may be added with a default, but not renamed or removed.
+"""
+
+from datetime import datetime
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.operations import ConfigureTemplate, Role
 from forkwright.protocol.tools import MAX_TOOLS, ReplyOptions, ToolCall, ToolSpec
+
+Role = Literal["system", "user", "assistant", "tool"]
 
 CUT = "\ud804"
 """A placeholder for a turn's content, to find where a template puts it. Valid text has no lone surrogate."""
 
 
-class Text(Struct, frozen=True):
+class Text(Struct, frozen=True, omit_defaults=True, tag="text"):
     """Text that is tokenized together with the text around it."""
 
     text: str
@@ -22,7 +27,7 @@ class Text(Struct, frozen=True):
     """Whether token healing may extend its last token. False for a selected or generated value."""
 
 
-class Tokens(Struct, frozen=True):
+class Tokens(Struct, frozen=True, omit_defaults=True, tag="tokens"):
     """Token ids that are used as they are, never tokenized again."""
 
     text: str
@@ -34,7 +39,7 @@ class Tokens(Struct, frozen=True):
 Piece = Text | Tokens
 
 
-class Turn(Struct, frozen=True):
+class Turn(Struct, frozen=True, omit_defaults=True):
     role: Role | None
     """None for text outside any role, which the chat template never sees."""
     pieces: tuple[Piece, ...] = ()
@@ -47,6 +52,8 @@ class Turn(Struct, frozen=True):
     """How many characters the program has appended since the last generated or selected text."""
     skips_reasoning: bool = False
     """Whether reasoning that the template opens is ended before the turn's text."""
+    name: str | None = None
+    """The speaker's name, which only some templates show."""
 
     @classmethod
     def placeholder(cls, role: Role | None) -> Self:
@@ -59,18 +66,23 @@ class Turn(Struct, frozen=True):
     @property
     def size(self) -> int:
         calls = sum(len(call.name) + len(call.arguments) for call in self.tool_calls)
-        return len(self.text) + len(self.reasoning or "") + calls
+        return len(self.text) + len(self.reasoning or "") + len(self.name or "") + calls
 
     def message(self) -> dict[str, Any]:
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        extras = {"tool_calls": calls, "tool_call_id": self.tool_call_id, "reasoning": self.reasoning}
+        extras = {
+            "name": self.name,
+            "tool_calls": calls,
+            "tool_call_id": self.tool_call_id,
+            "reasoning": self.reasoning,
+        }
         return {"role": self.role, "content": self.text} | {key: item for key, item in extras.items() if item}
 
 
-class Transcript(Struct, frozen=True):
+class Transcript(Struct, frozen=True, omit_defaults=True):
     turns: tuple[Turn, ...] = ()
     is_open: bool = False
     characters: int = 0
@@ -79,6 +91,8 @@ class Transcript(Struct, frozen=True):
     """The template's `enable_thinking` option. It persists across turns, as it may change the system turn."""
     reasoning_effort: str | None = None
     template_arguments: dict[str, Any] = {}
+    time: datetime | None = None
+    """What the template takes for the present, if not the clock's time. Many write the date."""
 
     @property
     def open_role(self) -> Role | None:
@@ -127,12 +141,17 @@ class Transcript(Struct, frozen=True):
             raise InputError(f"Each tool needs a name of its own, but one is named {faulty[0]!r:.60}")
         return replace(self, tools=tools, characters=self.characters + _size(tools) - _size(self.tools))
 
-    def configure(self, settings: ConfigureTemplate) -> Self:
+    def configure(
+        self,
+        arguments: dict[str, Any],
+        enable_thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+    ) -> Self:
         return replace(
             self,
-            enable_thinking=settings.enable_thinking,
-            reasoning_effort=settings.reasoning_effort,
-            template_arguments=settings.arguments,
+            enable_thinking=enable_thinking,
+            reasoning_effort=reasoning_effort,
+            template_arguments=arguments,
         )
 
     def for_reply(self, options: ReplyOptions) -> Self:
@@ -183,6 +202,13 @@ class Transcript(Struct, frozen=True):
 
     def messages(self) -> list[dict[str, Any]]:
         return [turn.message() for turn in self.turns if turn.role]
+
+
+class ModelIdentity(Struct, frozen=True):
+    name: str
+    """For messages. A model that has been renamed or moved is still the same."""
+    digest: str
+    """Of its weight files and its vocabulary."""
 
 
 def check_text(text: str) -> None:

@@ -1,4 +1,4 @@
-"""The parameters that completions and chat share, and those that neither supports."""
+"""Reads a request's body, and the parameters that every API shares."""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Meta
 from starlette.requests import Request
 
+from forkwright.protocol.errors import NotFoundError
 from forkwright.protocol.operations import SessionOptions
 from forkwright.protocol.sampling import NO_LIMIT, Sampling, SamplingArguments
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.models import check_model
 from forkwright.server.service import Service, service_of
 from forkwright.server.wire import read_json
 
@@ -19,43 +19,6 @@ T = TypeVar("T")
 Body = dict[str, Any]
 NoOpValues = dict[str, tuple[object, ...]]
 """Unimplemented parameters, each with the values that have no effect and are therefore accepted."""
-
-# These are rejected, since ignoring one would silently change the output. Unknown names are ignored,
-# since clients send many that only label a request.
-UNSUPPORTED: NoOpValues = {
-    # OpenAI
-    "audio": (),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "modalities": (["text"], []),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    # vLLM
-    "allowed_token_ids": ([],),
-    "bad_words": ([],),
-    "chat_template": ("",),
-    "documents": ([],),
-    "guided_whitespace_pattern": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
-    "structural_tag": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    # SGLang and llama.cpp
-    "json_schema": (),
-    "lora_path": ("",),
-    "mirostat": (0,),
-    "regex": (),
-    "repeat_penalty": (1,),
-    "stop_regex": ([], ""),
-    "typical_p": (1,),
-}
 
 # What clients of llama.cpp and vLLM send for "no limit" or "off", each with the value that it stands for.
 _PLACEHOLDERS: dict[str, tuple[object, object]] = {
@@ -88,6 +51,16 @@ class CommonParameters(msgspec.Struct):
         return SessionOptions(
             adapter=adapter, stream=self.stream, cache_salt=self.cache_salt, priority=self.priority
         )
+
+
+def check_model(service: Service, name: object, *others: str) -> None:
+    """Raises unless `name` is the served model, an adapter, among `others`, or empty, for the model."""
+    names = (service.model, *service.adapters, *others)
+    if name and name not in names:
+        known = ", ".join(map(repr, names))
+        error = NotFoundError(f"The model {name!r:.100} does not exist: this server has {known}")
+        vars(error).update(param="model", code="model_not_found")
+        raise error
 
 
 def check_fan_out(service: Service, prompts: int, n: int) -> None:

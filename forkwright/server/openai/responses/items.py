@@ -1,0 +1,124 @@
+"""Translates input items, which Responses and Decisions both take, into turns."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from forkwright.protocol.operations import AddMessage
+from forkwright.protocol.tools import ToolCall
+from forkwright.server.core.chat import MAX_MESSAGES
+from forkwright.server.core.parameters import parse
+from forkwright.server.errors import bad_parameter
+from forkwright.server.openai.responses.tools import INPUT, function_name
+from forkwright.server.wire import Json
+
+
+class Part(msgspec.Struct):
+    type: Literal[
+        "input_text", "output_text", "text", "refusal", "input_json", "reasoning_text", "summary_text"
+    ]
+    text: str = ""
+    refusal: str = ""
+    data: Any = None
+
+
+Content = str | list[Part]
+
+
+def text_of(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(
+        json.dumps(part.data, ensure_ascii=False) if part.type == "input_json" else part.text or part.refusal
+        for part in content
+    )
+
+
+class Message(msgspec.Struct, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+    def turn(self) -> AddMessage:
+        return AddMessage(0, "system" if self.role == "developer" else self.role, text_of(self.content))
+
+
+class Reasoning(msgspec.Struct, tag="reasoning"):
+    content: Content | None = None
+    summary: Content | None = None
+
+    def turn(self) -> AddMessage:
+        return AddMessage(0, "assistant", reasoning=text_of(self.content or self.summary or "") or None)
+
+
+class _Call(msgspec.Struct, kw_only=True):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+    def _turn(self, arguments: str) -> AddMessage:
+        call = ToolCall(self.call_id, function_name(self.name, self.namespace), arguments)
+        return AddMessage(0, "assistant", tool_calls=(call,))
+
+
+class FunctionCall(_Call, tag="function_call"):
+    arguments: str
+
+    def turn(self) -> AddMessage:
+        return self._turn(self.arguments)
+
+
+class CustomCall(_Call, tag="custom_tool_call"):
+    input: str
+
+    def turn(self) -> AddMessage:
+        return self._turn(json.dumps({INPUT: self.input}, ensure_ascii=False))
+
+
+class FunctionOutput(msgspec.Struct, tag="function_call_output"):
+    call_id: str
+    output: Content
+
+    def turn(self) -> AddMessage:
+        return AddMessage(0, "tool", text_of(self.output), tool_call_id=self.call_id)
+
+
+class CustomOutput(FunctionOutput, tag="custom_tool_call_output"):
+    pass
+
+
+Item = Message | Reasoning | FunctionCall | CustomCall | FunctionOutput | CustomOutput
+
+
+def turns_of(given: str | list[Json], earlier_calls: Iterable[str] = ()) -> list[AddMessage]:
+    """`earlier_calls` are the ids of the calls that came before these items."""
+    if isinstance(given, str):
+        return [AddMessage(0, "user", given)]
+    if len(given) > MAX_MESSAGES:
+        raise bad_parameter("input", f"has {len(given)} items, but the limit is {MAX_MESSAGES}")
+    turns: list[AddMessage] = []
+    call_ids = set(earlier_calls)
+    for index, fields in enumerate(given):
+        if fields.get("type") == "additional_tools":
+            continue
+        item: Item = parse(fields | {"type": fields.get("type") or "message"}, Item, f"input[{index}]")  # type: ignore[arg-type]
+        turn = item.turn()
+        call_ids.update(call.id for call in turn.tool_calls)
+        if turn.role == "tool" and turn.tool_call_id not in call_ids:
+            raise bad_parameter(f"input[{index}].call_id", f"is {turn.tool_call_id!r:.80}, which no call has")
+        if turns and turns[-1].role == turn.role == "assistant":
+            turn = _merged(turns.pop(), turn)
+        turns.append(turn)
+    return turns
+
+
+def _merged(first: AddMessage, second: AddMessage) -> AddMessage:
+    """An assistant's reasoning, text and calls are separate items, but one turn."""
+    return replace(
+        first,
+        content="\n\n".join(filter(None, [first.content, second.content])),
+        reasoning="\n\n".join(filter(None, [first.reasoning, second.reasoning])) or None,
+        tool_calls=first.tool_calls + second.tool_calls,
+    )
