@@ -41,7 +41,8 @@ These three types are not exported."""
 UNEXPORTED = {cls.__name__: cls for cls in (Client, RunArguments, SamplingArguments)}
 SECTIONS = {
     "Running programs": "Runtime connect Client RunArguments",
-    "Writing programs": "program Program Call State Forks gen select system user assistant SamplingArguments",
+    "Writing programs": "program Program Call State Forks gen select system user assistant messages "
+    "SamplingArguments",
     "Extraction": "extract Quote",
     "Tools and agents": "agent tool Tool mcp_tools",
     "Results": "Result Event Details FieldDetails Usage AgentStep ToolRun Trace Stats",

@@ -51,7 +51,8 @@ def is_anthropic(path: str) -> bool:
 def anthropic_status_and_body(error: BaseException) -> tuple[int, dict[str, Any]]:
     status, body = status_and_body(error)
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+    details = {"details": vars(error)["details"]} if "details" in vars(error) else {}
+    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"], **details}}
 
 
 def bad_parameter(name: str, problem: str) -> InputError:

@@ -1,6 +1,5 @@
 """Libraries that speak OpenAI's API, used as their own documentation says."""
 
-from pathlib import Path
 from typing import Literal
 
 import instructor
@@ -13,11 +12,7 @@ from outlines.types import Regex
 from pydantic import BaseModel, Field
 from pydantic_ai import Agent, NativeOutput
 from pydantic_ai.models.openai import OpenAIChatModel
-from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.serving import serving
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Ada is 36 and lives in London. Give her age and her city."
 SAMPLING = {"temperature": 0, "max_tokens": 200}
 
@@ -29,33 +24,26 @@ class Person(BaseModel):
     city: Literal["London", "Paris"]
 
 
-@pytest.fixture(scope="module")
-def base_url():
-    python = Path(__file__).parents[2] / ".venv" / "bin" / "python"
-    with serving(MODEL, "--kv-cache-tokens", "8192", python=python) as (_, url):
-        yield f"{url}/v1"
+@pytest.fixture
+def client():
+    return openai.OpenAI()
 
 
 @pytest.fixture
-def client(base_url):
-    return openai.OpenAI(base_url=base_url, api_key="unused")
+def langchain(model):
+    return ChatOpenAI(model=model, **SAMPLING)
 
 
 @pytest.fixture
-def langchain(base_url):
-    return ChatOpenAI(model=MODEL, base_url=base_url, api_key="unused", **SAMPLING)
-
-
-@pytest.fixture
-def pydantic_ai(base_url):
-    return OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url, api_key="unused"), settings=SAMPLING)
+def pydantic_ai(model):
+    return OpenAIChatModel(model, settings=SAMPLING)
 
 
 @pytest.mark.parametrize("mode", [instructor.Mode.TOOLS, instructor.Mode.JSON_SCHEMA])
-def test_instructor(client, mode):
+def test_instructor(client, model, mode):
     patched = instructor.from_openai(client, mode=mode)
     arguments = {
-        "model": MODEL,
+        "model": model,
         "messages": [{"role": "user", "content": QUESTION}],
         "response_model": Person,
     }
@@ -97,12 +85,12 @@ def test_pydantic_ai(pydantic_ai, output_type):
     assert isinstance(agent.run_stream_sync(QUESTION).get_output(), Person)
 
 
-def test_outlines_as_openai(client):
-    assert Person.model_validate_json(outlines.from_openai(client, MODEL)(QUESTION, Person, **SAMPLING))
+def test_outlines_as_openai(client, model):
+    assert Person.model_validate_json(outlines.from_openai(client, model)(QUESTION, Person, **SAMPLING))
 
 
-def test_outlines_as_vllm(client):
-    model = outlines.from_vllm(client, MODEL)
-    assert Person.model_validate_json(model(QUESTION, Person, **SAMPLING))
-    assert model(QUESTION, Literal["London", "Paris"], **SAMPLING) in ("London", "Paris")
-    assert "".join(model.stream(QUESTION, Regex("[0-9]{2}"), **SAMPLING)).isdigit()
+def test_outlines_as_vllm(client, model):
+    generate = outlines.from_vllm(client, model)
+    assert Person.model_validate_json(generate(QUESTION, Person, **SAMPLING))
+    assert generate(QUESTION, Literal["London", "Paris"], **SAMPLING) in ("London", "Paris")
+    assert "".join(generate.stream(QUESTION, Regex("[0-9]{2}"), **SAMPLING)).isdigit()

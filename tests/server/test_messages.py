@@ -137,3 +137,21 @@ def test_a_stream_that_fails_ends_with_an_error_event():
     assert reply.text.endswith(
         'event: error\ndata: {"type":"error","error":{"type":"api_error","message":"Lost"}}\n\n'
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tool_runner_falls_back_from_threads_to_whole_conversations(thinker, stream):
+    def echo(word: str) -> str:
+        """Echo a word."""
+        return word
+
+    thinker.say(*(NO_THOUGHT + call("echo", word=word) for word in "abc"), f"{NO_THOUGHT}Done.")
+    with connect(thinker.url) as client:
+        given = {"model": "puppet", "max_tokens": 99, "messages": HELLO, "tools": [anthropic.beta_tool(echo)]}
+        assert (
+            client.beta.messages.tool_runner(**given, stream=stream, max_iterations=5)
+            .until_done()
+            .content[0]
+            .text
+            == "Done."
+        )

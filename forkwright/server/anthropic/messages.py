@@ -26,7 +26,13 @@ from forkwright.server.errors import anthropic_status_and_body, bad_parameter
 from forkwright.server.service import service_of
 from forkwright.server.wire import EventStream, Json, encode_named_event, json_response
 
-_UNSUPPORTED: NoOpValues = {"container": (), "mcp_servers": ([],), "n": (1,), "beam_width": ()}
+_UNSUPPORTED: NoOpValues = {
+    "compaction": (),
+    "container": (),
+    "mcp_servers": ([],),
+    "n": (1,),
+    "beam_width": (),
+}
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),

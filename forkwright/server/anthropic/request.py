@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from forkwright.protocol.errors import NotFoundError
 from forkwright.protocol.operations import Constraint
 from forkwright.protocol.tools import ReplyOptions, ToolSpec
 from forkwright.server.anthropic.content import Message, TextBlock, system_turns, turns_of
@@ -52,6 +53,10 @@ class OutputConfig(msgspec.Struct):
     format: OutputFormat | None = None
 
 
+class Thread(msgspec.Struct):
+    type: Literal["create", "continue"]
+
+
 class MessagesRequest(msgspec.Struct):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[TextBlock] = ""
@@ -61,8 +66,14 @@ class MessagesRequest(msgspec.Struct):
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None
     """Where the beta had `output_config.format`."""
+    thread: Thread | None = None
 
     def chat(self) -> Chat:
+        if self.thread and self.thread.type == "continue":
+            # At this code the SDK sends the whole conversation, which the prefix cache still holds.
+            error = NotFoundError("This server keeps no threads: send all of the messages")
+            vars(error)["details"] = {"error_code": "thread_not_found"}
+            raise error
         turns = list(turns_of(self.messages))
         reply, continues = self.tool_choice.reply_options(), turns[-1].role == "assistant"
         if continues and (turns[-1].tool_calls or reply.tool_choice == "required"):
