@@ -42,7 +42,7 @@ UNEXPORTED = {cls.__name__: cls for cls in (Client, RunArguments, SamplingArgume
 SECTIONS = {
     "Running programs": "Runtime connect Client RunArguments",
     "Writing programs": "program Program Call State Forks gen select system user assistant messages "
-    "SamplingArguments",
+    "image SamplingArguments",
     "Extraction": "extract Quote",
     "Tools and agents": "agent tool Tool mcp_tools",
     "Results": "Result Event Details FieldDetails Usage AgentStep ToolRun Trace Stats",

@@ -3,6 +3,7 @@ from .local import Runtime
 from .programs.agents.agent import agent
 from .programs.agents.mcp import mcp_tools
 from .programs.extraction.program import extract
+from .programs.images import image
 from .programs.parts import assistant, gen, messages, select, system, user
 from .programs.program import Program, program
 from .programs.remote import connect
@@ -65,6 +66,7 @@ __all__ = [
     "connect",
     "extract",
     "gen",
+    "image",
     "mcp_tools",
     "messages",
     "program",

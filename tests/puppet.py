@@ -80,6 +80,7 @@ def puppet_runtime(tokenizer, folder, turn_opening, states=0, **options):
     pages = Pools(options.get("kv_cache_tokens", 65536) // PAGE_TOKENS, 0, states)
     puppet = Puppet(tokenizer, turn_opening, cache_layout=CacheLayout(pages))
     checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
+    checkpoint.summary = SimpleNamespace(image_span=None)
     context = EngineContext(checkpoint, RuntimeOptions(**options), runner_factory=lambda *_: puppet)
     runtime = Client(LocalBackend(context))
     runtime.say = lambda *lines: setattr(puppet, "lines", lines)

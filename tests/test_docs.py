@@ -15,6 +15,7 @@ import forkwright as fw
 from docs import generate
 from forkwright.programs.client import Client
 from forkwright.programs.compiled.reading import read_compiled
+from tests import pictures
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -46,10 +47,14 @@ PRINTED = {
     "classification.py": r"((positive|negative|unsure) +\d+%  .+\n){3}",
     "extraction.py": rf"(customer={STRING} product={STRING} quantity=\d\d? city={STRING}\n){{2}}",
     "judge.py": r"\{'accuracy': [1-4]\.\d+, 'clarity': [1-4]\.\d+, 'politeness': [1-4]\.\d+\}\n",
+    "receipts.py": r"shop=.* payment='(cash|card)'\n\d+% of the fields are right\n",
     "sqlite_agent.py": r"How much .*\n  (?s:.+)\nWhat is the status .*\n  (?s:.+)\n",
     "tree_of_thought.py": rf"(.*\n){{3}}{USAGE}\n",
     "voting.py": r"(\d{1,3}: [1-7] of 7 votes\n){1,7}",
 }
+
+
+ARGUMENTS = {"receipts.py": [pictures.MODEL, "1"]}
 
 
 def code_of(page):
@@ -142,7 +147,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_examples_print_their_results(example, small_runtimes, model_name, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [str(example), model_name])
+    monkeypatch.setattr(sys, "argv", [str(example), *ARGUMENTS.get(example.name, [model_name])])
     runpy.run_path(str(example), run_name="__main__")
     assert_printed(example, capsys)
 

@@ -86,6 +86,8 @@ def _from_folder(model: str) -> _Built:
 
     revision = cached_revision(model) or "main"
     tokenizer = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=False)
+    if not tokenizer.chat_template and (file := find_file(model, "chat_template.json")):
+        tokenizer.chat_template = read_object(file).get("chat_template")  # A multimodal processor's.
     try:
         return tokenizer, GenerationConfig.from_pretrained(model, revision=revision).to_diff_dict()
     except OSError:

@@ -88,6 +88,8 @@ class Attention:
     stores: bool = True
     """False for a layer that projects only queries, and reads an earlier layer's keys and values."""
     query_scaling: QueryScaling | None = None
+    sees_whole_images: bool = False
+    """Whether an image's rows attend to its later rows too, as in Gemma."""
 
 
 @dataclass(frozen=True)
@@ -157,14 +159,23 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
         It goes through each chunk in order, from `Chunk.state`, and writes `Chunk.saves`, in float32.
         """
 
+    def reserve_images(self, levels: int, width: int) -> None:
+        """Make room for the features of a step's images, in a model that reads any."""
+
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         """Load a LoRA adapter, at start-up or between steps. `Chunk.adapter` numbers them from 1."""
 
     def embed(self, table: Matrix) -> Rows:
         """Look up the embeddings of the step's tokens."""
 
-    def rope_cos_sin(self, frequencies: Vector, scale: float) -> Rows:
-        """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`."""
+    def with_images(self, rows: Rows, level: int) -> Rows:
+        """Apply one level of `ImageRows.features`. It may work in place."""
+
+    def rope_cos_sin(self, frequencies: Vector, scale: float, axes: Vector | None = None) -> Rows:
+        """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`.
+
+        With `axes`, each frequency takes that one of the row's `Chunk.rope_rows` instead.
+        """
 
     def norm(self, rows: Rows, weight: Vector, epsilon: float, group: int | None = None) -> Rows:
         """RMSNorm of whole rows, or of each `group` columns. `weight` is as wide as a row."""

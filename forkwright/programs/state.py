@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from forkwright.programs import parts
 from forkwright.programs.agents.agent import Agent, AgentLoop
+from forkwright.programs.images import ImagePart
 from forkwright.programs.isolation import isolated
 from forkwright.programs.schemas.value_types import value_type_of
 from forkwright.programs.session.branch import BranchHandle
@@ -188,6 +189,8 @@ class State:
                     handle.send(ops.DeclareTools(handle.number, part.tools))
                 with handle.turn(part.role):
                     self += parts.Parts(part.parts)
+            case ImagePart():
+                handle.send(ops.AppendImage(handle.number, part.image))
             case parts.MessagesPart():
                 for message in part.messages:
                     handle.send(replace(message, state=handle.number))

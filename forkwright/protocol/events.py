@@ -198,6 +198,8 @@ class Traced(_Event, frozen=True):
     """Time in prefill."""
     writing_seconds: float
     """Time in decode."""
+    thumbnails: list[bytes] = []
+    """A small JPEG of each image that `spans` show."""
 
 
 class Done(_Event, frozen=True):

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from forkwright.protocol.operations import AddMessage
+from forkwright.protocol.images import Image
+from forkwright.protocol.operations import AddMessage, Content, content_of
 from forkwright.protocol.tools import ToolCall
 
 
@@ -14,12 +15,23 @@ class TextPart(msgspec.Struct):
     text: str
 
 
+class ImageUrl(msgspec.Struct):
+    url: str
+
+
 class ContentPart(msgspec.Struct):
-    type: Literal["text", "input_text", "output_text", "refusal", "thinking"]
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking", "image_url", "input_image"]
     text: str = ""
     refusal: str = ""
     thinking: str | list[TextPart] = ""
     """Anthropic's clients send a string, and Mistral's a list."""
+    image_url: str | ImageUrl = ""
+
+    @property
+    def content(self) -> str | Image:
+        if self.type not in ("image_url", "input_image"):
+            return self.text or self.refusal
+        return Image.from_url(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
 
     @property
     def reasoning(self) -> str:
@@ -63,10 +75,9 @@ class Message(msgspec.Struct):
         if self.function_call and not self.tool_calls:
             self.tool_calls = [MessageToolCall(self.function_call)]
 
-    @property
-    def text(self) -> str:
+    def _content(self) -> Content:
         if isinstance(self.content, list):
-            return "\n".join(part.text or part.refusal for part in self._parts if part.type != "thinking")
+            return content_of(part.content for part in self._parts if part.type != "thinking")
         if isinstance(self.content, dict):
             return json.dumps(self.content, ensure_ascii=False)
         return self.content or self.refusal or ""
@@ -78,9 +89,9 @@ class Message(msgspec.Struct):
         reasoning = self.reasoning or self.reasoning_content or thoughts or None
         if self.role == "function":
             call_id = self.tool_call_id or call_ids.get(self.name)
-            return AddMessage(0, "tool", self.text, tool_call_id=call_id, name=self.name)
+            return AddMessage(0, "tool", self._content(), tool_call_id=call_id, name=self.name)
         role = "system" if self.role == "developer" else self.role
-        return AddMessage(0, role, self.text, calls, self.tool_call_id, reasoning, self.name)
+        return AddMessage(0, role, self._content(), calls, self.tool_call_id, reasoning, self.name)
 
     @property
     def _parts(self) -> list[ContentPart]:

@@ -4,10 +4,13 @@ A session starts with state 0. Each state executes its operations in order, and 
 sender numbers new states and requests; every `Request` gets one `Done` or `Failed` event.
 """
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, Literal
 
 import msgspec
 
+from forkwright.protocol.images import Image
 from forkwright.protocol.sampling import Sampling
 from forkwright.protocol.tools import ReplyOptions, ToolCall, ToolSpec
 from forkwright.protocol.transcript import ModelIdentity, Role, Text, Transcript, Turn
@@ -16,6 +19,22 @@ MAX_FORK_WIDTH = 4096
 MAX_OPEN_STATES = 16384
 MAX_OPTIONS = 4096
 MAX_EMBEDDED_TEXTS = 2048
+
+
+Content = str | tuple[str | Image, ...]
+"""A message's. It is a string unless it has an image."""
+
+
+def content_of(parts: Iterable[str | Image], separator: str = "\n") -> Content:
+    """Adjacent texts are joined by `separator`."""
+    joined: list[str | Image] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        joined += [separator.join(map(str, run))] if is_text else run  # noqa: B031
+    return tuple(joined) if any(isinstance(part, Image) for part in joined) else "".join(map(str, joined))
+
+
+def parts_of(content: Content) -> tuple[str | Image, ...]:
+    return (content,) if isinstance(content, str) else content
 
 
 class _Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower, forbid_unknown_fields=True):
@@ -61,6 +80,10 @@ class AppendTokens(_OnState, frozen=True):
     token_ids: tuple[int, ...]
 
 
+class AppendImage(_OnState, frozen=True):
+    image: Image
+
+
 class BeginTurn(_OnState, frozen=True):
     """Open a turn, ending the one that is open."""
 
@@ -75,14 +98,14 @@ class AddMessage(_OnState, frozen=True):
     """Add a complete turn, which may carry tool calls, a tool call's id or reasoning."""
 
     role: Role
-    content: str = ""
+    content: Content = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str | None = None
     name: str | None = None
 
     def turn(self) -> Turn:
-        pieces = (Text(self.content),)
+        pieces = tuple(part if isinstance(part, Image) else Text(part) for part in parts_of(self.content))
         return Turn(self.role, pieces, self.tool_calls, self.tool_call_id, self.reasoning, name=self.name)
 
 
@@ -179,8 +202,24 @@ class Close(_OnState, frozen=True):
 
 
 Request = Generate | Select | Embed | Describe | Save | Check | Offer
-Edit = Append | AppendTokens | BeginTurn | EndTurn | AddMessage | Restore | DeclareTools | ConfigureTemplate
+Edit = (
+    Append
+    | AppendTokens
+    | AppendImage
+    | BeginTurn
+    | EndTurn
+    | AddMessage
+    | Restore
+    | DeclareTools
+    | ConfigureTemplate
+)
 Operation = Request | Edit | Fork | Adopt | Resume | Close
+
+
+def appends(state: int, content: Content) -> list[Edit]:
+    """The edits that add content to the open turn."""
+    parts = parts_of(content)
+    return [AppendImage(state, part) if isinstance(part, Image) else Append(state, part) for part in parts]
 
 
 class SessionOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

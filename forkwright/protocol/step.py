@@ -63,6 +63,20 @@ class StateSave(NamedTuple):
     page: int
 
 
+class ImageRows(msgspec.Struct, array_like=True):
+    """The rows of a chunk that belong to one image, and what a vision encoder has made of them."""
+
+    positions: list[int]
+    features: bytes
+    """Float32, as rows by levels by the hidden size. Level 0 replaces a row's embedding.
+
+    Each further level is added to the row after another layer, as Qwen3-VL's are.
+    """
+
+    def level(self, level: int, width: int) -> NDArray[np.float32]:
+        return np.frombuffer(self.features, np.float32).reshape(len(self.positions), -1, width)[:, level]
+
+
 class Chunk(msgspec.Struct, array_like=True):
     """Consecutive tokens of one sequence. `pages` covers every position up to the chunk's end."""
 
@@ -76,10 +90,24 @@ class Chunk(msgspec.Struct, array_like=True):
     """The page that holds the recurrent state at `start`."""
     saves: list[StateSave] = []
     """The recurrent states to write, by ascending position. One of them may overwrite `state`."""
+    images: list[ImageRows] = []
+    rope_positions: list[tuple[int, int, int]] = []
+    """For M-RoPE: each row's time, height and width. Without them, all three are its position."""
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    def last_visible(self) -> list[int]:
+        """For each row, the last position that it sees where attention within an image is bidirectional.
+
+        For such a model, no chunk ends inside an image.
+        """
+        ends = {position: image.positions[-1] for image in self.images for position in image.positions}
+        return [ends.get(position, position) for position in range(self.start, self.stop)]
+
+    def rope_rows(self) -> list[tuple[int, int, int]]:
+        return self.rope_positions or [(at, at, at) for at in range(self.start, self.stop)]
 
     def pages_of(self, kind: CacheKind) -> list[int]:
         return self.window_pages if kind == CacheKind.WINDOW else self.pages

@@ -4,12 +4,14 @@ Saved states hold these structs as JSON: a field may be added with a default, bu
 """
 
 from datetime import datetime
+from itertools import groupby
 from typing import Any, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from forkwright.protocol.errors import InputError
+from forkwright.protocol.images import MAX_IMAGES, Image
 from forkwright.protocol.tools import MAX_TOOLS, ReplyOptions, ToolCall, ToolSpec
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -36,7 +38,7 @@ class Tokens(Struct, frozen=True, omit_defaults=True, tag="tokens"):
     """The preceding token, if token healing merged it into the first of `ids`."""
 
 
-Piece = Text | Tokens
+Piece = Text | Tokens | Image
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):
@@ -64,6 +66,10 @@ class Turn(Struct, frozen=True, omit_defaults=True):
         return "".join(piece.text for piece in self.pieces)
 
     @property
+    def images(self) -> list[Image]:
+        return [piece for piece in self.pieces if isinstance(piece, Image)]
+
+    @property
     def size(self) -> int:
         calls = sum(len(call.name) + len(call.arguments) for call in self.tool_calls)
         return len(self.text) + len(self.reasoning or "") + len(self.name or "") + calls
@@ -79,7 +85,24 @@ class Turn(Struct, frozen=True, omit_defaults=True):
             "tool_call_id": self.tool_call_id,
             "reasoning": self.reasoning,
         }
-        return {"role": self.role, "content": self.text} | {key: item for key, item in extras.items() if item}
+        return {"role": self.role, "content": self._content()} | {
+            key: item for key, item in extras.items() if item
+        }
+
+    def _content(self) -> str | list[dict[str, Any]]:
+        if not self.images:
+            return self.text
+        parts: list[dict[str, Any]] = []
+        for is_image, run in groupby(self.pieces, lambda piece: isinstance(piece, Image)):
+            if is_image:
+                parts += [
+                    {"type": "image_url", "image_url": {"url": one.url()}}
+                    for one in run
+                    if isinstance(one, Image)
+                ]
+            else:
+                parts.append({"type": "text", "text": "".join(piece.text for piece in run)})
+        return parts
 
 
 class Transcript(Struct, frozen=True, omit_defaults=True):
@@ -93,6 +116,7 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
     template_arguments: dict[str, Any] = {}
     time: datetime | None = None
     """What the template takes for the present, if not the clock's time. Many write the date."""
+    image_count: int = 0
 
     @property
     def open_role(self) -> Role | None:
@@ -131,7 +155,7 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
         return replace(self, turns=(*self.turns, Turn(role)), is_open=True)
 
     def add(self, turn: Turn) -> Self:
-        return replace(self, turns=(*self.turns, turn), is_open=False, characters=self.characters + turn.size)
+        return self._grown((*self.turns, turn), turn.size, len(turn.images), is_open=False)
 
     def declare(self, tools: tuple[ToolSpec, ...]) -> Self:
         if len(tools) > MAX_TOOLS:
@@ -164,8 +188,17 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
         )
 
     def without_open_turn(self) -> Self:
-        characters = self.characters - self.turns[-1].size
-        return replace(self, turns=self.turns[:-1], is_open=False, characters=characters)
+        *earlier, last = self.turns
+        return self._grown(tuple(earlier), -last.size, -len(last.images), is_open=False)
+
+    def recounted(self) -> Self:
+        """With sizes that follow from its turns and tools, whatever a file or a client has claimed."""
+        bare = replace(self, characters=0, image_count=0, tools=()).declare(self.tools)
+        characters, images = (
+            sum(turn.size for turn in self.turns),
+            sum(len(turn.images) for turn in self.turns),
+        )
+        return bare._grown(self.turns, characters, images, self.is_open)
 
     def cut_open_turn(self) -> Self:
         """The transcript with the open turn closed and its content replaced by `CUT`."""
@@ -180,6 +213,7 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
         earlier, later, size = list(turn.pieces), list[Piece](), turn.supplied
         while size > 0:
             last = earlier.pop()
+            assert isinstance(last, Text)
             later.insert(0, replace(last, text=last.text[-size:]))
             if len(last.text) > size:
                 earlier.append(replace(last, text=last.text[:-size]))
@@ -191,17 +225,23 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
         return replace(self, is_open=False) if self.open_role else self
 
     def append(self, piece: Piece) -> Self:
-        if not (piece.ids if isinstance(piece, Tokens) else piece.text):
+        if is_empty(piece):
             return self
         check_text(piece.text)
         *earlier, turn = (self if self.is_open else self.begin(None)).turns
         supplied = turn.supplied + len(piece.text) if isinstance(piece, Text) and piece.heals else 0
         turn = replace(turn, pieces=_joined(turn.pieces, piece), supplied=supplied)
-        characters = self.characters + len(piece.text)
-        return replace(self, turns=(*earlier, turn), is_open=True, characters=characters)
+        return self._grown((*earlier, turn), len(piece.text), isinstance(piece, Image), is_open=True)
 
     def messages(self) -> list[dict[str, Any]]:
         return [turn.message() for turn in self.turns if turn.role]
+
+    def _grown(self, turns: tuple[Turn, ...], characters: int, images: int, is_open: bool) -> Self:
+        if (count := self.image_count + images) > MAX_IMAGES:
+            raise InputError(f"A context may have {MAX_IMAGES} images, not {count}")
+        return replace(
+            self, turns=turns, is_open=is_open, characters=self.characters + characters, image_count=count
+        )
 
 
 class ModelIdentity(Struct, frozen=True):
@@ -209,6 +249,10 @@ class ModelIdentity(Struct, frozen=True):
     """For messages. A model that has been renamed or moved is still the same."""
     digest: str
     """Of its weight files and its vocabulary."""
+
+
+def is_empty(piece: Piece) -> bool:
+    return not (piece.ids if isinstance(piece, Tokens) else piece.text or isinstance(piece, Image))
 
 
 def check_text(text: str) -> None:

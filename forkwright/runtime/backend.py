@@ -97,6 +97,7 @@ class LocalBackend:
             preparer=self.context.preparer,
             embedder=self.context.embedder,
             workers=SessionWorkers(self.context.engine, self.context.workers),
+            images=self.context.images,
             saver=self.context.saver,
             prefetchers=self.prefetchers,
             options=options,

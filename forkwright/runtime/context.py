@@ -5,6 +5,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from forkwright.grammar import Compiler
@@ -12,6 +13,7 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.disk_cache import DiskCache
 from forkwright.protocol.errors import Error, InputError
 from forkwright.runtime.engine.engine import Engine
+from forkwright.runtime.images.reader import ImageReader
 from forkwright.runtime.models import Checkpoint, default_step_tokens, step_tokens
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.options import RuntimeOptions
@@ -46,7 +48,8 @@ class EngineContext:
         self.options = options
         self.cache_folder = _cache_folder(options)
         self.adapters = AdapterRegistry(checkpoint, options.adapters or {}, opens_adapter_folders)
-        text_processor = TextProcessor.load(checkpoint.name, checkpoint.vocabulary_size)
+        self.images = ImageReader(checkpoint, options, self.cache_folder)
+        text_processor = TextProcessor.load(checkpoint.name, checkpoint.vocabulary_size, self.images)
         self.vocabulary = text_processor.vocabulary
         self._compiler = Compiler(self.vocabulary, options.grammar_engine)
         self._speculator = _speculator(checkpoint, options, self.vocabulary)
@@ -54,10 +57,13 @@ class EngineContext:
         self.saver = TranscriptSaver(checkpoint.name, self.vocabulary)
         self.runner_failure: Future[Error] = Future()
         """Done, with the reason, once the runner can take no more steps."""
+        span = checkpoint.summary.image_span or 0
+        with_span = replace(options, step_tokens=step_tokens(options) + span) if span else options
         self.engine = Engine(
-            runner_factory(checkpoint, options, self.adapters, self.runner_failure.set_result),
+            runner_factory(checkpoint, with_span, self.adapters, self.runner_failure.set_result),
             step_tokens(options),
             self._speculator.prepare if self._speculator else None,
+            span,
         )
         self.limit = ContextLimit.of(model_context, self.engine.scheduler.capacity, self.vocabulary)
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
@@ -66,6 +72,7 @@ class EngineContext:
 
     def close(self) -> None:
         self.workers.shutdown(cancel_futures=True)
+        self.images.close()
         self._compiler.close()
         if self._speculator:
             self._speculator.close()

@@ -110,6 +110,12 @@ class RuntimeOptions(RunnerOptions):
         "The default is loaded only when it is first used.",
         default=DEFAULT_EMBEDDING_MODEL,
     )
+    max_image_side: int | None = _option(
+        "Reduce images to this many pixels on their longer side, which is faster and may be less accurate. "
+        "By default the model's own processor decides.",
+        default=None,
+        minimum=1,
+    )
     grammar_engine: str = _option("auto, llguidance, xgrammar or outlines.", default="auto")
     tensor_parallel: int = _option(
         "How many ranks share each layer. A rank is a process, with its own GPU if any.", default=1, minimum=1

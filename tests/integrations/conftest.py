@@ -21,10 +21,14 @@ def model():
     return "ibm-granite/granite-4.0-350m"
 
 
+def serve(model, *flags):
+    python = Path(__file__).parents[2] / ".venv" / "bin" / "python"
+    return serving(model, "--kv-cache-tokens", "8192", "--api-key", "key", *flags, python=python)
+
+
 @pytest.fixture(scope="session")
 def url(model):
-    python = Path(__file__).parents[2] / ".venv" / "bin" / "python"
-    with serving(model, "--kv-cache-tokens", "8192", "--api-key", "key", python=python) as (_, url):
+    with serve(model) as (_, url):
         yield url
 
 

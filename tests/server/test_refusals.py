@@ -13,7 +13,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": HELLO * 5000}, "4096"),
         (CHAT, {"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, "image_url"),
+        (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, "An image must be JPEG"),
         (CHAT, {"n": 0}, "n is not valid"),
         (CHAT, {"n": 10**12}, "limit is 128"),
         (CHAT, {"temperature": -1}, "temperature"),

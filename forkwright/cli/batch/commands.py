@@ -137,7 +137,7 @@ def extract(
     files: Annotated[list[Path] | None, Argument(help="In place of --input.", show_default=False)] = None,
     source: Annotated[
         Path | None,
-        Option("--input", help="A file of rows, a text file, or a folder of them. By default stdin."),
+        Option("--input", help="Rows, a text, an image, a PDF, or a folder. By default stdin."),
     ] = None,
     output: Annotated[
         Path | None,
@@ -149,7 +149,7 @@ def extract(
     flags: "ExtractionFlags",
     launch: "Launch",
 ) -> None:
-    """Extract a value that satisfies a schema from every row or text file, with its confidence."""
+    """Extract a value that satisfies a schema from every row or document, with its confidence."""
     inputs = ([source] if source else []) + (files or [])
     launch.extract(flags, inputs or [Path("-")], None if output == Path("-") else output)
 

@@ -15,6 +15,7 @@ from forkwright.cli.batch.binding.labelled import Labelled, LabelReader
 from forkwright.cli.batch.output.manifest import Job
 from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
+from forkwright.cli.batch.readers.pictures import pages
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import read_json
 from forkwright.hub.digests import file_digest
@@ -82,6 +83,8 @@ class Extraction:
         pass
 
     def bind(self, row: Row) -> fw.Call[Any]:
+        if row.picture:
+            return _from_picture(self.program, row.picture)
         return self.program(self._document.text(row))
 
     def check(self, client: Client) -> None:
@@ -97,6 +100,12 @@ class Extraction:
         for note in notes:
             typer.echo(f"{path}, {note}", err=True)
         return examples
+
+
+@fw.program
+def _from_picture(s: fw.State, extract: fw.Program[[Any], Any], path: Path) -> Any:
+    """The pages are made on the row's own thread, and only while it runs."""
+    return extract(pages(path))._run(s)
 
 
 def _load_schema(flags: ExtractionFlags, encoding: str | None) -> Any:

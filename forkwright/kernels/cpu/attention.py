@@ -15,7 +15,7 @@ from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.host import TILE_ROWS
 from forkwright.kernels.cpu.layouts import PANEL
 from forkwright.kernels.cpu.memory import Grid, Pointer, round_up
-from forkwright.kernels.cpu.pages import CpuLayerPages, as_floats, page_table
+from forkwright.kernels.cpu.pages import CpuLayerPages, RowInfo, as_floats, page_table
 from forkwright.kernels.cpu.rounding import SCALE, TRAILER, round_group
 from forkwright.kernels.cpu.rowwise import row_of
 from forkwright.kernels.cpu.vectors import (
@@ -60,6 +60,7 @@ class Attend(NamedTuple):
     """How many queries the scratch memory holds."""
     scale: float
     window: int
+    sees_whole_images: int
     soft_cap: float
     """Zero disables soft-capping."""
     sinks: Pointer
@@ -167,7 +168,7 @@ def _attend_blocks(
     min_position = max_position = row_infos[0].position
     for row in range(count):
         min_position = min(min_position, row_infos[row].position)
-        max_position = max(max_position, row_infos[row].position)
+        max_position = max(max_position, _last_visible(task, row_infos[row]))
     run = _BlockRun(0, 0, max(min_position + 1 - task.window, 0) // SCORE_ROW * SCORE_ROW, next_pages, 0)
     while True:
         next_run = _next_run(task, row_infos, count, max_position, run, next_pages)
@@ -186,7 +187,7 @@ def _next_run(
         for row in range(first_row, count):
             end, run_max_position = row, 0
             while end < count and _shares_block(task, row_infos + end, row_infos + row, start):
-                run_max_position = max(run_max_position, row_infos[end].position)
+                run_max_position = max(run_max_position, _last_visible(task, row_infos[end]))
                 end += 1
             if end > row:
                 pages = page_table(row_infos[row], task.layer) + start // PAGE_TOKENS
@@ -198,9 +199,14 @@ def _next_run(
 
 
 @compiled
+def _last_visible(task: Attend, place: RowInfo) -> int:
+    return place.last_visible if task.sees_whole_images else place.position
+
+
+@compiled
 def _shares_block(task: Attend, place: Pointer, first_place: Pointer, start: int) -> bool:
     """Whether a row sees part of the block at `start`, in the same pages as `first_place`."""
-    if not start <= place[0].position < start + SCORE_ROW - 1 + task.window:
+    if start > _last_visible(task, place[0]) or place[0].position >= start + SCORE_ROW - 1 + task.window:
         return False
     own = page_table(place[0], task.layer) + start // PAGE_TOKENS
     other = page_table(first_place[0], task.layer) + start // PAGE_TOKENS
@@ -226,9 +232,12 @@ def _attend_block(
             out = scores + page * PAGE_TOKENS
             score_tile(height, _offset(queries.rounded, 0, top), keys, pages + page, ahead + page, size, out)
         for tile_row in range(height):
-            distance = row_infos[row].position - start
+            visible = (
+                row_infos[row].position - task.window + 1 - start,
+                _last_visible(task, row_infos[row]) - start,
+            )
             _softmax_block(
-                task, queries, top + tile_row, scores + tile_row * SCORE_ROW, scales, pages, distance
+                task, queries, top + tile_row, scores + tile_row * SCORE_ROW, scales, pages, visible
             )
             # A counter is much cheaper than a division to find each query's row.
             head_in_group += 1
@@ -258,14 +267,14 @@ def _softmax_block(
     scores: Pointer,
     scales: Grid,
     pages: Pointer,
-    distance: int,
+    visible: tuple[int, int],
 ) -> None:
     """Do one block's step of the online softmax for one query, in place.
 
-    The scores become softmax weights times the values' scales. `distance` is the query's position minus the
-    block's first position.
+    The scores become softmax weights times the values' scales. `visible` has the first and the last
+    position that the query sees, counted from the block's start.
     """
-    partial = distance < SCORE_ROW - 1 or distance >= task.window
+    partial = visible[0] > 0 or visible[1] < SCORE_ROW - 1
     highest, factor = splat(-math.inf), splat(queries.scales[query])
     for page in range(BLOCK_PAGES):
         score = load(scores + page * PAGE_TOKENS) * load(as_floats(row_of(scales, pages[page]))) * factor
@@ -273,7 +282,7 @@ def _softmax_block(
             cap = task.soft_cap * LOG2_E
             score = sigmoid(score * (2.0 / cap)) * (2.0 * cap) - cap
         if partial:
-            score = where(_visible(task, distance, page), score, -math.inf)
+            score = where(_visible_lanes(visible, page), score, -math.inf)
         store(scores + page * PAGE_TOKENS, score)
         highest = maximum(score, highest)
     if any_lane(highest > load(row_of(queries.maxima, query))):
@@ -284,15 +293,15 @@ def _softmax_block(
         totals += weights
         weights = weights * load(as_floats(row_of(scales, pages[page])) + PAGE_TOKENS)
         if partial:
-            weights = where(_visible(task, distance, page), weights, 0.0)
+            weights = where(_visible_lanes(visible, page), weights, 0.0)
         store(scores + page * PAGE_TOKENS, weights)
     store(row_of(queries.totals, query), totals)
 
 
 @compiled
-def _visible(task: Attend, distance: int, page: int) -> Vector:
-    last_lane = distance - page * PAGE_TOKENS
-    return (lane_numbers() <= last_lane) & (lane_numbers() > last_lane - task.window)
+def _visible_lanes(visible: tuple[int, int], page: int) -> Vector:
+    first, last = visible[0] - page * PAGE_TOKENS, visible[1] - page * PAGE_TOKENS
+    return (lane_numbers() <= last) & (lane_numbers() > first - 1)
 
 
 @compiled

@@ -66,6 +66,9 @@ class CpuKernels(CpuLoader):
     def page_bytes(self) -> Pools[int]:
         return Pools(*(pool.page_bytes for pool in self._pools))
 
+    def reserve_images(self, levels: int, width: int) -> None:
+        self._inputs.images.row_floats = levels * width
+
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.append({id(matrix): self._weights.lora(matrix, lora) for matrix, lora in loras})
         self._inputs.add_adapter()
@@ -84,10 +87,27 @@ class CpuKernels(CpuLoader):
         )
         return out
 
-    def rope_cos_sin(self, frequencies: PaddedVector, scale: float) -> Buffer:
+    def with_images(self, rows: Buffer, level: int) -> Buffer:
+        inputs, images = self._inputs, self._inputs.images
+        every_row = Pointer(np.arange(inputs.step_tokens, dtype=np.int64))
+        numbers = every_row if rows.row_infos is inputs.rows else inputs.logit_row_numbers.items
+        job = rowwise.WithImages(rows.grid, numbers, images.features.items, level, rows.width)
+        self._recorder.add(rowwise.with_images, job, each_row(rows))
+        return rows
+
+    def rope_cos_sin(
+        self, frequencies: PaddedVector, scale: float, axes: PaddedVector | None = None
+    ) -> Buffer:
         out = self._recorder.buffer(2 * frequencies.length, self._inputs.rows)
         job = rowwise.RopeCosSin(
-            out.row_infos.items, frequencies.start, frequencies.length, float(scale), out.grid
+            row_infos=out.row_infos.items,
+            has_axes=int(axes is not None),
+            axes=(axes or frequencies).start,
+            rope_positions=self._inputs.images.rope_positions.items,
+            frequencies=frequencies.start,
+            pairs=frequencies.length,
+            scale=float(scale),
+            out=out.grid,
         )
         self._recorder.add(rowwise.rope_cos_sin, job, each_row(out))
         return out
@@ -167,6 +187,7 @@ class CpuKernels(CpuLoader):
             room=attention_kernel.room(attention.heads // layer.kv_heads),
             scale=float(attention.scale),
             window=attention.window or _NO_WINDOW,
+            sees_whole_images=int(attention.sees_whole_images),
             soft_cap=float(attention.soft_cap or 0),
             sinks=sinks.start if sinks else Pointer(no_sinks),
             out=out.grid,

@@ -2,17 +2,22 @@
 
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from forkwright.kernels.cpu.attention import TABLE_PADDING
 from forkwright.kernels.cpu.memory import Pointer, Records
 from forkwright.kernels.cpu.pages import RowInfo
 from forkwright.kernels.cpu.requests import RequestEncoder
+from forkwright.kernels.cpu.rowwise import RowFeatures
 from forkwright.kernels.cpu.states import RowSpan
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import NO_STATE, PAGE_TOKENS, Chunk, LogitsRequest, Pools, StepPlan
+from forkwright.protocol.step import NO_STATE, PAGE_TOKENS, Chunk, ImageRows, LogitsRequest, Pools, StepPlan
+
+_NO_FEATURES = RowFeatures(0, Pointer(np.zeros(1, np.float32)))
 
 
 class StepList:
@@ -53,9 +58,33 @@ class StateInputs:
         self.saves.write(saves)
 
 
+class ImageInputs:
+    """What a model that reads images needs of a step, besides."""
+
+    def __init__(self, step_tokens: int) -> None:
+        self.row_floats = 0
+        """The size of a row's features, or 0 for a model that reads no images."""
+        self.features = StepList(_NO_FEATURES, step_tokens)
+        self.rope_positions = StepList((0, 0, 0), step_tokens)
+
+    def write(self, chunks: list[Chunk]) -> None:
+        self.rope_positions.write([row for chunk in chunks for row in chunk.rope_rows()])
+        features: list[RowFeatures] = []
+        for chunk in chunks:
+            own = {at: row for image in chunk.images for at, row in self._rows(chunk, image)}
+            features += [own.get(position, _NO_FEATURES) for position in range(chunk.start, chunk.stop)]
+        self.features.write(features)
+
+    def _rows(self, chunk: Chunk, image: ImageRows) -> Iterator[tuple[int, RowFeatures]]:
+        rows = np.frombuffer(image.features, np.float32).reshape(len(image.positions), -1)
+        if rows.shape[1] != self.row_floats or image.positions[-1] >= chunk.stop:
+            raise EngineError("The plan has an image that does not fit the model or its chunk")
+        return zip(image.positions, (RowFeatures(1, Pointer(row)) for row in rows), strict=True)
+
+
 class CpuStepInputs:
     def __init__(self, step_tokens: int) -> None:
-        place = RowInfo(0, 0, _page_table([]), _page_table([]), 0)
+        place = RowInfo(0, 0, _page_table([]), _page_table([]), 0, 0)
         self.step_tokens = step_tokens
         self.token_count = sys.maxsize
         """The size of the smallest embedding table."""
@@ -63,6 +92,7 @@ class CpuStepInputs:
         self.logit_rows = StepList(place, step_tokens)
         self.logit_row_numbers = StepList(0, step_tokens)
         self.states = StateInputs(step_tokens)
+        self.images = ImageInputs(step_tokens)
         self.requests = StepList(RequestEncoder(1).encode(LogitsRequest()), step_tokens)
         self.adapter_rows: list[dict[StepList, StepList]] = []
         """For each adapter, the indices of the rows that use it, within `rows` and within `logit_rows`."""
@@ -92,10 +122,15 @@ class CpuStepInputs:
             pages = _page_table(chunk.pages)
             window_pages = _page_table(chunk.window_pages) if self._has_window else pages
             prefix_group = chunk.pages[0] if shares_prefixes and chunk.pages else first_row
+            last_visible = chunk.last_visible() if chunk.images else range(chunk.start, chunk.stop)
             for index, token in enumerate(chunk.tokens):
                 if first_row + index in request_of_row:
                     request_of_logit_row[len(row_infos)] = request_of_row[first_row + index]
-                row_infos.append(RowInfo(token, chunk.start + index, pages, window_pages, prefix_group))
+                row_infos.append(
+                    RowInfo(
+                        token, chunk.start + index, pages, window_pages, prefix_group, last_visible[index]
+                    )
+                )
         self.rows.write(row_infos)
         self.logit_rows.write([row_infos[row] for row in request_of_logit_row])
         self.logit_row_numbers.write(list(request_of_logit_row))
@@ -103,6 +138,8 @@ class CpuStepInputs:
             copies.write([tuple(pair) for pair in pairs])
         if self.states.are_needed:
             self.states.write([chunk for chunk, _ in ordered if chunk.tokens])
+        if self.images.row_floats:
+            self.images.write([chunk for chunk, _ in ordered])
         if self.adapter_rows:
             adapters = [chunk.adapter for chunk, _ in ordered for _ in chunk.tokens]
             self._write_adapters(self.rows, adapters)

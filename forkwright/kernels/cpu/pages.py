@@ -53,6 +53,8 @@ class RowInfo(NamedTuple):
     window_pages: Pointer
     family: int
     """Adjacent rows with an equal `family` may share a prefix, so attention processes them as a group."""
+    last_visible: int
+    """As `Chunk.last_visible`."""
 
 
 class CpuLayerPages(NamedTuple):

@@ -74,8 +74,37 @@ def embed(job: Pointer, first: int, last: int, scratch: Pointer) -> None:
         clear_padding(out, row, width)
 
 
+class RowFeatures(NamedTuple):
+    is_image: int
+    values: Pointer
+    """All of the row's levels."""
+
+
+class WithImages(NamedTuple):
+    """Arguments of `with_images`, which works in place."""
+
+    rows: Grid
+    row_numbers: Pointer
+    """Each row's index in `features`, since only the logit rows may be left."""
+    features: Pointer
+    level: int
+    width: int
+
+
+def with_images(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
+    rows, row_numbers, features, level, width = job[0]
+    for row in range(first, last):
+        (is_image, values), target = features[row_numbers[row]], row_of(rows, row)
+        for column in range(width if is_image else 0):
+            target[column] = values[level * width + column] + (target[column] if level else np.float32(0))
+
+
 class RopeCosSin(NamedTuple):
     row_infos: Pointer
+    has_axes: int
+    axes: Pointer
+    rope_positions: Pointer
+    """With axes: three for each row."""
     frequencies: Pointer
     pairs: int
     scale: float
@@ -83,12 +112,13 @@ class RopeCosSin(NamedTuple):
 
 
 def rope_cos_sin(job: Pointer, first: int, last: int, _scratch: Pointer) -> None:
-    row_infos, frequencies, pairs, scale, out = job[0]
+    row_infos, has_axes, axes, rope_positions, frequencies, pairs, scale, out = job[0]
     for row in range(first, last):
         target = row_of(out, row)
         for index in range(pairs):
+            position = rope_positions[row][int(axes[index])] if has_axes else row_infos[row].position
             # Models are trained with the angle rounded to float32.
-            angle = np.float64(np.float32(row_infos[row].position) * frequencies[index])
+            angle = np.float64(np.float32(position) * frequencies[index])
             target[index], target[pairs + index] = math.cos(angle) * scale, math.sin(angle) * scale
         for index in range(2 * pairs, out.stride):
             target[index] = 0.0

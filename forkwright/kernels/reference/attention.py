@@ -25,20 +25,22 @@ class ReferencePagePool:
         self,
         queries: Tensor,
         positions: list[int],
+        last_visible: list[int],
         pages: list[int],
         attention: Attention,
         sinks: Tensor | None,
     ) -> Tensor:
         """Attention for some of one sequence's rows, by ascending position."""
         window = attention.window or positions[-1] + 1
-        visible = range(max(positions[0] + 1 - window, 0), positions[-1] + 1)
+        visible = range(max(positions[0] + 1 - window, 0), last_visible[-1] + 1)
         keys, values = self.memory[:, attention.layer][_slots(pages, visible)].float().unbind(1)
         grouped = torch.unflatten(queries, -1, (self.shape.kv_heads, -1, self.shape.head_size))
         scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * attention.scale
         if attention.soft_cap:
             scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
         distance = (torch.tensor(positions)[:, None] - torch.tensor(visible)).to(scores.device)
-        scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+        is_later = (torch.tensor(last_visible)[:, None] < torch.tensor(visible)).to(scores.device)
+        scores = scores.masked_fill(is_later | (distance >= window), -torch.inf)
         if sinks is not None:
             sinks = sinks.view(self.shape.kv_heads, -1, 1, 1).expand(-1, -1, len(positions), 1)
             scores = torch.cat([scores, sinks], dim=-1)

@@ -77,6 +77,9 @@ class ReferenceKernels:
         run = self._states.add_layer((shape.value_heads, shape.key_size, shape.value_size), update)
         return lambda rows, gates: run(self._plan.chunks, rows, gates)
 
+    def reserve_images(self, levels: int, width: int) -> None:
+        """It reads them from the plan."""
+
     def add_adapter(self, loras: Iterable[tuple[Projection, LoraWeights]]) -> None:
         by_matrix = {id(matrix): LoraWeights(*map(self.vector, lora)) for matrix, lora in loras}
         self._adapters[len(self._adapters)] = by_matrix
@@ -85,8 +88,22 @@ class ReferenceKernels:
         tokens = torch.tensor([token for chunk in self._plan.chunks for token in chunk.tokens])
         return dense(table.take_outputs(tokens).weight).float()
 
-    def rope_cos_sin(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = torch.outer(self._positions().float(), frequencies)
+    def with_images(self, rows: Tensor, level: int) -> Tensor:
+        for chunk, own, positions in self._chunk_rows(len(rows)):
+            for image in chunk.images:
+                features = torch.tensor(image.level(level, rows.shape[1]), device=self._device)
+                by_position = dict(zip(image.positions, features, strict=True))
+                for row, position in enumerate(positions, own.start):
+                    if position in by_position:
+                        rows[row] = by_position[position] + (rows[row] if level else 0)
+        return rows
+
+    def rope_cos_sin(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Tensor:
+        positions = self._positions()[:, None]
+        if axes is not None:
+            rope_rows = [row for chunk in self._plan.chunks for row in chunk.rope_rows()]
+            positions = torch.tensor(rope_rows, device=self._device)[:, axes.long()]
+        angles = positions.float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
     def norm(self, rows: Tensor, weight: Tensor, epsilon: float, group: int | None = None) -> Tensor:
@@ -137,7 +154,9 @@ class ReferenceKernels:
         pool, result = self._pools[attention.kind], torch.empty_like(queries)
         for chunk, own, positions in self._chunk_rows(len(queries)):
             pages = chunk.pages_of(attention.kind)
-            result[own] = pool.attend(queries[own], positions, pages, attention, sinks)
+            ends = chunk.last_visible() if attention.sees_whole_images else range(chunk.start, chunk.stop)
+            last_visible = [ends[position - chunk.start] for position in positions]
+            result[own] = pool.attend(queries[own], positions, last_visible, pages, attention, sinks)
         return result
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:

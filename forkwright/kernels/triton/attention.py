@@ -36,6 +36,7 @@ class AttentionParams(NamedTuple):
     window: tl.constexpr
     soft_cap: tl.constexpr
     """Zero disables `window` or `soft_cap`."""
+    sees_whole_images: tl.constexpr
 
 
 class PartialResults(NamedTuple):
@@ -61,7 +62,9 @@ def attend(
         queries.new_empty(count, heads, dtype=torch.float32),
     )
     scale, soft_cap = (factor * _BASE_TWO.value for factor in (attention.scale, attention.soft_cap or 0))
-    config = AttentionParams(*map(tl.constexpr, (heads, scale, attention.window or 0, soft_cap)))
+    config = AttentionParams(
+        *map(tl.constexpr, (heads, scale, attention.window or 0, soft_cap, attention.sees_whole_images))
+    )
     fitting = _BLOCK_BYTES // (padded_size * queries.itemsize)
     # Where even the smallest block is too large, only one is loaded at a time.
     block, stages = (min(fitting, 64), None) if fitting >= 16 else (16, 1)
@@ -105,8 +108,10 @@ def _attend(
         rows = tl.load(step.task_rows + first_row + tl.where(live, row_indices, 0))
         indices = rows.to(tl.int64) * config.heads + heads
         tile = tl.load(queries + indices[:, None] * pages.head_size + dimensions, inside, 0.0)
+        positions = tl.load(step.positions + rows)
+        last_visible = tl.load(step.last_visible + rows) if config.sees_whole_images else positions
         means, log_sums = _attend_range(
-            tile, tl.load(step.positions + rows), task, step.tables, pages, config, block
+            tile, positions, last_visible, task, step.tables, pages, config, block
         )
 
         indices = (
@@ -121,6 +126,7 @@ def _attend(
 def _attend_range(
     tile: tl.tensor,
     positions: tl.tensor,
+    last_visible: tl.tensor,
     task: tl.tensor,
     tables: tl.tensor,
     pages: TritonLayerPages,
@@ -148,7 +154,7 @@ def _attend_range(
         scores = tl.dot(tile, tl.trans(keys), input_precision="ieee") * config.scale
         if config.soft_cap > 0:
             scores = (2 * tl.sigmoid(scores * (2 / config.soft_cap)) - 1) * config.soft_cap
-        visible = in_range[None, :] & (key_positions[None, :] <= positions[:, None])
+        visible = in_range[None, :] & (key_positions[None, :] <= last_visible[:, None])
         if config.window > 0:
             visible &= key_positions[None, :] > positions[:, None] - config.window
         scores = tl.where(visible, scores, float("-inf"))

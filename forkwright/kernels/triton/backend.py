@@ -16,6 +16,7 @@ from forkwright.kernels.triton import pages, rowwise
 from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.buckets import Bucket, buckets
+from forkwright.kernels.triton.images import DeviceImages
 from forkwright.kernels.triton.inputs import StepArrays
 from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
 from forkwright.kernels.triton.recurrent import TritonConvolution, TritonScan, TritonStatePool
@@ -60,6 +61,7 @@ class TritonKernels:
         self._pools = full, window
         self._states = TritonStatePool()
         self._adapters = LoraStacks(options.step_tokens, device, options.dtype)
+        self._images = DeviceImages(self._buckets[-1].rows, device, options.dtype)
         self._uses_graphs = options.graphs
         self._table_sizes: list[int] = []
         self._bucket: Bucket
@@ -134,14 +136,27 @@ class TritonKernels:
     def scan(self, shape: Scan, weights: ScanWeights) -> Callable[[Tensor, Tensor], Tensor]:
         return self._with_state(TritonScan(shape, ScanWeights(*map(self.vector, weights))))
 
+    def reserve_images(self, levels: int, width: int) -> None:
+        self._images.reserve(levels * width)
+
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.add(loras)
 
     def embed(self, table: Matrix) -> Tensor:
         return table.lines(self._step.tokens[: self._bucket.rows], self._options.dtype)
 
-    def rope_cos_sin(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = torch.outer(self._step.positions[: self._bucket.rows].float(), frequencies)
+    def with_images(self, rows: Tensor, level: int) -> Tensor:
+        return self._images.apply(rows, level)
+
+    def rope_cos_sin(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Tensor:
+        rows, step = self._bucket.rows, self._step
+        if axes is None:
+            angles = torch.outer(step.positions[:rows].float(), frequencies)
+        else:
+            angles = (
+                step.rope_positions[: 3 * rows].view(rows, 3).float().index_select(1, axes.long())
+                * frequencies
+            )
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
     def norm(self, rows: Tensor, weight: Tensor, epsilon: float, group: int | None = None) -> Tensor:
@@ -192,7 +207,9 @@ class TritonKernels:
 
         for pool, count in zip((*self._pools, self._states), pages, strict=True):
             pool.allocate(count, self._options.device)
-        model = TritonModel(self._pools, self._states, run_body, head, self._table_sizes, self._adapters)
+        model = TritonModel(
+            self._pools, self._states, run_body, head, self._table_sizes, self._adapters, self._images
+        )
         return TritonRunner(model, self._buckets, self._uses_graphs)
 
     def page_memory(self) -> Pools[Tensor]:

@@ -49,6 +49,7 @@ class AttentionArrays(NamedTuple):
     result_indices: Any
     """For each entry of `task_rows`, where its partial result is written."""
     positions: Any
+    last_visible: Any
     tables: Any
     """The page tables that the tasks of both groups read, concatenated."""
 
@@ -58,6 +59,9 @@ class StepArrays(NamedTuple):
 
     tokens: Any
     positions: Any
+    last_visible: Any
+    rope_positions: Any
+    """Three for each row."""
     chunks: ChunkArrays
     attention: dict[CacheKind, AttentionArrays]
 
@@ -65,18 +69,19 @@ class StepArrays(NamedTuple):
     def of(cls, array: Any, bucket: Bucket) -> "StepArrays":
         bounds = [0, *accumulate(_section_lengths(bucket))]
         sections, tables = (array[start:stop] for start, stop in pairwise(bounds)), array[bounds[-1] :]
-        tokens, positions = islice(sections, 2)
+        tokens, positions, last_visible, rope_positions = islice(sections, 4)
         chunks = ChunkArrays._make(islice(sections, 4))
         attention = {
-            kind: AttentionArrays._make([*islice(sections, 6), positions, tables]) for kind in bucket.tilings
+            kind: AttentionArrays._make([*islice(sections, 6), positions, last_visible, tables])
+            for kind in bucket.tilings
         }
-        return cls(tokens, positions, chunks, attention)
+        return cls(tokens, positions, last_visible, rope_positions, chunks, attention)
 
 
 def _section_lengths(bucket: Bucket) -> list[int]:
     """The length of every section except `tables`, which takes the rest of the array."""
     rows = bucket.rows
-    lengths = [rows, rows, 1, rows + 1, rows, rows]
+    lengths = [rows, rows, rows, 3 * rows, 1, rows + 1, rows, rows]
     for _, division in bucket.tilings.values():
         results = division.most_results(rows)
         lengths += rows, rows + 1, 1, TASK_FIELDS * division.most_tasks(rows), results, results
@@ -125,6 +130,13 @@ class TritonStepInputs:
         tokens = [token for chunk in chunks for token in chunk.tokens]
         step.tokens[: len(tokens)] = within(np.array(tokens), self._token_count, "token")
         step.positions[: len(tokens)] = [at for chunk in chunks for at in range(chunk.start, chunk.stop)]
+        step.last_visible[:] = step.positions
+        rope_rows = step.rope_positions[: 3 * len(tokens)].reshape(-1, 3)
+        rope_rows[:] = step.positions[: len(tokens), None]
+        for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+            if chunk.images or chunk.rope_positions:
+                step.last_visible[end - len(chunk.tokens) : end] = chunk.last_visible()
+                rope_rows[end - len(chunk.tokens) : end] = chunk.rope_rows()
 
 
 def _check_positions(chunks: list[Chunk], kind: CacheKind) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.buckets import Bucket
 from forkwright.kernels.triton.graphs import Graphs
+from forkwright.kernels.triton.images import DeviceImages
 from forkwright.kernels.triton.inputs import StepArrays, TritonStepInputs
 from forkwright.kernels.triton.outputs import DeviceOutputs, fetch
 from forkwright.kernels.triton.pages import TritonPagePool
@@ -41,6 +42,7 @@ class TritonModel:
     table_sizes: list[int]
     """The rows of each embedding table and LM head. A token must be in all of them."""
     adapters: LoraStacks
+    images: DeviceImages
 
 
 class TritonRunner:
@@ -77,6 +79,7 @@ class TritonRunner:
             packed = self._inputs.lay_out(plan.chunks, bucket)
             self._synchronize()
             self._model.adapters.begin_step(plan.chunks)
+            self._model.images.begin_step(plan.chunks)
             self._logit_rows, self._is_busy = logit_rows, True
             for pool, pairs in copies:
                 pool.copy(upload(pairs, self._device))

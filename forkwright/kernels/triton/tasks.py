@@ -64,8 +64,9 @@ class TaskPlanner:
             tables += members[0].chunk.pages_of(self.kind)[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]
             rows = [row for member in members for row in member.rows]
             for first in range(0, len(rows), self.tile_rows):
-                # Attention is causal, so a chunk's earlier rows skip the positions of its later ones.
-                later = max(len(rows) - first - self.tile_rows, 0) if len(members) == 1 else 0
+                # A chunk's earlier rows skip the positions of its later ones, which only an image's may see.
+                is_causal = len(members) == 1 and not members[0].chunk.images
+                later = max(len(rows) - first - self.tile_rows, 0) if is_causal else 0
                 tasks.append(AttentionTask(rows[first : first + self.tile_rows], table, start, stop - later))
         longest = max(
             -(-sum(task.stop - task.start for task in tasks) // self.wanted_tasks), _MIN_SPLIT_TOKENS

@@ -11,6 +11,7 @@ from forkwright.programs import parts
 from forkwright.programs.compiled import annotations
 from forkwright.programs.compiled.placeholders import Placeholders
 from forkwright.programs.compiled.symbols import Symbol, Symbols
+from forkwright.programs.images import ImagePart
 from forkwright.programs.schemas.data import to_data
 from forkwright.programs.schemas.value_types import ValueType
 from forkwright.programs.state import Call, Forks, State, checked
@@ -67,8 +68,8 @@ class TracedState(State):
                 self._generate(part)
             case parts.SelectPart():
                 self._select(part)
-            case parts.MessagesPart():
-                self._recorder.symbols.refuse("A compiled program takes turns one by one, not fw.messages")
+            case parts.MessagesPart() | ImagePart():
+                self._recorder.symbols.refuse("A compiled program cannot use fw.messages or fw.image")
             case parts.Part():
                 self._recorder.symbols.refuse("Tools and agents run Python, so they cannot be compiled")
             case _:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from forkwright.programs.extraction.labels import Classifier, labels_of
+from forkwright.programs.extraction.pages import pages_of, read_pages
 from forkwright.programs.extraction.pieces import Piece, merge, split
 from forkwright.programs.extraction.reading import Reading
 from forkwright.programs.extraction.records import RecordReader
@@ -20,12 +21,12 @@ _ANSWER_TOKENS = 1024
 
 def extract(
     schema: Any, *, instruction: str | None = None, examples: Iterable[tuple[str, Any]] = ()
-) -> Program[[str], Any]:
+) -> Program[[Any], Any]:
     """Make a program from a document to a value, which is also its variable "value".
 
-    That variable's `Details` have the value's `confidence`, and its `fields`. A document that is longer
-    than the context is read in pieces. Unless the run says otherwise, it decodes greedily, for up to 1,024
-    tokens.
+    The document is text, an `image`, or a list of images that are its pages. That variable's `Details`
+    have the value's `confidence`, and its `fields`. A text that is longer than the context is read in pieces.
+    Unless the run says otherwise, it decodes greedily, for up to 1,024 tokens.
 
     Args:
         schema: A JSON Schema or a Python type, as for `gen`. With an enum, the program classifies. If it
@@ -40,19 +41,25 @@ def extract(
 
     def extract(s: State, document: str) -> Any:
         """Extract a value from a document."""
-        if not isinstance(document, str) or not document.strip():
-            raise InputError(f"The document must be text, and not empty: it is {document!r:.60}")
-        reader = task.learned(s, _reader)
-        pieces = split(document, partial(_fits, s, s.tokens_left(), reader.system, bool(task.examples)))
-        readings: list[Reading] = []
-        for start in range(0, len(pieces), _PIECES_AT_ONCE):
-            readings += _read(s, reader, pieces[start : start + _PIECES_AT_ONCE])
-        s.set("value", merge(task, pieces, readings, document).details(), schema=schema)
+        pages = pages_of(document)
+        reading = read_pages(s, task, pages) if pages else _read_text(s, task, document)
+        s.set("value", reading.details(), schema=schema)
         return s["value"]
 
     if not isinstance(schema, dict | bool):
         extract.__annotations__["return"] = schema
     return program(extract)
+
+
+def _read_text(s: State, task: Task, document: object) -> Reading:
+    if not isinstance(document, str) or not document.strip():
+        raise InputError(f"The document must be text or an image, and not empty: it is {document!r:.60}")
+    reader = task.learned(s, _reader)
+    pieces = split(document, partial(_fits, s, s.tokens_left(), reader.system, bool(task.examples)))
+    readings: list[Reading] = []
+    for start in range(0, len(pieces), _PIECES_AT_ONCE):
+        readings += _read(s, reader, pieces[start : start + _PIECES_AT_ONCE])
+    return merge(task, pieces, readings, document)
 
 
 def _reader(s: State, task: Task) -> Classifier | RecordReader:

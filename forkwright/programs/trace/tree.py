@@ -11,6 +11,7 @@ from jsonpointer import resolve_pointer
 from forkwright.programs.session.client_session import PendingResult, TraceEntry
 from forkwright.protocol.errors import Failure
 from forkwright.protocol.events import Details, FieldDetails, Span, ToolRun, Traced
+from forkwright.protocol.images import Image
 
 OPTIONS_SHOWN = 12
 FIELDS_SHOWN = 48
@@ -28,6 +29,8 @@ class Activity:
     phases: dict[str, float] = field(default_factory=dict)
     """The duration of each phase in seconds, in order."""
     spans: Sequence[Span] = ()
+    thumbnails: Sequence[str] = ()
+    """As `data:` URLs."""
     probabilities: Sequence[tuple[str, float]] = ()
     fields: Sequence[tuple[str, str, FieldDetails]] = ()
     """The pointer, the JSON and the details of each field that has no parts."""
@@ -83,6 +86,7 @@ def fork_tree(found: Sequence[Activity], path: tuple[int, ...] = ()) -> TraceNod
 
 def _describe_call(activity: Activity, traced: Traced, pending: PendingResult) -> None:
     activity.spans = traced.spans
+    activity.thumbnails = [Image(data).url() for data in traced.thumbnails]
     activity.phases = {
         "queued": traced.queued_seconds,
         "reading": traced.reading_seconds,

@@ -45,6 +45,6 @@ def _divergences(sequence: Sequence, chunk: Chunk, waiting: Iterable[Sequence]) 
     ahead = slice(chunk.start, chunk.stop + 1)
     for other in waiting:
         if other.shares_next_token(sequence):
-            shared = chunk.start + common_length(other.tokens[ahead], sequence.tokens[ahead])
+            shared = chunk.start + common_length(other.keys[ahead], sequence.keys[ahead])
             if (position := min(shared, other.wanted_from)) <= chunk.stop:
                 yield position

@@ -38,9 +38,11 @@ class Engine:
     Any failure ends only the jobs that it concerns, even a `BaseException` such as a Rust library's panic.
     """
 
-    def __init__(self, runner: PagedRunner, step_tokens: int, speculate: Speculate | None = None) -> None:
+    def __init__(
+        self, runner: PagedRunner, step_tokens: int, speculate: Speculate | None = None, image_span: int = 0
+    ) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.cache_layout, step_tokens)
+        self.scheduler = Scheduler(runner.cache_layout, step_tokens, image_span)
         self.runnable = RunnableTasks()
         self.steps = 0
         self.on_computed: Callable[[Sequence, Chunk, bool], None] | None = None
@@ -154,7 +156,9 @@ class Engine:
     def _run(self, batch: Batch) -> dict[Sequence, dict[int, SamplerOutput]]:
         wanted: list[tuple[Sequence, int]] = []
         plan = self.scheduler.cache.take_copies()
-        plan.chunks += batch.chunks.values()
+        plan.chunks += [
+            each.images.attach(chunk) if each.images else chunk for each, chunk in batch.chunks.items()
+        ]
         self._page_copies += len(plan.page_copies)
         first_row = 0
         for sequence, chunk in batch.chunks.items():

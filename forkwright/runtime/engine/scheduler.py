@@ -23,6 +23,8 @@ class Batch:
     """One step's work, and what is left of its token budget."""
 
     budget: int
+    may_overrun: bool = True
+    """One chunk of a step may go past its share, to end with an image that cannot be split."""
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
 
@@ -47,8 +49,9 @@ class _InProgress:
 
 
 class Scheduler:
-    def __init__(self, layout: CacheLayout, step_tokens: int) -> None:
-        self.cache = RadixCache(layout, step_tokens)
+    def __init__(self, layout: CacheLayout, step_tokens: int, image_span: int = 0) -> None:
+        """A step may have `image_span` rows more than `step_tokens`."""
+        self.cache = RadixCache(layout, step_tokens + image_span)
         self.step_tokens = step_tokens
         self.waiting = WaitingQueue(self.cache)
         self.running: list[Sequence] = []
@@ -105,15 +108,16 @@ class Scheduler:
         kept = chunk.start + common_length(chunk.tokens, sequence.tokens[chunk.start : chunk.stop])
         length = min(kept, sequence.wanted_from)
         checkpoints = [at for at in sequence.checkpoints_in(chunk) if at <= length] if self._planner else []
-        self.cache.commit(sequence.table, sequence.tokens, length, checkpoints)
+        self.cache.commit(sequence.table, sequence.keys, length, checkpoints)
         sequence.computed_tokens += len(chunk.tokens)
 
     def _continue_running(self, batch: Batch, budget: int) -> None:
         """Out of pages, preempt the newest sequence, so that the oldest always advances."""
         for sequence, share in self._token_shares(budget).items():
+            share = _fitted_to_images(batch, sequence, share)
             while sequence.table and not self.make_room(sequence.table, sequence.computed + share):
                 self._preempt(self.running[-1])
-            if sequence.table:
+            if sequence.table and share:
                 self._extend(batch, sequence, sequence.tokens[sequence.computed : sequence.computed + share])
 
     def _token_shares(self, budget: int) -> dict[Sequence, int]:
@@ -131,7 +135,7 @@ class Scheduler:
         for sequence in self.waiting.candidates(first):
             if self.cache.states and self.cache.states.is_crowded:
                 return
-            match = self.cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from)
+            match = self.cache.match(sequence.namespace, sequence.keys, sequence.wanted_from)
             if in_progress.will_cache(sequence, match):
                 continue
             table = self.cache.acquire(sequence.namespace, match)
@@ -140,7 +144,8 @@ class Scheduler:
                 return
             self._start(sequence, table)
             sequence.checkpoints.add(match.seen)  # Where two prompts have diverged, more are likely to.
-            self._extend(batch, sequence, sequence.tokens[table.length : table.length + batch.budget])
+            if share := _fitted_to_images(batch, sequence, min(batch.budget, sequence.gap)):
+                self._extend(batch, sequence, sequence.tokens[table.length : table.length + share])
             in_progress.add(sequence)
             if not batch.budget:
                 return
@@ -183,3 +188,14 @@ class Scheduler:
         self.release(sequence)
         self.waiting.add(sequence)
         self.preemptions += 1
+
+
+def _fitted_to_images(batch: Batch, sequence: Sequence, share: int) -> int:
+    """The share, moved to the end of an image that it would split, or else to its start."""
+    if not (span := sequence.images and sequence.images.whole_span(sequence.computed + share)):
+        return share
+    if not batch.may_overrun:
+        return max(span.start - sequence.computed, 0)
+    batch.may_overrun = False
+    batch.budget += span.stop - sequence.computed - share
+    return span.stop - sequence.computed

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from forkwright.protocol.step import Chunk
 from forkwright.radix import Namespace, PageTable
+from forkwright.runtime.engine.images import PromptImages
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +18,7 @@ class Sequence:
     namespace: Namespace = field(default_factory=Namespace)
     adapter: int = 0
     priority: int = 0
+    images: PromptImages | None = None
     draft: list[int] = field(default_factory=list)
     """Draft tokens that may follow `tokens`. They are computed too if the step has room."""
     checkpoints: set[int] = field(default_factory=set)
@@ -33,6 +35,11 @@ class Sequence:
     computed_tokens: int = 0
     first_step_at: float | None = None
     first_logits_at: float | None = None
+
+    @property
+    def keys(self) -> list[int]:
+        """What the cache knows the tokens by. All images have the same tokens, but not the same keys."""
+        return self.images.keys(self.tokens) if self.images else self.tokens
 
     @property
     def order(self) -> tuple[int, int]:
@@ -53,7 +60,7 @@ class Sequence:
             position < self.wanted_from
             and self.tokens[position] == running.tokens[position]
             and self.namespace == running.namespace
-            and self.tokens[:position] == running.tokens[:position]
+            and self.keys[: position + 1] == running.keys[: position + 1]
         )
 
     def checkpoints_in(self, chunk: Chunk) -> list[int]:

@@ -69,4 +69,4 @@ class WaitingQueue:
         return sequence.priority, sequence.overtaken < MAX_OVERTAKEN, -self._cached_tokens(sequence)
 
     def _cached_tokens(self, sequence: Sequence) -> int:
-        return self._cache.match(sequence.namespace, sequence.tokens, sequence.wanted_from).length
+        return self._cache.match(sequence.namespace, sequence.keys, sequence.wanted_from).length

@@ -23,6 +23,7 @@ from forkwright.runtime.models.families.config import (
 )
 from forkwright.runtime.models.families.family import Family
 from forkwright.runtime.models.families.fields import supported_fields
+from forkwright.runtime.models.families.images import ImageSupport
 from forkwright.runtime.models.families.table import FAMILIES, MULTIMODAL, text_model_type
 from forkwright.runtime.models.layers.attention import AttentionSpec
 from forkwright.runtime.models.layers.block import BlockSpec
@@ -49,6 +50,7 @@ class Architecture:
     """The whole model's last eighth, whose rounding errors reach the logits most directly."""
     blocks: tuple[BlockSpec, ...] = ()
     """Layer by layer. Most layers have two: a mixer and a feed-forward."""
+    images: ImageSupport | None = None
 
     @property
     def family(self) -> Family:
@@ -124,7 +126,10 @@ def _describe(top_level: Any, model_type: str) -> Architecture:
     config.transformers_version = top_level.transformers_version
     family, hidden_size = FAMILIES[model_type], size(config, "hidden_size")
     layers, ropes, max_context = _read_layer_configs(config, family)
+    has_vision = top_level.model_type in MULTIMODAL and top_level.vision_config is not None
+    images = MULTIMODAL[top_level.model_type].read_images(top_level) if has_vision else None
     architecture = Architecture(
+        images=images,
         last_layers=tuple(range(len(layers) - len(layers) // 8, len(layers))),
         model_type=model_type,
         vocabulary_size=size(config, "vocab_size"),
@@ -140,7 +145,19 @@ def _describe(top_level: Any, model_type: str) -> Architecture:
         logit_scale=1 / setting(config, "logits_scaling"),
         logit_cap=setting(config, "final_logit_softcapping"),
     )
-    return architecture.with_blocks(block for layer in layers for block in family.read_layer(layer))
+    bidirectional = images.bidirectional_layers if images else ()
+    return architecture.with_blocks(
+        _seeing_whole_images(block) if layer.type in bidirectional else block
+        for layer in layers
+        for block in family.read_layer(layer)
+    )
+
+
+def _seeing_whole_images(block: BlockSpec) -> BlockSpec:
+    if not isinstance(spec := block.sublayer, AttentionSpec):
+        return block
+    attention = replace(spec.attention, sees_whole_images=True)
+    return replace(block, sublayer=structs.replace(spec, attention=attention))
 
 
 def _read_layer_configs(config: Any, family: Family) -> tuple[list[LayerConfig], tuple[Rope, ...], int]:

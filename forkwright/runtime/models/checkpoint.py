@@ -30,6 +30,8 @@ class Summary(NamedTuple):
     max_context: int
     active_parameters: int
     is_tuned: bool
+    image_span: int | None
+    """None unless it reads images. Otherwise as `ImageSupport.span`."""
 
 
 class Checkpoint:
@@ -64,7 +66,8 @@ class Checkpoint:
 
         model = self.model
         is_tuned = isinstance(model, Architecture)
-        return Summary(model.vocabulary_size, model.max_context, model.active_parameters, is_tuned)
+        span = model.images.span if isinstance(model, Architecture) and model.images else None
+        return Summary(model.vocabulary_size, model.max_context, model.active_parameters, is_tuned, span)
 
     @property
     def description(self) -> Description:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Generic
 
+import torch
+
 from forkwright.kernels.interface import Kernels, Matrix, Rows, Vector
 from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.runtime.models.adaptable import AdaptableMatrices
@@ -17,6 +19,7 @@ _ROOTS = {
     "model": "lm_head",
     "model.language_model": "lm_head",
     "language_model.model": "language_model.lm_head",
+    "model.text_model": "lm_head",
     "backbone": "lm_head",
 }
 
@@ -32,6 +35,10 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         norms = NormSettings(architecture.norm_epsilon, family.norm_offset)
         loader = TensorLoader(weights, root, kernels, norms, architecture.last_layers)
         self._frequencies = [kernels.vector(rope.frequencies) for rope in architecture.ropes]
+        self._axes = [
+            kernels.vector(torch.tensor(rope.axes)) if rope.axes and architecture.images else None
+            for rope in architecture.ropes
+        ]
         self._embeddings = self._load_table(weights, f"{root}.{family.embeddings}")
         self._blocks = [
             ResidualBlock(spec, loader, size, architecture.residual_scale) for spec in architecture.blocks
@@ -41,6 +48,8 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         )
         tied = architecture.tied_embeddings and f"{head}.weight" not in weights
         self._lm_head = self._embeddings if tied else self._load_table(weights, head)
+        if architecture.images:
+            kernels.reserve_images(architecture.images.levels, size)
         self.adaptable = loader.adaptable
 
     def hidden_states(self) -> Rows:
@@ -48,22 +57,25 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         return self.layers(self.embed())
 
     def embed(self) -> Rows:
-        hidden, scale = self._kernels.embed(self._embeddings), self._architecture.embedding_scale
-        return hidden if scale == 1 else self._kernels.scale(hidden, scale)
+        kernels, architecture = self._kernels, self._architecture
+        hidden, scale = kernels.embed(self._embeddings), architecture.embedding_scale
+        hidden = hidden if scale == 1 else kernels.scale(hidden, scale)
+        return kernels.with_images(hidden, 0) if architecture.images else hidden
 
     def layers(self, hidden: Rows, keep_all_rows: bool = False) -> Rows:
         """Run every layer. Only the logit rows are returned, unless `keep_all_rows` is set."""
         kernels = self._kernels
-        ropes = zip(self._frequencies, self._architecture.ropes, strict=True)
-        step = StepRows(
-            hidden, [kernels.rope_cos_sin(frequencies, rope.scale) for frequencies, rope in ropes]
-        )
+        ropes = zip(self._frequencies, self._architecture.ropes, self._axes, strict=True)
+        step = StepRows(hidden, [kernels.rope_cos_sin(each, rope.scale, axes) for each, rope, axes in ropes])
         writers = [block for block in self._blocks if block.writes_cache]
-        for block in self._blocks:
+        levels = self._image_levels()
+        for index, block in enumerate(self._blocks):
             if not keep_all_rows and block is writers[-1]:
                 # Once this block has written the cache, rows without logits can skip the rest.
                 step = replace(step, keep=kernels.keep_logit_rows)
             hidden = block(hidden, step)
+            if index in levels:
+                hidden = kernels.with_images(hidden, levels[index])
         return hidden
 
     def head(self, hidden: Rows) -> Rows:
@@ -72,6 +84,12 @@ class Decoder(Generic[Rows, Matrix, Vector]):
 
     def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
         AdaptableMatrices(self._kernels, self.adaptable).add_adapter(loras)
+
+    def _image_levels(self) -> dict[int, int]:
+        """By a block's index, the level of image features added after it. Level n follows layer n - 1."""
+        images, blocks = self._architecture.images, self._architecture.blocks
+        last_blocks = {block.layer + 1: index for index, block in enumerate(blocks)}
+        return {index: level for level, index in last_blocks.items() if images and level < images.levels}
 
     def _load_table(self, weights: Weights, name: str) -> Matrix:
         shape = (self._architecture.vocabulary_size, self._architecture.hidden_size)

@@ -1,8 +1,7 @@
 """Sentence embeddings, from models in the sentence-transformers layout, on transformers' code."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,11 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModel, AutoTokenizer
-from transformers.utils import logging
 
 from forkwright.hub.files import cached_revision, find_file, read_object
 from forkwright.protocol.errors import ContextLengthError, ModelError
 from forkwright.protocol.events import Embeddings
+from forkwright.runtime.models.general.weights import without_progress_bars
 
 _BATCH_TOKENS = 2048
 _MOST_CHARACTERS_PER_TOKEN = 100
@@ -44,7 +43,7 @@ class EmbeddingModel:
             ]
             source: dict[str, Any] = {"revision": cached_revision(name) or "main", "trust_remote_code": False}
             self._tokenizer = AutoTokenizer.from_pretrained(name, **source)
-            with _without_progress_bars():
+            with without_progress_bars():
                 self._model = AutoModel.from_pretrained(name, dtype=torch.float32, **source)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ModelError(f"Cannot load the embedding model {name!r}: {error}") from error
@@ -109,16 +108,6 @@ class EmbeddingModel:
     def _settings(self, file: str) -> dict[str, Any]:
         path = find_file(self._name, file)
         return read_object(path) if path else {}
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """The model may load in the middle of a batch, which has a bar of its own."""
-    previous = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)
 
 
 def _pooling(settings: dict[str, Any]) -> _Step:

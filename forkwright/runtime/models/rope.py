@@ -49,6 +49,8 @@ class Rope:
     frequencies: Tensor
     scale: float
     max_context: int
+    axes: tuple[int, ...] = ()
+    """For M-RoPE: whether each frequency turns with an image's time (0), height (1) or width (2)."""
 
 
 def read_rope(config: Any, head_size: int, layer_type: str, extras: Collection[str]) -> Rope:
@@ -73,10 +75,19 @@ def read_rope(config: Any, head_size: int, layer_type: str, extras: Collection[s
     context = _max_context(kind, parameters, config.max_position_embeddings)
     if size % 2 or size < 2:
         raise ModelError(f"its config is not valid: RoPE needs an even head_dim, not {size}")
+    axes = _axes(config, parameters, size // 2) if "mrope_section" in extras else ()
     if kind != "default":
-        return Rope(*ROPE_INIT_FUNCTIONS[kind](config, layer_type=own_type), context)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=own_type)
+        return Rope(frequencies, scale, context, axes)
     exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-    return Rope(1.0 / parameters["rope_theta"] ** exponents, 1.0, context)
+    return Rope(1.0 / parameters["rope_theta"] ** exponents, 1.0, context, axes)
+
+
+def _axes(config: Any, parameters: dict[str, Any], count: int) -> tuple[int, ...]:
+    """The three take turns. Once height or width has had its share, time takes its turns."""
+    default = [11, 11, 10] if config.model_type.startswith("qwen3_5") else [24, 20, 20]
+    shares = parameters.get("mrope_section") or default
+    return tuple(index % 3 if index // 3 < shares[index % 3] else 0 for index in range(count))
 
 
 def _max_context(kind: str, parameters: dict[str, Any], declared: int) -> int:

@@ -173,6 +173,8 @@ class Branch:
         match operation:
             case ops.Append(text=text, raw=raw):
                 return transcript.append(Text(text, raw))
+            case ops.AppendImage(image=image):
+                return transcript.append(image)
             case ops.AddMessage():
                 return transcript.add(operation.turn())
             case ops.DeclareTools(tools=tools):

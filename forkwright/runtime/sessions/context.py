@@ -14,6 +14,7 @@ from forkwright.protocol.transcript import Transcript
 from forkwright.radix import Namespace
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.images.reader import ImageReader
 from forkwright.runtime.sessions.embedder import Embedder
 from forkwright.runtime.sessions.preparation import PreparedGeneration, RequestPreparer
 from forkwright.runtime.sessions.saving import TranscriptSaver
@@ -41,6 +42,7 @@ class SessionContext:
     engine: Engine
     preparer: RequestPreparer
     embedder: Embedder
+    images: ImageReader
     saver: TranscriptSaver
     workers: SessionWorkers
     prefetchers: list[Prefetch]

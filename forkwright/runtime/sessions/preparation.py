@@ -21,11 +21,12 @@ from forkwright.runtime.decoding.sampler import Sampler
 from forkwright.runtime.decoding.selection import Selection, answers_to
 from forkwright.runtime.decoding.state import DecodeConfig, DecodeState
 from forkwright.runtime.engine.sequence import SequenceFactory
+from forkwright.runtime.images.layout import PlacedImage
 from forkwright.runtime.replies.constraint import ReplyConstraint
 from forkwright.runtime.replies.markers import ReplyMarkers
 from forkwright.runtime.replies.planning import ReplyPlanner
 from forkwright.runtime.sessions.limits import ContextLimit
-from forkwright.runtime.text.encoder import LONG_TEXT
+from forkwright.runtime.text.encoder import LONG_TEXT, Prompt
 from forkwright.runtime.text.processor import TextProcessor
 from forkwright.runtime.text.reasoning import ReasoningFormat
 
@@ -44,6 +45,7 @@ class PreparedGeneration(NamedTuple):
     prompt_tokens: int
     state: DecodeState
     """Never advanced: each call starts from a copy."""
+    images: tuple[PlacedImage, ...]
 
 
 class RequestPreparer:
@@ -67,6 +69,8 @@ class RequestPreparer:
 
     def is_quick(self, transcript: Transcript, request: Generate | None = None) -> bool:
         """Whether preparing a call takes only a few milliseconds: a short prompt, and no grammar."""
+        if transcript.image_count:
+            return False
         size = transcript.characters + _CHARACTERS_PER_TURN * len(transcript.turns)
         if request is None:
             return size <= LONG_TEXT
@@ -86,7 +90,7 @@ class RequestPreparer:
 
     def generation(self, request: Generate, defaults: Sampling, transcript: Transcript) -> PreparedGeneration:
         request = self._planner.as_reply(request, transcript)
-        prompt = self._encode_prompt(transcript)
+        prompt, images = self._encode_prompt(transcript)
         sampling = self._resolve_sampling(request, defaults, len(prompt))
         reply = request.reply if self._is_reply(request, transcript) else None
         grammar = _compile(self._compiler, request.constraint) if request.constraint else None
@@ -98,15 +102,19 @@ class RequestPreparer:
         config = self._decode_config(request, transcript, prompt)
         constraint = self._token_constraint(request, grammar, config, prompt, transcript)
         return PreparedGeneration(
-            request, len(prompt), DecodeState(config, prompt[: config.base], constraint)
+            request, len(prompt), DecodeState(config, prompt[: config.base], constraint), images
         )
 
-    def selection(self, request: Select, transcript: Transcript, new_sequence: SequenceFactory) -> Selection:
+    def selection(
+        self, request: Select, transcript: Transcript, new_sequence: SequenceFactory
+    ) -> tuple[Selection, tuple[PlacedImage, ...]]:
         _check_options(request.options)
         if request.descriptions:
             transcript = transcript.with_note(_listing(request))
-        prompt = self._encode_prompt(transcript)
-        return Selection(prompt, self._encode_options(request, transcript), self.vocabulary, new_sequence)
+        prompt, images = self._encode_prompt(transcript)
+        return Selection(
+            prompt, self._encode_options(request, transcript), self.vocabulary, new_sequence
+        ), images
 
     def describe(self, transcript: Transcript, with_tokens: bool) -> Context:
         ids = self._encoder.encode(transcript) if with_tokens else []
@@ -121,12 +129,12 @@ class RequestPreparer:
     def _is_reply(self, request: Generate, transcript: Transcript) -> bool:
         return request.reply is not None and self._planner.is_needed(request.reply, transcript.tools)
 
-    def _encode_prompt(self, transcript: Transcript) -> list[int]:
-        prompt = self._encoder.encode(transcript, limit=self.limit)
-        if not prompt:
+    def _encode_prompt(self, transcript: Transcript) -> Prompt:
+        prompt = self._encoder.prompt(transcript, limit=self.limit)
+        if not prompt.ids:
             raise InputError("The prompt is empty: add text or a role before asking the model")
-        if len(prompt) > self.limit.tokens:
-            raise self.limit.error(f"it has {len(prompt)} tokens")
+        if len(prompt.ids) > self.limit.tokens:
+            raise self.limit.error(f"it has {len(prompt.ids)} tokens")
         return prompt
 
     def _encode_options(self, request: Select, transcript: Transcript) -> list[list[int]]:

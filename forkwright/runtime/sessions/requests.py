@@ -15,6 +15,7 @@ from forkwright.runtime.decoding.sampler import random_stream
 from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.job import Job
 from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.images.layout import PlacedImage
 from forkwright.runtime.replies.generation import ReplyGeneration
 from forkwright.runtime.sessions.checkpoints import ForkPoint, turn_ends
 from forkwright.runtime.sessions.context import SessionContext
@@ -35,6 +36,8 @@ class RequestRunner:
         self._engine = session.engine
         self._preparer = session.preparer
         self._held: list[Sequence] = []
+        self._images: tuple[PlacedImage, ...] = ()
+        """Those in the latest call's prompt."""
         self._needs_checkpoints = session.engine.scheduler.cache.needs_checkpoints
 
     async def generate(self, request: Generate, transcript: Transcript) -> tuple[Details, Transcript]:
@@ -42,6 +45,7 @@ class RequestRunner:
         prepared = await self._session.prepare(request, transcript).result()
         request = replace(prepared.request, state=request.state, id=request.id)
         state = prepared.state.fork_with_stream(self._random_stream(request))
+        self._images = prepared.images
         if request.sampling.beam_width:
             return await self._beam_search(request, transcript, state)
         self._report_started(request, prepared.prompt_tokens)
@@ -54,7 +58,7 @@ class RequestRunner:
     async def select(self, request: Select, transcript: Transcript) -> tuple[Details, Transcript]:
         self.tracer.begin()
         prepare = partial(self._preparer.selection, request, transcript, self._new_sequence)
-        selection = await self._session.workers.start(prepare).result()
+        selection, self._images = await self._session.workers.start(prepare).result()
         prompt = selection.prompt
         self._report_started(request, len(prompt))
         await self._run_jobs(list(selection.jobs), selection.usage)
@@ -94,10 +98,8 @@ class RequestRunner:
 
     async def _run_jobs(self, jobs: list[Job], usage: Callable[[], Usage]) -> Usage:
         try:
-            if self._needs_checkpoints and jobs:
-                await self._request_checkpoints([job.sequence for job in jobs])
-            for prefetch in self._session.prefetchers if jobs and not jobs[0].finished else ():
-                await prefetch(jobs[0].sequence)
+            if sequences := [job.sequence for job in jobs if not job.finished]:
+                await self._make_ready(sequences)
             await self._engine.complete(*jobs)
         finally:
             used = usage()
@@ -105,6 +107,16 @@ class RequestRunner:
         self.release()
         self._held = [job.sequence for job in jobs]
         return used
+
+    async def _make_ready(self, sequences: list[Sequence]) -> None:
+        if self._images:
+            images = await self._session.images.encode(self._images, self._session.namespace.salt)
+            for sequence in sequences:
+                sequence.images = images
+        if self._needs_checkpoints:
+            await self._request_checkpoints(sequences)
+        for prefetch in self._session.prefetchers:
+            await prefetch(sequences[0])
 
     async def _request_checkpoints(self, sequences: list[Sequence]) -> None:
         prompt, forks, self.fork_points = sequences[0].tokens, self.fork_points, ()
@@ -142,4 +154,4 @@ class RequestRunner:
 
     def _trace(self, request: Request, prompt: list[int], output: Origins) -> None:
         if self._session.options.trace:
-            self._session.listener(self.tracer.end(request.id, prompt, output))
+            self._session.listener(self.tracer.end(request.id, prompt, self._images, output))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from forkwright.hub.digests import weight_digests
 from forkwright.protocol.errors import InputError, ModelError
 from forkwright.protocol.events import Saved
 from forkwright.protocol.operations import Restore
-from forkwright.protocol.transcript import ModelIdentity, Tokens, Transcript, Turn
+from forkwright.protocol.transcript import ModelIdentity, Text, Tokens, Transcript, Turn
 from forkwright.runtime.text.arguments import check_size
 
 
@@ -41,8 +42,7 @@ class TranscriptSaver:
         for turn in given.turns:
             for piece in (*turn.pieces, *turn.verbatim):
                 check_token_ids(piece.ids if isinstance(piece, Tokens) else (), self._vocabulary)
-        characters = sum(turn.size for turn in given.turns)
-        return replace(given, characters=characters, tools=()).declare(given.tools)
+        return given.recounted()
 
     @cached_property
     def _identity(self) -> ModelIdentity:
@@ -59,4 +59,6 @@ def check_token_ids(ids: Sequence[int], vocabulary: Vocabulary) -> None:
 
 def _is_sound(turn: Turn) -> bool:
     starts_with_ids = not turn.verbatim or isinstance(turn.verbatim[0], Tokens)
-    return bool(turn.role or turn.pieces) and starts_with_ids and 0 <= turn.supplied <= len(turn.text)
+    last_texts = takewhile(lambda piece: isinstance(piece, Text), reversed(turn.pieces))
+    is_counted = 0 <= turn.supplied <= sum(len(piece.text) for piece in last_texts)
+    return bool(turn.role or turn.pieces) and starts_with_ids and is_counted

@@ -10,6 +10,7 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.protocol.events import Span, Traced
 from forkwright.radix import common_length
 from forkwright.runtime.engine.sequence import Sequence
+from forkwright.runtime.images.layout import PlacedImage
 
 CACHED_TOKENS_SHOWN = 48
 """A cached span keeps only its end. Otherwise a wide fork's trace would repeat the prefix in every branch."""
@@ -38,21 +39,38 @@ class Tracer:
         """Keep the call's first sequence, which is the one that prefills its prompt."""
         self._first = self._first or sequence
 
-    def end(self, request: int, prompt: list[int], output: Origins) -> Traced:
+    def end(self, request: int, prompt: list[int], images: Iterable[PlacedImage], output: Origins) -> Traced:
         first, now, output = self._first, time.perf_counter(), list(output)
         cached = len(prompt) if not first or first.cached_tokens is None else first.cached_tokens
         # What the branch's earlier calls have shown is shown again only if it had to be computed again.
         shown = min(common_length(self._shown, prompt), cached)
-        spans = [self._span("cached", prompt[shown:cached]), self._span("computed", prompt[cached:])]
+        new = [image for image in images if image.positions[-1] >= shown]
+        spans = [
+            self._prompt_span("cached", prompt, range(shown, min(cached, len(prompt))), new),
+            self._prompt_span("computed", prompt, range(cached, len(prompt)), new),
+        ]
         spans += [
             self._span(origin, [token for _, token in run]) for origin, run in groupby(output, itemgetter(0))
         ]
         self._shown = prompt + [token for _, token in output]
         started, writing = (first and first.first_step_at) or now, self.writing_seconds
         seconds = (started - self._began, max(now - started - writing, 0.0), writing)
-        return Traced(request, [span for span in spans if span.tokens], *seconds)
+        return Traced(
+            request,
+            [span for span in spans if span.tokens],
+            *seconds,
+            [image.layout.thumbnail for image in new],
+        )
 
     def _span(self, origin: Any, tokens: list[int]) -> Span:
-        kept = tokens[-CACHED_TOKENS_SHOWN:] if origin == "cached" else tokens
-        text = self._vocabulary.display_text(kept)
-        return Span(origin, ("… " if len(kept) < len(tokens) else "") + text, len(tokens))
+        return Span(origin, self._vocabulary.display_text(tokens), len(tokens))
+
+    def _prompt_span(self, origin: Any, prompt: list[int], own: range, images: list[PlacedImage]) -> Span:
+        """An image's hundreds of tokens are shown as one word."""
+        start = max(own.start, own.stop - CACHED_TOKENS_SHOWN) if origin == "cached" else own.start
+        text = "… " * (start > own.start)
+        for positions in (image.positions for image in images):
+            if start <= positions[-1] and positions[0] < own.stop:
+                text += self._vocabulary.display_text(prompt[start : positions[0]]) + "[image]"
+                start = positions[-1] + 1
+        return Span(origin, text + self._vocabulary.display_text(prompt[start : own.stop]), len(own))

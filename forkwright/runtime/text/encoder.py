@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
@@ -11,6 +11,9 @@ from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.tokenizer_data import TokenizerData
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.transcript import CUT, Text, Tokens, Transcript
+from forkwright.runtime.images.layout import PlacedImage
+from forkwright.runtime.images.reader import ImageReader
+from forkwright.runtime.text.images import ImageSpeller
 from forkwright.runtime.text.renderer import Part, Renderer
 from forkwright.runtime.text.template import ChatTemplate
 
@@ -28,10 +31,18 @@ class TokenLimit(Protocol):
     def error(self, what: str) -> Exception: ...
 
 
+class Prompt(NamedTuple):
+    ids: list[int]
+    images: tuple[PlacedImage, ...]
+
+
 class Encoder:
-    def __init__(self, tokenizer: TokenizerData, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, tokenizer: TokenizerData, vocabulary: Vocabulary, images: ImageReader | None = None
+    ) -> None:
         self._vocabulary = vocabulary
-        template = ChatTemplate(tokenizer, vocabulary)
+        self._images = images
+        template = self._template = ChatTemplate(tokenizer, vocabulary)
         self._control_tokens = template.control_tokens
         self.reply_format = template.dialect.format
         self.reasoning_format = template.reasoning
@@ -43,33 +54,28 @@ class Encoder:
         self._space = self._turn_space()
 
     def text(self, transcript: Transcript) -> str:
-        return self._control_tokens.unescape(_text_of(self.renderer.render(transcript)))
+        speller, parts = self._speller(transcript), self.renderer.render(transcript)
+        return self._control_tokens.unescape(_text_of(speller.with_placeholders(parts) if speller else parts))
 
     def encode(self, transcript: Transcript, ending: str = "", limit: TokenLimit | None = None) -> list[int]:
-        """The transcript's ids. `ending` is template text to go after it, such as `turn_ending`'s.
+        return self.prompt(transcript, ending, limit).ids
+
+    def prompt(self, transcript: Transcript, ending: str = "", limit: TokenLimit | None = None) -> Prompt:
+        """The transcript's ids and images. `ending` is template text to go after it, such as `turn_ending`'s.
 
         A prompt far past `limit` is refused without being tokenized whole. One just past it is not.
         """
-        parts = self.renderer.render(transcript, ending)
+        speller, parts = self._speller(transcript), self.renderer.render(transcript, ending)
+        parts = speller.spelled_out(parts) if speller else parts
         if limit:
             self._refuse_if_far_past(limit, parts)
-        ids: list[int] = []
-        for part in parts:
-            if isinstance(part, str):
-                ids += self._encode_text(part, continues=bool(ids))
-            elif part.replaces is None:
-                ids += part.ids
-            elif ids[-1:] == [part.replaces]:
-                ids[-1:] = part.ids
-            elif part.replaces == self._space:
-                ids += part.ids
-            else:
-                ids += self._vocabulary.encode(part.text)
+        ids = self._encode_parts(parts, speller)
         if max(ids, default=0) >= self._vocabulary.size:
             raise InputError(
                 f"The prompt has token {max(ids)}, which the tokenizer knows but the model does not"
             )
-        return self._bos + ids if self._lacks_bos(transcript, ids) else ids
+        bos = self._bos if self._lacks_bos(transcript, ids) else []
+        return Prompt(bos + ids, speller.placed(len(bos)) if speller else ())
 
     def turn_start_space(self, transcript: Transcript) -> int | None:
         """The space token, if an empty assistant turn is open and this model's turns start with one."""
@@ -81,6 +87,29 @@ class Encoder:
         """The template's text that ends the open turn, up to and including its first control token."""
         after = _text_of(self.renderer.render(transcript.cut_open_turn())).partition(CUT)[2]
         return "".join(self._control_tokens.split(after)[:2])
+
+    def _speller(self, transcript: Transcript) -> ImageSpeller | None:
+        if not (transcript.image_count and self._images):
+            return None
+        return ImageSpeller(transcript, self._images, self._vocabulary, self._template)
+
+    def _encode_parts(self, parts: Sequence[Part], speller: ImageSpeller | None) -> list[int]:
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, str):
+                own = self._encode_text(part, continues=bool(ids))
+                if speller:
+                    speller.note(own, len(ids))
+                ids += own
+            elif part.replaces is None:
+                ids += part.ids
+            elif ids[-1:] == [part.replaces]:
+                ids[-1:] = part.ids
+            elif part.replaces == self._space:
+                ids += part.ids
+            else:
+                ids += self._vocabulary.encode(part.text)
+        return ids
 
     def _refuse_if_far_past(self, limit: TokenLimit, parts: Sequence[Part]) -> None:
         """Count tokens chunk by chunk, since the tokenizer takes about 100 bytes for each character.

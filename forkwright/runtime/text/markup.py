@@ -9,7 +9,11 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
+from forkwright.protocol.images import Image
 from forkwright.protocol.transcript import CUT, Piece, Role, Text, check_text
+
+IMAGE = "\ud805"
+"""Stands for an image in a message's content, which stays a string until the template gets it."""
 
 _FIRST_SURROGATE = 0xDB80
 _TAG = re.compile(r"""[<\[][^\s<>\[\]'"]+[>\]]""")
@@ -112,6 +116,8 @@ class Markup:
         return "".join(self._text(piece, role) for piece in pieces)
 
     def _text(self, piece: Piece, role: Role | None) -> str:
+        if isinstance(piece, Image):
+            return IMAGE
         if isinstance(piece, Text) and piece.raw:
             return piece.text
         parts = self._tokens.split_at_reply_tags(piece.text) if role in ("assistant", None) else [piece.text]

@@ -6,6 +6,7 @@ from typing import Any
 from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.tokenizer import load_tokenizer
 from forkwright.protocol.sampling import Sampling
+from forkwright.runtime.images.reader import ImageReader
 from forkwright.runtime.text.encoder import Encoder
 
 
@@ -16,10 +17,10 @@ class TextProcessor:
     defaults: Sampling
 
     @classmethod
-    def load(cls, model: str, vocabulary_size: int) -> "TextProcessor":
+    def load(cls, model: str, vocabulary_size: int, images: ImageReader | None = None) -> "TextProcessor":
         tokenizer, config = load_tokenizer(model)
         vocabulary = Vocabulary(tokenizer, vocabulary_size, config["eos_token_id"])
-        return cls(vocabulary, Encoder(tokenizer, vocabulary), _sampling_defaults(config))
+        return cls(vocabulary, Encoder(tokenizer, vocabulary, images), _sampling_defaults(config))
 
 
 def _sampling_defaults(config: dict[str, Any]) -> Sampling:

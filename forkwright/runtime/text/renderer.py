@@ -159,7 +159,7 @@ class Renderer:
                 spelled += [before, Text(self._textless_tags[rest.ids[0]], raw=True)]
                 piece = Tokens(rest.text, rest.ids[1:])
             spelled.append(piece)
-        return tuple(piece for piece in spelled if isinstance(piece, Text) or piece.ids)
+        return tuple(piece for piece in spelled if not isinstance(piece, Tokens) or piece.ids)
 
 
 def _end_of_turns(

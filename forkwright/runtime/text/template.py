@@ -19,7 +19,7 @@ from forkwright.runtime.text.dialect import ToolDialect
 from forkwright.runtime.text.formats import BUILT_IN
 from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.jinja import JinjaTemplate
-from forkwright.runtime.text.markup import ControlTokens, Markup
+from forkwright.runtime.text.markup import IMAGE, ControlTokens, Markup
 from forkwright.runtime.text.reasoning import ReasoningFormat
 
 logger = logging.getLogger("forkwright")
@@ -27,12 +27,14 @@ logger = logging.getLogger("forkwright")
 
 class ChatTemplate:
     def __init__(self, tokenizer: TokenizerData, vocabulary: Vocabulary) -> None:
-        source = str(tokenizer.chat_template)
+        source = self._source = str(tokenizer.chat_template)
         self._jinja = JinjaTemplate(tokenizer) if tokenizer.chat_template else None
         self.control_tokens = ControlTokens(vocabulary.control_tokens, source)
         self._sample = ""
         """A short conversation, which shows the markers that the template assembles from parts."""
         self._keeps_system = True
+        self._needs_parts = False
+        """Whether content must be a list of parts. Some multimodal templates drop a string."""
         self.reply_space = ""
         """The space that starts a reply, if the generation prompt lacks it."""
         with suppress(InputError):
@@ -64,9 +66,26 @@ class ChatTemplate:
         rendered = self._apply(messages, list(transcript.template_arguments), **options)
         return self.control_tokens.without_backslashes(rendered) if markup.has_escaped else rendered
 
+    def image_text(self) -> str | None:
+        """What it writes for a user's image. That serves where it takes no parts, as in a tool's result."""
+        with suppress(InputError):
+            rendered = self._apply([{"role": "user", "content": f"Before{IMAGE}After"}])
+            return rendered.partition("Before")[2].partition("After")[0]
+        return None
+
+    def _with_parts(self, message: Message) -> Message:
+        content = message.get("content")
+        has_images = message["role"] == "user" and isinstance(content, str) and IMAGE in content
+        if not (has_images or (self._needs_parts and isinstance(content, str))):
+            return message
+        texts = filter(None, re.split(f"({IMAGE})", str(content)))
+        parts = [{"type": "image"} if text == IMAGE else {"type": "text", "text": text} for text in texts]
+        return message | {"content": parts or [{"type": "text", "text": ""}]}
+
     def _probe(self) -> None:
         """Detect whether the template drops system turns, and whether its generation prompt lacks a space."""
         question = [{"role": "user", "content": "Hello"}]
+        self._needs_parts = "image" in self._source and "Hello" not in self._apply(question)
         self._sample = self._apply(
             [{"role": "system", "content": "Probe"}, *question], add_generation_prompt=True
         )
@@ -83,7 +102,7 @@ class ChatTemplate:
             raise InputError("This model has no chat template: give it plain text, without roles")
         for variant in self._message_variants(messages):
             try:
-                return self._jinja.render(variant, **options)
+                return self._jinja.render(list(map(self._with_parts, variant)), **options)
             except Exception as error:  # A template is a program, so bad input can make it raise anything.
                 reason = str(error) or type(error).__name__
         arguments = f" with the arguments {', '.join(given):.200}" if given else ""

@@ -55,7 +55,7 @@ class DiskTier:
             return
         # The end of a prompt that is larger than the folder would only evict itself.
         length = min(length, self._folder.limit * 7 // 8 // self._block_bytes * BLOCK_TOKENS)
-        names = EntryNames(self._transfer.page_key, sequence.namespace, sequence.tokens[:length])
+        names = EntryNames(self._transfer.page_key, sequence.namespace, sequence.keys[:length])
         entries: dict[str, Arrays] = {}
         for name, arrays in self._missing(sequence, names, [at for at in checkpoints if at <= length]):
             entries[name], self._queued[name] = arrays, sum(each.nbytes for each in arrays)
@@ -79,7 +79,7 @@ class DiskTier:
             nearby = map(names.checkpoint, range(length, length - BLOCK_TOKENS, -1))
             if not any(map(self._has, nearby)) and not self._is_queue_full():
                 first_page = length // BLOCK_TOKENS * BLOCK_PAGES
-                prefix = self._transfer.export(sequence.namespace, sequence.tokens[:length], first_page)
+                prefix = self._transfer.export(sequence.namespace, sequence.keys[:length], first_page)
                 if len(prefix.tokens) == length:
                     yield names.checkpoint(length), prefix.contents
 
@@ -120,7 +120,7 @@ class DiskTier:
         # Without its checkpoint a slice is of no use, so such a prefix comes whole.
         step = length if self._needs_checkpoints else max(_SLICE_BYTES // self._block_bytes, 1) * BLOCK_TOKENS
         for start in range(first_block * BLOCK_TOKENS, length, step):
-            tokens = sequence.tokens[: min(start + step, length)]
+            tokens = sequence.keys[: min(start + step, length)]
             read = partial(self._read, sequence, names, start // BLOCK_TOKENS, tokens)
             prefix = await loop.run_in_executor(self._readers, read)
             if not (prefix and await self._transfer.admit_when_room(sequence.namespace, prefix)):

@@ -5,7 +5,6 @@ A file holds a checksum and then pages' bytes. Its name is a hash of everything 
 
 import hashlib
 import time
-from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -31,7 +30,7 @@ class EntryNames:
     """The names for one run of tokens. Each block's hash includes that of the block before it."""
 
     def __init__(self, page_key: str, namespace: Namespace, tokens: list[int]) -> None:
-        self._tokens = array("I", tokens)
+        self._tokens = tokens
         self._hashes = [hashlib.sha256(repr((VERSION, page_key, *namespace)).encode()).digest()]
         for stop in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             self._hashes.append(self._extended(stop - BLOCK_TOKENS, stop))
@@ -44,7 +43,7 @@ class EntryNames:
 
     def _extended(self, start: int, stop: int) -> bytes:
         return hashlib.sha256(
-            self._hashes[start // BLOCK_TOKENS] + self._tokens[start:stop].tobytes()
+            self._hashes[start // BLOCK_TOKENS] + repr(self._tokens[start:stop]).encode()
         ).digest()
 
 

@@ -10,7 +10,7 @@ from forkwright.runtime.transfer.pages import KvTransfer
 Fetch = Callable[[], Awaitable[None]]
 
 Source = Callable[[Sequence, list[int], int], Fetch | None]
-"""Given a sequence, its prompt and how much of that is cached: how to fetch more, if there is any."""
+"""Given a sequence, its prompt's keys and how much of that is cached: how to fetch more, if there is any."""
 
 
 class Prefetcher:
@@ -22,7 +22,7 @@ class Prefetcher:
         self._in_flight: dict[Hashable, asyncio.Event] = {}
 
     async def fetch(self, sequence: Sequence) -> None:
-        tokens = sequence.tokens[: sequence.wanted_from]
+        tokens = sequence.keys[: sequence.wanted_from]
         while True:
             cached = self._transfer.held(sequence.namespace, tokens)
             # Forks arrive together, and wait for one of them to fetch what they share.

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from forkwright.protocol.images import Image
 from forkwright.protocol.messages import FunctionCall, MessageToolCall
-from forkwright.protocol.operations import AddMessage
+from forkwright.protocol.operations import AddMessage, Content, content_of, parts_of
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code's first system block. It differs in each request, so with it no prefix would be cached."""
@@ -50,7 +51,25 @@ class ToolReference(msgspec.Struct, tag="tool_reference"):
     text: str = msgspec.field(name="tool_name")
 
 
-Readable = TextBlock | Document | SearchResult | ToolReference
+class Base64Source(msgspec.Struct, tag="base64"):
+    data: str
+
+
+class UrlSource(msgspec.Struct, tag="url"):
+    url: str
+
+
+class ImageBlock(msgspec.Struct, tag="image"):
+    source: Base64Source | UrlSource
+
+    def image(self) -> Image:
+        source = self.source
+        return (
+            Image.from_base64(source.data) if isinstance(source, Base64Source) else Image.from_url(source.url)
+        )
+
+
+Readable = TextBlock | ImageBlock | Document | SearchResult | ToolReference
 
 
 class ThinkingBlock(msgspec.Struct, tag="thinking"):
@@ -73,8 +92,9 @@ class ToolResult(msgspec.Struct, tag="tool_result"):
     is_error: bool | None = None
 
     def message(self) -> AddMessage:
-        text = text_of(self.content or "")
-        return AddMessage(0, "tool", f"Error: {text}" if self.is_error else text, (), self.tool_use_id)
+        parts = parts_of(_content(self.content or ""))
+        content = content_of(["Error: ", *parts] if self.is_error else parts, separator="")
+        return AddMessage(0, "tool", content, (), self.tool_use_id)
 
 
 Block = Readable | ThinkingBlock | RedactedThinking | ToolUse | ToolResult
@@ -95,7 +115,13 @@ class Message(msgspec.Struct):
         return [TextBlock(self.content)] if isinstance(self.content, str) else self.content
 
 
-def text_of(content: str | Iterable[Readable]) -> str:
+def _content(given: str | Iterable[Readable]) -> Content:
+    if isinstance(given, str):
+        return given
+    return content_of(block.image() if isinstance(block, ImageBlock) else block.text for block in given)
+
+
+def text_of(content: str | Iterable[TextBlock]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
@@ -110,10 +136,10 @@ def turns_of(messages: list[Message]) -> Iterator[AddMessage]:
     for role, run in groupby(messages, key=lambda message: message.role):
         blocks = [block for message in run for block in message.blocks]
         results = [block.message() for block in blocks if isinstance(block, ToolResult)]
-        text = text_of(block for block in blocks if isinstance(block, Readable))
+        content = _content(block for block in blocks if isinstance(block, Readable))
         reasoning = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
         uses = (block for block in blocks if isinstance(block, ToolUse))
         calls = tuple(MessageToolCall(FunctionCall(use.name, use.input), use.id).tool_call() for use in uses)
         yield from results
-        if text or not results:
-            yield AddMessage(0, role, text, calls, reasoning=reasoning or None)
+        if content or not results:
+            yield AddMessage(0, role, content, calls, reasoning=reasoning or None)

@@ -34,7 +34,7 @@ class Chat:
         edits += [ops.DeclareTools(0, self.tools)] if self.tools else []
         edits += self.messages
         if self.continues:
-            edits[-1:] = ops.BeginTurn(0, "assistant"), ops.Append(0, self.messages[-1].content)
+            edits[-1:] = ops.BeginTurn(0, "assistant"), *ops.appends(0, self.messages[-1].content)
         return edits
 
     def prompt(self) -> list[ops.Edit]:

@@ -17,7 +17,7 @@ from forkwright.protocol.events import Details, Usage
 from forkwright.server.core.parameters import CommonParameters, parse, read_body
 from forkwright.server.core.session import AsyncSession
 from forkwright.server.errors import bad_parameter
-from forkwright.server.openai.responses.items import Content, text_of, turns_of
+from forkwright.server.openai.responses.items import Parts, read_parts, turns_of
 from forkwright.server.openai.responses.response import encode_usage
 from forkwright.server.service import service_of
 from forkwright.server.wire import Json, json_response
@@ -30,12 +30,13 @@ _OPEN_OPTIONS = 512
 
 
 class Predicate(msgspec.Struct, tag="predicate"):
-    instructions: Content
+    instructions: Parts
     name: str | None = None
 
-    def prompt(self) -> str:
-        text = text_of(self.instructions)
-        return f"{text}\nAnswer yes or no." if "?" in text else f"Is this true? {text}\nAnswer yes or no."
+    def prompt(self) -> ops.Content:
+        parts = ops.parts_of(read_parts(self.instructions))
+        is_question = any(isinstance(part, str) and "?" in part for part in parts)
+        return ops.content_of(["" if is_question else "Is this true? ", *parts, "\nAnswer yes or no."], "")
 
     def select(self) -> ops.Select:
         """Nothing is scored after the word, since a model may go on to explain it."""
@@ -51,15 +52,15 @@ class Choice(msgspec.Struct):
 
 
 class ChoiceQuestion(msgspec.Struct, tag="choice"):
-    instructions: Content
+    instructions: Parts
     choices: Annotated[list[Choice], Meta(min_length=2, max_length=MAX_CHOICES)]
     name: str | None = None
 
     def __post_init__(self) -> None:
         _check_unique([choice.value for choice in self.choices])
 
-    def prompt(self) -> str:
-        return text_of(self.instructions)
+    def prompt(self) -> ops.Content:
+        return read_parts(self.instructions)
 
     def select(self) -> ops.Select:
         values = [choice.value for choice in self.choices]
@@ -81,15 +82,15 @@ class Level(msgspec.Struct):
 
 
 class ScoreQuestion(msgspec.Struct, tag="score"):
-    instructions: Content
+    instructions: Parts
     levels: Annotated[list[Level], Meta(min_length=2, max_length=MAX_CHOICES)]
     name: str | None = None
 
     def __post_init__(self) -> None:
         _check_unique([level.label for level in self.levels])
 
-    def prompt(self) -> str:
-        return text_of(self.instructions)
+    def prompt(self) -> ops.Content:
+        return read_parts(self.instructions)
 
     def select(self) -> ops.Select:
         return _select([level.label for level in self.levels], [level.description for level in self.levels])
@@ -135,7 +136,7 @@ def _shared_prompt(turns: list[ops.AddMessage]) -> list[ops.Edit]:
         raise bad_parameter("input", "is empty")
     if turns[-1].role != "user":
         return [*turns, ops.BeginTurn(0, "user")]
-    return [*turns[:-1], ops.BeginTurn(0, "user"), ops.Append(0, f"{turns[-1].content}\n\n")]
+    return [*turns[:-1], ops.BeginTurn(0, "user"), *ops.appends(0, turns[-1].content), ops.Append(0, "\n\n")]
 
 
 async def _ask(session: AsyncSession, questions: list[Question]) -> list[Details]:
@@ -154,7 +155,7 @@ async def _ask(session: AsyncSession, questions: list[Question]) -> list[Details
             await collect()
         select = replace(question.select(), state=state, id=state)
         open_options[state] = len(select.options)
-        session.send(ops.Append(state, question.prompt()), ops.EndTurn(state), select)
+        session.send(*ops.appends(state, question.prompt()), ops.EndTurn(state), select)
     while open_options:
         await collect()
     return [results[state] for state in states]

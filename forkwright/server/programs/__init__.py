@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from forkwright.programs.images import without_paths
 from forkwright.programs.session.threads import in_thread
 from forkwright.protocol.errors import InputError, NotFoundError
 from forkwright.server.programs.compiled import bind_compiled
@@ -36,7 +37,7 @@ async def _run_named(request: Request) -> Response:
         known = ", ".join(service.programs) or "none: start it with --programs FILE.py"
         raise NotFoundError(f"No program is named {name!r:.80}; this server has {known}")
     body = await _read_body(request)
-    with as_server_error():  # Binding runs the program's validators and default factories.
+    with as_server_error(), without_paths():  # Binding runs the program's validators and default factories.
         call = await in_thread(partial(service.programs[name].bind, body.pop("args", {})))
     return await respond(service.backend, call, body)
 

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from forkwright.programs.images import without_paths
 from forkwright.programs.isolation import is_interruption
 from forkwright.programs.program import program
 from forkwright.programs.results import Event, Result
@@ -49,7 +50,7 @@ def as_server_error() -> Iterator[None]:
 
 @program
 async def _run_to_data(s: State, call: Call[Any]) -> Any:
-    with as_server_error():
+    with as_server_error(), without_paths():
         value = await call._arun(s)
     try:
         return to_data(value)

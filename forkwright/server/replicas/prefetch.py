@@ -41,7 +41,8 @@ class RemotePrefill:
         return partial(self._fetch, sequence, tokens, cached // PAGE_TOKENS) if is_worth_it else None
 
     async def _fetch(self, sequence: Sequence, tokens: list[int], first_page: int) -> None:
-        request = Sequence(tokens, len(tokens) - 1, sequence.namespace, sequence.adapter, sequence.priority)
+        settings = sequence.namespace, sequence.adapter, sequence.priority, sequence.images
+        request = Sequence(sequence.tokens[: len(tokens)], len(tokens) - 1, *settings)
         try:
             if response := await self._request_prefill(request, first_page):
                 prefix, computed = response
@@ -51,7 +52,7 @@ class RemotePrefill:
             logger.warning("A prompt is computed where it is decoded, since prefill failed: %s", error)
 
     async def _request_prefill(self, request: Sequence, first_page: int) -> tuple[Prefix, int] | None:
-        hashes = hash_tokens(request.namespace, request.tokens)
+        hashes = hash_tokens(request.namespace, request.keys)
         peer = self._router.choose(hashes, {peer: len(self._calls[peer]) for peer in self._peers})
         self._router.record(peer, hashes)
         call = asyncio.ensure_future(self._remotes[peer]("prefill", request, first_page))

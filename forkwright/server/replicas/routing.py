@@ -9,8 +9,11 @@ from collections.abc import Hashable, Iterable, Mapping
 from itertools import count, takewhile
 
 import msgspec
+from xxhash import xxh3_128_digest
 
 from forkwright.protocol import operations as ops
+from forkwright.protocol.images import Image
+from forkwright.protocol.transcript import Piece, Turn
 
 BLOCK_BYTES = 64
 """About a page of English text, and exactly a page of token ids."""
@@ -51,13 +54,26 @@ def _content(edit: ops.Edit) -> bytes:
             return _packed(tokens)
         case ops.BeginTurn(role=role):
             return role.encode()
-        case ops.AddMessage(role=role, content=content):
-            return (role + content).encode()
+        case ops.AppendImage(image=image):
+            return _piece_content(image)
+        case ops.AddMessage():
+            return _turn_content(edit.turn())
         case ops.Restore(transcript=transcript):
-            return "".join((turn.role or "") + turn.text for turn in transcript.turns).encode()
+            return b"".join(map(_turn_content, transcript.turns))
         case ops.DeclareTools(tools=tools):
             return msgspec.json.encode(tools, enc_hook=str.__str__)
     return b""
+
+
+def _turn_content(turn: Turn) -> bytes:
+    return (turn.role or "").encode() + b"".join(map(_piece_content, turn.pieces))
+
+
+def _piece_content(piece: Piece) -> bytes:
+    """An image counts as a long prompt, whatever the size of its file."""
+    if isinstance(piece, Image):
+        return xxh3_128_digest(piece.data) * (_LONG_PROMPT_BLOCKS * BLOCK_BYTES // 16)
+    return piece.text.encode()
 
 
 def _packed(tokens: Iterable[int]) -> bytes:

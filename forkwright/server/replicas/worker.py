@@ -91,7 +91,7 @@ class ReplicaWorker:
             for prefetch in self._backend.prefetchers:
                 await prefetch(sequence)
             await self._transfer.compute(sequence)
-            prefix = self._transfer.export(sequence.namespace, sequence.tokens, first_page)
+            prefix = self._transfer.export(sequence.namespace, sequence.keys, first_page)
             return prefix, sequence.computed_tokens
 
         if len(sequence.tokens) > self._context.limit.tokens:

@@ -1,4 +1,4 @@
-"""Text files as rows: each whole file is one document."""
+"""Text files, images and PDFs as rows: each whole file is one document."""
 
 import hashlib
 import mimetypes
@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forkwright.cli.batch.readers.notes import Notes
+from forkwright.cli.batch.readers.pictures import pdf_texts, picture_kind
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes, open_text
+from forkwright.hub.digests import file_digest
 from forkwright.protocol.errors import InputError
 
 MAX_CHARACTERS = 1 << 24
@@ -28,7 +30,12 @@ class Documents(NamedTuple):
             notes.add(1, "read as one document. With --format csv it is a header and rows")
         for number, (name, path) in enumerate(self.files.items(), 1):
             try:
-                yield Row(number, {"text": self._read(path)}, file=name)
+                text = self._text(path, name, notes)
+                yield (
+                    Row(number, {"text": text}, file=name)
+                    if text is not None
+                    else Row(number, {}, file=name, picture=path)
+                )
             except (InputError, UnicodeError, OSError) as error:
                 yield Row(number, fault=str(error), file=name)
 
@@ -36,12 +43,33 @@ class Documents(NamedTuple):
         return {"--format": "text"}
 
     def digest(self) -> str:
-        contents = [(row.file, hashlib.sha256(repr(row.data).encode()).digest()) for row in self.rows()]
+        contents = [
+            (
+                row.file,
+                file_digest(row.picture) if row.picture else hashlib.sha256(repr(row.data).encode()).digest(),
+            )
+            for row in self.rows()
+        ]
         return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def _text(self, path: Path, name: str, notes: Notes | None) -> str | None:
+        """None for a file that is to be read as images."""
+        if (kind := picture_kind(path)) != "pdf":
+            return None if kind else self._read(path)
+        texts = pdf_texts(path)
+        if not (text := "\n\n".join(filter(None, texts))).strip():
+            return None
+        if notes and (unread := [str(number) for number, each in enumerate(texts, 1) if each is None]):
+            notes.add_for_file(
+                f"{name} is read by its text, which these pages lack: {', '.join(unread):.200}"
+            )
+        return text
 
     def _read(self, path: Path) -> str:
         if (kind := mimetypes.guess_type(path.name)[0] or "").startswith(_NOT_TEXT):
-            raise InputError(f"it is {kind}, not text")
+            raise InputError(
+                f"it is {kind} by its name, but neither text, a PDF, nor an image in a format that is read"
+            )
         with open_text(path, self.encoding) as file:
             text = file.read(MAX_CHARACTERS + 1)
         if len(text) > MAX_CHARACTERS:

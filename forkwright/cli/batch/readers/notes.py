@@ -12,6 +12,10 @@ class Notes:
     def __init__(self) -> None:
         self._lines: dict[str, list[int]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
+        self._for_files: list[str] = []
+
+    def add_for_file(self, message: str) -> None:
+        self._for_files.append(message)
 
     def add(self, line: int, message: str) -> None:
         self._counts[message] += 1
@@ -19,6 +23,7 @@ class Notes:
             self._lines[message].append(line)
 
     def __iter__(self) -> Iterator[str]:
+        yield from self._for_files
         for message, lines in self._lines.items():
             unlisted = self._counts[message] - len(lines)
             listed = ", ".join(map(str, lines)) + (f" and {unlisted} more" if unlisted else "")

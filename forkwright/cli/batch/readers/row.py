@@ -1,6 +1,7 @@
 """One row of input."""
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -15,7 +16,9 @@ class Row(NamedTuple):
     implies_point: bool = True
     """Whether the format implies decimal points, as JSON and comma-separated values do."""
     file: str | None = None
-    """The text file whose whole content the row is."""
+    """The file whose whole content the row is."""
+    picture: Path | None = None
+    """That file, if it is to be read as images. They are large, so the row does not hold them."""
 
     @property
     def place(self) -> str:

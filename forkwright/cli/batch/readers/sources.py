@@ -1,4 +1,4 @@
-"""Decides what `extract` reads: a file of rows, text files, a folder of them, or stdin."""
+"""Decides what `extract` reads: a file of rows, documents, a folder of them, or stdin."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from forkwright.cli.batch.readers.documents import Documents
 from forkwright.cli.batch.readers.input_file import InputFile
+from forkwright.cli.batch.readers.pictures import picture_kind
 from forkwright.cli.batch.readers.row import normalize_name
 from forkwright.protocol.errors import InputError
 
@@ -30,6 +31,8 @@ def spooled_stdin(folder: Path) -> Path:
 
 def file_source(file: InputFile) -> Source:
     """A file's rows, if its name, a flag or its content says that it has any. Or else one document."""
+    if picture_kind(file.path):
+        return Documents(file.name, {file.name: file.path}, file.encoding)
     is_told = file.format or file.delimiter or file.header_row or file.path.suffix.lower() in _ROW_SUFFIXES
     if file.format != "text" and (is_told or not file.path.is_file() or _has_rows(file)):
         return file

@@ -44,7 +44,7 @@ class Family:
     embeddings: str = "embed_tokens"
     final_norm: str = "norm"
     unused_parts: tuple[str, ...] = ()
-    """Modules that are not loaded: vision and audio encoders, and heads for multi-token prediction."""
+    """Modules that the decoder does not load: vision and audio encoders, and multi-token heads."""
 
     def read_layer(self, layer: LayerConfig) -> list[BlockSpec]:
         readers = self.layer_types[layer.type], self.feed_forward

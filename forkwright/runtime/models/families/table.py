@@ -1,12 +1,12 @@
 """The tuned families, each described by how it differs from Llama."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forkwright.kernels.interface import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 from forkwright.protocol.errors import ModelError
-from forkwright.runtime.models.families import blocks, feed_forwards, mixers
+from forkwright.runtime.models.families import blocks, feed_forwards, images, mixers
 from forkwright.runtime.models.families.config import FULL, LINEAR, SLIDING
 from forkwright.runtime.models.families.family import Family
 from forkwright.runtime.models.families.mixers import HEAD_NORMS, attention_in, attention_layers
@@ -58,7 +58,7 @@ _LFM_2 = Family(
 )
 
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", _BIASES),
+    "llama": Family("LlamaForCausalLM", _BIASES, unused_parts=("vision_model", "connector")),
     "mistral": Family("MistralForCausalLM", _WINDOWS, unused_parts=_VISION),
     "ministral3": Family(
         "Ministral3ForCausalLM",
@@ -171,19 +171,23 @@ FAMILIES = {
 
 
 class Multimodal(NamedTuple):
-    """A checkpoint of which only the text model is loaded."""
+    """A checkpoint whose text model the decoder runs. Its vision encoder is loaded apart, if it is needed."""
 
     model_class: str
     text_types: tuple[str, ...]
     """The families that its text model may have. The first is the default."""
+    read_images: Callable[[Any], images.ImageSupport] = images.causal
 
 
 MULTIMODAL = {
-    "gemma3": Multimodal("Gemma3ForConditionalGeneration", ("gemma3_text",)),
-    "gemma4": Multimodal("Gemma4ForConditionalGeneration", ("gemma4_text",)),
+    "gemma3": Multimodal("Gemma3ForConditionalGeneration", ("gemma3_text",), images.gemma_3),
+    "gemma4": Multimodal("Gemma4ForConditionalGeneration", ("gemma4_text",), images.gemma_4),
+    "idefics3": Multimodal("Idefics3ForConditionalGeneration", ("llama",)),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", ("mistral", "ministral3")),
-    "qwen3_vl": Multimodal("Qwen3VLForConditionalGeneration", ("qwen3_vl_text",)),
-    "qwen3_vl_moe": Multimodal("Qwen3VLMoeForConditionalGeneration", ("qwen3_vl_moe_text",)),
+    "qwen3_vl": Multimodal("Qwen3VLForConditionalGeneration", ("qwen3_vl_text",), images.qwen_3_vl),
+    "qwen3_vl_moe": Multimodal(
+        "Qwen3VLMoeForConditionalGeneration", ("qwen3_vl_moe_text",), images.qwen_3_vl
+    ),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
     "qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
 }

@@ -1,13 +1,15 @@
 """Loads a checkpoint's tensors with `from_pretrained`, which knows each family's old and new names."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.quantizers.base import SequentialLlama4TextExperts
+from transformers.utils import logging
 
 from forkwright.kernels.quantization import dense
 from forkwright.protocol.errors import ModelError
@@ -33,17 +35,24 @@ class _LazyTensor(NamedTuple):
 
 def load_model(model: GeneralModel, stored: Mapping[str, Stored], dtype: torch.dtype) -> Any:
     """Quantized weights are expanded to `dtype`."""
-    model_class = _class_to_load(model, any(".experts.0." in name for name in stored))
+    has_separate_experts = any(".experts.0." in name for name in stored)
+    model_class = class_without(model.model_class, model.unused_modules, has_separate_experts)
+    return load_pretrained(model_class, model.config, stored, dtype, **IMPLEMENTATIONS)
+
+
+def load_pretrained(
+    model_class: Any, config: Any, stored: Mapping[str, Stored], dtype: torch.dtype, **options: str
+) -> Any:
     try:
         loaded, report = model_class.from_pretrained(
             None,
-            config=model.config,
+            config=config,
             state_dict={name: _LazyTensor(name, tensor, dtype) for name, tensor in stored.items()},
             dtype=dtype,
             use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **IMPLEMENTATIONS,
+            **options,
         )
     except RuntimeError as error:
         raise ModelError(f"The checkpoint's tensors do not fit its config: {error}") from error
@@ -59,17 +68,26 @@ def load_model(model: GeneralModel, stored: Mapping[str, Stored], dtype: torch.d
     return loaded
 
 
-def _class_to_load(model: GeneralModel, has_separate_experts: bool) -> Any:
+def class_without(base: Any, unused_modules: Sequence[str], has_separate_experts: bool = False) -> Any:
     """A subclass under the same name, since transformers finds a class's tensor names by its name."""
-    base = model.model_class
 
     def initialize(self: Any, config: Any) -> None:
         base.__init__(self, config)
-        _drop(self, model.unused_modules)
+        _drop(self, unused_modules)
         if has_separate_experts:
             _separate_experts(self)
 
     return type(base.__name__, (base,), {"__init__": initialize, "__module__": base.__module__})
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """A model may load in the middle of a batch, which has a bar of its own."""
+    previous = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
 
 
 def _drop(model: Any, modules: Sequence[str]) -> None:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from forkwright.protocol.operations import AddMessage
+from forkwright.protocol.images import Image
+from forkwright.protocol.operations import AddMessage, Content, content_of, parts_of
 from forkwright.protocol.tools import ToolCall
 from forkwright.server.core.chat import MAX_MESSAGES
 from forkwright.server.core.parameters import parse
@@ -18,39 +19,53 @@ from forkwright.server.wire import Json
 
 class Part(msgspec.Struct):
     type: Literal[
-        "input_text", "output_text", "text", "refusal", "input_json", "reasoning_text", "summary_text"
+        "input_text",
+        "output_text",
+        "text",
+        "refusal",
+        "input_json",
+        "input_image",
+        "reasoning_text",
+        "summary_text",
     ]
     text: str = ""
     refusal: str = ""
     data: Any = None
+    image_url: str | None = None
+
+    def content(self) -> str | Image:
+        if self.type == "input_image":
+            return Image.from_url(self.image_url or "a file's id")
+        return (
+            json.dumps(self.data, ensure_ascii=False)
+            if self.type == "input_json"
+            else self.text or self.refusal
+        )
 
 
-Content = str | list[Part]
+Parts = str | list[Part]
 
 
-def text_of(content: Content) -> str:
-    if isinstance(content, str):
-        return content
-    return "\n".join(
-        json.dumps(part.data, ensure_ascii=False) if part.type == "input_json" else part.text or part.refusal
-        for part in content
-    )
+def read_parts(parts: Parts) -> Content:
+    return parts if isinstance(parts, str) else content_of(part.content() for part in parts)
 
 
 class Message(msgspec.Struct, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: Parts
 
     def turn(self) -> AddMessage:
-        return AddMessage(0, "system" if self.role == "developer" else self.role, text_of(self.content))
+        return AddMessage(0, "system" if self.role == "developer" else self.role, read_parts(self.content))
 
 
 class Reasoning(msgspec.Struct, tag="reasoning"):
-    content: Content | None = None
-    summary: Content | None = None
+    content: Parts | None = None
+    summary: Parts | None = None
 
     def turn(self) -> AddMessage:
-        return AddMessage(0, "assistant", reasoning=text_of(self.content or self.summary or "") or None)
+        parts = self.content or self.summary or ""
+        text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+        return AddMessage(0, "assistant", reasoning=text or None)
 
 
 class _Call(msgspec.Struct, kw_only=True):
@@ -79,10 +94,10 @@ class CustomCall(_Call, tag="custom_tool_call"):
 
 class FunctionOutput(msgspec.Struct, tag="function_call_output"):
     call_id: str
-    output: Content
+    output: Parts
 
     def turn(self) -> AddMessage:
-        return AddMessage(0, "tool", text_of(self.output), tool_call_id=self.call_id)
+        return AddMessage(0, "tool", read_parts(self.output), tool_call_id=self.call_id)
 
 
 class CustomOutput(FunctionOutput, tag="custom_tool_call_output"):
@@ -118,7 +133,7 @@ def _merged(first: AddMessage, second: AddMessage) -> AddMessage:
     """An assistant's reasoning, text and calls are separate items, but one turn."""
     return replace(
         first,
-        content="\n\n".join(filter(None, [first.content, second.content])),
+        content=content_of(filter(None, [*parts_of(first.content), *parts_of(second.content)]), "\n\n"),
         reasoning="\n\n".join(filter(None, [first.reasoning, second.reasoning])) or None,
         tool_calls=first.tool_calls + second.tool_calls,
     )

@@ -1,8 +1,7 @@
 """Finished responses, for retrieval and for `previous_response_id`. They live in the server's memory."""
 
-from collections import OrderedDict
-
 import msgspec
+from cachetools import LRUCache
 
 from forkwright.protocol.errors import NotFoundError
 from forkwright.protocol.transcript import Turn
@@ -15,18 +14,13 @@ class ResponseStore:
     """It holds them encoded, so that its size is known. The least recently used go first."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._bytes = 0
-        self._entries: OrderedDict[str, tuple[bytes, bytes]] = OrderedDict()
+        self._entries: LRUCache[str, tuple[bytes, bytes]] = LRUCache(max_bytes, _size)
 
     def add(self, response: Json, turns: tuple[Turn, ...]) -> None:
         """`turns` is the whole conversation, so a chain outlives its earlier responses."""
         entry = msgspec.json.encode(response), msgspec.msgpack.encode(turns)
-        if _size(entry) <= self._max_bytes:
+        if _size(entry) <= self._entries.maxsize:
             self._entries[response["id"]] = entry
-            self._bytes += _size(entry)
-        while self._bytes > self._max_bytes:
-            self.delete(next(iter(self._entries)))
 
     def response(self, id: str) -> bytes:
         return self._entry(id)[0]
@@ -45,7 +39,7 @@ class ResponseStore:
         raise NotFoundError(f"No stored response has the item {id!r:.100}")
 
     def delete(self, id: str) -> None:
-        self._bytes -= _size(self._entry(id))
+        self._entry(id)
         del self._entries[id]
 
     def _entry(self, id: str, **attributes: str) -> tuple[bytes, bytes]:
@@ -56,7 +50,6 @@ class ResponseStore:
             )
             vars(error).update(attributes)
             raise error
-        self._entries.move_to_end(id)
         return self._entries[id]
 
 

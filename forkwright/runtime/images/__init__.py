@@ -1,0 +1,1 @@
+"""Images: transformers' processors and vision encoders make the embeddings that the decoder reads."""
