@@ -5,7 +5,7 @@ TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Container images often set this. Every process that a test starts would then compile torch from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-arm warm integrations lint install constraints gpu-check
+.PHONY: demo test test-slow test-arm warm integrations lint lint-playground install constraints gpu-check
 
 demo: install
 	$(BIN)/forkwright demo
@@ -38,6 +38,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The playground is plain JavaScript, with its types in comments. Only this needs Node.js.
+lint-playground:
+	npx --yes --package typescript@7.1.2 tsc --project tests/playground
+	npx --yes @biomejs/biome@2.6.12 check
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import forkwright as fw
 
-pytest_plugins = ["tests.serving"]
+pytest_plugins = ["tests.browser", "tests.serving"]
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tests run side by side, and torch's threads would spin while they wait for each other's cores.

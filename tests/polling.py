@@ -10,13 +10,14 @@ TIMEOUT_SECONDS = 120
 
 
 def eventually(condition, timeout=TIMEOUT_SECONDS):
-    """Poll until `condition()` is true. After `timeout` seconds, fail the test and quote the condition."""
+    """Poll until `condition()` is true, and return it. After `timeout` seconds, fail and quote it."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
-    while not condition():
+    while not (found := condition()):
         if time.monotonic() > deadline:
             pytest.fail(f"Still false after {timeout} seconds:\n{inspect.getsource(condition)}")
         time.sleep(0.02)
+    return found
 
 
 def wait_until_free(client):

@@ -32,3 +32,22 @@ def server_url(model_name):
     flags = ["--programs", PROGRAMS, "--kv-cache-tokens", "32768", "--drain-seconds", "0"]
     with serving(model_name, *flags) as (_, url):
         yield url
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """A puppet with a published template that has reasoning and tools, behind a server with a key."""
+    from transformers import AutoTokenizer
+
+    from tests.puppet import puppet_runtime, serving_in_process
+    from tests.server.support import KEY
+
+    tokenizer, folder = (
+        AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B"),
+        tmp_path_factory.mktemp("thinker"),
+    )
+    with (
+        puppet_runtime(tokenizer, folder, "<|im_start|>assistant\n") as runtime,
+        serving_in_process(runtime, api_key=KEY) as runtime.url,
+    ):
+        yield runtime

@@ -16,6 +16,7 @@ from docs import generate
 from forkwright.programs.client import Client
 from forkwright.programs.compiled.reading import read_compiled
 from tests import pictures
+from tests.serving import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,6 +43,11 @@ PRINTED = {
         rf"\[({STRING})?\] (True|False)\n"
         rf"(topic=.* urgency=None\n)+({TICKET}\n)+"
         rf"\{{'card': {NUMBER}, 'card lost': {NUMBER}, 'cash': {NUMBER}\}} {NUMBER}\n"
+    ),
+    "tutorial.md": (
+        rf"product={STRING} quantity=\d+\n"
+        r"\{'cost': .*, 'verdict': '(Yes|No)'\}\n[1-9]\d+ of \d+ prompt tokens were cached\n"
+        r"(count_stock \{'item': .*\} -> .* in stock\n)+(?s:.+)"
     ),
     "values.md": r"vendor='Cobalt' due=datetime.date\(2025, 3, 14\) \(13, 19\)\n",
     "classification.py": r"((positive|negative|unsure) +\d+%  .+\n){3}",
@@ -108,6 +114,22 @@ def test_code_blocks_produce_their_results(page, small_runtimes, capsys):
     assert_printed(page, capsys)
     for check in OTHER_CHECKS.get(page.name, ()):
         check(variables)
+
+
+def test_the_tutorials_server_answers_its_request(model_name, tmp_path, monkeypatch):
+    page = ROOT / "docs/tutorial.md"
+    monkeypatch.chdir(tmp_path)
+    for code in code_of(page):
+        Path(code.split()[1]).write_text(code)
+    *_, serve, request = re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    with serving(model_name, *serve.split()[3:]) as (_, url):
+        answer = subprocess.check_output(request.replace("http://127.0.0.1:8000", url), shell=True)
+    assert json.loads(answer)["value"]["verdict"] in ("Yes", "No")
+
+
+def test_the_manual_lists_every_page():
+    listed = set(re.findall(r"\]\(([^)#]+)", (ROOT / "docs/README.md").read_text()))
+    assert listed == {page.name for page in PAGES} - {"README.md"}
 
 
 def test_generated_pages_are_up_to_date():

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEMO_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 def demo(

@@ -25,7 +25,7 @@ def _limit(text: str, least: int = 1) -> Any:
 
 @with_runtime_flags
 def serve(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
     *,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free port.", min=0, max=65535)] = 8000,
@@ -34,12 +34,16 @@ def serve(
     ] = None,
     api_key: Annotated[
         str | None,
-        typer.Option(help="Require this key on every route but /health.", envvar="FORKWRIGHT_API_KEY"),
+        typer.Option(
+            help="Require this key on every route but /health and the playground.",
+            envvar="FORKWRIGHT_API_KEY",
+        ),
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(metavar="ORIGIN", help="Accept web pages from this origin, or * for all. Repeatable."),
     ] = None,
+    playground: Annotated[bool, typer.Option(help="Serve the playground at /.")] = True,
     served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
     adapter: Annotated[
         list[str] | None,
@@ -62,7 +66,7 @@ def serve(
     ] = Limits.drain_seconds,
     runtime: dict[str, Any],
 ) -> None:
-    """Serve a model over HTTP: OpenAI's and Anthropic's APIs, and programs."""
+    """Serve a model over HTTP: OpenAI's and Anthropic's APIs, programs, and a playground."""
     from forkwright.programs.loading import load_interfaces
     from forkwright.server.middleware.origin import normalize_origin
     from forkwright.server.running import Server, listen
@@ -99,6 +103,7 @@ def serve(
                 programs=served,
                 api_key=api_key,
                 allowed_origins=origins,
+                has_playground=playground,
                 otlp_endpoint=otlp_endpoint,
             )
             Server(create_app(service)).run([listener])

@@ -28,7 +28,8 @@ from forkwright.programs.session.saved import FilePath, StateFile
 from forkwright.programs.session.threads import in_thread, run_coroutine, spawn, wait_done
 from forkwright.protocol import operations as ops
 from forkwright.protocol.errors import Error, InputError, UnknownVariableError
-from forkwright.protocol.events import Context, Details
+from forkwright.protocol.events import Context, Details, Saved
+from forkwright.protocol.transcript import ModelIdentity, Transcript
 
 if TYPE_CHECKING:
     import numpy as np
@@ -110,13 +111,11 @@ class State:
 
         `runtime.state(saved=path)` restores them, with the same token ids.
         """
-        saved = self._outcome(self._ask(ops.Save))
-        StateFile.of(saved, self._variables).write(path)
+        StateFile.of(self._snapshot(), self._variables).write(path)
 
     async def asave(self, path: FilePath) -> None:
         """The awaitable form of `save`."""
-        await wait_done((pending := self._ask(ops.Save)).future)
-        saved, variables = self._outcome(pending), dict(self._variables)
+        saved, variables = await self._asnapshot(), dict(self._variables)
         await in_thread(lambda: StateFile.of(saved, variables).write(path))
 
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
@@ -224,6 +223,16 @@ class State:
     def _ask(self, request: Callable[[int, int], ops.Request]) -> PendingResult:
         pending = self._handle.new_result()
         return self._handle.submit(request(self._handle.number, pending.id), pending)
+
+    def _snapshot(self) -> Saved:
+        return cast(Saved, self._outcome(self._ask(ops.Save)))
+
+    async def _asnapshot(self) -> Saved:
+        await wait_done((pending := self._ask(ops.Save)).future)
+        return cast(Saved, self._outcome(pending))
+
+    def _restore(self, transcript: Transcript, model: ModelIdentity | None = None) -> None:
+        self._handle.send(ops.Restore(self._handle.number, transcript, model))
 
     def _describe(self, with_tokens: bool = False) -> PendingResult:
         return self._ask(partial(ops.Describe, with_tokens=with_tokens))

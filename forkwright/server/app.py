@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forkwright.protocol.errors import Error
-from forkwright.server import anthropic, openai, programs
+from forkwright.server import anthropic, openai, playground, programs
 from forkwright.server.health import HealthCheck
 from forkwright.server.middleware.admission import AdmissionControl
 from forkwright.server.middleware.auth import AuthMiddleware
@@ -35,6 +35,7 @@ def create_app(service: Service) -> Starlette:
         from forkwright.server.telemetry.tracing import Tracing  # It needs the telemetry extra.
 
         observers.append(Tracing(service.otlp_endpoint, service.model))
+    pages = playground.routes() if service.has_playground else []
     app = Starlette(
         routes=[
             *openai.routes,
@@ -43,13 +44,14 @@ def create_app(service: Service) -> Starlette:
             *programs.routes,
             *states.routes,
             metrics.route,
+            *pages,
         ],
         middleware=[
             Middleware(TelemetryMiddleware, observers),
             Middleware(OriginMiddleware, service.allowed_origins, service.api_key),
             # Starlette's own is the outermost, so its 500 would lack the CORS headers.
             Middleware(ServerErrorMiddleware, _handle_error),
-            Middleware(AuthMiddleware, service.api_key),
+            Middleware(AuthMiddleware, service.api_key, {"/health", *(page.path for page in pages)}),
             Middleware(BodyLimitMiddleware, service.limits.max_body_bytes),
             Middleware(DisconnectMiddleware),
         ],

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import socket
+import sys
 import time
 from types import FrameType
 
@@ -63,6 +64,8 @@ class Server(uvicorn.Server):
         gc.freeze()
         for listener in sockets or ():
             print(f"Serving {self._service.model} at {url_of(listener)}", flush=True)
+            if self._service.has_playground and sys.stderr.isatty():
+                print("Open that address in a browser for the playground.", file=sys.stderr)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal starts the drain, and a second cuts it short."""

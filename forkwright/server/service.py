@@ -53,6 +53,7 @@ class Service:
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
     """Origins whose web pages may use the server, as browsers write them, or `*` for all."""
+    has_playground: bool = True
     otlp_endpoint: str | None = None
     collectors: Sequence["Collector"] = ()
     """Prometheus collectors for metrics that are specific to the backend."""

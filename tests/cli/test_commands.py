@@ -46,3 +46,8 @@ def test_rates_count_overlapping_time_once():
 def test_help_imports_nothing_heavy():
     probe = "import sys, forkwright.cli; print(*{'torch', 'numpy', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True).split() == []
+
+
+def test_the_version_and_help_read_well():
+    assert re.fullmatch(r"forkwright \d+\.\d+\.\d+\n", CliRunner().invoke(app, ["--version"]).stdout)
+    assert "<bool>" not in CliRunner().invoke(app, ["serve", "--help"]).stdout

@@ -1,6 +1,3 @@
-import os
-import shutil
-
 import pytest
 
 import forkwright as fw
@@ -41,23 +38,6 @@ def test_the_spans_account_for_the_tokens(result):
 def test_a_remote_run_has_a_trace_too(server_url):
     with fw.connect(server_url) as client:
         assert 'class="forced"' in client.run(survey(), seed=1).trace.html()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    quiet = ["background-networking", "component-update", "sync", "quic", "gpu"]
-    for flag in ["headless", "no-first-run", *(f"disable-{name}" for name in quiet)]:
-        options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 @pytest.mark.parametrize("in_notebook", [False, True])

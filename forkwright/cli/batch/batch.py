@@ -22,7 +22,7 @@ from forkwright.cli.batch.progress import ProgressBar
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.sources import Source
-from forkwright.cli.batch.target import Target
+from forkwright.cli.target import Target
 from forkwright.programs.client import Client
 from forkwright.programs.trace import write_page
 from forkwright.protocol.errors import InputError, OverloadError, UnreachableError

@@ -75,7 +75,7 @@ def _launch(
     runtime: dict[str, Any],
 ) -> "Launch":
     from forkwright.cli.batch.launch import Launch
-    from forkwright.cli.batch.target import Target
+    from forkwright.cli.target import Target
 
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '" \r\n'):

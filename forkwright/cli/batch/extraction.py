@@ -17,12 +17,12 @@ from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.pictures import pages
 from forkwright.cli.batch.readers.row import Row
-from forkwright.cli.batch.readers.text import read_json
+from forkwright.cli.batch.readers.schema import load_schema, names_class
 from forkwright.hub.digests import file_digest
 from forkwright.programs.client import Client
 from forkwright.programs.extraction.records import DEFAULT_INSTRUCTION
 from forkwright.programs.extraction.task import ExampleError
-from forkwright.programs.loading import load_type, source_files
+from forkwright.programs.loading import source_files
 from forkwright.programs.schemas.value_types import value_type_of
 from forkwright.protocol.errors import InputError
 
@@ -38,7 +38,7 @@ class ExtractionFlags:
 
     @property
     def is_class(self) -> bool:
-        return self.schema.endswith(".py") or ".py:" in self.schema
+        return names_class(self.schema)
 
     def files(self) -> list[tuple[str, Path]]:
         schemas = source_files(self.schema) if self.is_class else [Path(self.schema)]
@@ -53,7 +53,8 @@ class Extraction:
         self.flags = flags
         self._document = DocumentField(flags.field)
         self.wanted = [self._document.name]
-        given = _load_schema(flags, encoding)
+        given = load_schema(flags.schema, encoding)
+        given = _or_null(given) if flags.optional else given
         self.value_type = value_type_of(given)
         self.labels = LabelReader(self.value_type.schema, flags.field, conventions)
         self.examples = self._read_examples(flags.examples, encoding) if flags.examples else []
@@ -106,16 +107,6 @@ class Extraction:
 def _from_picture(s: fw.State, extract: fw.Program[[Any], Any], path: Path) -> Any:
     """The pages are made on the row's own thread, and only while it runs."""
     return extract(pages(path))._run(s)
-
-
-def _load_schema(flags: ExtractionFlags, encoding: str | None) -> Any:
-    if flags.is_class:
-        annotation = load_type(flags.schema)
-        return _or_null(annotation) if flags.optional else annotation
-    schema = read_json(Path(flags.schema), encoding)
-    if not isinstance(schema, dict | bool):
-        raise InputError(f"{flags.schema} is not a JSON Schema, which is an object")
-    return _or_null(schema) if flags.optional else schema
 
 
 def _or_null(schema: Any) -> Any:

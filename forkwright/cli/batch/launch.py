@@ -24,7 +24,7 @@ from forkwright.cli.batch.readers.input_file import InputFile
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.sources import STDIN, Source, document_source, file_source, spooled_stdin
 from forkwright.cli.batch.readers.text import parse_json
-from forkwright.cli.batch.target import Target
+from forkwright.cli.target import Target
 from forkwright.hub.digests import file_digest
 from forkwright.programs.interface import ProgramInterface
 from forkwright.programs.loading import load_program, source_files

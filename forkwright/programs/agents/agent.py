@@ -115,7 +115,7 @@ class AgentLoop:
             try:
                 details = self._generate(self._agent.options_for(len(steps) + 1))
             except ContextLengthError as error:
-                raise _overflow(error, steps) from None
+                raise (_overflow(error, steps) if self._agent.tools else error) from None
             branch.send(ops.EndTurn(branch.number))
             usage += details.usage
             fields |= _renumbered(details, sum(len(step.calls) for step in steps))
@@ -135,7 +135,7 @@ class AgentLoop:
             self.result.cause = pending.cause
         details: Details = pending.future.result()
         if details.finish_reason == "length" and (written := details.usage.generated_tokens) < budget:
-            raise ContextLengthError(f"It cut the answer off after {written} tokens")
+            raise ContextLengthError(f"The context ended {written} tokens into the answer")
         return details
 
     def _call_tools(self, details: Details) -> list[ToolRun]:

@@ -16,7 +16,6 @@ from forkwright.programs.session.threads import spawn, wait_done
 from forkwright.programs.state import Call, State, checked
 from forkwright.protocol.backend import Backend
 from forkwright.protocol.errors import CancelledError, DeadlineError
-from forkwright.protocol.operations import Save
 
 T = TypeVar("T")
 
@@ -75,7 +74,7 @@ class StateContext:
         with ExitStack() as undo:
             state = self._open(undo)
             if self._saved:
-                state._outcome(state._ask(Save))  # A refused state fails here, and not at its first use.
+                state._snapshot()  # A refused state fails here, and not at its first use.
             undo.pop_all()
         return state
 
@@ -90,8 +89,7 @@ class StateContext:
         with ExitStack() as undo:
             state = self._open(undo)
             if self._saved:
-                await wait_done((pending := state._ask(Save)).future)
-                state._outcome(pending)
+                await state._asnapshot()
             undo.pop_all()
         return state
 

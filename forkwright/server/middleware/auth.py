@@ -1,6 +1,7 @@
 """Authentication by API key."""
 
 import secrets
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,10 +11,11 @@ from forkwright.server.middleware.upload import Upload
 
 
 class AuthMiddleware:
-    """If the server has an API key, responds 401 to requests without it. `/health` is exempt, for probes."""
+    """If the server has an API key, responds 401 to requests without it, except on `open_paths`."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, open_paths: Collection[str]) -> None:
         self._app = app
+        self._open_paths = open_paths
         self._api_key = api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,7 +28,7 @@ class AuthMiddleware:
             await Upload(scope, receive).reject(error, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
-        return not self._api_key or scope["path"] == "/health" or has_api_key(scope, self._api_key)
+        return not self._api_key or scope["path"] in self._open_paths or has_api_key(scope, self._api_key)
 
 
 def has_api_key(scope: Scope, api_key: str | None) -> bool:

@@ -16,6 +16,7 @@ _REF_PREFIX = "#/components/schemas/"
 _TEXT = {"type": "string"}
 _OPTIONS = {
     "stream": {"type": "boolean", "default": False, "description": "Answer with server-sent events."},
+    "trace": {"type": "boolean", "default": False, "description": "Add the run's trace, as HTML."},
     "timeout": {"type": "number", "exclusiveMinimum": 0, "description": "In seconds."},
     "stop": {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}]},
     "adapter": _TEXT,

@@ -1,5 +1,6 @@
 """Runs a program for a request, and responds with its result or with a stream of its events."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
@@ -25,15 +26,19 @@ logger = logging.getLogger("forkwright")
 
 
 async def respond(backend: Backend, call: Call[Any], options: dict[str, Any]) -> Response:
-    stream = options.pop("stream", False)
-    if not isinstance(stream, bool):
-        raise InputError(f"stream must be true or false, not {stream!r:.60}")
+    stream, has_trace = _switch(options, "stream"), _switch(options, "trace")
     settings = RunSettings.of(options, stream=stream)
     if stream:
-        return _ProgramStream(astream(backend, _run_to_data(call), settings))
+        return _ProgramStream(astream(backend, _as_data(call), settings), has_trace)
     with as_server_error():
-        result = await Execution(backend, _run_to_data(call), settings).arun()
-        return json_response(_result_json(result))
+        result = await Execution(backend, _as_data(call), settings).arun()
+        return json_response(await _result_json(result, has_trace))
+
+
+def _switch(options: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := options.pop(name, False), bool):
+        raise InputError(f"{name} must be true or false, not {value!r:.60}")
+    return value
 
 
 @contextmanager
@@ -48,21 +53,27 @@ def as_server_error() -> Iterator[None]:
         raise EngineError(f"The program raised {type(error).__name__}: {error!s:.300}") from None
 
 
-@program
-async def _run_to_data(s: State, call: Call[Any]) -> Any:
-    with as_server_error(), without_paths():
-        value = await call._arun(s)
-    try:
-        return to_data(value)
-    except Error as error:
-        raise EngineError(str(error)) from None
+def _as_data(call: Call[Any]) -> Call[Any]:
+    """The same call, with its value as JSON data."""
+
+    async def run(s: State) -> Any:
+        with as_server_error(), without_paths():
+            value = await call._arun(s)
+        try:
+            return to_data(value)
+        except Error as error:
+            raise EngineError(str(error)) from None
+
+    run.__name__ = getattr(call._body, "__name__", "program")  # The title of its trace.
+    return program(run)()
 
 
 class _ProgramStream(Response):
     """Streams a program's events. Headers wait for the first, so an earlier error gets its own status."""
 
-    def __init__(self, events: AsyncGenerator[Event, None]) -> None:
+    def __init__(self, events: AsyncGenerator[Event, None], has_trace: bool) -> None:
         self._events = events
+        self._has_trace = has_trace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
@@ -77,12 +88,12 @@ class _ProgramStream(Response):
         """Empty after the last event."""
         with as_server_error():
             event = await anext(self._events, None)
+            if isinstance(event, Result):
+                return encode_event({"kind": event.kind, **await _result_json(event, self._has_trace)})
             return encode_event(_event_json(event)) if event else b""
 
 
 def _event_json(event: Event) -> dict[str, Any]:
-    if isinstance(event, Result):
-        return {"kind": event.kind, **_result_json(event)}
     return {
         "kind": event.kind,
         "branch": event.branch,
@@ -92,8 +103,10 @@ def _event_json(event: Event) -> dict[str, Any]:
     }
 
 
-def _result_json(result: Result[Any]) -> dict[str, Any]:
+async def _result_json(result: Result[Any], has_trace: bool) -> dict[str, Any]:
     variables = result.variables
     details = {name: found for name in variables if (found := field_details(result.details(name)))}
     body = {"value": result.value, "variables": to_data(variables), "usage": result.usage}
+    if has_trace:
+        body["trace"] = await asyncio.to_thread(lambda: result.trace.html())
     return body | ({"details": details} if details else {})

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from forkwright.cli.batch.target import Target
+from forkwright.cli.target import Target
 from tests.puppet import puppet_runtime
 
 

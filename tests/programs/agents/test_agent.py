@@ -313,7 +313,7 @@ def test_a_repeated_call_runs_once(puppet):
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"), [(600, "step 2. The prompt is too long"), (200, "step 2. It cut the answer off")]
+    ("words", "complaint"), [(600, "step 2. The prompt is too long"), (200, "step 2. The context ended")]
 )
 def test_an_agent_says_when_its_context_is_full(tokenizer, tmp_path, words, complaint):
     with puppet_runtime(tokenizer, tmp_path, "<|im_start|>assistant\n", max_context=512) as small:
