@@ -5,7 +5,7 @@ TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Container images often set this. Every process that a test starts would then compile torch from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-arm warm integrations lint lint-playground install constraints gpu-check
+.PHONY: demo test test-slow test-arm warm integrations lint install constraints gpu-check gpu-wheels
 
 demo: install
 	$(BIN)/forkwright demo
@@ -45,7 +45,15 @@ lint-playground:
 	npx --yes @biomejs/biome@2.6.12 check
 
 gpu-check: install
-	$(BIN)/python -m benchmarks.gpu_check
+	PYTHON=$(BIN)/python scripts/gpu_check.sh
+
+# For a GPU machine without a network. pip matches platform tags exactly.
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(foreach tag,_2_31 _2_28 _2_17 2014,--platform manylinux$(tag)_x86_64) \
+		--constraint constraints.txt --requirement scripts/gpu_wheels.txt --dest build/wheels
 
 install: .venv/installed
 

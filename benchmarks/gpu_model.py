@@ -16,7 +16,7 @@ from forkwright.kernels.interface import CacheShape, KvGroups
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
-from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
+from forkwright.protocol.step import DEVICE_OVERLAP, CacheLayout, Overlap, PagedRunner, Pools
 from forkwright.runtime.models.architecture import Architecture, read_architecture
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.weights import Weights
@@ -33,10 +33,25 @@ LLAMA_3_8B = {
     "rope_theta": 500000.0,
 }
 
+# Qwen3-30B-A3B with a quarter of its layers, so that it is no larger.
+QWEN_3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
+
 
 @dataclass(frozen=True)
 class Setup:
-    """The benchmark's sizes. The defaults take 16 GB for weights, and about 6 GB more."""
+    """The benchmark's sizes. The defaults take 16 GB for weights, and about 25 GB more."""
 
     config: dict[str, Any]
     device: torch.device
@@ -44,9 +59,10 @@ class Setup:
     step_tokens: int = 2048
     context: int = 2048
     """The context length for the attention timings."""
-    prompt: int = 600
+    prompt: int = 200
     new_tokens: int = 128
     batch: int = 32
+    batches: tuple[int, ...] = (1, 32, 256)
     repeats: int = 20
     stream_bytes: int = 2**30
     """For measuring bandwidth: far more than any cache holds."""
@@ -75,10 +91,16 @@ class RandomWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return True
 
+    def skip(self, prefix: str) -> None:
+        pass
+
     def take(self, name: str, *shape: int) -> Tensor:
         noise = self._setup.random(*shape, seed=zlib.crc32(name.encode()))
         self.streamed_bytes += 0 if "embed_tokens" in name else noise.nbytes
         return noise.mul_(0.1).add_(1) if "norm" in name else noise.mul_(shape[-1] ** -0.5)
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
+        return iter(self.take(name, count, outputs, inputs))
 
     def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
         weight = self.take(f"{name}.weight", outputs, inputs)
@@ -88,13 +110,13 @@ class RandomWeights(Weights):
 @contextmanager
 def loaded(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> Iterator[PagedRunner]:
     """`kind` is "reference", "eager" or "graphs"."""
-    with closing(_load(setup, weights, kind, pages)) as runner:
+    with closing(load(setup, weights, kind, pages)) as runner:
         yield runner
     gc.collect()
     torch.cuda.empty_cache()
 
 
-def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> PagedRunner:
+def load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> PagedRunner:
     cache = setup.architecture.kv_groups.full
     kernels: Any = (
         ReferenceKernels(KvGroups(cache), setup.device, setup.dtype)
@@ -104,4 +126,6 @@ def _load(setup: Setup, weights: RandomWeights, kind: str, pages: int) -> PagedR
     decoder = Decoder(setup.architecture, weights, kernels)
     layout = CacheLayout(Pools(pages, 0, 0))
     runner = kernels.runner(decoder.hidden_states, decoder.head, layout.pages)
-    return HostTier(runner, kernels.page_memory(), layout)
+    return HostTier(
+        runner, kernels.page_memory(), layout, Overlap() if kind == "reference" else DEVICE_OVERLAP
+    )

@@ -14,7 +14,7 @@ import uvicorn
 
 from forkwright.grammar.masks import allows, first_token
 from forkwright.programs.client import Client
-from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Pools, SamplerOutput
+from forkwright.protocol.step import PAGE_TOKENS, CacheLayout, Overlap, Pools, SamplerOutput
 from forkwright.runtime.backend import LocalBackend
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.options import RuntimeOptions
@@ -32,6 +32,8 @@ class Puppet:
     lines: list = field(default_factory=list)
     """What to say in each assistant turn of a conversation. The last is repeated."""
     cache_layout: CacheLayout = None
+    overlap: Overlap = field(default_factory=Overlap)
+    _outputs: list = field(default_factory=list)
     _slots: dict = field(default_factory=dict)
 
     def forward(self, plan):
@@ -41,18 +43,19 @@ class Puppet:
         for chunk in plan.chunks:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 page = self._slots.setdefault(chunk.pages[position // PAGE_TOKENS], [0] * PAGE_TOKENS)
-                page[position % PAGE_TOKENS] = token
+                page[position % PAGE_TOKENS] = token if token >= 0 else max(self._outputs[~token].token, 0)
                 rows.append((chunk.pages, position))
         self._rows = [rows[row] for row in plan.logit_rows]
 
     def sample(self, requests):
-        return [
+        self._outputs = [
             SamplerOutput(
                 self._choose(*row, request.sampling.mask) if request.sampling else -1,
                 targets=[0.0] * len(request.targets),
             )
             for row, request in zip(self._rows, requests, strict=True)
         ]
+        return self._outputs
 
     def close(self):
         pass
@@ -74,11 +77,11 @@ class Puppet:
         return first_token(mask)
 
 
-def puppet_runtime(tokenizer, folder, turn_opening, states=0, **options):
+def puppet_runtime(tokenizer, folder, turn_opening, states=0, overlap=None, **options):
     """The runtime has a `say` method, which sets the puppet's lines. With `states`, it is a hybrid model."""
     tokenizer.save_pretrained(folder)
     pages = Pools(options.get("kv_cache_tokens", 65536) // PAGE_TOKENS, 0, states)
-    puppet = Puppet(tokenizer, turn_opening, cache_layout=CacheLayout(pages))
+    puppet = Puppet(tokenizer, turn_opening, cache_layout=CacheLayout(pages), overlap=overlap or Overlap())
     checkpoint = SimpleNamespace(name=os.fspath(folder), max_context=8192, vocabulary_size=len(tokenizer))
     checkpoint.summary = SimpleNamespace(image_span=None)
     context = EngineContext(checkpoint, RuntimeOptions(**options), runner_factory=lambda *_: puppet)

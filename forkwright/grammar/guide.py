@@ -43,7 +43,8 @@ class Guide:
 
     def mask(self) -> Mask:
         """The bitmask of allowed next tokens. Raises `ConstraintError` if there is none."""
-        if is_empty(mask := self._mask_builder.mask()):
+        mask = self._mask_builder.mask()
+        if not self._mask_builder.is_in_free_string and is_empty(mask):
             raise self._error(_NO_TOKEN)
         return mask
 
@@ -67,6 +68,9 @@ class Guide:
 
     def advance(self, token: int) -> int:
         """Accept an allowed token. Returns how many tokens, this one included, were rolled back instead."""
+        if self._budget is None and self._mask_builder.skip(token):
+            self.settled = self._history.count
+            return 0
         count, is_steering = self._history.count + 1, bool(self._mask_builder.steering_left)
         try:
             self._accept(token)

@@ -3,7 +3,10 @@
 import copy
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
-from typing import NamedTuple, Self
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from forkwright.grammar.engines.base import Matcher
 from forkwright.grammar.healing import Healing
@@ -12,13 +15,13 @@ from forkwright.grammar.reader import Reader, Violation
 from forkwright.grammar.vocabulary import Vocabulary
 
 
-class MatcherState(NamedTuple):
+class MatcherState(Struct, frozen=True, gc=False):
     """The state after one token, or the initial state."""
 
     length: int
     """The length of the text so far, in bytes."""
     consumed: int
-    """How many tokens the matcher consumed for this one. It differs from 1 only under token healing."""
+    """How many tokens the matcher consumed for this one. Token healing and `skip` make it differ from 1."""
     reader: Reader
     piece: bytes = b""
     """The token's bytes."""
@@ -80,8 +83,13 @@ class MatcherHistory:
         self.steps.append(MatcherState(len(text), len(tokens), reader, piece))
         self.text = text
 
+    def skip(self, piece: bytes) -> None:
+        """Advance by a token that would change neither the matcher nor the reader."""
+        self.text += piece
+        self.steps.append(MatcherState(len(self.text), 0, self.steps[-1].reader, piece))
+
     def set_ending(self, ending: tuple[int, ...]) -> None:
-        self.steps[-1] = self.last._replace(ending=ending)
+        self.steps[-1] = replace(self.last, ending=ending)
 
     def rollback_to(self, count: int) -> None:
         """Keep only the first `count` tokens."""

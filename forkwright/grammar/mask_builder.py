@@ -1,6 +1,7 @@
 """Builds a generation's next token mask from its matcher, its bans and the whitespace rules."""
 
 import copy
+from functools import lru_cache
 from typing import Self
 
 from forkwright.grammar import spellings, whitespace
@@ -27,6 +28,8 @@ class MaskBuilder:
         self.bans = Bans()
         self.steering_left = 0
         """How many more tokens are forced from the known ending."""
+        self.is_in_free_string = False
+        """Whether plain tokens leave the mask as it is. Most tokens of most JSON are such."""
         self._vocabulary = history.vocabulary
         self._mask: Mask | None = None
         self._previous_mask: Mask | None = None
@@ -43,6 +46,8 @@ class MaskBuilder:
 
     def forced_tokens(self) -> list[int]:
         """The candidates for fast-forward. The caller must still test them against bans and checks."""
+        if self.is_in_free_string:
+            return []
         if self.steering_left:
             return list(self.history.last.ending or ())[: self.steering_left]
         if healing := self.history.healing:
@@ -54,9 +59,15 @@ class MaskBuilder:
         return bool(self.bans.prefixes) and not allows(self._strict_mask(), token)
 
     def bracket_may_be_empty(self) -> bool:
-        if self.steering_left or self.bans.restrict(self.history.text):
+        if self.steering_left or not whitespace.bracket_may_be_empty(self.history):
             return False
-        return whitespace.bracket_may_be_empty(self.history)
+        return not self.bans.restrict(self.history.text)
+
+    def skip(self, token: int) -> bool:
+        """Push a plain token in a free string, and return whether it is one."""
+        if is_plain := self.is_in_free_string and _is_plain(piece := self._vocabulary.token_bytes[token]):
+            self.history.skip(piece)
+        return is_plain
 
     def accept(self, token: int, settled: int) -> bool:
         """Push the token, and return whether it is kept.
@@ -72,6 +83,7 @@ class MaskBuilder:
             return False
         history.push(token)
         self._mask, self._previous_mask, self.steering_left = None, self._mask, max(steering_left - 1, 0)
+        self.is_in_free_string = not (steering_left or self.bans.prefixes) and _ends_in_free_string(history)
         if steering_left or whitespace.bracket_may_be_empty(history):
             return True
         return not self._retry_bracket(settled)
@@ -97,7 +109,7 @@ class MaskBuilder:
         Returns False if that is impossible, or if more than `MAX_ROLLBACKS` checks have failed.
         """
         history = self.history
-        self.bans, self._mask = self.bans.with_violation(violation), None
+        self.bans, self._mask, self.is_in_free_string = self.bans.with_violation(violation), None, False
         if history.text.startswith(violation.prefix) and history.count > settled:
             self._rollback_to(history.count - 1)
         self._back_off(violation.start, settled)
@@ -118,6 +130,7 @@ class MaskBuilder:
     def _rollback_to(self, count: int) -> None:
         self.history.rollback_to(count)
         self._mask = self._previous_mask = None
+        self.is_in_free_string = False
 
     def _leave_dead_end(self, settled: int) -> None:
         history = self.history
@@ -189,3 +202,14 @@ class MaskBuilder:
         count = (first + history.count) // 2 if backoffs % 2 else first
         self.bans = self.bans.with_soft_ban(history.text[: history.steps[count + 1].length])
         self._rollback_to(count)
+
+
+def _ends_in_free_string(history: MatcherHistory) -> bool:
+    last = history.last
+    return last.reader.in_free_string(history.text) and _is_plain(last.piece.replace(b'"', b"_"))
+
+
+@lru_cache(2**16)
+def _is_plain(piece: bytes) -> bool:
+    """Whole characters, with no quote or escape. A lone space has rules of its own, in `whitespace`."""
+    return piece not in (b"", b" ") and not {'"', "\\", "\ufffd"} & set(piece.decode(errors="replace"))

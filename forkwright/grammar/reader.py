@@ -93,6 +93,9 @@ class Reader(Protocol):
     def offers_escapes(self) -> bool:
         """Whether a name or a listed string may follow in which a character may also be an escape."""
 
+    def in_free_string(self, text: bytes) -> bool:
+        """Whether the text ends in a string that anything may continue, with no check or escape open."""
+
     def delimiter(self, text: bytes) -> Delimiter | None:
         """The JSON delimiter that the text ends with, if any. A model may want other whitespace there."""
 
@@ -148,6 +151,9 @@ class TextReader(NamedTuple):
         return b""
 
     def offers_escapes(self) -> bool:
+        return False
+
+    def in_free_string(self, text: bytes) -> bool:
         return False
 
     def delimiter(self, text: bytes) -> Delimiter | None:

@@ -27,6 +27,9 @@ Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
 
+ABSENT_PAGE = 0
+"""For `attend_part`, the page that stands for all that other ranks hold. It may be written, but not read."""
+
 SWIGLU_LIMIT = 7.0
 SWIGLU_SLOPE = 1.702
 L2_NORM_EPSILON = 1e-6
@@ -162,6 +165,9 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     def reserve_images(self, levels: int, width: int) -> None:
         """Make room for the features of a step's images, in a model that reads any."""
 
+    def reserve_exports(self, count: int, width: int) -> None:
+        """Make room for this many hidden states of each row, which a draft head reads."""
+
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         """Load a LoRA adapter, at start-up or between steps. `Chunk.adapter` numbers them from 1."""
 
@@ -170,6 +176,15 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
 
     def with_images(self, rows: Rows, level: int) -> Rows:
         """Apply one level of `ImageRows.features`. It may work in place."""
+
+    def export(self, rows: Rows, index: int) -> None:
+        """Keep a copy of all of the step's rows until the next step."""
+
+    def exported(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        """After a step: what it exported for these rows of its plan, side by side."""
+
+    def concatenate(self, first: Rows, second: Rows) -> Rows:
+        """Each row of `first`, followed by that of `second`."""
 
     def rope_cos_sin(self, frequencies: Vector, scale: float, axes: Vector | None = None) -> Rows:
         """The cosines, then the sines, of each row's position times `frequencies`, all times `scale`.
@@ -208,6 +223,12 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
 
     def attend(self, queries: Rows, attention: Attention, sinks: Vector | None = None) -> Rows:
         """Causal attention over each row's pages. A head's sink is one more score, which has no value."""
+
+    def attend_part(self, queries: Rows, attention: Attention, sinks: Vector | None) -> tuple[Rows, Rows]:
+        """As `attend`, but without `ABSENT_PAGE`. It also returns each head's log-sum-exp, in base two.
+
+        A row that sees nothing gets zeros, and a very low but finite log-sum-exp.
+        """
 
     def keep_logit_rows(self, rows: Rows) -> Rows:
         """Drop the rows that need no logits. A back end may defer this until just before `head`."""

@@ -39,6 +39,15 @@ class Routing:
     scales: Tensor | None = None
     """For each expert, a final factor on its weight."""
 
+    def choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's weights, and the experts that they are for."""
+        weights = scores.sigmoid() if self.is_sigmoid else scores.softmax(-1)
+        choices = (weights if self.bias is None else weights + self.bias).topk(self.chosen).indices
+        weights = weights.gather(1, choices)
+        if self.normalizes:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights if self.scales is None else weights * self.scales[choices], choices
+
     def to(self, device: torch.device) -> "Routing":
         bias, scales = (
             each if each is None else each.to(device).float() for each in (self.bias, self.scales)

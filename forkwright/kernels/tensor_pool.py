@@ -10,7 +10,7 @@ _SLAB_BYTES = 2**28
 
 
 class TensorPool:
-    """The copies use the step's own stream, which keeps them in order with it."""
+    """Copies use the current stream. Moves do not wait for it."""
 
     def __init__(self, device: Tensor, host_page_count: int) -> None:
         self._device = device

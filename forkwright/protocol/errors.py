@@ -67,6 +67,10 @@ class EngineError(Error):
     """An internal failure that the request did not cause."""
 
 
+class DeviceLostError(EngineError):
+    """A GPU has had a fault after which it runs nothing more in this process."""
+
+
 class AuthenticationError(Error):
     """The server requires an API key, and the key is missing or wrong."""
 

@@ -1,8 +1,9 @@
 """One model step as plain numbers: the scheduler's plan, and the runner's output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -77,21 +78,23 @@ class ImageRows(msgspec.Struct, array_like=True):
         return np.frombuffer(self.features, np.float32).reshape(len(self.positions), -1, width)[:, level]
 
 
-class Chunk(msgspec.Struct, array_like=True):
+class Chunk(msgspec.Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence. `pages` covers every position up to the chunk's end."""
 
     tokens: list[int]
+    """For a runner that `feeds_tokens`, `~i` stands for the token of the previous step's `i`th output."""
     start: int
-    pages: list[int]
+    pages: Sequence[int]
+    """The scheduler gives an array of int32, which a runner can copy without looking at each page."""
     adapter: int = 0
-    window_pages: list[int] = []
+    window_pages: Sequence[int] = ()
     """As long as `pages`, if there are sliding windows. Pages that no window reaches are given as 0."""
     state: int = NO_STATE
     """The page that holds the recurrent state at `start`."""
-    saves: list[StateSave] = []
+    saves: Sequence[StateSave] = ()
     """The recurrent states to write, by ascending position. One of them may overwrite `state`."""
-    images: list[ImageRows] = []
-    rope_positions: list[tuple[int, int, int]] = []
+    images: Sequence[ImageRows] = ()
+    rope_positions: Sequence[tuple[int, int, int]] = ()
     """For M-RoPE: each row's time, height and width. Without them, all three are its position."""
 
     @property
@@ -106,10 +109,10 @@ class Chunk(msgspec.Struct, array_like=True):
         ends = {position: image.positions[-1] for image in self.images for position in image.positions}
         return [ends.get(position, position) for position in range(self.start, self.stop)]
 
-    def rope_rows(self) -> list[tuple[int, int, int]]:
+    def rope_rows(self) -> Sequence[tuple[int, int, int]]:
         return self.rope_positions or [(at, at, at) for at in range(self.start, self.stop)]
 
-    def pages_of(self, kind: CacheKind) -> list[int]:
+    def pages_of(self, kind: CacheKind) -> Sequence[int]:
         return self.window_pages if kind == CacheKind.WINDOW else self.pages
 
 
@@ -132,9 +135,20 @@ class StepPlan(msgspec.Struct, array_like=True):
 
     They come before the other copies, and run in order, because a later one may reuse an earlier one's pages.
     """
+    order: Sequence[int] = ()
+    """For ranks with different pages: the order that a back end which sorts chunks must give them."""
 
 
-class LogitBias(msgspec.Struct, frozen=True, eq=False):
+class PackedBias(NamedTuple):
+    numbers: NDArray[np.float64]
+    """The tokens, and then their values."""
+    address: int
+    size: int
+    lowest: int
+    highest: int
+
+
+class LogitBias(msgspec.Struct, frozen=True, eq=False, dict=True):
     """Values to add to the logits of distinct tokens. As arrays, even many are cheap in each step."""
 
     tokens: NDArray[np.int64]
@@ -147,6 +161,13 @@ class LogitBias(msgspec.Struct, frozen=True, eq=False):
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @cached_property
+    def packed(self) -> PackedBias:
+        """Most generations have one bias throughout, so this is made once."""
+        numbers = np.concatenate([self.tokens, self.values], dtype=np.float64)
+        ends = (int(self.tokens.min()), int(self.tokens.max())) if self else (0, 0)
+        return PackedBias(numbers, numbers.ctypes.data, len(self), *ends)
+
     def updated(self, biases: Mapping[int, float]) -> "LogitBias":
         if not biases:
             return self
@@ -157,7 +178,7 @@ class LogitBias(msgspec.Struct, frozen=True, eq=False):
         return LogitBias(np.append(self.tokens[kept], new.tokens), np.append(self.values[kept], new.values))
 
 
-class TokenSamplingParams(msgspec.Struct):
+class TokenSamplingParams(msgspec.Struct, gc=False):
     """Applied in this order: repetition penalty, bias, mask, temperature, top-k, top-p, min-p."""
 
     key: int
@@ -173,7 +194,7 @@ class TokenSamplingParams(msgspec.Struct):
     mask: Mask | None = None
 
 
-class LogitsRequest(msgspec.Struct):
+class LogitsRequest(msgspec.Struct, gc=False):
     """What to compute from one row of logits. Log-probabilities are raw: before penalties and masks."""
 
     sampling: TokenSamplingParams | None = None
@@ -185,12 +206,44 @@ class LogitsRequest(msgspec.Struct):
     """How many of the most probable tokens to return."""
 
 
-class SamplerOutput(msgspec.Struct):
+class SamplerOutput(msgspec.Struct, gc=False):
     token: int = -1
     """The sampled token; -1 if sampling was not requested, or if the logits were NaN."""
     logprob: float = 0.0
     targets: Sequence[float] = ()
     top: Sequence[tuple[int, float]] = ()
+
+
+class PendingOutputs(Sequence[SamplerOutput]):
+    """A step's outputs, before the device has them. The first read waits."""
+
+    def __init__(self, wait: Callable[[], Sequence[SamplerOutput]]) -> None:
+        self._wait = wait
+
+    @cached_property
+    def _outputs(self) -> Sequence[SamplerOutput]:
+        return self._wait()
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._outputs[index]
+
+    def __iter__(self) -> Iterator[SamplerOutput]:
+        return iter(self._outputs)
+
+
+class Overlap(NamedTuple):
+    """How far an engine may plan ahead of a runner's outputs."""
+
+    depth: int = 1
+    """How many steps may be in flight. They take effect in the order of their launch."""
+    feeds_tokens: bool = False
+    """Whether a step can take tokens from the previous step's outputs, while those are on the device."""
+
+
+DEVICE_OVERLAP = Overlap(2, feeds_tokens=True)
 
 
 class Runner(Protocol):
@@ -199,8 +252,8 @@ class Runner(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Launch the step. It may return before the device is done, so that masks are built meanwhile."""
 
-    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
-        """Finish the step, given one request for each of its logit rows."""
+    def sample(self, requests: Sequence[LogitsRequest]) -> Sequence[SamplerOutput]:
+        """Finish the step, given one request for each of its logit rows. It may return `PendingOutputs`."""
 
     def close(self) -> None:
         """Release threads and memory."""
@@ -210,3 +263,4 @@ class PagedRunner(Runner, Protocol):
     """A runner that an engine can schedule: it describes its cache, and does a plan's `page_moves`."""
 
     cache_layout: CacheLayout
+    overlap: Overlap

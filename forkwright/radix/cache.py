@@ -78,6 +78,16 @@ class RadixCache:
             group.reserve(table, length)
         self._reserve_nodes(table, length)
 
+    def reserve_in_place(self, table: PageTable) -> bool:
+        """Reserve one more slot if that takes no page, as for most tokens. It is `reserve`, but quicker."""
+        slot = table.length % PAGE_TOKENS
+        if self._groups or not slot or len(table.numbers) != len(table.nodes):
+            return False
+        if (node := table.nodes[-1]).claimed or len(node.tokens) != slot:
+            return False
+        node.claimed, table.claim = True, node
+        return True
+
     def take_copies(self) -> StepPlan:
         """A plan without chunks, which holds the copies and moves that reservations have made necessary."""
         plan = StepPlan([], [], self._copies, page_moves=[m for pool in self.pools for m in pool.moves])
@@ -96,6 +106,10 @@ class RadixCache:
         A shorter length than before is a rollback. If a group cannot go on from there, the table goes further
         back, to the last checkpoint.
         """
+        if (node := table.claim) and length == table.length + 1 and self._fits_in_place(table):
+            self._tree.append(node, tokens[length - 1])
+            node.claimed, table.claim, table.length = False, None, length
+            return
         if length > table.length or table.source:
             for index in range(table.length // PAGE_TOKENS, pages_for(length)):
                 start = index * PAGE_TOKENS
@@ -140,11 +154,17 @@ class RadixCache:
         if self._must_copy(table):
             table.source, table.nodes[-1] = table.nodes[-1], RadixNode(self.pool.allocate())
             self._copies.append((table.source.page, table.nodes[-1].page))
+            del table.numbers[len(table.nodes) - 1 :]
         elif self._partial_page(table):
             table.claim = table.nodes[-1]
             table.claim.claimed = True
         while len(table.nodes) < pages_for(length):
             table.nodes.append(RadixNode(self.pool.allocate()))
+        table.numbers.extend(node.page for node in table.nodes[len(table.numbers) :])
+
+    def _fits_in_place(self, table: PageTable) -> bool:
+        """Whether one more token leaves the claimed page partial, with nothing else to commit or release."""
+        return not self._groups and table.nodes[-1] is table.claim and (table.length + 1) % PAGE_TOKENS > 0
 
     def _partial_page(self, table: PageTable) -> RadixNode | None:
         """The table's last page, if it is partly filled and not yet reserved for this step."""
@@ -164,6 +184,7 @@ class RadixCache:
         if duplicate and shared == PAGE_TOKENS and not self.pool.is_on_host(duplicate):
             self.pool.retain(duplicate)
             table.nodes[index] = duplicate
+            del table.numbers[index:]
             self.pool.release(node)
             return
         self._tree.write(node, parent, tokens)
@@ -179,6 +200,7 @@ class RadixCache:
         table.claim = table.source = None
         while len(table.nodes) > pages_for(length):
             self.pool.release(table.nodes.pop())
+            del table.numbers[len(table.nodes) :]
         table.length = length
 
     def _on_host(self, table: PageTable) -> list[RadixNode]:

@@ -93,8 +93,9 @@ class StateGroup:
             self.pool.drop(state)
 
     def _may_overwrite(self, table: PageTable) -> bool:
-        state = table.state
-        return state is not None and not state.is_cached and self.pool.references(state) == 1
+        if (state := table.state) is None or state.is_cached or table.is_tentative:
+            return False
+        return self.pool.references(state) == 1
 
     def _take_states(self, table: PageTable) -> dict[int, RecurrentState]:
         """Take over the table's references, by the position that each state has after the step."""

@@ -1,5 +1,6 @@
 """What one sequence holds in each cache group."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,6 +59,8 @@ class PageTable:
     namespace: Namespace
     nodes: list[RadixNode] = field(default_factory=list)
     length: int = 0
+    numbers: "array[int]" = field(default_factory=lambda: array("i"))
+    """The page numbers of the leading nodes, and after a reservation of all. Those pages no longer move."""
     claim: RadixNode | None = None
     """The partial page that the current step appends to in place."""
     source: RadixNode | None = None
@@ -74,14 +77,17 @@ class PageTable:
     next_states: dict[int, RecurrentState] = field(default_factory=dict)
     """Those that the current step writes, by position."""
     last_checkpoint: int = 0
+    is_tentative: bool = False
+    """Whether the next step may yet be discarded, so that it must not overwrite `state`."""
 
     @property
     def pages(self) -> list[int]:
         return [node.page for node in self.nodes]
 
     @property
-    def window_pages(self) -> list[int]:
-        return [0] * next(iter(self.window), 0) + [each.page for each in self.window.values()]
+    def window_pages(self) -> "array[int]":
+        behind = array("i", [0]) * next(iter(self.window), 0)
+        return behind + array("i", [each.page for each in self.window.values()])
 
     @property
     def state_page(self) -> int:

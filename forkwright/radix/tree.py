@@ -98,6 +98,14 @@ class RadixTree:
         node.parent, node.tokens = parent, tokens
         insort(self._children.setdefault(parent, []), node, key=_tokens_of)
 
+    def append(self, node: RadixNode, token: int) -> None:
+        """Add a token to a page that is in the tree. Only its siblings can make it change places."""
+        assert node.parent is not None
+        if len(self._children[node.parent]) == 1:
+            node.tokens += (token,)
+        else:
+            self.write(node, node.parent, (*node.tokens, token))
+
     def remove(self, node: RadixNode) -> None:
         if node.parent is None:
             return

@@ -4,17 +4,17 @@ import os
 import sys
 import tempfile
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from forkwright.grammar import Compiler
-from forkwright.grammar.vocabulary import Vocabulary
 from forkwright.hub.disk_cache import DiskCache
 from forkwright.protocol.errors import Error, InputError
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.images.reader import ImageReader
-from forkwright.runtime.models import Checkpoint, default_step_tokens, step_tokens
+from forkwright.runtime.models import Checkpoint, step_tokens
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.options import RuntimeOptions
 from forkwright.runtime.runners import RunnerFactory, start_runner
@@ -22,15 +22,11 @@ from forkwright.runtime.sessions.embedder import Embedder
 from forkwright.runtime.sessions.limits import ContextLimit
 from forkwright.runtime.sessions.preparation import RequestPreparer
 from forkwright.runtime.sessions.saving import TranscriptSaver
-from forkwright.runtime.speculation.draft_model import DraftModel
-from forkwright.runtime.speculation.speculator import Speculator
+from forkwright.runtime.speculation.loading import load_speculator
 from forkwright.runtime.text.processor import TextProcessor
 
 PREPARING_THREADS = 16
 """Enough that a few pathological grammars, each waiting out its deadline, leave room for the rest."""
-
-STEP_OVERHEAD_SHARE = 0.025
-"""A device's default step has so many rows that reading the weights is about this share of its time."""
 
 
 class EngineContext:
@@ -52,7 +48,7 @@ class EngineContext:
         text_processor = TextProcessor.load(checkpoint.name, checkpoint.vocabulary_size, self.images)
         self.vocabulary = text_processor.vocabulary
         self._compiler = Compiler(self.vocabulary, options.grammar_engine)
-        self._speculator = _speculator(checkpoint, options, self.vocabulary)
+        self._speculator, checkpoint = load_speculator(checkpoint, options, self.vocabulary)
         self.embedder = Embedder(str(options.embedding_model or "none"))
         self.saver = TranscriptSaver(checkpoint.name, self.vocabulary)
         self.runner_failure: Future[Error] = Future()
@@ -60,11 +56,12 @@ class EngineContext:
         span = checkpoint.summary.image_span or 0
         with_span = replace(options, step_tokens=step_tokens(options) + span) if span else options
         self.engine = Engine(
-            runner_factory(checkpoint, with_span, self.adapters, self.runner_failure.set_result),
+            runner_factory(checkpoint, with_span, self.adapters, self._stop),
             step_tokens(options),
-            self._speculator.prepare if self._speculator else None,
+            self._speculator,
             span,
         )
+        self.engine.on_device_lost = self._stop
         self.limit = ContextLimit.of(model_context, self.engine.scheduler.capacity, self.vocabulary)
         self.workers = ThreadPoolExecutor(PREPARING_THREADS, "forkwright-prepare")
         _delay_forks_until(self.workers.submit(self._compiler.prepare))
@@ -78,6 +75,10 @@ class EngineContext:
             self._speculator.close()
         self.adapters.close()
         self.engine.runner.close()
+
+    def _stop(self, reason: Error) -> None:
+        with suppress(InvalidStateError):  # Only the first reason counts.
+            self.runner_failure.set_result(reason)
 
 
 def _delay_forks_until(warm_up: Future[None]) -> None:
@@ -106,11 +107,3 @@ def _cache_folder(options: RuntimeOptions) -> DiskCache | None:
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot use {str(options.cache_dir)!r} as cache_dir: {error}") from None
     return DiskCache(folder, int(options.cache_dir_gb * 1e9), "cache_dir_gb")
-
-
-def _speculator(checkpoint: Checkpoint, options: RuntimeOptions, vocabulary: Vocabulary) -> Speculator | None:
-    draft = str(options.draft or "none")
-    if draft == "none":
-        return None
-    model = None if draft == "ngram" else DraftModel(draft, checkpoint, vocabulary, options.for_runner())
-    return Speculator(STEP_OVERHEAD_SHARE * default_step_tokens(options), model)

@@ -102,7 +102,7 @@ class RuntimeOptions(RunnerOptions):
     fast_forward: bool = _option("Skip sampling for tokens that a grammar forces.", default=True)
     draft: str | Path | None = _option(  # noqa: RUF009
         "The source of draft tokens for speculative decoding: ngram, a smaller model with the same "
-        "vocabulary, or none. It never changes an output.",
+        "vocabulary, a draft head, mtp for the model's own head, or none. It never changes an output.",
         default="ngram",
     )
     embedding_model: str | Path | None = _option(  # noqa: RUF009
@@ -121,6 +121,11 @@ class RuntimeOptions(RunnerOptions):
         "How many ranks share each layer. A rank is a process, with its own GPU if any.", default=1, minimum=1
     )
     pipeline_parallel: int = _option("How many stages the layers are split into.", default=1, minimum=1)
+    sequence_parallel: int = _option(
+        "How many ranks share each context's KV pages. Each has a pool of kv_cache_tokens.",
+        default=1,
+        minimum=1,
+    )
     adapters: Mapping[str, str | Path] | None = _option(
         "LoRA adapters, from the names that requests use to their folders or hub names.", default=None
     )
@@ -133,6 +138,8 @@ class RuntimeOptions(RunnerOptions):
             for name, source in adapters.items()
         ):
             raise InputError(f"adapters must map names to folders or hub names, not {adapters!r:.200}")
+        if self.sequence_parallel > 1 and self.host_cache_tokens:
+            raise InputError("host_cache_tokens cannot be used with sequence_parallel")
         self._check_cache_dir()
 
     def _check_cache_dir(self) -> None:
@@ -147,7 +154,7 @@ class RuntimeOptions(RunnerOptions):
 
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel * self.pipeline_parallel
+        return self.tensor_parallel * self.pipeline_parallel * self.sequence_parallel
 
     def for_runner(self) -> RunnerOptions:
         return RunnerOptions(**{each.name: getattr(self, each.name) for each in fields(RunnerOptions)})

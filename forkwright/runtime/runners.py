@@ -25,7 +25,7 @@ def start_runner(
     from forkwright.runtime.parallel.layout import ParallelLayout
     from forkwright.runtime.parallel.leader import Leader
 
-    layout = ParallelLayout(options.tensor_parallel, options.pipeline_parallel)
+    layout = ParallelLayout(options.tensor_parallel, options.pipeline_parallel, options.sequence_parallel)
     leader = Leader(checkpoint, options.for_runner(), layout, adapters.attach, memory_share)
     leader.ending.add_done_callback(lambda ending: on_failure(ending.result()))
     return leader

@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 
 from forkwright.grammar.masks import allows, tokens_of
+from forkwright.grammar.schema.reader import JsonReader
 from forkwright.protocol.errors import ConstraintError
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -157,3 +158,26 @@ def test_a_healed_token_is_no_part_of_the_value(compiler, vocabulary, allowed):
     assert not {b"hot", b" dog"} & allowed(guide)
     guide.advance(*vocabulary.encode(" hot"))
     assert guide.finished
+
+
+def test_skipping_a_free_strings_tokens_changes_no_mask(compiler, vocabulary, monkeypatch):
+    free, short = {"type": "string"}, {"type": "string", "maxLength": 24}
+    members = {"a": free, "b": short, "c": {"anyOf": [free, {"type": "null"}]}, "d": {"items": free}}
+    grammar = compiler.json_schema({"properties": members, "required": list(members)})
+    text = 'café  au   [lait] 日本語 \U0001f600 "so" 12\n{then} some more'
+    value = {"a": text, "b": "twenty-four letters long", "c": text, "d": [text, "", "x y"]}
+    written = json.dumps(value, ensure_ascii=False).replace("then", "\\u00abba \\ud83d\\ude00 ab")
+
+    def masks(tokens):
+        guide, seen = grammar.guide(), []
+        for token in tokens:
+            seen.append((guide.mask().tobytes(), guide.settled, guide.forced_tokens()))
+            assert not guide.advance(token)
+        return seen, sum(not step.consumed for step in guide._history.steps[1:])
+
+    for tokens in (vocabulary.tokenize(written.encode()), vocabulary.tokenize_greedily(written.encode())):
+        seen, skipped = masks(tokens)
+        with monkeypatch.context() as patch:
+            patch.setattr(JsonReader, "in_free_string", lambda reader, text: False)
+            assert masks(tokens) == (seen, 0)
+        assert skipped > 20

@@ -4,7 +4,15 @@ import asyncio
 
 import numpy as np
 
-from forkwright.protocol.step import NO_STATE, PAGE_TOKENS, CacheLayout, LogitsRequest, Pools, SamplerOutput
+from forkwright.protocol.step import (
+    NO_STATE,
+    PAGE_TOKENS,
+    CacheLayout,
+    LogitsRequest,
+    Overlap,
+    Pools,
+    SamplerOutput,
+)
 from forkwright.runtime.engine.engine import Engine
 from forkwright.runtime.engine.sequence import Sequence
 
@@ -29,8 +37,8 @@ def next_token(context):
 class FakeRunner:
     """A full page holds tokens. A window page's slots and a recurrent state hold their prefix's digest."""
 
-    def __init__(self, layout):
-        self.cache_layout = layout
+    def __init__(self, layout, overlap=None):
+        self.cache_layout, self.overlap = layout, overlap or Overlap()
         self.pools = Pools(*(np.full((count, PAGE_TOKENS), -1) for count in layout.pages))
         self.plans = []
 
@@ -41,7 +49,9 @@ class FakeRunner:
             for source, target in copies:
                 pool[target] = pool[source]
         for chunk in plan.chunks:
-            self.pools.full[slots(chunk.pages, range(chunk.start, chunk.stop))] = chunk.tokens
+            self.pools.full[slots(chunk.pages, range(chunk.start, chunk.stop))] = [
+                token if token >= 0 else next_token(self.contexts[~token]) for token in chunk.tokens
+            ]
         contexts = [self.pools.full[slots(chunk.pages, range(chunk.stop))].tolist() for chunk in plan.chunks]
         if self.cache_layout.window:
             self.run_windows(plan.chunks, contexts)
@@ -84,7 +94,12 @@ def slots(pages, positions):
 
 
 class Continuation:
-    def __init__(self, prompt, length, priority=0, drafts=False):
+    """With `rewinds`, it takes back its last three tokens at each of those lengths, as a grammar might."""
+
+    may_run_ahead = True
+
+    def __init__(self, prompt, length, priority=0, drafts=False, rewinds=()):
+        self.rewinds = {len(prompt) + count for count in rewinds if 3 <= count < length}
         self.sequence = Sequence(list(prompt), len(prompt) - 1, priority=priority)
         self.prompt, self.goal, self.drafts = prompt, len(prompt) + length, drafts
 
@@ -104,7 +119,10 @@ class Continuation:
             tokens.append(output.token)
             if output.token != drafted or self.finished:
                 break
-        self.sequence.wanted_from = len(tokens) - 1
+        if len(tokens) in self.rewinds:
+            self.rewinds.remove(len(tokens))
+            del tokens[-3:]
+        self.sequence.wanted_from = len(tokens) - (not self.finished)
         self.sequence.draft = [next_token(tokens), 0, 1] if self.drafts else []
 
     def is_right(self):
@@ -115,8 +133,8 @@ class Continuation:
 class Bench:
     """Steps an engine by hand."""
 
-    def __init__(self, pages=512, step_tokens=64, groups="full", states=64):
-        self.runner = FakeRunner(layout_of(groups, pages, states))
+    def __init__(self, pages=512, step_tokens=64, groups="full", states=64, overlap=None):
+        self.runner = FakeRunner(layout_of(groups, pages, states), overlap)
         self.engine = Engine(self.runner, step_tokens)
         self.loop = asyncio.new_event_loop()
         self.tasks = {}
@@ -130,7 +148,7 @@ class Bench:
 
     def step(self):
         self.settle()
-        if self.engine.stats().running or self.engine.stats().waiting:
+        if not self.engine.is_idle:
             self.engine.step()
         self.settle()
 

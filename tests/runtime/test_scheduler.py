@@ -1,19 +1,26 @@
 """The engine and its scheduler, over a runner whose next token is a hash of all that it reads from pages."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
+from forkwright.protocol.step import DEVICE_OVERLAP, Overlap
 from forkwright.runtime.engine.waiting import MAX_OVERTAKEN, WINDOW
 from tests.runtime.fake_model import GROUPS, Continuation
 
 
 @pytest.mark.parametrize("groups", GROUPS)
-@pytest.mark.parametrize("seed", range(12))
-def test_random_arrivals_forks_and_cancellations(bench, seed, groups):
+@pytest.mark.parametrize(
+    "overlap", [Overlap(), DEVICE_OVERLAP, Overlap(3)], ids=["serial", "device", "pipeline"]
+)
+@pytest.mark.parametrize("seed", range(8))
+def test_random_arrivals_forks_and_cancellations(bench, seed, groups, overlap):
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 7, 32, 256])
-    b = bench(rng.choice([9, 12, 40]), step_tokens, groups, states=rng.choice([2, 4, 30]))
+    b = bench(
+        rng.choice([9, 12, 40]), step_tokens, groups, states=rng.choice([2, 4, 30, 60]), overlap=overlap
+    )
     for _ in range(120):
         jobs = list(b.tasks)
         stem = (
@@ -23,7 +30,8 @@ def test_random_arrivals_forks_and_cancellations(bench, seed, groups):
         )
         for _ in range(rng.choice([0, 0, 0, 1, 4])):
             prompt = stem + rng.choices(range(3), k=rng.randrange(not stem, 16))
-            b.add(Continuation(prompt, rng.randint(1, 30), rng.choice([0, 0, 1]), drafts=rng.random() < 0.3))
+            habits = {"drafts": rng.random() < 0.3, "rewinds": rng.sample(range(30), 2)}
+            b.add(Continuation(prompt, rng.randint(1, 30), rng.choice([0, 0, 1]), **habits))
         if jobs and rng.random() < 0.2:
             b.tasks[rng.choice(jobs)].cancel()
         b.step()
@@ -39,6 +47,26 @@ def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(bench, groups
     b.finish()
     assert sum(job.sequence.computed_tokens for job in jobs) == 1000 + 32
     assert b.engine.stats().page_copies <= 31
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+def test_on_a_device_each_step_takes_its_tokens_from_the_one_before(bench, groups):
+    b = bench(groups=groups, overlap=DEVICE_OVERLAP)
+    jobs = [b.add(Continuation([index], 20)) for index in range(4)]
+    b.finish()
+    assert len(b.runner.plans) == 21
+    later = b.add(Continuation(jobs[0].sequence.tokens, 1))
+    b.finish()
+    assert later.sequence.cached_tokens == 20
+
+
+def test_a_pipelines_stages_get_different_sequences(bench):
+    b = bench(overlap=Overlap(2))
+    for index in range(6):
+        b.add(Continuation([index], 20))
+    b.finish()
+    halves = [{chunk.pages[0] for chunk in plan.chunks} for plan in b.runner.plans[4:30]]
+    assert all(len(one) == 3 and one.isdisjoint(other) for one, other in pairwise(halves))
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill(bench):

@@ -40,15 +40,11 @@ def test_ngram_drafts_save_steps_where_the_output_copies_the_input(runtime, with
 
 @pytest.mark.slow
 def test_a_draft_model_saves_steps(model_name, without_drafts, monkeypatch):
-    sizes = iter([1, 20])
     monkeypatch.setattr(
-        "forkwright.runtime.models.architecture.Architecture.active_parameters",
-        property(lambda _: next(sizes)),
-    )
-    monkeypatch.setattr(
-        "forkwright.runtime.speculation.draft.DraftState.add_ngram_tokens", lambda draft, track_unused: None
+        "forkwright.runtime.speculation.ngram.NgramProposer.extend", lambda proposer, drafts: None
     )
     with fw.Runtime(model_name, device="cpu", draft=model_name) as drafted:
+        drafted._backend.context._speculator.proposers[-1]._cost = 0.05  # As if it were a smaller model.
         value, steps = value_and_steps(drafted, copying())
         assert drafted.stats().pages_in_use == 0
     assert value == without_drafts[0]

@@ -51,6 +51,9 @@ class FramedReader(NamedTuple):
     def offers_escapes(self) -> bool:
         return self.inner.offers_escapes()
 
+    def in_free_string(self, text: bytes) -> bool:
+        return self.inner.in_free_string(text)
+
     def delimiter(self, text: bytes) -> Delimiter | None:
         return self.inner.delimiter(text) if len(text) > self.before else None
 
@@ -122,6 +125,10 @@ class TranslatingReader(Struct, frozen=True):
         return blocked + _OTHER_CLOSERS * (CLOSERS in blocked)
 
     def offers_escapes(self) -> bool:
+        return False
+
+    def in_free_string(self, text: bytes) -> bool:
+        """False, since the text itself may spell the end of a value, such as a closing tag."""
         return False
 
     def delimiter(self, text: bytes) -> Delimiter | None:

@@ -157,6 +157,10 @@ class String:
     patterns: list[Pattern]
     formats: list[str]
 
+    @cached_property
+    def is_free(self) -> bool:
+        return not (self.least or self.patterns or self.formats) and self.most == math.inf
+
     @property
     def shortest(self) -> int:
         return max([self.least, *(len(one.example) for one in self.patterns)])

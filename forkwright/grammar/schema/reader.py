@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, Self
 
 from jsonpointer import escape
@@ -30,10 +31,12 @@ from forkwright.grammar.schema.partial_number import DIGITS, PartialNumber
 
 _STRING_STOP = re.compile(rb'["\\]')
 _WORD = re.compile(rb"[-+.\w]*")
+_IS_CHECKED = attrgetter("checked")
+_LONGEST_ESCAPE = len(rb"\u00e9")
 _QUOTE, _SPACE = b'"'[0], b" "[0]
 
 
-class Container(Struct, frozen=True):
+class Container(Struct, frozen=True, gc=False):
     """An array or an object that is still open."""
 
     parent: "Container | None"
@@ -67,7 +70,7 @@ class _Ended(Struct, frozen=True):
     quote: str | None
 
 
-class JsonReader(Struct, frozen=True):
+class JsonReader(Struct, frozen=True, gc=False):
     """The `Reader` for JSON. It assumes valid syntax, which the matcher guarantees.
 
     `state` names what comes next ("value", "name", "colon", "after", "done") or what is being read ("in
@@ -133,6 +136,12 @@ class JsonReader(Struct, frozen=True):
             isinstance(one, Literals | Object) and one.has_escapes for one in forms
         )
 
+    def in_free_string(self, text: bytes) -> bool:
+        if self.state != "in string" or b"\\" in text[-_LONGEST_ESCAPE:] or self.pending_from() is not None:
+            return False
+        forms = [form for form in self._forms() if "string" in form.kinds]
+        return bool(forms) and all(isinstance(form, String) and form.is_free for form in forms)
+
     def delimiter(self, text: bytes) -> Delimiter | None:
         if self.state not in ("name", "value") or not text or self.start != len(text) - 1:
             return None
@@ -197,10 +206,11 @@ class JsonReader(Struct, frozen=True):
             raise Violation("the quote does not stand in the source", text[:end], content)
 
     def _forms(self) -> list[Form]:
-        return [form for node in self.nodes for form in node.forms]
+        nodes = self.nodes
+        return nodes[0].forms if len(nodes) == 1 else [form for node in nodes for form in node.forms]
 
     def _is_checked(self) -> bool:
-        return any(node.checked for node in self.nodes)
+        return any(map(_IS_CHECKED, self.nodes))
 
     def _most_digits(self) -> float:
         """The cap on consecutive digits in the current string."""

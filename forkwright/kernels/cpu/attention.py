@@ -65,6 +65,10 @@ class Attend(NamedTuple):
     """Zero disables soft-capping."""
     sinks: Pointer
     out: Grid
+    skipped_page: int
+    """`ABSENT_PAGE` for `attend_part`, and otherwise negative."""
+    log_sums: Grid
+    """Written only if a page is skipped."""
 
 
 class _SoftmaxState(NamedTuple):
@@ -155,6 +159,9 @@ def _write_outputs(task: Attend, queries: _SoftmaxState, head: int, row: int, co
         sums, inverse = row_of(queries.sums, query), 1.0 / total(load(row_of(queries.totals, query)))
         for index in range(size):
             target[query_head * size + index] = sums[index] * inverse
+        if task.skipped_page >= 0:
+            log_sum = row_of(queries.maxima, query)[0] - math.log(inverse) * LOG2_E
+            row_of(task.log_sums, row + query // task.group)[query_head] = log_sum
         if query_head + 1 == task.layer.kv_heads * task.group:
             for index in range((query_head + 1) * size, task.out.stride):
                 target[index] = 0.0
@@ -274,7 +281,7 @@ def _softmax_block(
     The scores become softmax weights times the values' scales. `visible` has the first and the last
     position that the query sees, counted from the block's start.
     """
-    partial = visible[0] > 0 or visible[1] < SCORE_ROW - 1
+    partial = visible[0] > 0 or visible[1] < SCORE_ROW - 1 or task.skipped_page >= 0
     highest, factor = splat(-math.inf), splat(queries.scales[query])
     for page in range(BLOCK_PAGES):
         score = load(scores + page * PAGE_TOKENS) * load(as_floats(row_of(scales, pages[page]))) * factor
@@ -282,7 +289,7 @@ def _softmax_block(
             cap = task.soft_cap * LOG2_E
             score = sigmoid(score * (2.0 / cap)) * (2.0 * cap) - cap
         if partial:
-            score = where(_visible_lanes(visible, page), score, -math.inf)
+            score = where(_visible_lanes(visible, page, pages[page] == task.skipped_page), score, -math.inf)
         store(scores + page * PAGE_TOKENS, score)
         highest = maximum(score, highest)
     if any_lane(highest > load(row_of(queries.maxima, query))):
@@ -293,14 +300,14 @@ def _softmax_block(
         totals += weights
         weights = weights * load(as_floats(row_of(scales, pages[page])) + PAGE_TOKENS)
         if partial:
-            weights = where(_visible_lanes(visible, page), weights, 0.0)
+            weights = where(_visible_lanes(visible, page, pages[page] == task.skipped_page), weights, 0.0)
         store(scores + page * PAGE_TOKENS, weights)
     store(row_of(queries.totals, query), totals)
 
 
 @compiled
-def _visible_lanes(visible: tuple[int, int], page: int) -> Vector:
-    first, last = visible[0] - page * PAGE_TOKENS, visible[1] - page * PAGE_TOKENS
+def _visible_lanes(visible: tuple[int, int], page: int, is_skipped: bool) -> Vector:
+    first, last = visible[0] - page * PAGE_TOKENS, -1 if is_skipped else visible[1] - page * PAGE_TOKENS
     return (lane_numbers() <= last) & (lane_numbers() > first - 1)
 
 

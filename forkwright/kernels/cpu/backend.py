@@ -14,7 +14,7 @@ from forkwright.kernels.cpu import attention as attention_kernel
 from forkwright.kernels.cpu.emit import LANES
 from forkwright.kernels.cpu.graph import KernelGraph, Recording, WorkSize
 from forkwright.kernels.cpu.inputs import CpuStepInputs, StepList
-from forkwright.kernels.cpu.layouts import PANEL
+from forkwright.kernels.cpu.layouts import BLOCK, PANEL
 from forkwright.kernels.cpu.loader import CpuLoader
 from forkwright.kernels.cpu.matmul import NO_ACTIVATION, Matrix, PackedMatrix
 from forkwright.kernels.cpu.memory import Grid, PaddedVector, Pointer, round_up
@@ -23,7 +23,8 @@ from forkwright.kernels.cpu.recorder import Buffer, GraphRecorder, Subset, each_
 from forkwright.kernels.cpu.recurrent import PackedConvolution, PackedScan, RecurrentLayers
 from forkwright.kernels.cpu.runner import CpuRunner
 from forkwright.kernels.cpu.states import CpuStatePool
-from forkwright.kernels.interface import Activation, Attention, KvGroups, QueryScaling
+from forkwright.kernels.interface import ABSENT_PAGE, Activation, Attention, KvGroups, QueryScaling
+from forkwright.protocol.errors import ModelError
 from forkwright.protocol.step import CacheKind, Pools
 
 if TYPE_CHECKING:
@@ -69,6 +70,9 @@ class CpuKernels(CpuLoader):
     def reserve_images(self, levels: int, width: int) -> None:
         self._inputs.images.row_floats = levels * width
 
+    def reserve_exports(self, count: int, width: int) -> None:
+        self._exports = [self._recorder.buffer(width, self._inputs.rows) for _ in range(count)]
+
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.append({id(matrix): self._weights.lora(matrix, lora) for matrix, lora in loras})
         self._inputs.add_adapter()
@@ -94,6 +98,23 @@ class CpuKernels(CpuLoader):
         job = rowwise.WithImages(rows.grid, numbers, images.features.items, level, rows.width)
         self._recorder.add(rowwise.with_images, job, each_row(rows))
         return rows
+
+    def export(self, rows: Buffer, index: int) -> None:
+        self._recorder.scale(rows.grid, 1, None, self._exports[index])
+
+    def exported(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        places = self._inputs.places[list(rows)]
+        return np.concatenate([each.memory[places] for each in self._exports], axis=1)
+
+    def concatenate(self, first: Buffer, second: Buffer) -> Buffer:
+        if first.width % BLOCK:
+            raise ModelError(f"The CPU kernels join only rows whose width is a multiple of {BLOCK}")
+        out = self._recorder.buffer(first.width + second.width, first.row_infos)
+        for part, column in ((first, 0), (second, first.width)):
+            self._recorder.scale(
+                part.grid, 1, None, Buffer(from_column(out.grid, column), part.width, out.row_infos)
+            )
+        return out
 
     def rope_cos_sin(
         self, frequencies: PaddedVector, scale: float, axes: PaddedVector | None = None
@@ -175,28 +196,13 @@ class CpuKernels(CpuLoader):
         return out
 
     def attend(self, queries: Buffer, attention: Attention, sinks: PaddedVector | None = None) -> Buffer:
-        layer, row_infos = self._kv_pools[attention.kind].layer(attention.layer), queries.row_infos
-        no_sinks = np.full(round_up(attention.heads, PANEL), attention_kernel.NO_SINK, np.float32)
-        out = self._recorder.buffer(attention.heads * layer.head_size, row_infos)
-        job = attention_kernel.Attend(
-            queries=queries.grid,
-            row_infos=row_infos.items,
-            row_count=row_infos.count,
-            layer=layer,
-            group=attention.heads // layer.kv_heads,
-            room=attention_kernel.room(attention.heads // layer.kv_heads),
-            scale=float(attention.scale),
-            window=attention.window or _NO_WINDOW,
-            sees_whole_images=int(attention.sees_whole_images),
-            soft_cap=float(attention.soft_cap or 0),
-            sinks=sinks.start if sinks else Pointer(no_sinks),
-            out=out.grid,
-        )
-        # Each batch of rows that a thread takes reads the shared prefix again, so batches stay large.
-        work = WorkSize(row_infos.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
-        scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
-        self._recorder.add(attention_kernel.attend, job, work, scratch)
-        return out
+        return self._attend(queries, attention, sinks, None)
+
+    def attend_part(
+        self, queries: Buffer, attention: Attention, sinks: PaddedVector | None
+    ) -> tuple[Buffer, Buffer]:
+        log_sums = self._recorder.buffer(attention.heads, queries.row_infos)
+        return self._attend(queries, attention, sinks, log_sums), log_sums
 
     def keep_logit_rows(self, rows: Buffer) -> Buffer:
         return self._recorder.gather(rows, self._inputs.logit_row_numbers.items, self._inputs.logit_rows)
@@ -222,15 +228,14 @@ class CpuKernels(CpuLoader):
             )
         return out
 
-    def add_callback(self, rows: Buffer, callback: Callable[[NDArray[np.float32]], None]) -> None:
-        """Record a call to `callback`, which may change `rows` in place. A step without rows skips it."""
-        memory = np.asarray(rows.grid.start.owner).reshape(-1, rows.grid.stride)[:, : rows.width]
-        row_infos = rows.row_infos
+    def add_callback(self, callback: Callable[..., None], *buffers: Buffer) -> None:
+        """Record a call to `callback`, which may change the rows in place. A step without rows skips it."""
+        memories, row_infos = [each.memory for each in buffers], buffers[0].row_infos
         assert isinstance(row_infos, StepList)
 
         def call_with_rows() -> None:
             if row_infos.length:
-                callback(memory[: row_infos.length])
+                callback(*(memory[: row_infos.length] for memory in memories))
 
         self._recorder.recording.callbacks.append((len(self._recorder.recording.calls), call_with_rows))
 
@@ -244,12 +249,16 @@ class CpuKernels(CpuLoader):
             pool.allocate(page_count)
         self._inputs.set_pools(pages, self.page_bytes)
         graph, vocabulary_size = self._record(forward)
-        runner = CpuRunner(graph, self._inputs, vocabulary_size)
+        runner = CpuRunner(graph, self._inputs, vocabulary_size, self._forget_runner)
         self._runner_and_forward = runner, forward
         return runner
 
     def page_memory(self) -> Pools[NDArray[np.uint8]]:
         return Pools(*(pool.memory for pool in self._pools))
+
+    def _forget_runner(self) -> None:
+        """That breaks a reference cycle, so the pools are freed at once."""
+        self._runner_and_forward = None
 
     def _record(self, forward: Callable[[], Buffer]) -> tuple[KernelGraph, int]:
         """Record page copies, the forward pass and sampling. Return the graph and the vocabulary size."""
@@ -263,6 +272,34 @@ class CpuKernels(CpuLoader):
             sampling.sample, job, WorkSize(inputs.requests.count), sampling.scratch_floats(logits.width)
         )
         return KernelGraph(self._recorder.recording, self._options.threads), logits.width
+
+    def _attend(
+        self, queries: Buffer, attention: Attention, sinks: PaddedVector | None, log_sums: Buffer | None
+    ) -> Buffer:
+        layer, row_infos = self._kv_pools[attention.kind].layer(attention.layer), queries.row_infos
+        no_sinks = np.full(round_up(attention.heads, PANEL), attention_kernel.NO_SINK, np.float32)
+        out = self._recorder.buffer(attention.heads * layer.head_size, row_infos)
+        job = attention_kernel.Attend(
+            queries=queries.grid,
+            row_infos=row_infos.items,
+            row_count=row_infos.count,
+            layer=layer,
+            group=attention.heads // layer.kv_heads,
+            room=attention_kernel.room(attention.heads // layer.kv_heads),
+            scale=float(attention.scale),
+            window=attention.window or _NO_WINDOW,
+            sees_whole_images=int(attention.sees_whole_images),
+            soft_cap=float(attention.soft_cap or 0),
+            sinks=sinks.start if sinks else Pointer(no_sinks),
+            out=out.grid,
+            skipped_page=ABSENT_PAGE if log_sums else -1,
+            log_sums=(log_sums or out).grid,
+        )
+        # Each batch of rows that a thread takes reads the shared prefix again, so batches stay large.
+        work = WorkSize(row_infos.count, layer.kv_heads, grain=max(1, job.room // (2 * job.group)))
+        scratch = attention_kernel.scratch_floats(job.group, layer.padded_size)
+        self._recorder.add(attention_kernel.attend, job, work, scratch)
+        return out
 
     def _add_loras(self, rows: Buffer, matrix: Matrix, residual: Buffer | None) -> Buffer | None:
         """Return `residual` plus each row's LoRA term for `matrix`, for the matmul to add to its output."""

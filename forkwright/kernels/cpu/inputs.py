@@ -3,19 +3,19 @@
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from forkwright.kernels.chunk_tables import ChunkTables, Integers, by_page_table, tokens_of, within
 from forkwright.kernels.cpu.attention import TABLE_PADDING
 from forkwright.kernels.cpu.memory import Pointer, Records
 from forkwright.kernels.cpu.pages import RowInfo
-from forkwright.kernels.cpu.requests import RequestEncoder
+from forkwright.kernels.cpu.requests import example_record
 from forkwright.kernels.cpu.rowwise import RowFeatures
 from forkwright.kernels.cpu.states import RowSpan
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import NO_STATE, PAGE_TOKENS, Chunk, ImageRows, LogitsRequest, Pools, StepPlan
+from forkwright.protocol.step import NO_STATE, CacheKind, Chunk, ImageRows, Pools, StepPlan
 
 _NO_FEATURES = RowFeatures(0, Pointer(np.zeros(1, np.float32)))
 
@@ -36,6 +36,15 @@ class StepList:
 
     def write(self, records: list[Any]) -> None:
         self._records.write(records)
+        self._count[0] = len(records)
+
+    def write_words(self, words: Integers, owners: object = None) -> None:
+        """As `Records.write_words`, with a record in each row."""
+        self._records.write_words(words, owners)
+        self._count[0] = len(words)
+
+    def write_packed(self, records: list[bytes]) -> None:
+        self._records.write_words(np.frombuffer(b"".join(records), np.int64), None)
         self._count[0] = len(records)
 
 
@@ -84,16 +93,19 @@ class ImageInputs:
 
 class CpuStepInputs:
     def __init__(self, step_tokens: int) -> None:
-        place = RowInfo(0, 0, _page_table([]), _page_table([]), 0, 0)
+        table = Pointer(np.zeros(1, np.uint32))
+        place = RowInfo(0, 0, table, table, 0, 0)
         self.step_tokens = step_tokens
         self.token_count = sys.maxsize
         """The size of the smallest embedding table."""
         self.rows = StepList(place, step_tokens)
         self.logit_rows = StepList(place, step_tokens)
         self.logit_row_numbers = StepList(0, step_tokens)
+        self.places: Integers = np.empty(0, np.int64)
+        """Where each of the plan's rows is in `rows`."""
         self.states = StateInputs(step_tokens)
         self.images = ImageInputs(step_tokens)
-        self.requests = StepList(RequestEncoder(1).encode(LogitsRequest()), step_tokens)
+        self.requests = StepList(example_record(), step_tokens)
         self.adapter_rows: list[dict[StepList, StepList]] = []
         """For each adapter, the indices of the rows that use it, within `rows` and within `logit_rows`."""
         self.set_pools(Pools(0, 0, 0), Pools(0, 0, 0))
@@ -113,84 +125,66 @@ class CpuStepInputs:
         """Returns the index in `plan.logit_rows` of each logit row, since the rows are reordered."""
         self._check(plan)
         # Sorting by page table makes chunks with a shared prefix adjacent, which attention relies on.
-        first_rows = [0, *accumulate(len(chunk.tokens) for chunk in plan.chunks)]
-        request_of_row = {row: number for number, row in enumerate(plan.logit_rows)}
-        row_infos: list[RowInfo] = []
-        request_of_logit_row: dict[int, int] = {}
-        ordered = sorted(zip(plan.chunks, first_rows, strict=False), key=lambda pair: pair[0].pages)
-        for chunk, first_row in ordered:
-            pages = _page_table(chunk.pages)
-            window_pages = _page_table(chunk.window_pages) if self._has_window else pages
-            prefix_group = chunk.pages[0] if shares_prefixes and chunk.pages else first_row
-            last_visible = chunk.last_visible() if chunk.images else range(chunk.start, chunk.stop)
-            for index, token in enumerate(chunk.tokens):
-                if first_row + index in request_of_row:
-                    request_of_logit_row[len(row_infos)] = request_of_row[first_row + index]
-                row_infos.append(
-                    RowInfo(
-                        token, chunk.start + index, pages, window_pages, prefix_group, last_visible[index]
-                    )
-                )
-        self.rows.write(row_infos)
-        self.logit_rows.write([row_infos[row] for row in request_of_logit_row])
-        self.logit_row_numbers.write(list(request_of_logit_row))
+        order = list(plan.order) or by_page_table(plan.chunks)
+        chunks = [plan.chunks[index] for index in order]
+        full = ChunkTables(chunks, CacheKind.FULL, self._page_counts.full, TABLE_PADDING)
+        window = (
+            ChunkTables(chunks, CacheKind.WINDOW, self._page_counts.window, TABLE_PADDING)
+            if self._has_window
+            else full
+        )
+        rows = self._row_infos(chunks, full, window, shares_prefixes)
+        self.places = np.array(order, np.int64)[full.chunk_of_row].argsort(kind="stable")
+        logit_places = self.places[within(np.array(plan.logit_rows, np.int64), len(rows), "logit row")]
+        requests = logit_places.argsort()
+        logit_rows = logit_places[requests]
+        self.rows.write_words(rows, (full, window))
+        self.logit_rows.write_words(rows[logit_rows])
+        self.logit_row_numbers.write_words(logit_rows)
         for copies, pairs in zip(self.page_copies, (plan.page_copies, plan.window_copies), strict=True):
             copies.write([tuple(pair) for pair in pairs])
         if self.states.are_needed:
-            self.states.write([chunk for chunk, _ in ordered if chunk.tokens])
+            self.states.write([chunk for chunk in chunks if chunk.tokens])
         if self.images.row_floats:
-            self.images.write([chunk for chunk, _ in ordered])
+            self.images.write(chunks)
         if self.adapter_rows:
-            adapters = [chunk.adapter for chunk, _ in ordered for _ in chunk.tokens]
-            self._write_adapters(self.rows, adapters)
-            self._write_adapters(self.logit_rows, [adapters[row] for row in request_of_logit_row])
-        return list(request_of_logit_row.values())
+            adapters = np.array([chunk.adapter for chunk in chunks], np.int64)[full.chunk_of_row]
+            for adapter, lists in enumerate(self.adapter_rows, 1):
+                lists[self.rows].write_words(np.flatnonzero(adapters == adapter))
+                lists[self.logit_rows].write_words(np.flatnonzero(adapters[logit_rows] == adapter))
+        return list(requests.tolist())
 
-    def _write_adapters(self, rows: StepList, adapters: list[int]) -> None:
-        rows_by_adapter: list[list[int]] = [[] for _ in range(len(self.adapter_rows) + 1)]
-        for row, adapter in enumerate(adapters):
-            rows_by_adapter[adapter].append(row)
-        for adapter_rows, numbers in zip(self.adapter_rows, rows_by_adapter[1:], strict=True):
-            adapter_rows[rows].write(numbers)
+    def _row_infos(
+        self, chunks: list[Chunk], full: ChunkTables, window: ChunkTables, shares_prefixes: bool
+    ) -> Integers:
+        """Each row is the words of a `RowInfo`."""
+        tokens, chunk = within(tokens_of(chunks), self.token_count, "token"), full.chunk_of_row
+        tables = [
+            each.pages.ctypes.data + each.pages.itemsize * each.first_pages[chunk] for each in (full, window)
+        ]
+        families = full.pages[full.first_pages[chunk]] if shares_prefixes else chunk
+        last_visible = (
+            [at for each in chunks for at in each.last_visible()] if full.has_images.any() else full.positions
+        )
+        return np.stack([tokens, full.positions, *tables, families, last_visible], axis=1)
 
     def _check(self, plan: StepPlan) -> None:
         """Compiled code checks no bounds, so a wrong plan must not reach it."""
-        rows = sum(len(chunk.tokens) for chunk in plan.chunks)
+        rows = sum([len(chunk.tokens) for chunk in plan.chunks])
         if rows > self.step_tokens:
             raise EngineError(f"The plan has {rows} rows, but step_tokens is {self.step_tokens}")
-        _check_range("logit row", plan.logit_rows, rows)
         _check_copies("page", plan.page_copies, self._page_counts.full)
         _check_copies("window page", plan.window_copies, self._page_counts.window)
-        for chunk in plan.chunks:
-            self._check_chunk(chunk)
-
-    def _check_chunk(self, chunk: Chunk) -> None:
-        if not 0 <= chunk.adapter <= len(self.adapter_rows):
-            raise EngineError(f"The plan names adapter {chunk.adapter}, which is not loaded")
-        _check_range("token", chunk.tokens, self.token_count)
-        _check_table("page", chunk, chunk.pages, self._page_counts.full)
-        if self._has_window:
-            _check_table("window page", chunk, chunk.window_pages, self._page_counts.window)
+        for adapter in {chunk.adapter for chunk in plan.chunks} - set(range(len(self.adapter_rows) + 1)):
+            raise EngineError(f"The plan names adapter {adapter}, which is not loaded")
         if self.states.are_needed:
-            read = [] if chunk.state == NO_STATE else [chunk.state]
-            _check_range("state page", read + [page for _, page in chunk.saves], self._page_counts.recurrent)
-
-
-def _page_table(pages: list[int]) -> Pointer:
-    return Pointer(array("I", pages + [0] * TABLE_PADDING))
-
-
-def _check_table(name: str, chunk: Chunk, pages: list[int], page_count: int) -> None:
-    _check_range(name, pages, page_count)
-    _check_range("position", range(chunk.start, chunk.stop), len(pages) * PAGE_TOKENS)
+            read = [chunk.state for chunk in plan.chunks if chunk.state != NO_STATE]
+            saved = [page for chunk in plan.chunks for _, page in chunk.saves]
+            within(np.array(read + saved), self._page_counts.recurrent, "state page")
 
 
 def _check_copies(name: str, copies: Sequence[tuple[int, int]], page_count: int) -> None:
     if len(copies) > page_count:
         raise EngineError(f"The plan has {len(copies)} {name} copies, but the pool has {page_count} pages")
-    _check_range(name, [page for pair in copies for page in pair], page_count)
-
-
-def _check_range(name: str, numbers: Sequence[int], end: int) -> None:
-    if numbers and not 0 <= min(numbers) <= max(numbers) < end:
-        raise EngineError(f"The plan has a {name} outside 0 to {end - 1}")
+    if copies:
+        within(np.array(copies), page_count, name)

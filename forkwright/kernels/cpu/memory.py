@@ -83,7 +83,12 @@ class Records:
 
     def write(self, records: list[Any]) -> None:
         struct.pack_into(self._format * len(records), self.words, 0, *_flatten(records, []))
-        self._keep_alive = records
+        self._keep_alive: object = records
+
+    def write_words(self, words: NDArray[np.int64], owners: object) -> None:
+        """Write records that are already flat. `owners` keeps alive the memory that they point to."""
+        np.frombuffer(self.words, np.int64)[: words.size] = words.ravel()
+        self._keep_alive = owners
 
 
 def _flatten(fields: Iterable[Any], words: list[float]) -> list[float]:

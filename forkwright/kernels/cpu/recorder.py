@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forkwright.kernels.cpu import matmul, rounding, rowwise
 from forkwright.kernels.cpu.compiler import Kernel
@@ -38,6 +39,10 @@ class Buffer:
     width: int
     row_infos: StepList | Subset
     """The rows that it holds: all of the step's, its logit rows, or a subset."""
+
+    @property
+    def memory(self) -> NDArray[np.float32]:
+        return np.asarray(self.grid.start.owner).reshape(-1, self.grid.stride)[:, : self.width]
 
 
 class GraphRecorder:

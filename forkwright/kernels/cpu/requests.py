@@ -1,17 +1,21 @@
 """Encodes logits requests as records for the sampling kernel, and decodes its outputs."""
 
 import math
+import struct
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from forkwright.kernels.cpu.memory import Pointer
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import LogitBias, LogitsRequest, Mask, SamplerOutput, TokenSamplingParams
+from forkwright.protocol.step import LogitsRequest, Mask, SamplerOutput, TokenSamplingParams
 
 _MASK_BITS = 32
+_NO_SAMPLING = TokenSamplingParams(key=0)
+_RECORD = struct.Struct("qQdq3d16q")
+"""A `RequestRecord`, flattened. Packing it directly is many times faster than building the tuples."""
 
 
 class Numbers(NamedTuple):
@@ -46,76 +50,81 @@ class RequestRecord(NamedTuple):
     top_logprobs: Numbers
 
 
-class RequestEncoder:
-    """Makes `RequestRecord`s. Compiled code checks no bounds, so every index is checked here."""
+def example_record() -> RequestRecord:
+    """It gives compiled code the record's types."""
+    numbers, mask = Numbers(Pointer(array("d")), 0), Pointer(np.zeros(1, np.int32))
+    settings, lists = (0, 0, 0.0, 0, 0.0, 0.0, 0.0), (numbers, numbers, numbers)
+    return RequestRecord(*settings, *lists, mask, mask, 0, numbers.start, *lists)
 
-    def __init__(self, vocabulary_size: int) -> None:
+
+class EncodedRequests:
+    """The bytes of a step's `RequestRecord`s, and the memory that they point to.
+
+    Compiled code checks no bounds, so every index is checked here.
+    """
+
+    def __init__(self, requests: Sequence[LogitsRequest], full_mask: Pointer, vocabulary_size: int) -> None:
+        self._requests = requests
         self._size = vocabulary_size
-        self._words = -(-vocabulary_size // _MASK_BITS)
-        self._full_mask = Pointer(np.full(self._words, -1, np.int32))
-        self._empty = Numbers(Pointer(array("d")), 0)
+        self._full_mask = full_mask
+        self._masks: list[Mask] = []
+        self._numbers: list[array[float]] = []
+        """For each request: the sampled token and its log-probability, then the record's `Numbers`."""
+        self.records = list(map(self._encode, requests))
 
-    def encode(self, request: LogitsRequest) -> RequestRecord:
-        params = request.sampling or TokenSamplingParams(key=0)
-        mask = self._full_mask if params.mask is None else self._mask(params.mask)
-        biased, biases = self._bias(params.bias)
-        top = min(request.top, self._size)
-        needs_logprobs = bool(request.logprob or request.targets or top > 0)
-        return RequestRecord(
-            should_sample=int(request.sampling is not None),
-            key=(params.key + 2**63) % 2**64 - 2**63,
-            temperature=float(params.temperature),
-            top_k=min(params.top_k, self._size),
-            top_p=float(params.top_p),
-            min_p=float(params.min_p),
-            repetition_penalty=float(params.repetition_penalty),
-            repeated=self._tokens(params.repeated),
-            biased=biased,
-            biases=biases,
-            mask=mask,
-            needed=self._full_mask if needs_logprobs else mask,
-            needs_logprobs=int(needs_logprobs),
-            sampled=Pointer(array("d", (-1.0, 0.0))),
-            targets=self._tokens(request.targets),
-            top_tokens=self._numbers([-1] * top),
-            top_logprobs=self._numbers([-math.inf] * top),
+    def outputs(self) -> list[SamplerOutput]:
+        """Call it once the kernel has run."""
+        return list(map(self._decode, self._requests, self._numbers))
+
+    def _encode(self, request: LogitsRequest) -> bytes:
+        params, targets, top = request.sampling or _NO_SAMPLING, request.targets, request.top
+        numbers = array("d", (-1.0, 0.0))
+        if targets or top or params.repeated:
+            top = min(top, self._size)
+            numbers.extend(
+                [*self._checked(targets), *[-1] * top, *[-math.inf] * top, *self._checked(params.repeated)]
+            )
+        self._numbers.append(numbers)
+        bias = params.bias.packed
+        if bias.size and not 0 <= bias.lowest <= bias.highest < self._size:
+            self._checked([bias.lowest, bias.highest])
+        mask = self._full_mask.address if params.mask is None else self._mask(params.mask)
+        needs_logprobs = bool(request.logprob or targets or top)
+        start, target_count = numbers.buffer_info()[0], len(targets)
+        tops = start + 8 * (2 + target_count)
+        # fmt: off
+        return _RECORD.pack(
+            request.sampling is not None, params.key % 2**64, params.temperature,
+            min(params.top_k, self._size), params.top_p, params.min_p, params.repetition_penalty,
+            tops + 16 * top, len(params.repeated),
+            bias.address, bias.size, bias.address + 8 * bias.size, bias.size,
+            mask, self._full_mask.address if needs_logprobs else mask, needs_logprobs,
+            start, start + 16, target_count, tops, top, tops + 8 * top, top,
+        )
+        # fmt: on
+
+    def _decode(self, request: LogitsRequest, numbers: "array[float]") -> SamplerOutput:
+        token, logprob = int(numbers[0]), numbers[1] if request.logprob else 0.0
+        if not (request.targets or request.top):
+            return SamplerOutput(token, logprob)
+        rest, count, top = numbers.tolist()[2:], len(request.targets), min(request.top, self._size)
+        best = zip(rest[count : count + top], rest[count + top :], strict=False)
+        return SamplerOutput(
+            token, logprob, rest[:count], [(int(each), value) for each, value in best if each >= 0]
         )
 
-    def _mask(self, mask: Mask) -> Pointer:
-        if mask.dtype != np.int32 or mask.ndim != 1 or len(mask) < self._words:
-            raise EngineError(f"A mask must be {self._words} int32 words, not {mask.dtype}{list(mask.shape)}")
-        return Pointer(np.ascontiguousarray(mask))
+    def _mask(self, mask: Mask) -> int:
+        words = -(-self._size // _MASK_BITS)
+        if mask.dtype != np.int32 or mask.ndim != 1 or len(mask) < words:
+            raise EngineError(f"A mask must be {words} int32 words, not {mask.dtype}{list(mask.shape)}")
+        self._masks.append(mask := np.ascontiguousarray(mask))
+        return mask.ctypes.data
 
-    def _tokens(self, tokens: Sequence[int]) -> Numbers:
-        if tokens:
-            self._check_range(min(tokens), max(tokens))
-        return self._numbers(tokens)
-
-    def _bias(self, bias: LogitBias) -> tuple[Numbers, Numbers]:
-        if not bias:
-            return self._empty, self._empty
-        self._check_range(int(bias.tokens.min()), int(bias.tokens.max()))
-        tokens, values = (np.ascontiguousarray(each, np.float64) for each in (bias.tokens, bias.values))
-        return Numbers(Pointer(tokens), len(tokens)), Numbers(Pointer(values), len(values))
-
-    def _check_range(self, lowest: int, highest: int) -> None:
-        if lowest < 0 or highest >= self._size:
+    def _checked(self, tokens: Sequence[int]) -> Sequence[int]:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._size:
             raise EngineError(f"A logits request names a token outside the vocabulary of {self._size}")
-
-    def _numbers(self, values: Sequence[float]) -> Numbers:
-        return Numbers(Pointer(array("d", values)), len(values)) if values else self._empty
+        return tokens
 
 
-def decode_output(request: LogitsRequest, record: RequestRecord) -> SamplerOutput:
-    token, logprob = _doubles(record.sampled)
-    top = zip(_doubles(record.top_tokens.start), _doubles(record.top_logprobs.start), strict=True)
-    return SamplerOutput(
-        token=int(token),
-        logprob=logprob if request.logprob else 0.0,
-        targets=_doubles(record.targets.start),
-        top=[(int(candidate), value) for candidate, value in top if candidate >= 0],
-    )
-
-
-def _doubles(pointer: Pointer) -> list[float]:
-    return cast("array[float]", pointer.owner).tolist()
+def full_mask(vocabulary_size: int) -> Pointer:
+    return Pointer(np.full(-(-vocabulary_size // _MASK_BITS), -1, np.int32))

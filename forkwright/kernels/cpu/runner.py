@@ -1,10 +1,10 @@
 """The CPU back end's runner: it replays the kernel graph on each step's plan and logits requests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from forkwright.kernels.cpu.graph import KernelGraph
 from forkwright.kernels.cpu.inputs import CpuStepInputs
-from forkwright.kernels.cpu.requests import RequestEncoder, RequestRecord, decode_output
+from forkwright.kernels.cpu.requests import EncodedRequests, full_mask
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
 
@@ -12,12 +12,15 @@ from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
 class CpuRunner:
     """Defers a step with logit rows to `sample`, where its masks are known, so it releases the GIL once."""
 
-    def __init__(self, graph: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int) -> None:
+    def __init__(
+        self, graph: KernelGraph, inputs: CpuStepInputs, vocabulary_size: int, on_close: Callable[[], None]
+    ) -> None:
         self.shares_prefixes = True
         """Turn this off to measure what shared-prefix attention contributes. No result changes."""
         self._graph: KernelGraph | None = graph
         self._inputs = inputs
-        self._encoder = RequestEncoder(vocabulary_size)
+        self._vocabulary = full_mask(vocabulary_size), vocabulary_size
+        self._on_close: Callable[[], None] | None = on_close
         self._pending: list[int] = []
         """For each logit row of a deferred step, the index of its `LogitsRequest`."""
 
@@ -31,10 +34,10 @@ class CpuRunner:
     def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
         if len(requests) != len(self._pending):
             raise EngineError(f"The step has {len(self._pending)} logit rows, but {len(requests)} requests")
-        records = [self._encoder.encode(request) for request in requests]
-        if records:
-            self._run([records[number] for number in self._pending])
-        return [decode_output(request, record) for request, record in zip(requests, records, strict=True)]
+        encoded = EncodedRequests(requests, *self._vocabulary)
+        if requests:
+            self._run([encoded.records[number] for number in self._pending])
+        return encoded.outputs()
 
     def replace_graph(self, graph: KernelGraph | None) -> None:
         previous, self._graph = self._graph, graph
@@ -43,10 +46,13 @@ class CpuRunner:
 
     def close(self) -> None:
         self.replace_graph(None)
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close()
 
-    def _run(self, records: list[RequestRecord]) -> None:
+    def _run(self, records: list[bytes]) -> None:
         if self._graph is None:
             raise EngineError("The runner is closed")
         self._pending = []
-        self._inputs.requests.write(records)
+        self._inputs.requests.write_packed(records)
         self._graph.run()

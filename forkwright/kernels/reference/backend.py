@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.experts import mix
 from forkwright.kernels.interface import Activation, Attention, KvGroups, Scan
 from forkwright.kernels.layer_weights import FeedForward, LoraWeights, Routing, ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.quantization import QuantizedWeight, Weight, dense
 from forkwright.kernels.reference import recurrent, rowwise
 from forkwright.kernels.reference.attention import ReferencePagePool
+from forkwright.kernels.reference.experts import mix
 from forkwright.kernels.reference.sampling import sample_row
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Chunk, LogitsRequest, Pools, SamplerOutput, StepPlan
@@ -80,6 +82,9 @@ class ReferenceKernels:
     def reserve_images(self, levels: int, width: int) -> None:
         """It reads them from the plan."""
 
+    def reserve_exports(self, count: int, width: int) -> None:
+        self._exports = [torch.empty(0)] * count
+
     def add_adapter(self, loras: Iterable[tuple[Projection, LoraWeights]]) -> None:
         by_matrix = {id(matrix): LoraWeights(*map(self.vector, lora)) for matrix, lora in loras}
         self._adapters[len(self._adapters)] = by_matrix
@@ -97,6 +102,15 @@ class ReferenceKernels:
                     if position in by_position:
                         rows[row] = by_position[position] + (rows[row] if level else 0)
         return rows
+
+    def export(self, rows: Tensor, index: int) -> None:
+        self._exports[index] = rows.clone()
+
+    def exported(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        return torch.cat(self._exports, dim=1)[list(rows)].cpu().numpy()
+
+    def concatenate(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second], dim=1)
 
     def rope_cos_sin(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Tensor:
         positions = self._positions()[:, None]
@@ -151,13 +165,12 @@ class ReferenceKernels:
         return queries
 
     def attend(self, queries: Tensor, attention: Attention, sinks: Tensor | None = None) -> Tensor:
-        pool, result = self._pools[attention.kind], torch.empty_like(queries)
-        for chunk, own, positions in self._chunk_rows(len(queries)):
-            pages = chunk.pages_of(attention.kind)
-            ends = chunk.last_visible() if attention.sees_whole_images else range(chunk.start, chunk.stop)
-            last_visible = [ends[position - chunk.start] for position in positions]
-            result[own] = pool.attend(queries[own], positions, last_visible, pages, attention, sinks)
-        return result
+        return self._attend(queries, attention, sinks, is_part=False)[0]
+
+    def attend_part(
+        self, queries: Tensor, attention: Attention, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self._attend(queries, attention, sinks, is_part=True)
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         return rows[self._plan.logit_rows]
@@ -188,6 +201,20 @@ class ReferenceKernels:
     def page_memory(self) -> Pools[Tensor]:
         full, window = self._pools
         return Pools(*map(_as_bytes, (full.memory, window.memory, self._states.memory)))
+
+    def _attend(
+        self, queries: Tensor, attention: Attention, sinks: Tensor | None, is_part: bool
+    ) -> tuple[Tensor, Tensor]:
+        pool, result = self._pools[attention.kind], torch.empty_like(queries)
+        log_sums = queries.new_empty(len(queries), attention.heads)
+        for chunk, own, positions in self._chunk_rows(len(queries)):
+            pages = chunk.pages_of(attention.kind)
+            ends = chunk.last_visible() if attention.sees_whole_images else range(chunk.start, chunk.stop)
+            last_visible = [ends[position - chunk.start] for position in positions]
+            result[own], log_sums[own] = pool.attend(
+                queries[own], positions, last_visible, pages, attention, sinks, is_part
+            )
+        return result, log_sums
 
     def _positions(self) -> Tensor:
         positions = [at for chunk in self._plan.chunks for at in range(chunk.start, chunk.stop)]

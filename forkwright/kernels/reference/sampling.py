@@ -38,7 +38,7 @@ def _sample_token(logits: Scores, params: TokenSamplingParams) -> int:
     weights[scores < _lowest_kept(scores, weights, params)] = 0
     weights[weights < params.min_p] = 0
     # The Gumbel-max trick, without its outer logarithm: the largest ratio of weight to exponential noise.
-    return int((weights / _exponential_noise(params.key, len(logits))).argmax())
+    return int((weights / exponential_noise(params.key, np.arange(len(logits)))).argmax())
 
 
 def _penalize_and_bias(logits: Scores, params: TokenSamplingParams) -> Scores:
@@ -61,9 +61,9 @@ def _lowest_kept(scores: Scores, weights: Scores, params: TokenSamplingParams) -
     return float(scores[order[np.searchsorted(mass, params.top_p * mass[-1])]])
 
 
-def _exponential_noise(key: int, count: int) -> Scores:
+def exponential_noise(key: int, tokens: NDArray[np.int64]) -> Scores:
     """An exponential variate for each token, from the SplitMix64 stream that `key` seeds."""
-    bits = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key % 2**64)
+    bits = (tokens + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key % 2**64)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     uniform = ((bits >> np.uint64(32)).astype(np.float64) + 0.5) / 2**32

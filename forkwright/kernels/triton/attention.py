@@ -11,18 +11,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forkwright.kernels.interface import Attention
+from forkwright.kernels.interface import ABSENT_PAGE, Attention
 from forkwright.kernels.triton.buckets import MIN_LANES, Bucket
 from forkwright.kernels.triton.inputs import TASK_FIELDS, AttentionArrays
 from forkwright.kernels.triton.launch import launch
 from forkwright.kernels.triton.pages import SLOTS, TritonLayerPages, load_entries
 
+_ABSENT = tl.constexpr(ABSENT_PAGE)
 _FIELDS = tl.constexpr(TASK_FIELDS)
 _NO_SCORE = tl.constexpr(-1e30)
 """The initial maximum. It is finite, so that a fully masked lane does not compute `inf - inf`."""
 
 _BLOCK_BYTES = 2**14
 """Bytes of keys per block, and likewise of values. With pipelining, that fits 64 KB of shared memory."""
+
+_DECODE_STAGES = 5
+"""The look-up of pages takes a stage of the pipeline. With fewer, no keys load while others multiply."""
 
 _MERGED_AT_ONCE = 16
 """How many partial results a program loads at a time, or more if they have under 128 dimensions."""
@@ -37,6 +41,8 @@ class AttentionParams(NamedTuple):
     soft_cap: tl.constexpr
     """Zero disables `window` or `soft_cap`."""
     sees_whole_images: tl.constexpr
+    is_part: tl.constexpr
+    """Whether to skip `ABSENT_PAGE`."""
 
 
 class PartialResults(NamedTuple):
@@ -53,7 +59,9 @@ def attend(
     pages: TritonLayerPages,
     bucket: Bucket,
     step: AttentionArrays,
+    log_sums: Tensor | None = None,
 ) -> Tensor:
+    """With `log_sums`, which it fills, this is `Kernels.attend_part`."""
     heads, size, padded_size = attention.heads, pages.head_size.value, pages.padded_size.value
     lanes, division = bucket.tilings[attention.kind]
     count, wanted_tasks = division.most_results(bucket.rows), division.wanted_tasks
@@ -63,7 +71,17 @@ def attend(
     )
     scale, soft_cap = (factor * _BASE_TWO.value for factor in (attention.scale, attention.soft_cap or 0))
     config = AttentionParams(
-        *map(tl.constexpr, (heads, scale, attention.window or 0, soft_cap, attention.sees_whole_images))
+        *map(
+            tl.constexpr,
+            (
+                heads,
+                scale,
+                attention.window or 0,
+                soft_cap,
+                attention.sees_whole_images,
+                log_sums is not None,
+            ),
+        )
     )
     fitting = _BLOCK_BYTES // (padded_size * queries.itemsize)
     # Where even the smallest block is too large, only one is loaded at a time.
@@ -71,13 +89,42 @@ def attend(
     grid = (pages.kv_heads.value, min(bucket.rows + wanted_tasks, 4 * wanted_tasks))
     # Wide heads need 256 threads for their sums to stay in registers, and AMD's warps have 64.
     warps = 8 if padded_size > 128 and not torch.version.hip else 4
-    launch(_attend, grid, queries, pages, step, results, config, lanes, block, warps=warps, stages=stages)
+    for index, height in enumerate(lanes):
+        own_stages = stages or (_DECODE_STAGES if height == MIN_LANES and not torch.version.hip else None)
+        is_tall = height > 64 and not torch.version.hip
+        launch(
+            _attend,
+            grid,
+            queries,
+            pages,
+            step,
+            results,
+            config,
+            index,
+            height,
+            block,
+            warps=8 if is_tall else warps,
+            stages=own_stages,
+        )
 
     # A few rows have many results each, and many rows have few.
     depth = _MERGED_AT_ONCE if bucket.rows * heads <= MIN_LANES * pages.kv_heads.value else 2
     out, breadth = torch.empty_like(queries), _MERGED_AT_ONCE // depth * max(128 // padded_size, 1)
     grid = (bucket.rows, triton.cdiv(heads, breadth))
-    launch(_merge, grid, results, step.first_results, sinks, out, heads, size, padded_size, depth, breadth)
+    launch(
+        _merge,
+        grid,
+        results,
+        step.first_results,
+        sinks,
+        out,
+        log_sums,
+        heads,
+        size,
+        padded_size,
+        depth,
+        breadth,
+    )
     return out
 
 
@@ -88,10 +135,11 @@ def _attend(
     step: AttentionArrays,
     results: PartialResults,
     config: AttentionParams,
+    tiling: tl.constexpr,
     lanes: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Run the tasks for one KV head, whose query heads share a tile.
+    """Run the tasks of one tile height for one KV head, whose query heads share a tile.
 
     A CUDA graph fixes the grid size, so each program loops over tasks.
     """
@@ -99,7 +147,8 @@ def _attend(
     row_indices = tl.arange(0, lanes) // group
     heads = tl.program_id(0) * group + tl.arange(0, lanes) % group
     dimensions = tl.arange(0, pages.padded_size)[None, :]
-    for number in range(tl.program_id(1), tl.load(step.task_count), tl.num_programs(1)):
+    first_task, end_task = tl.load(step.task_bounds + tiling), tl.load(step.task_bounds + tiling + 1)
+    for number in range(first_task + tl.program_id(1), end_task, tl.num_programs(1)):
         task = step.tasks + number * _FIELDS
         first_row = tl.load(task)
         live = row_indices < tl.load(task + 1)
@@ -147,6 +196,8 @@ def _attend_range(
         key_positions = first + tl.arange(0, block)
         in_range = key_positions < stop
         page = tl.load(tables + (table + key_positions // SLOTS), in_range, 0)
+        if config.is_part:
+            in_range &= page != _ABSENT
         entry = tl.program_id(0) * SLOTS + key_positions % SLOTS
         keys = load_entries(pages, page, entry, in_range, tile.dtype)
         values = load_entries(pages, page, entry + pages.kv_heads * SLOTS, in_range, tile.dtype)
@@ -175,6 +226,7 @@ def _merge(
     first_results: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
+    out_log_sums: tl.tensor,
     head_count: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
@@ -209,5 +261,7 @@ def _merge(
         totals = totals * correction[:, None] + tl.sum(means * weights[:, :, None], 0)
         maxima = new_maxima
     target = out + (row * head_count + heads[:, None]) * size + dimensions[None, :]
-    merged = totals / tl.where(sums == 0, 1.0, sums)[:, None]
-    tl.store(target, merged, (heads[:, None] < head_count) & (dimensions[None, :] < size))
+    sums = tl.where(sums == 0, 1.0, sums)
+    tl.store(target, totals / sums[:, None], (heads[:, None] < head_count) & (dimensions[None, :] < size))
+    if out_log_sums is not None:
+        tl.store(out_log_sums + row * head_count + heads, maxima + tl.log2(sums), heads < head_count)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from forkwright.kernels.experts import mix
 from forkwright.kernels.interface import Activation, Attention, KvGroups, Scan
 from forkwright.kernels.layer_weights import FeedForward, LoraWeights, Routing, ScanWeights
 from forkwright.kernels.projection import Projection
@@ -16,17 +16,17 @@ from forkwright.kernels.triton import pages, rowwise
 from forkwright.kernels.triton.adapters import LoraStacks
 from forkwright.kernels.triton.attention import attend
 from forkwright.kernels.triton.buckets import Bucket, buckets
+from forkwright.kernels.triton.experts import TritonMixture
 from forkwright.kernels.triton.images import DeviceImages
 from forkwright.kernels.triton.inputs import StepArrays
-from forkwright.kernels.triton.matrices import DenseMatrix, QuantizedMatrix
+from forkwright.kernels.triton.matrices import DenseMatrix, Matrix, QuantizedMatrix
 from forkwright.kernels.triton.recurrent import TritonConvolution, TritonScan, TritonStatePool
 from forkwright.kernels.triton.runner import LOGITS_AT_ONCE, TritonModel, TritonRunner
+from forkwright.kernels.triton.transfers import upload
 from forkwright.protocol.step import Pools
 
-Matrix = DenseMatrix | QuantizedMatrix
-
-_SAMPLING_BYTES = 48
-"""Sampling's memory for each logit: the logit, its score, and a sort's keys, indices and scratch."""
+_SAMPLING_BYTES = 24
+"""Sampling's memory for each logit: the logit, its score, and the keys by which alternatives are found."""
 
 _LIVE_ACTIVATIONS = 6
 """A generous estimate of how many of the widest activations are alive at once, in and out of CUDA graphs."""
@@ -62,7 +62,7 @@ class TritonKernels:
         self._states = TritonStatePool()
         self._adapters = LoraStacks(options.step_tokens, device, options.dtype)
         self._images = DeviceImages(self._buckets[-1].rows, device, options.dtype)
-        self._uses_graphs = options.graphs
+        self._exports: list[Tensor] = []
         self._table_sizes: list[int] = []
         self._bucket: Bucket
         self._step: StepArrays
@@ -108,24 +108,14 @@ class TritonKernels:
     def mixture(
         self, experts: Iterable[FeedForward], routing: Routing, activation: Activation
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Turns CUDA graphs off, because the kernels launched depend on each step's routing."""
-
-        def expert(gate_and_up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
-            return self.linear(self.gated(rows, gate_and_up, activation), down)
-
-        def ungated_expert(up: Matrix, down: Matrix, rows: Tensor) -> Tensor:
-            inner = self.linear(rows, up)
-            return self.linear(self.multiply(inner, inner, activation), down)
-
-        self._uses_graphs = False
-        networks = []
-        for gate, up, down in experts:
-            self._widest_activation = max(self._widest_activation, routing.chosen * up.inputs)
-            if gate is None:
-                networks.append(partial(ungated_expert, self.matrix(up), self.matrix(down)))
-            else:
-                networks.append(partial(expert, self.gated_matrix(gate, up), self.matrix(down)))
-        return partial(mix, routing.to(self._options.device), networks)
+        gates, ups, downs = zip(*experts, strict=True)
+        firsts = [part for pair in zip(gates, ups, strict=True) for part in pair if part]
+        widest = max(ups[0].outputs * len(firsts) // len(ups), downs[0].outputs)
+        self._widest_activation = max(self._widest_activation, routing.chosen * widest)
+        first, down = (
+            self._upload(Projection.stack(*parts), self._options.quantize) for parts in (firsts, downs)
+        )
+        return TritonMixture(routing.to(self._options.device), len(ups), first, down, any(gates), activation)
 
     def convolution(
         self, weight: Tensor, bias: Tensor | None, activation: Activation
@@ -139,6 +129,12 @@ class TritonKernels:
     def reserve_images(self, levels: int, width: int) -> None:
         self._images.reserve(levels * width)
 
+    def reserve_exports(self, count: int, width: int) -> None:
+        shape, options = (self._buckets[-1].rows, width), self._options
+        self._exports += [
+            torch.zeros(shape, device=options.device, dtype=options.dtype) for _ in range(count)
+        ]
+
     def add_adapter(self, loras: Iterable[tuple[Matrix, LoraWeights]]) -> None:
         self._adapters.add(loras)
 
@@ -147,6 +143,16 @@ class TritonKernels:
 
     def with_images(self, rows: Tensor, level: int) -> Tensor:
         return self._images.apply(rows, level)
+
+    def export(self, rows: Tensor, index: int) -> None:
+        self._exports[index][: len(rows)].copy_(rows)
+
+    def exported(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        indices = upload(np.array(rows, np.int64), self._options.device)
+        return torch.cat([each[indices] for each in self._exports], dim=1).float().cpu().numpy()
+
+    def concatenate(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second], dim=1)
 
     def rope_cos_sin(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Tensor:
         rows, step = self._bucket.rows, self._step
@@ -190,6 +196,13 @@ class TritonKernels:
         layer, step = self._pools[attention.kind].layer(attention.layer), self._step.attention[attention.kind]
         return attend(queries, attention, sinks, layer, self._bucket, step)
 
+    def attend_part(
+        self, queries: Tensor, attention: Attention, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        layer, step = self._pools[attention.kind].layer(attention.layer), self._step.attention[attention.kind]
+        log_sums = queries.new_empty(len(queries), attention.heads, dtype=torch.float32)
+        return attend(queries, attention, sinks, layer, self._bucket, step, log_sums), log_sums
+
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         """Deferred: the runner selects the logit rows before `head`, so graphs do not depend on them."""
         return rows
@@ -210,7 +223,7 @@ class TritonKernels:
         model = TritonModel(
             self._pools, self._states, run_body, head, self._table_sizes, self._adapters, self._images
         )
-        return TritonRunner(model, self._buckets, self._uses_graphs)
+        return TritonRunner(model, self._buckets, self._options.graphs)
 
     def page_memory(self) -> Pools[Tensor]:
         full, window = self._pools

@@ -18,8 +18,11 @@ MIN_LANES = 16
 class Tiling(NamedTuple):
     """How one cache group's attention is divided."""
 
-    lanes: int
-    """The height of attention's tile. A lane is one head of one row."""
+    lanes: tuple[int, ...]
+    """The heights of attention's tiles: a low one for decoding, and if rows are many a tall one for prefill.
+
+    A lane is one head of one row.
+    """
     division: TaskPlanner
 
 
@@ -45,10 +48,12 @@ def buckets(
     def tiling(rows: int, kind: CacheKind) -> Tiling:
         cache = groups[kind]
         group = heads // cache.kv_heads
-        lanes = MIN_LANES if rows * group <= MIN_LANES else _most_lanes(cache.head_size * dtype.itemsize)
-        lanes = max(lanes, triton.next_power_of_2(group))
+        low = max(MIN_LANES, triton.next_power_of_2(group))
+        tall = low if rows * group <= low else max(low, _most_lanes(cache.head_size * dtype.itemsize))
         wanted_tasks = triton.cdiv(_PROGRAMS_PER_SM * processors, cache.kv_heads)
-        return Tiling(lanes, TaskPlanner(lanes // group, wanted_tasks, kind))
+        return Tiling(
+            tuple(sorted({low, tall})), TaskPlanner(tall // group, wanted_tasks, kind, low // group)
+        )
 
     kinds = [CacheKind(index) for index, cache in enumerate(groups) if cache.layers]
     return [
@@ -58,4 +63,4 @@ def buckets(
 
 def _most_lanes(head_bytes: int) -> int:
     """The tile of queries lives in shared memory, so wide heads get fewer lanes."""
-    return 64 if head_bytes <= 512 else MIN_LANES
+    return 128 if head_bytes <= 256 else 64 if head_bytes <= 512 else MIN_LANES

@@ -14,6 +14,7 @@ class Graphs:
         cuda: Any = torch.cuda
         self._stream = cuda.Stream()
         self._memory = cuda.graph_pool_handle()
+        self._warmed: set[Hashable] = set()
         self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def run(
@@ -25,19 +26,27 @@ class Graphs:
         so unless it is idempotent, give a `warm_up` that launches the same kernels to no effect.
         """
         if key not in self._captured:
-            self._captured[key] = self._capture(compute, warm_up or compute)
+            if key not in self._warmed:
+                self._warm_up(warm_up or compute)
+                self._warmed.add(key)
+            self._captured[key] = self._capture(compute)
         graph, output = self._captured[key]
         graph.replay()
         return output
 
-    def _capture(
-        self, compute: Callable[[], Tensor], warm_up: Callable[[], Tensor]
-    ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        # Triton's compilation and cuBLAS's workspace for this stream cannot be part of a capture.
+    def clear(self) -> None:
+        """Capturing again runs nothing, so one rank can do it without the others joining its collectives."""
+        self._captured.clear()
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def _warm_up(self, warm_up: Callable[[], Tensor]) -> None:
+        """Triton's compilation and cuBLAS's workspace for this stream cannot be part of a capture."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             warm_up()
         torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _capture(self, compute: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         graph = torch.cuda.CUDAGraph()
         # Users' tools may be using the device from other threads.
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):

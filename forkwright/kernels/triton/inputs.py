@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from forkwright.kernels.chunk_tables import ChunkTables, tokens_of, within
 from forkwright.kernels.triton.buckets import Bucket
-from forkwright.kernels.triton.tasks import AttentionTask
-from forkwright.kernels.triton.transfers import staged, within
+from forkwright.kernels.triton.tasks import AttentionTasks
+from forkwright.kernels.triton.transfers import staged
 from forkwright.protocol.errors import EngineError
-from forkwright.protocol.step import NO_STATE, PAGE_TOKENS, CacheKind, Chunk, Pools
+from forkwright.protocol.step import NO_STATE, CacheKind, Chunk, Pools
 
 TASK_FIELDS = 5
 
@@ -41,7 +42,8 @@ class AttentionArrays(NamedTuple):
     """Each row's slot in the KV pool, or -1 for padding."""
     first_results: Any
     """Row `r` merges the results from `first_results[r]` up to `first_results[r + 1]`."""
-    task_count: Any
+    task_bounds: Any
+    """The tasks of tile `i` are those from `task_bounds[i]` up to `task_bounds[i + 1]`."""
     tasks: Any
     """For each task: its first index in `task_rows`, its row count, and its table, start and stop."""
     task_rows: Any
@@ -84,7 +86,7 @@ def _section_lengths(bucket: Bucket) -> list[int]:
     lengths = [rows, rows, rows, 3 * rows, 1, rows + 1, rows, rows]
     for _, division in bucket.tilings.values():
         results = division.most_results(rows)
-        lengths += rows, rows + 1, 1, TASK_FIELDS * division.most_tasks(rows), results, results
+        lengths += rows, rows + 1, 3, TASK_FIELDS * division.most_tasks(rows), results, results
     return [length + -length % _ALIGNMENT for length in lengths]
 
 
@@ -99,24 +101,28 @@ class TritonStepInputs:
         length = sum(_section_lengths(largest)) + _TABLE_ROOM
         self.array = torch.zeros(length, dtype=torch.int32, device=device)
 
-    def lay_out(self, chunks: list[Chunk], bucket: Bucket) -> NDArray[np.int32]:
-        """Build the input array on the host. Padding rows write no slot, and belong to no task or chunk."""
+    def lay_out(self, chunks: list[Chunk], bucket: Bucket, fed_count: int = 0) -> NDArray[np.int32]:
+        """Build the input array on the host. Padding rows write no slot, and belong to no task or chunk.
+
+        The previous step has `fed_count` outputs, which tokens may stand for.
+        """
         chunks = [chunk for chunk in chunks if chunk.tokens]
-        numbers = np.zeros(sum(_section_lengths(bucket)), np.int32)
-        step = StepArrays.of(numbers, bucket)
-        tables = np.empty(0, np.int64)
-        for kind in {CacheKind.FULL, *bucket.tilings}:
-            _check_positions(chunks, kind)
-        self._write_rows(step, chunks)
+        parts = [np.zeros(sum(_section_lengths(bucket)), np.int32)]
+        step = StepArrays.of(parts[0], bucket)
+        tables = {
+            kind: ChunkTables(chunks, kind, self._page_counts[kind])
+            for kind in {CacheKind.FULL, *bucket.tilings}
+        }
+        self._write_rows(step, chunks, tables[CacheKind.FULL], fed_count)
         if self._page_counts.recurrent is not None:
             _write_chunks(step.chunks, chunks, self._page_counts.recurrent)
         for kind, (_, division) in bucket.tilings.items():
-            tasks, pages = division.divide(chunks)
-            checked = within(np.array(pages, np.int64), self._page_counts[kind] or 0, "page")
-            _write_slots(step.attention[kind].slots, chunks, kind)
-            _write_tasks(step.attention[kind], tasks, first_table=len(tables))
-            tables = np.append(tables, checked)
-        return np.concatenate([numbers, tables], dtype=np.int32)
+            arrays, slots = step.attention[kind], tables[kind].slots()
+            arrays.slots[: len(slots)], arrays.slots[len(slots) :] = slots, -1
+            first_table = sum(map(len, parts[1:]))
+            _write_tasks(arrays, division.divide(tables[kind]), first_table, division.low_tile_rows)
+            parts.append(tables[kind].pages)
+        return np.concatenate(parts)
 
     def send(self, numbers: NDArray[np.int32]) -> bool:
         """Copy the inputs to the device. Returns whether the array grew, which invalidates every graph."""
@@ -126,22 +132,18 @@ class TritonStepInputs:
         self.array[: len(numbers)].copy_(staged(numbers, self.array.device), non_blocking=True)
         return outgrown
 
-    def _write_rows(self, step: StepArrays, chunks: list[Chunk]) -> None:
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        step.tokens[: len(tokens)] = within(np.array(tokens), self._token_count, "token")
-        step.positions[: len(tokens)] = [at for chunk in chunks for at in range(chunk.start, chunk.stop)]
+    def _write_rows(self, step: StepArrays, chunks: list[Chunk], tables: ChunkTables, fed_count: int) -> None:
+        tokens = tokens_of(chunks)
+        within(tokens[(tokens >= 0) | (~tokens >= fed_count)], self._token_count, "token")
+        step.tokens[: len(tokens)] = tokens
+        step.positions[: len(tokens)] = tables.positions
         step.last_visible[:] = step.positions
         rope_rows = step.rope_positions[: 3 * len(tokens)].reshape(-1, 3)
-        rope_rows[:] = step.positions[: len(tokens), None]
-        for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+        rope_rows[:] = tables.positions[:, None]
+        for chunk, first in zip(chunks, tables.first_rows.tolist(), strict=True):
             if chunk.images or chunk.rope_positions:
-                step.last_visible[end - len(chunk.tokens) : end] = chunk.last_visible()
-                rope_rows[end - len(chunk.tokens) : end] = chunk.rope_rows()
-
-
-def _check_positions(chunks: list[Chunk], kind: CacheKind) -> None:
-    if any(chunk.start < 0 or chunk.stop > len(chunk.pages_of(kind)) * PAGE_TOKENS for chunk in chunks):
-        raise EngineError(f"The step has a position outside its chunk's {kind.name.lower()} pages")
+                step.last_visible[first : first + len(chunk.tokens)] = chunk.last_visible()
+                rope_rows[first : first + len(chunk.tokens)] = chunk.rope_rows()
 
 
 def _write_chunks(arrays: ChunkArrays, chunks: list[Chunk], page_count: int) -> None:
@@ -161,22 +163,15 @@ def _write_chunks(arrays: ChunkArrays, chunks: list[Chunk], page_count: int) -> 
     arrays.saves[list(saves)] = list(saves.values())
 
 
-def _write_slots(slots: NDArray[np.int32], chunks: list[Chunk], kind: CacheKind) -> None:
-    tables = [(chunk.pages_of(kind), range(chunk.start, chunk.stop)) for chunk in chunks]
-    used = [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for pages, own in tables for at in own]
-    slots[: len(used)] = used
-    slots[len(used) :] = -1
-
-
-def _write_tasks(arrays: AttentionArrays, tasks: list[AttentionTask], first_table: int) -> None:
-    rows = np.array([row for task in tasks for row in task.rows], np.int32)
-    fields: list[int] = []
-    first = 0
-    for task in tasks:
-        fields += first, len(task.rows), first_table + task.table, task.start, task.stop
-        first += len(task.rows)
-    arrays.task_count[0] = len(tasks)
-    arrays.tasks[: len(fields)] = fields
+def _write_tasks(
+    arrays: AttentionArrays, tasks: AttentionTasks, first_table: int, low_tile_rows: int
+) -> None:
+    rows, counts = tasks.rows, tasks.row_counts
+    fields = np.stack(
+        [counts.cumsum() - counts, counts, first_table + tasks.tables, tasks.starts, tasks.stops], 1
+    )
+    arrays.task_bounds[1:3] = np.count_nonzero(counts <= low_tile_rows), len(counts)
+    arrays.tasks[: fields.size] = fields.ravel()
     arrays.task_rows[: len(rows)] = rows
     arrays.result_indices[rows.argsort(kind="stable")] = np.arange(len(rows))
     arrays.first_results[1:] = np.bincount(rows, minlength=len(arrays.first_results) - 1).cumsum()

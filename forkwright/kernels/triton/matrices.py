@@ -1,20 +1,14 @@
 """Weight matrices on the GPU. Dense matmuls use torch, and quantized ones dequantize tiles in registers."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from forkwright.kernels.number_formats import GROUP
 from forkwright.kernels.quantization import QuantizedWeight, nibbles, scale_bytes
-from forkwright.kernels.triton.launch import launch
-
-_RUN = tl.constexpr(GROUP)
-"""How many consecutive inputs load their scale together, unless groups are narrower."""
+from forkwright.kernels.triton.products import WeightArguments, multiply
 
 
 @dataclass(frozen=True)
@@ -26,6 +20,14 @@ class DenseMatrix:
     def outputs(self) -> int:
         return len(self.weight)
 
+    @property
+    def arguments(self) -> WeightArguments:
+        sizes = map(tl.constexpr, (self.weight.shape[1], 0, 0))
+        return WeightArguments(self.weight, None, None, None, self.bias, *sizes)
+
+    def reordered(self, rows: Tensor) -> Tensor:
+        return rows
+
     def multiply(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         if residual is None:
             return functional.linear(rows, self.weight, self.bias)
@@ -33,12 +35,6 @@ class DenseMatrix:
 
     def lines(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         return self.weight.index_select(0, indices).to(dtype)
-
-
-class Tile(NamedTuple):
-    rows: tl.constexpr
-    outputs: tl.constexpr
-    inputs: tl.constexpr
 
 
 @dataclass(frozen=True)
@@ -79,25 +75,20 @@ class QuantizedMatrix:
     def outputs(self) -> int:
         return len(self.integers)
 
-    def multiply(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.order is not None:
-            rows = rows.index_select(1, self.order)
-        out = rows.new_empty(len(rows), self.outputs)
-        # With few rows, narrow tiles give enough programs to saturate the memory bandwidth.
-        height, width, depth = (16, 32, 128) if len(rows) <= 16 else (64, 64, 64)
+    @property
+    def arguments(self) -> WeightArguments:
         groups = self.scales.shape[1]
         group = self.integers.shape[1] * (2 if self.integers.dtype == torch.uint8 else 1) // groups
-        weights = QuantizedArguments(
-            self.integers,
-            self.scales,
-            self.offsets,
-            self.global_scales,
-            *map(tl.constexpr, (self.outputs, groups, group)),
+        sizes = map(tl.constexpr, (self.inputs, groups, group))
+        return WeightArguments(
+            self.integers, self.scales, self.offsets, self.global_scales, self.bias, *sizes
         )
-        tile = Tile(*map(tl.constexpr, (height, width, depth)))
-        grid = (triton.cdiv(len(rows), height), triton.cdiv(self.outputs, width))
-        launch(_multiply, grid, rows, len(rows), weights, self.bias, residual, out, self.inputs, tile)
-        return out
+
+    def reordered(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(1, self.order)
+
+    def multiply(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+        return multiply(self.reordered(rows), self.arguments, self.outputs, residual)
 
     def lines(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         integers = self.integers.index_select(0, indices)
@@ -121,83 +112,4 @@ class QuantizedMatrix:
         return octets.view(torch.float8_e4m3fn).float() * self.global_scales.index_select(0, indices)
 
 
-class QuantizedArguments(NamedTuple):
-    integers: tl.tensor
-    scales: tl.tensor
-    offsets: tl.tensor
-    global_scales: tl.tensor
-    outputs: tl.constexpr
-    groups: tl.constexpr
-    group_size: tl.constexpr
-
-
-@triton.jit(do_not_specialize=["row_count"])
-def _multiply(
-    rows: tl.tensor,
-    row_count: tl.tensor,
-    weights: QuantizedArguments,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    out: tl.tensor,
-    inputs: tl.constexpr,
-    tile: Tile,
-) -> None:
-    row = (tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)).to(tl.int64)[:, None]
-    output = (tl.program_id(1) * tile.outputs + tl.arange(0, tile.outputs)).to(tl.int64)
-    sums = tl.full([tile.rows, tile.outputs], 0.0, tl.float32)
-    for first in range(0, inputs, tile.inputs):
-        column = first + tl.arange(0, tile.inputs)[None, :]
-        block = tl.load(rows + row * inputs + column, (row < row_count) & (column < inputs), 0.0)
-        dequantized = _dequantize(weights, output[:, None], first, tile).to(block.dtype)
-        sums = tl.dot(block, tl.trans(dequantized), sums, input_precision="ieee")
-    indices = row * weights.outputs + output[None, :]
-    inside = (row < row_count) & (output[None, :] < weights.outputs)
-    if weights.global_scales is not None:
-        # Applied to the sums, so that the dequantized tiles are exact in 16 bits.
-        sums *= tl.load(weights.global_scales + output, output < weights.outputs, 0.0)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + output, output < weights.outputs, 0.0).to(tl.float32)[None, :]
-    if residual is not None:
-        sums += tl.load(residual + indices, inside, 0.0).to(tl.float32)
-    tl.store(out + indices, sums, inside)
-
-
-@triton.jit
-def _dequantize(weights: QuantizedArguments, output: tl.tensor, first: tl.tensor, tile: Tile) -> tl.tensor:
-    """Dequantize a tile of weights, outputs by inputs, starting at input `first`."""
-    is_packed: tl.constexpr = weights.integers.dtype.element_ty == tl.uint8
-    per_byte: tl.constexpr = 2 if is_packed else 1
-    row_bytes: tl.constexpr = weights.groups * weights.group_size // per_byte
-    run: tl.constexpr = _RUN if weights.group_size % _RUN == 0 else _RUN // 2
-    runs: tl.constexpr = tile.inputs // run
-    live = output < weights.outputs
-    byte = first // per_byte + tl.arange(0, tile.inputs // per_byte)[None, :]
-    integers = tl.load(weights.integers + output * row_bytes + byte, live & (byte < row_bytes), 0)
-    if is_packed:
-        integers = tl.join(integers & 15, integers >> 4)
-    dequantized = tl.reshape(integers, [tile.outputs, runs, run])
-
-    group = (first // run + tl.arange(0, runs)[None, :]) // (weights.group_size // run)
-    indices = output * weights.groups + group
-    inside = live & (group < weights.groups)
-    scales = tl.load(weights.scales + indices, inside, 0)
-    if weights.scales.dtype.element_ty == tl.uint8:
-        dequantized = _small_float(dequantized, 2, 1) * 2
-        if weights.global_scales is None:
-            scales = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-        else:
-            scales = _small_float(scales, 4, 3)
-    dequantized = dequantized.to(tl.float32) * scales.to(tl.float32)[:, :, None]
-    if weights.offsets is not None:
-        dequantized += tl.load(weights.offsets + indices, inside, 0.0).to(tl.float32)[:, :, None]
-    return tl.reshape(dequantized, [tile.outputs, tile.inputs])
-
-
-@triton.jit
-def _small_float(codes: tl.tensor, exponent_bits: tl.constexpr, mantissa_bits: tl.constexpr) -> tl.tensor:
-    """Decode E2M1 or E4M3: move each field to its place in a float16, and correct the exponent's bias."""
-    width: tl.constexpr = exponent_bits + mantissa_bits
-    correction: tl.constexpr = 2.0 ** (16 - 2 ** (exponent_bits - 1))
-    words = codes.to(tl.uint16)
-    words = (words >> width << 15) | ((words & (2**width - 1)) << (10 - mantissa_bits))
-    return words.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * correction
+Matrix = DenseMatrix | QuantizedMatrix

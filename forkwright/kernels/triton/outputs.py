@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from forkwright.kernels.triton.sampling import flat_indices, sample_tokens
-from forkwright.kernels.triton.transfers import upload
-from forkwright.protocol.step import LogitsRequest, SamplerOutput, TokenSamplingParams
+from forkwright.kernels.triton.transfers import download, upload
+from forkwright.protocol.step import LogitsRequest, PendingOutputs, SamplerOutput, TokenSamplingParams
 
 _GREEDY = TokenSamplingParams(key=0, temperature=0)
 
@@ -24,8 +24,8 @@ class DeviceOutputs:
         self._requests = requests
         self._top = min(max(request.top for request in requests), logits.shape[1])
         self._needs_logprobs = any(request.logprob or request.targets or request.top for request in requests)
-        tokens = sample_tokens(logits, [request.sampling or _GREEDY for request in requests])
-        columns = [tokens[:, None]]
+        self.tokens = sample_tokens(logits, [request.sampling or _GREEDY for request in requests])
+        columns = [self.tokens[:, None]]
         targets = []
         if self._needs_logprobs:
             columns += [
@@ -35,8 +35,8 @@ class DeviceOutputs:
             indices = flat_indices([request.targets for request in requests], logits.shape[1])
             targets = [logits.take(upload(indices, logits.device)).float()] if len(indices) else []
         if self._top:
-            # Sixteen-bit logits often tie, and `topk` would break ties differently from greedy sampling.
-            columns += [part[:, : self._top] for part in logits.sort(descending=True, stable=True)]
+            best = _best_tokens(logits, self._top)
+            columns += [logits.gather(1, best), best]
         table = torch.cat([column.float() for column in columns], dim=1)
         self._width = table.shape[1]
         self.parts = [table.flatten(), *targets]
@@ -51,7 +51,7 @@ class DeviceOutputs:
         if not self._needs_logprobs:
             return SamplerOutput(token)
         normalizer, sampled_logit, *best = row[1:]
-        top = list(zip(best[self._top :], best[: self._top], strict=True))[: request.top]
+        top = zip(best[self._top : self._top + request.top], best, strict=False)
         return SamplerOutput(
             token=token,
             logprob=sampled_logit - normalizer if request.logprob and token >= 0 else 0.0,
@@ -60,7 +60,19 @@ class DeviceOutputs:
         )
 
 
-def fetch(batches: list[DeviceOutputs]) -> list[SamplerOutput]:
-    """Copy all outputs to the host. This is the step's only synchronization with the device."""
-    numbers = iter(torch.cat([part for batch in batches for part in batch.parts]).tolist())
-    return [output for batch in batches for output in batch.read(numbers)]
+def _best_tokens(logits: Tensor, count: int) -> Tensor:
+    """Sixteen-bit logits often tie. Greedy sampling then takes the first, so the token is part of the key."""
+    bits = (logits.float() + 0.0).view(torch.int32)  # The sum makes zeros of both signs equal.
+    keys = bits.where(bits >= 0, bits ^ 0x7FFFFFFF).long().bitwise_left_shift_(32)
+    return keys.sub_(torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
+
+
+def fetch(batches: list[DeviceOutputs]) -> PendingOutputs:
+    """Copy all outputs to the host. Reading them is the step's only synchronization with the device."""
+    wait = download(torch.cat([part for batch in batches for part in batch.parts]))
+
+    def read() -> list[SamplerOutput]:
+        numbers = iter(wait().tolist())
+        return [output for batch in batches for output in batch.read(numbers)]
+
+    return PendingOutputs(read)

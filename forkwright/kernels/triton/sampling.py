@@ -7,11 +7,13 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
+from forkwright.kernels.chunk_tables import within
 from forkwright.kernels.triton.launch import launch
-from forkwright.kernels.triton.transfers import upload, within
+from forkwright.kernels.triton.transfers import upload
+from forkwright.kernels.triton.truncation import SETTINGS, lowest_kept
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import TokenSamplingParams
 
@@ -33,13 +35,14 @@ def sample_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tens
             min(1 / max(each.temperature, 1 / _LARGEST), _LARGEST),
             each.min_p,
             each.temperature == 0,
-            each.top_p,
+            each.top_p if each.temperature else 1,
+            each.top_k if each.temperature and 0 < each.top_k < size else 0,
         )
         for each in params
     ]
     rates = upload(np.array(settings, np.float32), logits.device)
     truncates = any(each.temperature and (0 < each.top_k < size or each.top_p < 1) for each in params)
-    thresholds = _lowest_kept(scores, rates, params) if truncates else torch.full_like(peaks, -math.inf)
+    thresholds = lowest_kept(scores, peaks, rates) if truncates else torch.full_like(peaks, -math.inf)
     keys = upload(np.array([each.key % 2**64 for each in params], np.uint64).view(np.int64), logits.device)
     block_best = keys.new_empty(count, triton.cdiv(size, _BLOCK))
     launch(
@@ -48,13 +51,12 @@ def sample_tokens(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tens
     return ~block_best.amax(1).int()
 
 
-def flat_indices(tokens: Sequence[ArrayLike], size: int) -> NDArray[np.int64]:
+def flat_indices(tokens: Sequence[Sequence[int] | NDArray[np.int64]], size: int) -> NDArray[np.int64]:
     """The indices of each row's `tokens` in the flattened logits, which have `size` columns."""
-    rows = [
-        within(np.asarray(row_tokens, np.int64), size, "token") + row * size
-        for row, row_tokens in enumerate(tokens)
-    ]
-    return np.concatenate(rows)
+    rows = {row: np.asarray(own, np.int64) for row, own in enumerate(tokens) if len(own)}
+    starts = np.repeat(np.fromiter(rows, np.int64) * size, [len(own) for own in rows.values()])
+    starts += within(np.concatenate([starts[:0], *rows.values()]), size, "token")
+    return starts
 
 
 def _masked(logits: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
@@ -112,18 +114,6 @@ def _replace(scores: Tensor, indices: Tensor, old: Tensor, new: Tensor) -> None:
     scores.view(-1).index_copy_(0, indices, new.clamp(-_LARGEST, _LARGEST).where(old > -math.inf, old))
 
 
-def _lowest_kept(scores: Tensor, settings: Tensor, params: Sequence[TokenSamplingParams]) -> Tensor:
-    """The lowest score that top-k and then top-p keep. Tokens that tie stay or go together."""
-    size, rates, top_p = scores.shape[1], settings[:, :1], settings[:, 3:]
-    last_ranks = [[each.top_k - 1 if 0 < each.top_k < size else size - 1] for each in params]
-    ranked = scores.sort(descending=True).values
-    by_count = ranked.gather(1, upload(np.array(last_ranks, np.int64), scores.device))
-    weights = ((ranked - ranked[:, :1]) * rates).exp_().nan_to_num_(0).masked_fill_(ranked < by_count, 0)
-    mass = weights.cumsum(1)
-    ranks = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=size - 1)
-    return ranked.gather(1, ranks).maximum(by_count).where(top_p < 1, by_count)
-
-
 @triton.jit
 def _gumbel_max(
     scores: tl.tensor,
@@ -143,10 +133,12 @@ def _gumbel_max(
     tokens = tl.program_id(1) * block + tl.arange(0, block)
     score = tl.load(scores + row * size + tokens, tokens < size, float("-inf"))
     peak = tl.load(peaks + row)
-    weights = tl.exp((score - peak) * tl.load(settings + 4 * row))
-    is_greedy = tl.load(settings + 4 * row + 2) != 0
+    weights = tl.exp((score - peak) * tl.load(settings + SETTINGS * row))
+    is_greedy = tl.load(settings + SETTINGS * row + 2) != 0
     threshold = tl.where(is_greedy, peak, tl.load(thresholds + row))
-    kept = (score > float("-inf")) & (score >= threshold) & (weights >= tl.load(settings + 4 * row + 1))
+    kept = (
+        (score > float("-inf")) & (score >= threshold) & (weights >= tl.load(settings + SETTINGS * row + 1))
+    )
     ratios = tl.where(is_greedy, 1.0, weights / _exponential_noise(tl.load(keys + row), tokens))
     # Non-negative floats sort in the same order as their bit patterns.
     words = (ratios.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (~tokens).to(tl.uint32).to(tl.int64)

@@ -4,14 +4,16 @@ A row's partial results are merged by their log-sum-exps. That gives both split-
 split among tasks) and shared-prefix attention (rows of several chunks read one range in one task).
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress, count, groupby
-from operator import attrgetter
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
-from forkwright.protocol.step import PAGE_TOKENS, CacheKind, Chunk
+import numpy as np
+
+from forkwright.kernels.chunk_tables import ChunkTables, Integers, expanded
+from forkwright.protocol.step import PAGE_TOKENS, CacheKind
 
 _MIN_SHARED_PAGES = 4
 _MIN_SPLIT_TOKENS = 128
@@ -20,23 +22,28 @@ _MIN_SPLIT_TOKENS = 128
 _MAX_SHARED_LEVELS = 3
 """The most nested shared prefixes per row. Deeper ones are not shared, which bounds partial results."""
 
-
-class AttentionTask(NamedTuple):
-    rows: Sequence[int]
-    """Attention of `rows` over the positions from `start` to `stop`."""
-    table: int
-    """Position `p` is in page `tables[table + p // PAGE_TOKENS]`."""
-    start: int
-    stop: int
+_PAGE_BYTES = 4
+"""Of a page's number."""
 
 
-class _ChunkRows(NamedTuple):
-    chunk: Chunk
-    rows: range
-    prefix_pages: list[int]
-    """The pages that end before the chunk's first token."""
+class AttentionTasks(NamedTuple):
+    """Each task is the attention of some rows over the positions from its start to its stop."""
+
+    rows: Integers
+    """The rows of all tasks, concatenated."""
+    row_counts: Integers
+    tables: Integers
+    """Position `p` is in page `ChunkTables.pages[table + p // PAGE_TOKENS]`."""
+    starts: Integers
+    stops: Integers
+
+
+class _Member(NamedTuple):
     first_page: int
     """The index of the first page that its rows may read."""
+    prefix: bytes
+    """The numbers of the pages that end before the chunk's first token."""
+    chunk: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class TaskPlanner:
     wanted_tasks: int
     """How many tasks it takes to fill the device."""
     kind: CacheKind = CacheKind.FULL
+    low_tile_rows: int = 0
+    """Tasks with at most this many rows come first, since they run on a lower tile."""
 
     def most_tasks(self, rows: int) -> int:
         return (_MAX_SHARED_LEVELS + 1) * rows + self.wanted_tasks
@@ -55,76 +64,89 @@ class TaskPlanner:
     def most_results(self, rows: int) -> int:
         return (_MAX_SHARED_LEVELS + 1) * rows + self.wanted_tasks * min(rows, self.tile_rows)
 
-    def divide(self, chunks: list[Chunk]) -> tuple[list[AttentionTask], list[int]]:
-        """Returns the tasks, longest first, and the page tables that they read, concatenated."""
-        tasks: list[AttentionTask] = []
-        tables: list[int] = []
-        for members, start, stop in self._kv_ranges(chunks):
-            table = len(tables) - start // PAGE_TOKENS
-            tables += members[0].chunk.pages_of(self.kind)[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]
-            rows = [row for member in members for row in member.rows]
-            for first in range(0, len(rows), self.tile_rows):
-                # A chunk's earlier rows skip the positions of its later ones, which only an image's may see.
-                is_causal = len(members) == 1 and not members[0].chunk.images
-                later = max(len(rows) - first - self.tile_rows, 0) if is_causal else 0
-                tasks.append(AttentionTask(rows[first : first + self.tile_rows], table, start, stop - later))
-        longest = max(
-            -(-sum(task.stop - task.start for task in tasks) // self.wanted_tasks), _MIN_SPLIT_TOKENS
+    def divide(self, chunks: ChunkTables) -> AttentionTasks:
+        """The tasks of each tile, longest first."""
+        first_pages = (
+            chunks.first_real_pages() if self.kind == CacheKind.WINDOW else np.zeros_like(chunks.starts)
         )
-        pieces = [piece for task in tasks for piece in _split_kv(task, longest)]
-        return sorted(pieces, key=lambda task: task.start - task.stop), tables
+        own_from = first_pages.tolist()
+        shared = list(self._shared_ranges(chunks, own_from))
+        tasks = self._own_tasks(chunks, np.array(own_from, np.int64))
+        if shared:
+            tasks = AttentionTasks(*map(np.append, tasks, self._shared_tasks(chunks, shared)))
+        return self._split_and_sorted(tasks)
 
-    def _kv_ranges(self, chunks: list[Chunk]) -> Iterator[tuple[list[_ChunkRows], int, int]]:
-        """Yield (chunks, start, stop) for each KV range in the prefix tree of the page tables.
+    def _shared_ranges(
+        self, chunks: ChunkTables, own_from: list[int]
+    ) -> Iterator[tuple[list[int], int, int]]:
+        """Yield (chunks, first page, end page) for each shared range in the prefix tree of the page tables.
 
-        A chunk that fills a tile by itself gains nothing from sharing, so it gets a range of its own.
+        Each chunk's `own_from` is moved past what it shares. One that fills a tile gains nothing by sharing.
         """
-        ends = accumulate(len(chunk.tokens) for chunk in chunks)
-        members = [self._chunk_rows(chunk, end) for chunk, end in zip(chunks, ends, strict=True)]
-        short = sorted(
-            (member for member in members if len(member.rows) < self.tile_rows),
-            key=attrgetter("first_page", "prefix_pages"),
-        )
-        groups = [[member] for member in members if len(member.rows) >= self.tile_rows]
-        groups += [list(run) for _, run in groupby(short, attrgetter("first_page"))]
-        stack = [(group, group[0].first_page, 0) for group in groups]
+        short = np.flatnonzero(chunks.lengths < self.tile_rows).tolist()
+        prefixes = chunks.prefixes()
+        members = sorted(_Member(own_from[chunk], prefixes[chunk], chunk) for chunk in short)
+        stack = [(list(run), first_page, 0) for first_page, run in groupby(members, itemgetter(0))]
         while stack:
             group, done, depth = stack.pop()
-            if len(group) == 1:
-                yield group, done * PAGE_TOKENS, group[0].chunk.start + len(group[0].rows)
+            if len(group) == 1 or depth == _MAX_SHARED_LEVELS:
                 continue
-            shared = _common_length(group[0].prefix_pages, group[-1].prefix_pages)
-            if shared - done >= _MIN_SHARED_PAGES and depth < _MAX_SHARED_LEVELS:
-                yield group, done * PAGE_TOKENS, shared * PAGE_TOKENS
+            shared = _common_pages(group[0].prefix, group[-1].prefix)
+            if shared - done >= _MIN_SHARED_PAGES:
+                yield [member.chunk for member in group], done, shared
                 done, depth = shared, depth + 1
+                for member in group:
+                    own_from[member.chunk] = shared
             stack += [(branch, done, depth) for branch in _group_by_page(group, shared)]
 
-    def _chunk_rows(self, chunk: Chunk, end_row: int) -> _ChunkRows:
-        prefix_pages, first_page = chunk.pages_of(self.kind)[: chunk.start // PAGE_TOKENS], 0
-        if self.kind == CacheKind.WINDOW:
-            # Pages behind the window are given as 0. The last of these may be the real page 0, so it stays
-            # in the range: the kernel, which knows the window, loads nothing from before it.
-            first_page = max(next(compress(count(), prefix_pages), len(prefix_pages)) - 1, 0)
-        return _ChunkRows(chunk, range(end_row - len(chunk.tokens), end_row), prefix_pages, first_page)
+    def _own_tasks(self, chunks: ChunkTables, first_pages: Integers) -> AttentionTasks:
+        chunk, tile = expanded(-(-chunks.lengths // self.tile_rows))
+        before = tile * self.tile_rows
+        counts = np.minimum(chunks.lengths[chunk] - before, self.tile_rows)
+        # A chunk's earlier rows skip the positions of its later ones, which only an image's may see.
+        seen = np.where(chunks.has_images[chunk], chunks.lengths[chunk], before + counts)
+        starts, stops = first_pages[chunk] * PAGE_TOKENS, chunks.starts[chunk] + seen
+        return AttentionTasks(
+            np.arange(len(chunks.positions)), counts, chunks.first_pages[chunk], starts, stops
+        )
+
+    def _shared_tasks(
+        self, chunks: ChunkTables, ranges: Sequence[tuple[list[int], int, int]]
+    ) -> AttentionTasks:
+        members = np.array([chunk for group, _, _ in ranges for chunk in group])
+        member, offsets = expanded(chunks.lengths[members])
+        lengths, first_pages = chunks.lengths.tolist(), chunks.first_pages.tolist()
+        fields = [
+            (min(left, self.tile_rows), first_pages[group[0]], start * PAGE_TOKENS, stop * PAGE_TOKENS)
+            for group, start, stop in ranges
+            for left in range(sum(map(lengths.__getitem__, group)), 0, -self.tile_rows)
+        ]
+        return AttentionTasks(chunks.first_rows[members[member]] + offsets, *np.array(fields).T)
+
+    def _split_and_sorted(self, tasks: AttentionTasks) -> AttentionTasks:
+        """Long tasks are split by their KV range, until there are enough to fill the device."""
+        lengths = tasks.stops - tasks.starts
+        longest = max(-(-int(lengths.sum()) // self.wanted_tasks), _MIN_SPLIT_TOKENS)
+        steps = -(-lengths // (-(-lengths // longest) * PAGE_TOKENS)) * PAGE_TOKENS
+        task, piece = expanded(-(-lengths // steps))
+        starts = tasks.starts[task] + piece * steps[task]
+        stops = np.minimum(starts + steps[task], tasks.stops[task])
+        order = np.lexsort((starts - stops, tasks.row_counts[task] > self.low_tile_rows))
+        task = task[order]
+        owner, offsets = expanded(tasks.row_counts[task])
+        rows = tasks.rows[(tasks.row_counts.cumsum() - tasks.row_counts)[task][owner] + offsets]
+        return AttentionTasks(rows, tasks.row_counts[task], tasks.tables[task], starts[order], stops[order])
 
 
-def _group_by_page(members: list[_ChunkRows], index: int) -> list[list[_ChunkRows]]:
-    """Group sorted chunks by their prefix page at `index`. A chunk without one forms its own group."""
-    runs = groupby(members, lambda member: member.prefix_pages[index : index + 1] or member.rows.start)
-    return [list(run) for _, run in runs]
+def _group_by_page(members: list[_Member], index: int) -> Iterator[list[_Member]]:
+    """The runs of several sorted chunks that have the same prefix page at `index`."""
+    place = slice(index * _PAGE_BYTES, (index + 1) * _PAGE_BYTES)
+    runs = (list(run) for page, run in groupby(members, lambda member: member.prefix[place]) if page)
+    return (run for run in runs if len(run) > 1)
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
-    lengths = range(1, min(len(first), len(second)) + 1)
-    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
-
-
-def _split_kv(task: AttentionTask, longest: int) -> list[AttentionTask]:
-    length = task.stop - task.start
-    if length <= longest:
-        return [task]
-    pages = -(-length // (-(-length // longest) * PAGE_TOKENS))
-    starts = range(task.start, task.stop, pages * PAGE_TOKENS)
-    return [
-        AttentionTask(task.rows, task.table, start, min(start + starts.step, task.stop)) for start in starts
-    ]
+def _common_pages(first: bytes, second: bytes) -> int:
+    """Read as big-endian integers, their highest differing bit is in the first page that differs."""
+    length = min(len(first), len(second))
+    difference = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
+    return (8 * length - difference.bit_length()) // (8 * _PAGE_BYTES)

@@ -1,18 +1,11 @@
-"""Asynchronous copies to the device, and bounds checks for indices, which kernels do not check."""
+"""Copies to and from the device that do not wait for it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-from forkwright.protocol.errors import EngineError
-
-
-def within(numbers: NDArray[Any], end: int, name: str) -> NDArray[Any]:
-    if numbers.size and (numbers.min() < 0 or numbers.max() >= end):
-        raise EngineError(f"The step has a {name} outside 0 to {end - 1}")
-    return numbers
 
 
 def staged(numbers: NDArray[Any], device: torch.device) -> Tensor:
@@ -23,3 +16,18 @@ def staged(numbers: NDArray[Any], device: torch.device) -> Tensor:
 
 def upload(numbers: NDArray[Any], device: torch.device) -> Tensor:
     return staged(numbers, device).to(device, non_blocking=True)
+
+
+def download(numbers: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to the host. The result waits for that copy only, and not for work launched after it."""
+    if not numbers.is_cuda:
+        return lambda: numbers
+    copy = torch.empty_like(numbers, device="cpu", pin_memory=True).copy_(numbers, non_blocking=True)
+    stream: Any = torch.cuda.current_stream()
+    done = stream.record_event()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait

@@ -32,6 +32,8 @@ class Hypothesis:
 class Expansion:
     """The job that finds a hypothesis's most probable next tokens, among those that its grammar allows."""
 
+    may_run_ahead = False
+
     def __init__(self, hypothesis: Hypothesis, sequence: Sequence, count: int) -> None:
         self.hypothesis = hypothesis
         self.sequence = sequence

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import msgspec
+
 from forkwright.grammar.reader import CLOSERS, ValueRead
 from forkwright.protocol.events import Alternatives, FieldDetails
 
@@ -20,7 +22,7 @@ ALTERNATIVES = 5
 _COMPARED_BYTES = 64
 
 
-class Score(NamedTuple):
+class Score(msgspec.Struct, gc=False):
     token: int
     logprob: float
     top: Alternatives

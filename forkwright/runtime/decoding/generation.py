@@ -43,7 +43,11 @@ class Generation:
         self._source = request.source or ""
         self._token_texts: list[bytes] = []
         self._lookahead: Lookahead | None = None
+        self._mask: Mask | None = None
+        """That of the token being sampled, where there is no lookahead."""
+        self._top = max(sampling.top_logprobs or 0, ALTERNATIVES if self._is_judged else 0)
         state.begin()
+        self._detokenize()
         self._update_sequence()
 
     @property
@@ -54,7 +58,12 @@ class Generation:
     def is_ready_to_draft(self) -> bool:
         """Whether prefill is done, and a token has been accepted since the last draft was made."""
         is_prefilled = self.sequence.computed >= self.state.config.base
-        return is_prefilled and self._lookahead is None and not self.state.finish_reason
+        is_waiting = self._lookahead is not None or self.sequence.is_in_flight
+        return is_prefilled and not is_waiting and not self.state.finish_reason
+
+    @property
+    def may_run_ahead(self) -> bool:
+        return not self.state.finish_reason and self.state.tokens_left > 1
 
     @property
     def lookahead(self) -> Lookahead:
@@ -64,35 +73,44 @@ class Generation:
 
     def wanted(self, start: int, stop: int) -> list[int]:
         known = len(self.state.tokens)
+        if stop == known == self.sequence.wanted_from + 1 and not self.state.finish_reason:
+            return [known - 1]  # Nearly every step of decoding.
         stop = min(stop, known - 1) if self.state.finish_reason else stop
         positions = range(max(start, self.sequence.wanted_from), stop)
-        return [p for p in positions if self._is_scored or p < known or p in self.lookahead.sampling_params]
+        if self._is_scored or stop <= known:
+            return list(positions)
+        return [at for at in positions if at < known or self.lookahead.samples_at(at)]
 
     def logits_request(self, position: int) -> LogitsRequest:
-        tokens = self.state.tokens
-        in_prompt = position + 1 < self.state.config.base
-        top = (self._sampling.prompt_logprobs if in_prompt else self._sampling.top_logprobs) or 0
-        top = max(top, ALTERNATIVES) if self._is_judged and not in_prompt else top
-        if position + 1 < len(tokens):
-            return LogitsRequest(targets=[tokens[position + 1]], top=top)
-        if params := self.lookahead.sampling_params.get(position):
-            return LogitsRequest(params, logprob=self._is_scored, top=top)
-        return LogitsRequest(targets=[self.lookahead.draft[position + 1 - len(tokens)]], top=top)
+        state, lookahead, top = self.state, self._lookahead, self._top
+        if position + 1 < len(state.tokens):
+            top = self._sampling.prompt_logprobs or 0 if position + 1 < state.config.base else top
+            return LogitsRequest(targets=[state.tokens[position + 1]], top=top)
+        if lookahead and not lookahead.samples_at(position):
+            return LogitsRequest(targets=[lookahead.draft[position + 1 - len(state.tokens)]], top=top)
+        params = lookahead.sampling_params(position) if lookahead else state.sampling_params()
+        self._mask = params.mask
+        return LogitsRequest(params, self._is_scored, (), top)
 
     def commit(self, outputs: dict[int, SamplerOutput]) -> None:
         """Accept sampled tokens up to the first that differs from the draft, or the first rollback."""
         state, draft = self.state, self.sequence.draft
         known, rollbacks = len(state.tokens), state.rollbacks
-        params = self._lookahead.sampling_params if self._lookahead else {}
+        lookahead, has_new_scores = self._lookahead, False
         for position, output in outputs.items():
-            drafted = max(position + 1 - known, 0)
-            if state.tokens[known : known + drafted] != draft[:drafted] or state.rollbacks != rollbacks:
+            if position >= known and (
+                state.rollbacks != rollbacks
+                or state.tokens[known : position + 1] != draft[: position + 1 - known]
+            ):
                 break
             if position + 1 < len(state.tokens):
                 token, top = state.tokens[position + 1], list(output.top)
                 self._scores.append(Score(token, output.targets[0], top, bool(top) and top[0][0] != token))
+                has_new_scores = True
             elif not state.finish_reason:
-                self._accept(output, params[position].mask)
+                self._accept(output, lookahead.sampling_params(position).mask if lookahead else self._mask)
+        if has_new_scores:
+            self._detokenize()
         self._update_sequence()
 
     def usage(self) -> Usage:
@@ -170,34 +188,37 @@ class Generation:
             self._scores.append(Score(output.token, output.logprob, list(output.top), is_top_forbidden))
         self._lookahead = None
         self.state.take(output.token)
-        del self._scores[len(self.state.tokens) - self._first_scored :]
+        if self.state.rollbacks:
+            del self._scores[len(self.state.tokens) - self._first_scored :]
         self._detokenize()
 
     def _update_sequence(self) -> None:
-        self._detokenize()
-        self._report_progress()
-        state = self.state
-        self.sequence.wanted_from = len(state.tokens) if self.finished else self._unscored - 1
+        if self._on_delta:
+            self._report_progress(self._on_delta)
+        state, unscored = self.state, self._unscored
+        self.sequence.wanted_from = (
+            len(state.tokens) if state.finish_reason and self.finished else unscored - 1
+        )
         if state.healing is not None and not state.finish_reason and not self._lookahead:
             # The healed token is usually sampled again. As a draft token it then costs no extra step.
             self.lookahead.add_draft_token(state.healing)
         self.sequence.draft = self._lookahead.draft if self._lookahead else []
 
     def _detokenize(self) -> None:
-        state = self.state
-        for position in range(state.output_start + len(self._output), min(state.settled, self._unscored)):
+        state, texts = self.state, self._token_texts
+        for position in range(state.output_start + len(texts), min(state.settled, self._unscored)):
             if state.is_stopped:
                 return
-            may_stop = len(self._output) >= (self._sampling.min_tokens or 0)
-            self._token_texts.append(self._text_of(position))
-            self._output.add(self._token_texts[-1], may_stop)
-            if (
-                self._sampling.stop
-                and (end := state.output_start + self._output.tokens_before_stop()) <= position
-            ):
-                self.sequence.checkpoints.add(end)  # The next call goes on from before the stop string.
-            if self._output.stopped:
-                state.stop()
+            texts.append(self._text_of(position))
+            self._output.add(texts[-1], position - state.output_start >= (self._sampling.min_tokens or 0))
+            if self._sampling.stop:
+                self._check_stop(position)
+
+    def _check_stop(self, position: int) -> None:
+        if (end := self.state.output_start + self._output.tokens_before_stop()) <= position:
+            self.sequence.checkpoints.add(end)  # The next call goes on from before the stop string.
+        if self._output.stopped:
+            self.state.stop()
 
     def _text_of(self, position: int) -> bytes:
         """A settled token's part of the output text. It is called once for each token, in order."""
@@ -207,13 +228,12 @@ class Generation:
             return piece[len(config.vocabulary.token_bytes[config.healed]) :]
         return piece.removeprefix(b" ") if position == config.base and config.space is not None else piece
 
-    def _report_progress(self) -> None:
-        if self._on_delta:
-            text, count = self._output.take_delta(final=self.finished)
-            delta = self._new_delta(text, self._reported_tokens, count)
-            if text or count > self._reported_tokens or delta.tool_calls:
-                self._on_delta(delta)
-                self._reported_tokens = max(count, self._reported_tokens)
+    def _report_progress(self, on_delta: Callable[[Delta], None]) -> None:
+        text, count = self._output.take_delta(final=self.finished)
+        delta = self._new_delta(text, self._reported_tokens, count)
+        if text or count > self._reported_tokens or delta.tool_calls:
+            on_delta(delta)
+            self._reported_tokens = max(count, self._reported_tokens)
 
     def _new_delta(self, text: str, first: int, last: int) -> Delta:
         return self._delta(text, first, last)

@@ -13,8 +13,7 @@ from forkwright.runtime.decoding.state import DecodeState
 class Lookahead:
     def __init__(self, state: DecodeState) -> None:
         self.draft: list[int] = []
-        self.sampling_params = {len(state.tokens) - 1: state.sampling_params()}
-        """By the position whose logits they apply to. Forced tokens have none."""
+        self._params: dict[int, TokenSamplingParams] = {}
         self.is_open = True
         self._known = len(state.tokens)
         self._state = state
@@ -25,11 +24,21 @@ class Lookahead:
 
     @property
     def next_sampling_params(self) -> TokenSamplingParams:
-        return self.sampling_params[self._known + len(self.draft) - 1]
+        return self.sampling_params(self._known + len(self.draft) - 1)
 
     @property
     def copied_token(self) -> int | None:
         return self._state.constraint.copied_token() if self._state.constraint else None
+
+    def samples_at(self, position: int) -> bool:
+        """Whether the logits of this position decide a token. Those before a forced token do not."""
+        return position == self._known - 1 or position in self._params
+
+    def sampling_params(self, position: int) -> TokenSamplingParams:
+        """The first are made only when asked for, so that their mask can be built while the device works."""
+        if position not in self._params:
+            self._params[position] = self._state.sampling_params()
+        return self._params[position]
 
     def allows(self, token: int) -> bool:
         mask = self.next_sampling_params.mask
@@ -50,5 +59,5 @@ class Lookahead:
         state.take(token)
         self.is_open = not state.finish_reason and state.rollbacks == rollbacks
         if self.is_open:
-            self.sampling_params[len(state.tokens) - 1] = state.sampling_params()
+            self._params[len(state.tokens) - 1] = state.sampling_params()
             self.draft = state.tokens[self._known :]

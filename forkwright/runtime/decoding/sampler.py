@@ -24,35 +24,40 @@ class Sampler:
     def __init__(self, sampling: Sampling, endings: Sequence[int]) -> None:
         self._sampling = sampling
         self._endings = endings
-        self._stream = b""
+        self._keyed_hash = blake2b(digest_size=8)
         self._logit_bias = LogitBias.of(sampling.logit_bias or {})
+        self._bias_varies = bool(
+            sampling.presence_penalty or sampling.frequency_penalty or sampling.min_tokens
+        )
+        self._penalty = sampling.repetition_penalty or 1.0
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        self._settings = (
+            temperature,
+            max(sampling.top_k or 0, 0),
+            sampling.top_p or 1.0,
+            sampling.min_p or 0.0,
+        )
 
     def with_stream(self, stream: bytes) -> Self:
         """A copy that samples with the random numbers of this `random_stream`."""
         clone = copy.copy(self)
-        clone._stream = stream
+        clone._keyed_hash = blake2b(key=stream, digest_size=8)
         return clone
 
     def key(self, position: int) -> bytes:
-        return blake2b(position.to_bytes(8), key=self._stream, digest_size=8).digest()
+        keyed = self._keyed_hash.copy()
+        keyed.update(position.to_bytes(8))
+        return keyed.digest()
 
     def params(
         self, tokens: list[int], output_start: int, mask: Mask | None, boosts: Mapping[int, float] = {}
     ) -> TokenSamplingParams:
         """`boosts` are added to the bias that the sampling arguments give."""
-        sampling = self._sampling
-        repetition_penalty = sampling.repetition_penalty or 1.0
-        return TokenSamplingParams(
-            key=int.from_bytes(self.key(len(tokens))),
-            temperature=1.0 if sampling.temperature is None else sampling.temperature,
-            top_k=max(sampling.top_k or 0, 0),
-            top_p=sampling.top_p or 1.0,
-            min_p=sampling.min_p or 0.0,
-            repetition_penalty=repetition_penalty,
-            repeated=list(set(tokens)) if repetition_penalty != 1 else (),
-            bias=self._logit_bias.updated(self._bias_changes(tokens, output_start, boosts)),
-            mask=mask,
-        )
+        bias, key = self._logit_bias, int.from_bytes(self.key(len(tokens)))
+        if boosts or self._bias_varies:
+            bias = bias.updated(self._bias_changes(tokens, output_start, boosts))
+        repeated = list(set(tokens)) if self._penalty != 1 else ()
+        return TokenSamplingParams(key, *self._settings, self._penalty, repeated, bias, mask)
 
     def _bias_changes(
         self, tokens: list[int], output_start: int, boosts: Mapping[int, float]

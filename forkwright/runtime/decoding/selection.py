@@ -24,6 +24,8 @@ def answers_to(request: Select) -> list[tuple[int, str]]:
 class ScoringJob:
     """One path through the trie. At each node that it owns, it scores all of that node's children."""
 
+    may_run_ahead = False
+
     def __init__(self, sequence: Sequence, children: dict[int, list[int]]) -> None:
         self.sequence = sequence
         self.logprobs: dict[int, dict[int, float]] = {}

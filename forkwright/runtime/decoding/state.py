@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from forkwright.grammar.constraint import TokenConstraint
 from forkwright.grammar.vocabulary import Vocabulary
-from forkwright.protocol.step import Mask, TokenSamplingParams
+from forkwright.protocol.step import TokenSamplingParams
 from forkwright.runtime.decoding.sampler import Sampler
 
 WHOLE_WORD_BIAS = 3.0
@@ -17,7 +17,7 @@ in any other engine. So token healing picks a longer token only if it is about 2
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class DecodeConfig:
     """What stays fixed during one generation."""
 
@@ -35,7 +35,7 @@ class DecodeConfig:
     """The space token, if the tokenizer starts a turn with a space that is not part of the turn's text."""
 
 
-@dataclass
+@dataclass(slots=True)
 class DecodeState:
     """The tokens of one generation, prompt included, and whether it has finished."""
 
@@ -49,12 +49,11 @@ class DecodeState:
     rollbacks: int = 0
     forced: list[int] = field(default_factory=list)
     """The positions of the tokens that the grammar forced."""
+    output_start: int = field(init=False)
+    """The position of the first output token. A healed token that is sampled again is prompt."""
 
-    @property
-    def output_start(self) -> int:
-        """The position of the first output token. A healed token that is sampled again is prompt."""
-        base = self.config.base
-        return base + (self.tokens[base : base + 1] == [self.config.healed])
+    def __post_init__(self) -> None:
+        self.output_start = self.config.base
 
     @property
     def settled(self) -> int:
@@ -81,8 +80,8 @@ class DecodeState:
         return self.config.healed if len(self.tokens) == self.config.base else None
 
     @property
-    def _reached_max_tokens(self) -> bool:
-        return len(self.tokens) - self.output_start >= self.config.max_tokens
+    def tokens_left(self) -> int:
+        return self.config.max_tokens - len(self.tokens) + self.output_start
 
     def token_origins(self) -> list[tuple[str, int]]:
         forced = set(self.forced)
@@ -96,14 +95,16 @@ class DecodeState:
             self._end_at_max_tokens()
 
     def sampling_params(self) -> TokenSamplingParams:
-        healed, boosts = self.healing, {}
-        if healed is not None and not self.config.vocabulary.token_bytes[healed].isspace():
-            boosts[healed] = WHOLE_WORD_BIAS
-        return self.config.sampler.params(self.tokens, self.output_start, self._mask(), boosts)
+        config, mask = self.config, self.constraint.mask() if self.constraint else None
+        if (healed := self.healing) is None:
+            return config.sampler.params(self.tokens, self.output_start, mask)
+        mask = mask if self.constraint else config.vocabulary.extensions(healed)
+        boosts = {} if config.vocabulary.token_bytes[healed].isspace() else {healed: WHOLE_WORD_BIAS}
+        return config.sampler.params(self.tokens, self.output_start, mask, boosts)
 
     def take(self, token: int) -> None:
         """Add a sampled token, and then any tokens that the grammar forces."""
-        if self._add(token):
+        if self._add(token) and self.constraint:
             self._take_forced()
 
     def stop(self) -> None:
@@ -121,11 +122,6 @@ class DecodeState:
         clone.config = replace(self.config, sampler=self.config.sampler.with_stream(random_stream))
         return clone
 
-    def _mask(self) -> Mask | None:
-        if self.constraint:
-            return self.constraint.mask()
-        return None if self.healing is None else self.config.vocabulary.extensions(self.healing)
-
     def _take_forced(self) -> None:
         while self.constraint and self.config.fast_forward and (forced := self.constraint.forced_tokens()):
             for token in forced:
@@ -135,16 +131,19 @@ class DecodeState:
 
     def _add(self, token: int) -> bool:
         """Returns whether the token was kept and the output continues."""
-        endings = self.config.endings if self.is_free else self.config.vocabulary.end_tokens
-        if not self._advance_constraint(token):
+        config, constraint = self.config, self.constraint
+        endings = config.endings if constraint is None or constraint.is_free else config.vocabulary.end_tokens
+        if constraint and not self._advance_constraint(token):
             return False
         if token in endings and token != self.healing:
             self.finish_reason, self.sampled_end_token = "stop", True
             return False
+        if token == config.healed and len(self.tokens) == config.base:
+            self.output_start += 1
         self.tokens.append(token)
-        if self.constraint and self.constraint.finished:
+        if constraint and constraint.finished:
             self.finish_reason = "stop"
-        elif self._reached_max_tokens:
+        elif self.tokens_left <= 0:
             self._end_at_max_tokens()
         else:
             return True
@@ -154,7 +153,7 @@ class DecodeState:
         """A value that is already valid where `max_tokens` falls counts as complete."""
         if self.constraint and self.constraint.can_end:
             self._advance_constraint(self.config.vocabulary.end_tokens[0])
-        if self._reached_max_tokens:  # A rollback may have made room again.
+        if self.tokens_left <= 0:  # A rollback may have made room again.
             self.finish_reason = "length"
 
     def _advance_constraint(self, token: int) -> bool:
@@ -163,5 +162,6 @@ class DecodeState:
         if rolled_back:
             del self.tokens[len(self.tokens) + 1 - rolled_back :]
             self.forced = [position for position in self.forced if position < len(self.tokens)]
+            self.output_start = min(self.output_start, len(self.tokens))
             self.rollbacks += 1
         return not rolled_back

@@ -14,6 +14,10 @@ class Job(Protocol):
     @property
     def finished(self) -> bool: ...
 
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether the job most likely goes on with its known tokens, and then with the sampled one."""
+
     def wanted(self, start: int, stop: int) -> list[int]:
         """The positions in this range whose logits the job needs."""
 
@@ -21,4 +25,7 @@ class Job(Protocol):
         """What to sample or score at one of those positions."""
 
     def commit(self, outputs: dict[int, SamplerOutput]) -> None:
-        """Take a step's outputs, by position, and update the sequence's tokens and `wanted_from`."""
+        """Take a step's outputs, by position, and update the sequence's tokens and `wanted_from`.
+
+        A job that has finished sets `wanted_from` past its last token, if it `may_run_ahead`.
+        """

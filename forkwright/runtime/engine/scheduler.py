@@ -37,7 +37,8 @@ class _InProgress:
             self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        self._sequences[sequence.computed, sequence.tokens[sequence.computed]].append(sequence)
+        if sequence.pending_output is None:
+            self._sequences[sequence.computed, sequence.tokens[sequence.computed]].append(sequence)
 
     def will_cache(self, waiting: Sequence, match: Match) -> bool:
         """Whether one of them is computing what a waiting sequence needs next."""
@@ -49,8 +50,12 @@ class _InProgress:
 
 
 class Scheduler:
-    def __init__(self, layout: CacheLayout, step_tokens: int, image_span: int = 0) -> None:
-        """A step may have `image_span` rows more than `step_tokens`."""
+    def __init__(self, layout: CacheLayout, step_tokens: int, image_span: int = 0, stages: int = 1) -> None:
+        """A step may have `image_span` rows more than `step_tokens`.
+
+        Decoding sequences are spread over `stages` steps, so that each stage of a pipeline has one.
+        """
+        self._stages = stages
         self.cache = RadixCache(layout, step_tokens + image_span)
         self.step_tokens = step_tokens
         self.waiting = WaitingQueue(self.cache)
@@ -64,6 +69,12 @@ class Scheduler:
     def capacity(self) -> int:
         """The longest sequence that can always run. One page is spare, for a copy-on-write."""
         return (self.cache.pool.total - 1) * PAGE_TOKENS
+
+    @property
+    def has_spare_states(self) -> bool:
+        """Running ahead takes a second recurrent state for each sequence."""
+        states = self.cache.states
+        return not states or states.pool.available > states.pool.total // 4 + len(self.running)
 
     def add(self, sequence: Sequence) -> None:
         assert sequence.wanted_from < len(sequence.tokens) <= self.capacity
@@ -81,6 +92,7 @@ class Scheduler:
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence, whether it waits, runs or is parked. Harmless to repeat."""
         self.waiting.discard(sequence)
+        sequence.is_in_flight, sequence.pending_output = False, None
         if sequence in self.running:
             self.running.remove(sequence)
         if sequence.table:
@@ -105,26 +117,81 @@ class Scheduler:
     def commit(self, sequence: Sequence, chunk: Chunk) -> None:
         """Keep the KV of the chunk, less any rejected draft tokens and tokens that were rolled back."""
         assert sequence.table
-        kept = chunk.start + common_length(chunk.tokens, sequence.tokens[chunk.start : chunk.stop])
-        length = min(kept, sequence.wanted_from)
-        checkpoints = [at for at in sequence.checkpoints_in(chunk) if at <= length] if self._planner else []
-        self.cache.commit(sequence.table, sequence.keys, length, checkpoints)
+        start, tokens = chunk.start, chunk.tokens
+        kept = start + common_length(tokens, sequence.tokens[start : start + len(tokens)])
+        sequence.is_in_flight = False
+        self._commit(sequence, sequence.table, chunk, min(kept, sequence.wanted_from))
+
+    def commit_ahead(self, sequence: Sequence, chunk: Chunk, last_output: int) -> None:
+        """Keep a chunk whose step is still in flight, so that the next step can continue it.
+
+        `confirm` must follow, once the job has had the step's outputs.
+        """
+        assert sequence.table
+        self._commit(sequence, sequence.table, chunk, chunk.stop)
+        sequence.table.is_tentative = True
+        sequence.pending_output = None if sequence.gap else last_output
+
+    def confirm(self, sequence: Sequence, continuation: list[int]) -> bool:
+        """Whether the job went on with these tokens. If not, the table is rolled back to what it kept."""
+        table = sequence.table
+        assert table
+        table.is_tentative, sequence.pending_output, sequence.is_in_flight = False, None, bool(continuation)
+        start, stop = table.length, table.length + len(continuation)
+        if (
+            start <= sequence.wanted_from < len(sequence.tokens)
+            and sequence.tokens[start:stop] == continuation
+        ):
+            return True
+        sequence.is_in_flight = False
+        self.cache.commit(table, sequence.keys, min(start, sequence.wanted_from))
+        return False
+
+    def _commit(self, sequence: Sequence, table: PageTable, chunk: Chunk, length: int) -> None:
+        # A chunk that was committed ahead had not yet heard of a checkpoint at its end: this one's start.
+        checkpoints = (
+            [at for at in sequence.checkpoints if chunk.start <= at <= length] if self._planner else []
+        )
+        self.cache.commit(table, sequence.keys, length, checkpoints)
         sequence.computed_tokens += len(chunk.tokens)
 
     def _continue_running(self, batch: Batch, budget: int) -> None:
         """Out of pages, preempt the newest sequence, so that the oldest always advances."""
         for sequence, share in self._token_shares(budget).items():
-            share = _fitted_to_images(batch, sequence, share)
-            while sequence.table and not self.make_room(sequence.table, sequence.computed + share):
-                self._preempt(self.running[-1])
-            if sequence.table and share:
-                self._extend(batch, sequence, sequence.tokens[sequence.computed : sequence.computed + share])
+            if (table := sequence.table) is None:
+                continue
+            share = _fitted_to_images(batch, sequence, share) if sequence.images else share
+            start, pending = table.length, sequence.pending_output
+            tokens = sequence.tokens[start : start + share] if pending is None else [~pending]
+            if share == 1 and self.cache.reserve_in_place(table):
+                batch.chunks[sequence] = Chunk(tokens, start, table.numbers[:], sequence.adapter)
+                batch.budget -= 1
+            elif share and self._preempt_for(sequence, start + share):
+                self._extend(batch, sequence, tokens)
+
+    def _preempt_for(self, sequence: Sequence, length: int) -> bool:
+        """Whether the sequence has room. One in flight cannot be preempted until its step ends."""
+        while sequence.table and not self.make_room(sequence.table, length):
+            if self.running[-1].is_in_flight:
+                return False
+            self._preempt(self.running[-1])
+        return sequence.table is not None
+
+    def _ready(self) -> list[Sequence]:
+        """The running sequences that the next step may continue."""
+        ready = [
+            each for each in self.running if not each.is_in_flight or (each.table and each.table.is_tentative)
+        ]
+        if self._stages == 1:
+            return ready
+        later = set([each for each in ready if each.gap == 1][-(-len(self.running) // self._stages) :])
+        return [each for each in ready if each not in later]
 
     def _token_shares(self, budget: int) -> dict[Sequence, int]:
         """One token each, then short gaps before long ones, so a long prefill never stalls decoding."""
-        shares = dict.fromkeys(self.running, 1)
+        shares = dict.fromkeys(self._ready(), 1)
         spare = budget - len(shares)
-        for sequence in sorted(self.running, key=attrgetter("gap")):
+        for sequence in sorted([each for each in shares if each.gap > 1], key=attrgetter("gap")):
             extra = min(sequence.gap - 1, spare)
             shares[sequence] += extra
             spare -= extra
@@ -133,7 +200,7 @@ class Scheduler:
     def _admit_waiting(self, batch: Batch, first: list[Sequence]) -> None:
         in_progress = _InProgress(self.running)
         for sequence in self.waiting.candidates(first):
-            if self.cache.states and self.cache.states.is_crowded:
+            if len(self.running) >= self.step_tokens or (self.cache.states and self.cache.states.is_crowded):
                 return
             match = self.cache.match(sequence.namespace, sequence.keys, sequence.wanted_from)
             if in_progress.will_cache(sequence, match):
@@ -153,10 +220,10 @@ class Scheduler:
     def _add_drafts(self, batch: Batch) -> None:
         """Draft tokens get only spare budget and free pages, and never cause a preemption."""
         for sequence, chunk in batch.chunks.items():
-            draft = sequence.draft[: batch.budget]
-            if not draft or len(chunk.tokens) < sequence.gap:
+            if not sequence.draft or sequence.is_in_flight or len(chunk.tokens) < sequence.gap:
                 continue
-            if sequence.table and self.cache.has_room(sequence.table, chunk.stop + len(draft)):
+            draft = sequence.draft[: batch.budget]
+            if draft and sequence.table and self.cache.has_room(sequence.table, chunk.stop + len(draft)):
                 self._extend(batch, sequence, draft)
 
     def _start(self, sequence: Sequence, table: PageTable) -> None:
@@ -171,7 +238,7 @@ class Scheduler:
         chunk = batch.chunks.setdefault(sequence, Chunk([], sequence.computed, [], sequence.adapter))
         chunk.tokens += tokens
         self.cache.reserve(sequence.table, chunk.stop)
-        chunk.pages = sequence.table.pages
+        chunk.pages = sequence.table.numbers[:]
         batch.budget -= len(tokens)
 
     def make_room(self, table: PageTable, length: int) -> bool:

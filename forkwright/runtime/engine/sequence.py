@@ -25,6 +25,10 @@ class Sequence:
     """Positions from which other sequences may want to resume. Only windows and recurrent layers need any."""
 
     table: PageTable | None = None
+    is_in_flight: bool = False
+    """Whether a launched step has outputs for it. Unless its table `is_tentative`, it waits for them."""
+    pending_output: int | None = None
+    """The index of the output, in the step in flight, that will be its next token."""
     arrival: int = 0
     prefill_tokens: int = 0
     """How many tokens the cache lacked when the sequence was last queued."""
@@ -57,7 +61,7 @@ class Sequence:
         """Whether this sequence could take the next token that `running` computes from the cache."""
         position = running.computed
         return (
-            position < self.wanted_from
+            position < min(self.wanted_from, len(running.tokens))
             and self.tokens[position] == running.tokens[position]
             and self.namespace == running.namespace
             and self.keys[: position + 1] == running.keys[: position + 1]

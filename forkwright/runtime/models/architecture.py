@@ -29,6 +29,8 @@ from forkwright.runtime.models.layers.attention import AttentionSpec
 from forkwright.runtime.models.layers.block import BlockSpec
 from forkwright.runtime.models.rope import Rope, read_rope
 
+FINAL = -1
+
 _PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}
 
 
@@ -51,6 +53,8 @@ class Architecture:
     blocks: tuple[BlockSpec, ...] = ()
     """Layer by layer. Most layers have two: a mixer and a feed-forward."""
     images: ImageSupport | None = None
+    exported_layers: tuple[int, ...] = ()
+    """For a draft head: the layers whose inputs each step keeps. `FINAL` stands for the LM head."""
 
     @property
     def family(self) -> Family:

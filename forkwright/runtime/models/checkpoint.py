@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -40,6 +41,7 @@ class Checkpoint:
     def __init__(self, name: str, description: Description | None = None) -> None:
         self.name = name
         self._description = description
+        self._exported_layers: tuple[int, ...] = ()
 
     @classmethod
     def open(cls, model: str | Path) -> Checkpoint:
@@ -58,7 +60,20 @@ class Checkpoint:
         """It changes with the config, and with any code that reads configs or packs weights."""
         code = source_digest("hub", "kernels", "protocol", "runtime/models")
         files = list(map(file_identity, self._config_files()))
-        return [VERSION, files, code, library_identity("gguf", "torch", "transformers")]
+        return [
+            VERSION,
+            files,
+            code,
+            library_identity("gguf", "torch", "transformers"),
+            self._exported_layers,
+        ]
+
+    def exporting(self, layers: tuple[int, ...]) -> Checkpoint:
+        """The same model, with `Architecture.exported_layers` set."""
+        architecture = replace(self.architecture, exported_layers=layers)
+        checkpoint = Checkpoint(self.name, self.description._replace(model=architecture))
+        checkpoint._exported_layers = layers
+        return checkpoint
 
     @cached_property
     def summary(self) -> Summary:
@@ -90,7 +105,7 @@ class Checkpoint:
         """For what only the tuned decoder can do."""
         if not self.summary.is_tuned:
             raise ModelError(
-                f"{self.name!r} runs on transformers' code, which supports neither adapters nor several ranks"
+                f"{self.name!r} runs on transformers' code, without adapters, draft heads or several ranks"
             )
         return cast("Architecture", self.model)
 

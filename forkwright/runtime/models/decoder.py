@@ -8,7 +8,7 @@ import torch
 from forkwright.kernels.interface import Kernels, Matrix, Rows, Vector
 from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.runtime.models.adaptable import AdaptableMatrices
-from forkwright.runtime.models.architecture import Architecture
+from forkwright.runtime.models.architecture import FINAL, Architecture
 from forkwright.runtime.models.layers.block import ResidualBlock
 from forkwright.runtime.models.layers.loader import NormSettings, TensorLoader
 from forkwright.runtime.models.layers.sublayer import StepRows
@@ -50,11 +50,18 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         self._lm_head = self._embeddings if tied else self._load_table(weights, head)
         if architecture.images:
             kernels.reserve_images(architecture.images.levels, size)
+        if architecture.exported_layers:
+            kernels.reserve_exports(len(architecture.exported_layers), size)
         self.adaptable = loader.adaptable
 
     def hidden_states(self) -> Rows:
         """Run the step up to `head`: write the cache, and return the logit rows' hidden states."""
-        return self.layers(self.embed())
+        if not self._architecture.exported_layers:
+            return self.layers(self.embed())
+        hidden = self.layers(self.embed(), keep_all_rows=True)
+        if FINAL in self._architecture.exported_layers:
+            self._export(FINAL, self._final_norm(hidden))
+        return self._kernels.keep_logit_rows(hidden)
 
     def embed(self) -> Rows:
         kernels, architecture = self._kernels, self._architecture
@@ -68,8 +75,10 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         ropes = zip(self._frequencies, self._architecture.ropes, self._axes, strict=True)
         step = StepRows(hidden, [kernels.rope_cos_sin(each, rope.scale, axes) for each, rope, axes in ropes])
         writers = [block for block in self._blocks if block.writes_cache]
-        levels = self._image_levels()
+        levels, layers = self._image_levels(), [spec.layer for spec in self._architecture.blocks]
         for index, block in enumerate(self._blocks):
+            if layers.index(layers[index]) == index:
+                self._export(layers[index], hidden)
             if not keep_all_rows and block is writers[-1]:
                 # Once this block has written the cache, rows without logits can skip the rest.
                 step = replace(step, keep=kernels.keep_logit_rows)
@@ -84,6 +93,11 @@ class Decoder(Generic[Rows, Matrix, Vector]):
 
     def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
         AdaptableMatrices(self._kernels, self.adaptable).add_adapter(loras)
+
+    def _export(self, layer: int, inputs: Rows) -> None:
+        for index, exported in enumerate(self._architecture.exported_layers):
+            if exported == layer:
+                self._kernels.export(inputs, index)
 
     def _image_levels(self) -> dict[int, int]:
         """By a block's index, the level of image features added after it. Level n follows layer n - 1."""

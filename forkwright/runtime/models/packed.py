@@ -51,7 +51,7 @@ def load_packed(
     sizer = PoolSizer(kernels.page_bytes, model.window, step_tokens(options))
     layout = sizer.layout(options, free, CPU_POOL_FRACTION * memory_share)
     runner = kernels.runner(partial(replay, model.operations, kernels), lambda logits: logits, layout.pages)
-    return HostTier(runner, kernels.page_memory(), layout)
+    return HostTier(runner, kernels.page_memory(), layout, exported=kernels.exported)
 
 
 def cpu_kernels(groups: KvGroups, options: RunnerOptions) -> CpuKernels:

@@ -11,8 +11,9 @@ from forkwright.kernels.host_tier import HostTier
 from forkwright.kernels.interface import Kernels
 from forkwright.kernels.reference.backend import ReferenceKernels
 from forkwright.protocol.errors import ModelError
-from forkwright.protocol.step import CacheLayout, PagedRunner, Pools
+from forkwright.protocol.step import DEVICE_OVERLAP, CacheLayout, Overlap, PagedRunner, Pools
 from forkwright.runtime.models.adaptable import Adaptable
+from forkwright.runtime.models.architecture import Architecture
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import Decoder
 from forkwright.runtime.models.devices import (
@@ -80,8 +81,7 @@ def _load_tuned(
     memory_share: float,
 ) -> PagedRunner:
     with read_weights(checkpoint.weight_files(), checkpoint.index) as weights:
-        # Shards use no CUDA graphs, since capturing collectives is untested.
-        kernels = _kernels(checkpoint, device, options, graphs=device.type == "cuda" and not shard)
+        kernels = make_kernels(checkpoint, checkpoint.architecture, options)
         decoder = (
             shard.decoder(weights, kernels) if shard else Decoder(checkpoint.architecture, weights, kernels)
         )
@@ -89,7 +89,8 @@ def _load_tuned(
     layout = _cache_layout(kernels, checkpoint.architecture.window, device, options, memory_share)
     layout = shard.agree(layout) if shard else layout
     runner = kernels.runner(decoder.hidden_states, decoder.head, layout.pages)
-    return HostTier(runner, kernels.page_memory(), layout)
+    overlap = DEVICE_OVERLAP if choose_back_end(options) == "triton" else Overlap()
+    return HostTier(runner, kernels.page_memory(), layout, overlap, kernels.exported)
 
 
 def _load_general(
@@ -134,11 +135,12 @@ def _warn_of_general_path(checkpoint: Checkpoint, model: GeneralModel) -> None:
     logger.warning(message)
 
 
-def _kernels(
-    checkpoint: Checkpoint, device: torch.device, options: RunnerOptions, graphs: bool
+def make_kernels(
+    checkpoint: Checkpoint, architecture: Architecture, options: RunnerOptions
 ) -> Kernels[Any, Any, Any]:
+    """The kernels for the checkpoint's own architecture, or for that of its draft head."""
     check_back_end_options(options)
-    back_end, architecture = choose_back_end(options), checkpoint.architecture
+    back_end, device = choose_back_end(options), choose_device(options)
     if back_end == "cpu":
         return cpu_kernels(architecture.kv_groups, options)
     dtype = _dtype(checkpoint, device, options)
@@ -146,9 +148,11 @@ def _kernels(
         return ReferenceKernels(architecture.kv_groups, device, dtype)
     from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 
-    heads = max(attention.heads for attention in architecture.attention)
+    heads = max((attention.heads for attention in architecture.attention), default=1)
     quantization = options.quantize, options.kv_cache_dtype
-    triton_options = TritonOptions(device, dtype, step_tokens(options), *quantization, graphs=graphs)
+    triton_options = TritonOptions(
+        device, dtype, step_tokens(options), *quantization, graphs=device.type == "cuda"
+    )
     return TritonKernels(architecture.kv_groups, heads, triton_options)
 
 

@@ -11,12 +11,12 @@ from forkwright.runtime.parallel.weights import ShardedWeights
 
 
 class ShardedDecoder(Decoder[Any, Any, Any]):
-    """Only rank 0 has real embeddings. On the others, `embed` just provides rows to receive into."""
+    """The first stage's first rank embeds the tokens. On the others, `embed` gives rows to fill."""
 
     def __init__(self, architecture: Architecture, weights: ShardedWeights, kernels: ShardedKernels) -> None:
         super().__init__(architecture, cast(Weights, weights), cast("Kernels[Any, Any, Any]", kernels))
         self.before_layers: list[Collective] = []
-        """The broadcasts of this stage's input. Rank 0 first sends the embeddings to the first stage."""
+        """The broadcasts of this stage's input."""
         self.after_layers: list[Collective] = []
         """The broadcast that sends this stage's output, if this rank is its source."""
         self._run_collective = kernels.run_collective

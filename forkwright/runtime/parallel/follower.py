@@ -43,6 +43,6 @@ def _run_commands(monitor: HeartbeatMonitor, stack: ExitStack, on_ready: Callabl
     on_ready()
     while (command := rank.receive()) is not None:
         if isinstance(command, StepPlan):
-            runner.forward(command)
+            runner.forward(rank.own_plan(command))
         else:
             rank.add_adapter(command)

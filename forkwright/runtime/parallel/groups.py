@@ -23,12 +23,14 @@ class GlooGroup:
 
     def __init__(self, monitor: HeartbeatMonitor, name: str, ranks: Sequence[int]) -> None:
         self._monitor = monitor
-        self._size = len(ranks)
+        self.size = len(ranks)
+        self.rank = ranks.index(monitor.info.rank)
+        self._sending: list[tuple[Any, Tensor]] = []
         # Connecting blocks the store, and so the heartbeats, until all ranks join. Wait for them first.
         monitor.gather(f"arrived/{name}", True, ranks)
         store = PrefixStore(name, monitor.store)
         try:
-            self._backends = [self._connect(store, ranks.index(monitor.info.rank))]
+            self._backends = [self._connect(store, self.rank)]
         except RuntimeError as error:
             monitor.raise_connection_error(error)
 
@@ -40,10 +42,27 @@ class GlooGroup:
 
     def all_reduce(self, rows: Tensor) -> None:
         """Sum in rank order, for batch invariance. Gloo's own order depends on a row's place in the step."""
-        gathered, options = list(rows.new_empty(self._size, *rows.shape)), AllgatherOptions()
+        first, *others = self.all_gather(rows)
+        rows.copy_(sum(others, first))
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, stacked."""
+        gathered, options = rows.new_empty(self.size, *rows.shape), AllgatherOptions()
         options.timeout = NO_TIMEOUT
-        self._run(lambda backend: backend.allgather([gathered], [rows.contiguous()], options))
-        rows.copy_(sum(gathered[1:], gathered[0]))
+        self._run(lambda backend: backend.allgather([list(gathered)], [rows.contiguous()], options))
+        return gathered
+
+    def send(self, message: Tensor) -> None:
+        """A broadcast from this rank that does not wait for receivers that are busy with earlier steps."""
+        options = distributed.BroadcastOptions()
+        options.timeout = NO_TIMEOUT
+        self._monitor.check()
+        self._sending = [each for each in self._sending if not each[0].is_completed()]
+        self._sending.append((self._backends[0].broadcast([message], options), message))
+
+    def flush(self) -> None:
+        while self._sending:
+            self._run(lambda _: self._sending.pop(0)[0])
 
     def close(self) -> None:
         """Destroy the group on a thread: the destructor waits for collectives, forever if a host is lost."""
@@ -55,10 +74,10 @@ class GlooGroup:
         gloo: Any = distributed.ProcessGroupGloo
         info = self._monitor.info
         if info.local_size < info.size:
-            return gloo(store, group_rank, self._size, _CONNECT_TIMEOUT)
+            return gloo(store, group_rank, self.size, _CONNECT_TIMEOUT)
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], _CONNECT_TIMEOUT
-        return gloo(store, group_rank, self._size, options)
+        return gloo(store, group_rank, self.size, options)
 
     def _run(self, start: Callable[[Any], Any]) -> None:
         self._monitor.check()
@@ -89,7 +108,7 @@ class NcclGroup(GlooGroup):
         if self._monitor.info.local_size == self._monitor.info.size:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = distributed.ProcessGroupNCCL
-        backend = nccl(store, group_rank, self._size, nccl.Options())
+        backend = nccl(store, group_rank, self.size, nccl.Options())
         self._monitor.ending.add_done_callback(lambda _: backend.abort())
         # NCCL connects lazily. Make it connect now, and not in the middle of a step.
         backend.allreduce([torch.zeros(1, device=torch.device("cuda", self._monitor.info.local_rank))]).wait()

@@ -1,14 +1,14 @@
 """The runner on rank 0. It broadcasts each step to the other ranks, and computes its own shard."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
-
-from msgspec import structs
+from dataclasses import dataclass, replace
+from functools import partial
 
 from forkwright.kernels.layer_weights import LoraWeights
 from forkwright.protocol.errors import CancelledError, EngineError, Error, Failure, InputError
-from forkwright.protocol.step import LogitsRequest, SamplerOutput, StepPlan
+from forkwright.protocol.step import LogitsRequest, Overlap, PendingOutputs, SamplerOutput, StepPlan
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.devices import choose_device
 from forkwright.runtime.options import RunnerOptions
@@ -18,6 +18,13 @@ from forkwright.runtime.parallel.messages import Setup
 from forkwright.runtime.parallel.processes import Processes
 from forkwright.runtime.parallel.rank import Rank
 from forkwright.runtime.parallel.rank_info import RankInfo
+
+
+@dataclass(eq=False)
+class _QueuedStep:
+    plan: StepPlan
+    requests: Sequence[LogitsRequest] | None = None
+    outputs: Sequence[SamplerOutput] | Error = ()
 
 
 class Leader:
@@ -31,6 +38,9 @@ class Leader:
     ) -> None:
         layout.check(checkpoint.architecture)
         setup = Setup.of(checkpoint, replace(options, device=_device_type(options)), layout)
+        self._is_pipeline = layout.pipeline > 1
+        self._queued: deque[_QueuedStep] = deque()
+        self._latest: _QueuedStep
         self._resources = ExitStack()
         self._processes = Processes()
         self._monitor = self._start_monitor(layout.size)
@@ -44,34 +54,71 @@ class Leader:
             self._resources.close()
             raise
         self.cache_layout = self._runner.cache_layout
+        self.overlap = Overlap(layout.pipeline) if self._is_pipeline else self._runner.overlap
 
     def forward(self, plan: StepPlan) -> None:
-        with self._stop_all_on_error():
-            self._rank.send(_without_vocabulary(plan))
-            self._runner.forward(plan)
+        """In a pipeline, rank 0 runs the last stage only once its outputs are read, or its turn has come.
 
-    def sample(self, requests: Sequence[LogitsRequest]) -> list[SamplerOutput]:
+        Until then the engine can send further steps, to keep the earlier stages busy.
+        """
+        with self._stop_all_on_error():
+            self._rank.send(plan)
+            self._queued.append(step := _QueuedStep(plan))
+            self._latest = step
+            while len(self._queued) > (self.overlap.depth if self._is_pipeline else 0):
+                self._run_oldest()
+
+    def sample(self, requests: Sequence[LogitsRequest]) -> Sequence[SamplerOutput]:
+        step = self._latest
+        if self._is_pipeline:
+            step.requests = requests
+        else:
+            step.outputs = self._sample(requests)
+        return PendingOutputs(partial(self._wait, step))
+
+    def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
+        with self._stop_all_on_error():
+            while self._queued:
+                self._run_oldest()
+            self._rank.send(loras)
+            self._rank.add_adapter(loras)
+
+    def close(self) -> None:
+        with suppress(Error):
+            while self._queued:
+                self._run_oldest()
+            self._rank.send(None)
+        self._monitor.end(CancelledError("The runtime is closed"))
+        self._resources.close()
+
+    def _run_oldest(self) -> None:
+        step = self._queued.popleft()
+        with self._stop_all_on_error():
+            self._runner.forward(step.plan)
+        if step.requests is not None:
+            try:
+                step.outputs = self._sample(step.requests)
+            except Error as error:
+                step.outputs = error
+
+    def _sample(self, requests: Sequence[LogitsRequest]) -> Sequence[SamplerOutput]:
         try:
-            outputs = self._runner.sample(requests)
+            return self._runner.sample(requests)
         except Exception:
             self._monitor.check()
             # A refused request may leave a deferred step unrun, with the other ranks waiting in it. Run it.
             with self._stop_all_on_error():
                 self._runner.sample([LogitsRequest()] * len(requests))
             raise
+
+    def _wait(self, step: _QueuedStep) -> list[SamplerOutput]:
+        while step in self._queued:
+            self._run_oldest()
+        if isinstance(step.outputs, Error):
+            raise step.outputs
+        outputs = list(step.outputs)
         self._monitor.check()  # After an NCCL abort, the outputs are garbage.
         return outputs
-
-    def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
-        with self._stop_all_on_error():
-            self._rank.send(loras)
-            self._rank.add_adapter(loras)
-
-    def close(self) -> None:
-        with suppress(Error):
-            self._rank.send(None)
-        self._monitor.end(CancelledError("The runtime is closed"))
-        self._resources.close()
 
     def _start_monitor(self, size: int) -> HeartbeatMonitor:
         info = RankInfo.launched(size)
@@ -107,9 +154,3 @@ def _device_type(options: RunnerOptions) -> str:
             "and choose GPUs with CUDA_VISIBLE_DEVICES"
         )
     return device.type
-
-
-def _without_vocabulary(plan: StepPlan) -> StepPlan:
-    """The plan for the other ranks, which have one placeholder token and compute no logits."""
-    chunks = [structs.replace(chunk, tokens=[0] * len(chunk.tokens)) for chunk in plan.chunks]
-    return structs.replace(plan, chunks=chunks, logit_rows=[])

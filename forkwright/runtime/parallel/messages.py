@@ -1,5 +1,6 @@
 """Messages from rank 0 to the other ranks. They are typed MessagePack, not pickles, so none can run code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -49,8 +50,8 @@ def decode(data: bytes, kind: type[Value]) -> Value:
     return msgspec.msgpack.decode(data, type=kind, dec_hook=_load)
 
 
-def _save(tensor: Tensor) -> bytes:
-    return safetensors.torch.save({"": tensor.contiguous()})
+def _save(value: Tensor | Sequence[int]) -> bytes | list[int]:
+    return safetensors.torch.save({"": value.contiguous()}) if isinstance(value, Tensor) else list(value)
 
 
 def _load(_kind: type, data: Any) -> Tensor:

@@ -40,6 +40,6 @@ class RankInfo:
             raise InputError(f"RANK is set, but not all of torchrun's variables are: {error!r}") from None
         if started != size:
             raise InputError(
-                f"torchrun started {started} ranks, but tensor_parallel times pipeline_parallel is {size}"
+                f"torchrun started {started} ranks, but the product of the options for parallelism is {size}"
             )
         return cls(rank, size, local_rank, local_size, *store, is_launched=True)

@@ -18,8 +18,8 @@ class AcceptanceRate:
     def probability(self) -> float:
         return (self.accepted + self.prior * _PRIOR_WEIGHT) / (self.proposed + _PRIOR_WEIGHT)
 
-    def record(self, is_accepted: bool) -> None:
-        self.accepted = self.accepted * _DECAY + is_accepted
+    def record(self, accepted: float) -> None:
+        self.accepted = self.accepted * _DECAY + accepted
         self.proposed = self.proposed * _DECAY + 1
 
     def relax(self) -> None:

@@ -2,19 +2,15 @@
 
 from forkwright.runtime.decoding.generation import Generation
 from forkwright.runtime.speculation.cost_model import AcceptanceRate, CostModel, DraftToken, record_acceptance
-from forkwright.runtime.speculation.ngram import NgramProposer
 
 MAX_DRAFT_TOKENS = 8
-_MODEL_PRIOR = 0.7
-_QUOTE_PRIOR = 0.75
+MAX_DRAFTING_JOBS = 36
+"""Beyond this, a CPU's step is bound by arithmetic, and a GPU would wait for the host to make the drafts."""
 
 
 class DraftState:
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.model_rate = AcceptanceRate(_MODEL_PRIOR)
-        self._ngrams = NgramProposer()
-        self._quote_rate = AcceptanceRate(_QUOTE_PRIOR)
         self._pending: list[DraftToken] = []
         self._costs = CostModel(0, 1)
         self._all_accepted = 1.0
@@ -29,31 +25,17 @@ class DraftState:
         )
 
     def begin(self, costs: CostModel) -> None:
-        state = self.generation.state
-        record_acceptance(self._pending, state.tokens)
-        self._ngrams.extend(state.tokens, state.settled)
-        self.model_rate.relax()
+        record_acceptance(self._pending, self.generation.state.tokens)
         self._costs, self._all_accepted = costs, 1.0
 
     def is_worthwhile(self, rate: AcceptanceRate, cost: float = 0.0) -> bool:
         """`cost` is that of proposing the token, as a share of a step's."""
         return self.is_open and self._all_accepted * rate.probability > self._costs.break_even() + cost
 
-    def add_ngram_tokens(self, track_unused: bool) -> None:
-        """With `track_unused`, a proposal too unlikely to compute still updates the acceptance rate."""
-        lookahead = self.generation.lookahead
-        while self.is_open and (proposal := self._propose_copy()) and lookahead.allows(proposal.token):
-            if not self.is_worthwhile(proposal.rate):
-                self._pending += [proposal] if track_unused else []
-                return
-            self.add(proposal)
-
-    def _propose_copy(self) -> DraftToken | None:
-        """A quote's source need not be in the prompt, and is a surer draft than an n-gram of one token."""
-        lookahead = self.generation.lookahead
-        if (token := lookahead.copied_token) is not None:
-            return DraftToken(len(lookahead.tokens), token, self._quote_rate)
-        return self._ngrams.propose(lookahead.tokens)
+    def track(self, proposal: DraftToken) -> None:
+        """Let a proposal that is not computed update its acceptance rate. It ends the draft."""
+        self._pending.append(proposal)
+        self._all_accepted = 0.0
 
     def add(self, proposal: DraftToken) -> None:
         lookahead, sequence = self.generation.lookahead, self.generation.sequence

@@ -33,7 +33,7 @@ class Detokenizer:
         known = len(self._data)
         self._data += piece
         self._token_ends.append(len(self._data))
-        if may_stop:
+        if may_stop and self._stops:
             places = [(self._data.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stops]
             if found := [(place, stop) for place, stop in places if place >= 0]:
                 place, stop = min(found)

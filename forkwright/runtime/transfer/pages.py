@@ -134,6 +134,8 @@ class KvTransfer:
 class _PrefillJob:
     """A job that only needs its KV. It asks for the last position's logits to learn when that is computed."""
 
+    may_run_ahead = False
+
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
 

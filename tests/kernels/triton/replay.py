@@ -8,10 +8,14 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from triton.runtime.interpreter import InterpretedFunction
+
+aten = torch.ops.aten
+SIZED_BY_VALUES = {aten.bincount, aten.nonzero, aten.masked_select, aten._unique2, aten.repeat_interleave}
 
 
 class Graph(TorchDispatchMode):
@@ -23,6 +27,7 @@ class Graph(TorchDispatchMode):
         assert function is not torch.ops.aten.lift_fresh.default, "a copy from the host"
         result = function(*arguments, **options or {})
         assert not isinstance(result, int | float), "a wait for the device"
+        assert function.overloadpacket not in SIZED_BY_VALUES, "a wait for the device"
 
         def again():
             tree_map(torch.Tensor.copy_, result, function(*arguments, **options or {}))
@@ -46,6 +51,7 @@ def install(monkeypatch):
 
         with monkeypatch.context() as patch, graph:
             patch.setattr(InterpretedFunction, "run", record)
+            patch.setattr(torch.Tensor, "tolist", lambda tensor: pytest.fail("a wait for the device"))
             yield
 
     stand_ins = {

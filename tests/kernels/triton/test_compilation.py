@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 from forkwright.kernels.interface import Activation, Attention, CacheShape, KvGroups, QueryScaling, Scan
-from forkwright.kernels.layer_weights import ScanWeights
+from forkwright.kernels.layer_weights import FeedForward, Routing, ScanWeights
 from forkwright.kernels.projection import Projection
 from forkwright.kernels.triton.backend import TritonKernels, TritonOptions
 from forkwright.kernels.triton.matrices import QuantizedMatrix
@@ -34,7 +34,18 @@ TARGETS = {
 CI_TARGET = "sm_80"
 
 KERNELS = {"_norm", "_gate", "_rotate_and_store", "_attend", "_merge", "_copy_pages", "_multiply"}
-KERNELS |= {"_norm_heads", "_apply_masks", "_gumbel_max", "_convolve", "_scan"}
+KERNELS |= {
+    "_norm_heads",
+    "_apply_masks",
+    "_gumbel_max",
+    "_convolve",
+    "_scan",
+    "_multiply_grouped",
+    "_truncate",
+}
+
+# A low and a tall tile; and an expert's two products, with the activation between them.
+TWO_SHAPES = {"_attend", "_multiply_grouped", "_gate"}
 
 # Qwen3.5's and Nemotron-H's.
 DELTA_NET, MAMBA = Scan(16, 32, 128, 128, True), Scan(8, 128, 128, 80, False, (0.001, 100))
@@ -98,6 +109,8 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
         "query_scaling": QueryScaling(0.1, 8),
     }
     extras, sinks = (extras, sinks) if size >= 256 else ({}, None)
+    experts = [FeedForward(*[Projection(torch.ones(256, 256))] * 3)] * 64
+    mix = kernels.mixture(experts, Routing(1, normalizes=True), Activation.GELU_TANH)
     recur = recurrent_block(kernels, DELTA_NET if size >= 256 else MAMBA, dtype)
 
     def forward():
@@ -105,6 +118,7 @@ def run_steps(dtype, size, kv_cache_dtype, quantize, sizes):
             kernels.norm(kernels.embed(table), weight, 1e-5), matrix, Activation.GELU_TANH
         )
         recur(len(projected))
+        mix(torch.ones(len(projected), 256, dtype=dtype), torch.ones(len(projected), 64))
         for attention in (Attention(layer, 8, 0.1, **extras) for layer in range(2)):
             projected = kernels.norm_heads(projected, head_weights, 1e-5, attention)
             queries = kernels.rotate_and_store(projected, kernels.rope_cos_sin(frequencies, 1), attention)
@@ -148,8 +162,9 @@ def test_each_kernel_compiles_once_for_similar_steps_and_fits_the_gpu(target, va
     run_steps(*variant)
     dtype, _, _, quantize, _ = variant
     assert set(compiled) == (KERNELS if quantize else KERNELS - {"_multiply"})
-    for name, (binary, *others) in compiled.items():
-        assert not others, name
-        assert binary.metadata.shared <= TARGETS[target][1], name
-        # Float32 matmuls use no tensor cores. They exist to check results, so they may spill.
-        assert dtype == torch.float32 or spilled_bytes(binary, tmp_path) <= 64, name
+    for name, binaries in compiled.items():
+        assert len(binaries) <= (2 if name in TWO_SHAPES else 1), name
+        for binary in binaries:
+            assert binary.metadata.shared <= TARGETS[target][1], name
+            # Float32 matmuls use no tensor cores. They exist to check results, so they may spill.
+            assert dtype == torch.float32 or spilled_bytes(binary, tmp_path) <= 64, name

@@ -19,6 +19,7 @@ def tiny_chat_model(tmp_path_factory, tokenizer):
         tmp_path_factory.mktemp("tiny"),
         vocab_size=len(tokenizer),
         eos_token_id=tokenizer.eos_token_id,
+        max_position_embeddings=1024,
         num_hidden_layers=3,
         num_attention_heads=9,
         num_key_value_heads=3,

@@ -54,7 +54,7 @@ def followers(parent=None):
 
 
 @contextmanager
-def in_threads(model, tensor=1, pipeline=1, **options):
+def in_threads(model, tensor=1, pipeline=1, sequence=1, **options):
     """A leader whose other ranks are threads. The sockets are real, and nothing is imported again."""
     threads, joined = [], threading.Semaphore(0)
 
@@ -81,7 +81,7 @@ def in_threads(model, tensor=1, pipeline=1, **options):
     options = RunnerOptions(**{"device": "cpu", "threads": 1, "kv_cache_tokens": 256} | options)
     try:
         with patch.object(Processes, "start", start):
-            leader = Leader(Checkpoint.open(model), options, ParallelLayout(tensor, pipeline))
+            leader = Leader(Checkpoint.open(model), options, ParallelLayout(tensor, pipeline, sequence))
         with closing(leader):
             yield leader
     finally:

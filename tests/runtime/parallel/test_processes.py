@@ -78,3 +78,23 @@ def test_the_others_exit_when_rank_0_is_killed():
         (follower,) = followers(leader.pid)
         leader.kill()
     eventually(lambda: has_exited(follower))
+
+
+@fw.program
+def long_review(s):
+    s += fw.user("".join(f"Line {number}. " for number in range(84)))
+    return s.call(review())
+
+
+def test_two_ranks_serve_a_context_that_neither_pool_holds(tiny_chat_model):
+    small = OPTIONS | {"kv_cache_tokens": 384}
+    with fw.Runtime(tiny_chat_model, **OPTIONS) as whole:
+        expected = whole.run(long_review(), seed=1).value
+    with fw.Runtime(tiny_chat_model, **small) as one, pytest.raises(fw.ContextLengthError):
+        one.run(long_review(), seed=1)
+    with fw.Runtime(tiny_chat_model, sequence_parallel=2, **small) as two:
+        assert_alike(two.run(long_review(), seed=1).value, expected)
+        again = two.run(long_review(), seed=1)
+        assert_alike(again.value, expected)
+        assert again.usage.cached_tokens > 0.9 * again.usage.prompt_tokens
+        assert two.stats().page_copies

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import forkwright as fw
+from forkwright.kernels.host_tier import HostTier
 from forkwright.protocol.step import CacheKind, Chunk, LogitsRequest, StepPlan
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.models.architecture import read_architecture
 from forkwright.runtime.parallel.layout import ParallelLayout
+from tests.polling import eventually
 from tests.runtime.models.adapters import EVERYTHING, SOME, expected_batch, one_batch, save_adapter
 from tests.runtime.models.families import expected, found, journey, tiny_model
 from tests.runtime.models.support import expected_logprobs, load, logprobs, save_tiny
@@ -67,6 +69,38 @@ def test_families_that_are_unlike_llama(tmp_path, family, tensor, pipeline):
 
 
 @pytest.mark.parametrize(
+    ("family", "layout", "kernels"),
+    [
+        ("llama", (1, 1, 3), "cpu"),
+        ("llama", (2, 2, 2), "cpu"),
+        ("gpt_oss", (1, 1, 2), "cpu"),
+        ("gpt_oss", (1, 1, 2), "reference"),
+        ("qwen3_5_text", (1, 1, 2), "cpu"),
+    ],
+)
+def test_ranks_that_share_a_context_compute_the_full_model(tmp_path, family, layout, kernels):
+    model, sequences = tiny_model(family), journey(75)
+    model.save_pretrained(tmp_path)
+    with in_threads(tmp_path, *layout, kv_cache_tokens=4096, kernels=kernels) as runner:
+        torch.testing.assert_close(found(runner, sequences), expected(model, sequences), atol=5e-3, rtol=0)
+
+
+def test_the_first_stage_runs_a_step_before_the_last_has_run_the_one_before(biased, monkeypatch):
+    started, forward = [], HostTier.forward
+    monkeypatch.setattr(
+        HostTier, "forward", lambda tier, plan: started.append(plan.chunks[0].start) or forward(tier, plan)
+    )
+    with in_threads(biased, pipeline=3) as runner:
+        outputs = []
+        for start in range(3):
+            runner.forward(StepPlan([Chunk(TOKENS[start : start + 1], start, [0])], [0], []))
+            outputs.append(runner.sample([LogitsRequest(targets=[TOKENS[start + 1]])]))
+        eventually(lambda: sorted(started) == [0, 0, 1])
+        logprobs = torch.tensor([each[0].targets[0] for each in outputs])
+    torch.testing.assert_close(logprobs, expected_logprobs(biased, TOKENS[:4]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
     ("fields", "layout", "cause"),
     [
         ({"model_type": "granitemoehybrid"}, (2, 1), "1 groups of recurrent heads"),
@@ -99,7 +133,7 @@ def run_chunk(runner, chunk, target=5, moves=()):
     runner.forward(
         StepPlan([chunk], [len(chunk.tokens) - 1], [], page_moves=[(CacheKind.FULL, *move) for move in moves])
     )
-    return runner.sample([LogitsRequest(targets=[target])])
+    return list(runner.sample([LogitsRequest(targets=[target])]))
 
 
 def test_every_rank_moves_its_part_of_a_page_to_the_host_and_back(biased):

@@ -154,6 +154,6 @@ def _visible(chunk: Chunk, layer: AttentionLayer) -> range:
     return range(max(chunk.start + 1 - layer.window, 0) if layer.window else 0, chunk.stop)
 
 
-def _slots(pages: list[int], positions: range) -> Tensor:
+def _slots(pages: Sequence[int], positions: range) -> Tensor:
     at = torch.arange(positions.start, positions.stop)
     return torch.tensor(pages)[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS

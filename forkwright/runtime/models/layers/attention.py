@@ -39,6 +39,8 @@ class AttentionSpec(SublayerSpec, frozen=True):
     kv_heads: int
     head_size: int
     bias: bool
+    input_size: int | None = None
+    """If its inputs are not as wide as its outputs."""
 
     @property
     def input_sizes(self) -> dict[str, int]:
@@ -54,7 +56,12 @@ class AttentionSpec(SublayerSpec, frozen=True):
         """The input projections, and then the output projection."""
         hidden, attended = self.hidden_size, self.attention.heads * self.head_size
         inputs = [
-            Linear(f"{self.name}.{letter}_proj", size, hidden, self.bias or self.style.input_bias)
+            Linear(
+                f"{self.name}.{letter}_proj",
+                size,
+                self.input_size or hidden,
+                self.bias or self.style.input_bias,
+            )
             for letter, size in self.input_sizes.items()
         ]
         return [*inputs, Linear(f"{self.name}.{self.style.output}", hidden, attended, self.bias)]

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 import torch
 
-from forkwright.kernels.interface import NO_LAYERS, Attention, CacheShape, QueryScaling
+from forkwright.kernels.interface import ABSENT_PAGE, NO_LAYERS, Attention, CacheShape, QueryScaling
 from forkwright.kernels.projection import Projection
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import CacheKind, Chunk, Pools, StepPlan
@@ -185,3 +185,18 @@ def test_pages_past_what_32_bits_can_address():
         runner.forward(StepPlan([Chunk([1, 2], 0, [page])], [], []))
     assert torch.equal(*outputs)
     assert torch.equal(*(kernels.page_memory().full[page, -128:][:8] for page in (0, last)))
+
+
+def test_a_part_skips_the_absent_page_and_gives_its_log_sums():
+    cache, attention, inputs = CacheShape(1, 1, 16), Attention(0, 2, 0.25), random(40, 64)
+
+    def run(kernels):
+        frequencies, sinks = kernels.vector(torch.ones(8)), kernels.vector(torch.zeros(2))
+
+        def compute(rows):
+            queries = kernels.rotate_and_store(rows, kernels.rope_cos_sin(frequencies, 1), attention)
+            return kernels.concatenate(*kernels.attend_part(queries, attention, sinks))
+
+        return Bench(kernels, inputs, compute)(Chunk(list(range(40)), 0, [ABSENT_PAGE, 3, ABSENT_PAGE]))
+
+    assert_near(run(triton(cache, 2)), run(reference(cache)), torch.float32)

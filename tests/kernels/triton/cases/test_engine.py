@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 import forkwright as fw
 from benchmarks import gpu_check
-from benchmarks.gpu_model import LLAMA_3_8B, RandomWeights, Setup, loaded
+from benchmarks.gpu_model import LLAMA_3_8B, QWEN_3_MOE, RandomWeights, Setup, loaded
 from forkwright.kernels.triton import inputs
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import CacheKind, Chunk, LogitsRequest, PageMove, StepPlan
@@ -21,7 +21,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "
 
 
 def tiny_setup(**settings):
-    config = LLAMA_3_8B | SIZES | {"vocab_size": 256, "num_hidden_layers": 1}
+    config = LLAMA_3_8B | SIZES | {"vocab_size": 288, "num_hidden_layers": 1}
     return Setup(config, DEVICE, torch.float16, **settings)
 
 
@@ -61,7 +61,8 @@ def test_a_forking_program_with_a_schema_matches_the_reference(tiny):
             assert not runtime.stats().pages_in_use
         return result.value
 
-    picks, ours = run(device=str(DEVICE), kernels="triton", dtype="float32")
+    # Without drafts, each step takes its tokens from the one before it, on the device.
+    picks, ours = run(device=str(DEVICE), kernels="triton", dtype="float32", draft=None)
     expected_picks, theirs = run(device="cpu", kernels="reference")
     assert picks == expected_picks
     for details, expected in zip(ours, theirs, strict=True):
@@ -92,6 +93,17 @@ def test_graphs_follow_their_inputs_when_the_tables_outgrow_them(graphs, monkeyp
     torch.testing.assert_close(*found, atol=0.02, rtol=0)
 
 
+def test_a_step_with_experts_never_waits_for_the_device(graphs):
+    """A capture fails at any such wait, and its replays would repeat the routing that it had seen."""
+    sizes = {"vocab_size": 64, "head_dim": 16, "moe_intermediate_size": 16, "num_hidden_layers": 1}
+    config = QWEN_3_MOE | SIZES | sizes | {"num_experts": 5, "num_experts_per_tok": 2}
+    setup, found = Setup(config, DEVICE, torch.float32, step_tokens=1), []
+    for kind in ("reference", "graphs"):
+        with loaded(setup, RandomWeights(setup), kind, pages=2) as runner:
+            found.append([logprobs(runner, Chunk([token], token, [1])) for token in range(3)])
+    torch.testing.assert_close(*found, atol=1e-3, rtol=0)
+
+
 def test_a_page_survives_a_trip_to_the_host(tiny):
     options = {"device": str(DEVICE), "kernels": "triton", "kv_cache_dtype": "fp8", "step_tokens": 1}
     runner = load(tiny, kv_cache_tokens=32, host_cache_tokens=16, **options)
@@ -104,7 +116,7 @@ def test_a_page_survives_a_trip_to_the_host(tiny):
 def test_a_wrong_step_is_refused_and_the_runner_carries_on():
     setup = tiny_setup(step_tokens=2)
     plans = {
-        "token": StepPlan([Chunk([256], 0, [0])], [], []),
+        "token": StepPlan([Chunk([288], 0, [0])], [], []),
         "page": StepPlan([Chunk([1], 0, [-1])], [], []),
         "page outside 0 to 1": StepPlan([], [], [(0, 2)]),
         "position": StepPlan([Chunk([1], 16, [0])], [], []),
@@ -117,7 +129,7 @@ def test_a_wrong_step_is_refused_and_the_runner_carries_on():
             with pytest.raises(EngineError, match=cause):
                 runner.forward(plan)
         assert logprobs(runner, Chunk([1], 0, [0])).isfinite().all()
-        for requests in ([], [LogitsRequest(targets=[256])]):
+        for requests in ([], [LogitsRequest(targets=[288])]):
             with pytest.raises(EngineError):
                 runner.sample(requests)
     runner.close()
@@ -126,6 +138,6 @@ def test_a_wrong_step_is_refused_and_the_runner_carries_on():
 
 
 def test_gpu_check_runs_to_its_end(graphs, capsys):
-    lengths = {"step_tokens": 3, "context": 3, "prompt": 3, "new_tokens": 2}
-    gpu_check.check(tiny_setup(**lengths, batch=2, repeats=1, stream_bytes=1024))
-    assert "share of bandwidth" in capsys.readouterr().out
+    lengths = {"step_tokens": 3, "context": 3, "prompt": 3, "new_tokens": 4, "batch": 2, "batches": (1,)}
+    gpu_check.check([tiny_setup(**lengths, repeats=1, stream_bytes=1024)])
+    assert "of the bandwidth" in capsys.readouterr().out

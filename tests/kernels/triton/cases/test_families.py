@@ -5,7 +5,8 @@ import os
 import pytest
 from torch.testing import assert_close
 
-from forkwright.runtime.models import torch_loading
+from forkwright.kernels.triton import backend
+from forkwright.kernels.triton.backend import TritonOptions
 from tests.kernels.triton.support import DEVICE, ON_GPU
 from tests.runtime.models import adapters
 from tests.runtime.models.families import FAMILIES, expected, found, journey, tiny_model
@@ -27,10 +28,7 @@ def test_logits_through_chunks_a_cache_hit_and_a_fork(tmp_path, family):
 
 
 def test_one_graph_serves_any_mix_of_adapters(tmp_path, graphs, monkeypatch):
-    kernels = torch_loading._kernels
-    monkeypatch.setattr(
-        torch_loading, "_kernels", lambda *arguments, graphs: kernels(*arguments, graphs=True)
-    )
+    monkeypatch.setattr(backend, "TritonOptions", lambda *given, graphs: TritonOptions(*given, graphs=True))
     base, folders, tokens = (
         tiny_model("llama", num_hidden_layers=1),
         [tmp_path / "one", tmp_path / "two"],

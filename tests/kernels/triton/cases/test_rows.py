@@ -6,7 +6,7 @@ import torch
 from forkwright.kernels.interface import Activation
 from forkwright.kernels.layer_weights import FeedForward, Routing
 from forkwright.kernels.projection import Projection
-from forkwright.kernels.quantization import QuantizedWeight, dense, quantize_int4, quantize_int8
+from forkwright.kernels.quantization import QuantizedWeight, dense, quantize, quantize_int4, quantize_int8
 from forkwright.kernels.triton.matrices import QuantizedMatrix
 from forkwright.protocol.errors import EngineError
 from forkwright.protocol.step import Chunk
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
 
 def on_both(dtype, inputs, operation):
-    chunk = Chunk(list(range(len(inputs))), 0, [0])
+    chunk = Chunk(list(range(len(inputs))), 0, [0, 1, 2, 3])
     return [
         Bench(kernels, inputs, operation(kernels))(chunk) for kernels in (triton(dtype=dtype), reference())
     ]
@@ -71,6 +71,35 @@ def test_experts_without_a_gate(dtype):
         return lambda rows: mix(rows, rows)
 
     assert_near(*on_both(dtype, random(4, 3), operation), dtype)
+
+
+@pytest.mark.parametrize(("rows", "quantized"), [(9, True), (60, False)])
+def test_experts_with_biases_whose_rows_take_several_tiles(dtype, rows, quantized):
+    def projection(outputs, inputs, seed):
+        weight = random(outputs, inputs, seed=seed) / inputs**0.5
+        return Projection(quantize(weight, "int4") if quantized else weight, random(outputs, seed=seed))
+
+    def operation(kernels):
+        experts = [
+            FeedForward(projection(32, 3, at), projection(32, 3, at + 3), projection(3, 32, at))
+            for at in range(3)
+        ]
+        # Every row chooses the first expert, and none the last.
+        mix = kernels.mixture(experts, Routing(2, True, bias=torch.tensor([2.0, 0, -2])), Activation.SILU)
+        return lambda rows: mix(rows, rows)
+
+    assert_near(*on_both(dtype, random(rows, 3), operation), dtype)
+
+
+def test_a_long_quantized_product_is_split_by_its_inputs(dtype):
+    def operation(kernels):
+        matrix = kernels.matrix(
+            Projection(quantize_int4(random(1120, 1120) / 64), random(1120)).take_outputs(slice(40))
+        )
+        narrow = kernels.matrix(Projection(random(40, 1120, seed=1) / 64))
+        return lambda rows: kernels.linear(rows, matrix, kernels.linear(rows, narrow))
+
+    assert_near(*on_both(dtype, random(3, 1120), operation), dtype)
 
 
 def test_weights_that_come_quantized_may_have_their_inputs_in_another_order(dtype):
