@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -251,3 +252,15 @@ def test_a_trained_head_has_its_drafts_accepted_and_changes_no_output(
     with fw.Runtime(model_name, device="cpu", draft=tmp_path, kv_cache_tokens=1024) as drafted:
         assert steps_of(drafted) < 0.6 * steps_of(runtime)
         assert drafted.run(several(), seed=1).value == runtime.run(several(), seed=1).value
+
+
+def test_a_head_of_version_1_still_predicts_what_it_did(tmp_path):
+    """The expected values are those of the torch module that wrote it."""
+    weights = load_file(save_tiny(tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"] = torch.arange(101 * 36.0).sin().view(101, 36)
+    save_file(weights, tmp_path / "model.safetensors")
+    states = torch.arange(6 * 36.0).cos().view(6, 36).numpy()
+    with head_runner(Path(__file__).parent / "head_version_1", tmp_path, "reference") as runner:
+        (output,) = runner.run(0, [HeadInput(0, 0, TOKENS, states)])
+    assert output.tokens[:3].tolist() == [45, 73, 66]
+    assert output.logprobs[:3] == pytest.approx([-0.5692, -1.0378, -4.144], abs=1e-3)
