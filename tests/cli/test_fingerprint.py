@@ -58,6 +58,8 @@ def test_only_options_that_can_change_a_result_count():
         "--activations": "int8",
         "--kv-cache-dtype": None,
         "--max-context": None,
+        "--max-image-side": None,
+        "--sequence-parallel": 1,
         "--fast-forward": True,
         "--embedding-model": "sentence-transformers/all-MiniLM-L6-v2",
         "--grammar-engine": "auto",

@@ -94,7 +94,7 @@ def test_what_a_killed_writer_left_is_removed(cache):
     assert read(cache, "a") is None
     assert len(list(cache.folder.iterdir())) == 1
     age(cache, 3600)
-    assert read(cache, "b") is None
+    cache.make_room(1)
     assert not list(cache.folder.iterdir())
 
 

@@ -12,6 +12,10 @@ from tests.release.surface import describe, incompatibilities, parameter_facts
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+CHANGED_DEFAULTS = (
+    "fw.Details has lost: usage=Usage(",  # It is still all zeros, in more fields.
+    "forkwright demo has lost: --model=",  # The demo shows the best small model of the day.
+)
 
 
 def load(path):
@@ -32,7 +36,8 @@ def test_the_first_release_is_recorded():
 
 @for_each_release
 def test_names_parameters_flags_routes_and_metrics_remain(release):
-    broken = list(incompatibilities(load(release / "surface.json"), describe()))
+    found = incompatibilities(load(release / "surface.json"), describe())
+    broken = [line for line in found if not line.startswith(CHANGED_DEFAULTS)]
     assert not broken, "\n".join([f"Incompatible with release {release.name}:", *broken])
 
 

@@ -30,13 +30,13 @@ class Rewinding(Continuation):
 
     def __init__(self, prompt, length, rng):
         super().__init__(prompt, length, drafts=rng.random() < 0.5)
-        self.rng, self.rewinds = rng, 3
+        self.rng, self.left = rng, 3
 
     def commit(self, outputs):
         super().commit(outputs)
         tokens = self.sequence.tokens
-        if outputs and self.rewinds and self.rng.random() < 0.03:
-            self.rewinds -= 1
+        if outputs and self.left and self.rng.random() < 0.03:
+            self.left -= 1
             del tokens[self.rng.randint(len(self.prompt), len(tokens)) :]
             self.sequence.wanted_from, self.sequence.draft = len(tokens) - 1, []
 
@@ -96,7 +96,7 @@ def test_rewinds_of_any_length(bench, groups, seed):
     jobs = [b.add(Rewinding(text(40) + text(rng.randrange(3)), 150, rng)) for _ in range(4)]
     b.finish()
     assert all(job.finished and job.is_right() for job in jobs)
-    assert min(job.rewinds for job in jobs) < 3
+    assert min(job.left for job in jobs) < 3
 
 
 def test_pages_behind_the_window_are_freed(bench):

@@ -81,7 +81,10 @@ def test_a_folder_gives_a_row_for_each_file(forkwright):
     found = map(json.loads, Path("notes/out.jsonl").read_text().splitlines())
     assert [(record["file"], record.get("error")) for record in found] == [
         ("notes/a.txt", None),
-        ("notes/scan.pdf", "notes/scan.pdf: it is application/pdf, not text"),
+        (
+            "notes/scan.pdf",
+            "notes/scan.pdf: it is not text, a readable PDF or an image: its name says application/pdf",
+        ),
         ("notes/old/b.md", None),
     ]
 

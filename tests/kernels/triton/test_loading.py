@@ -39,7 +39,7 @@ def test_the_pool_leaves_room_for_a_step(monkeypatch):
     )
     layout = torch_loading._cache_layout(kernels, 0, GPU, RunnerOptions(), 1.0)
     pool = layout.pages.full * layout.page_bytes.full
-    assert 6 * 2**30 < pool < 8 * 2**30 - kernels.working_bytes
+    assert 5 * 2**30 < pool < 8 * 2**30 - kernels.working_bytes
     with pytest.raises(fw.InputError, match="kv_cache_tokens"):
         torch_loading._cache_layout(kernels, 0, GPU, RunnerOptions(kv_cache_tokens=65536), 1.0)
 

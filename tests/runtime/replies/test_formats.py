@@ -106,7 +106,8 @@ def parsed(grammar, text):
 def test_a_call_comes_back_with_its_types_unless_it_breaks_the_schema(grammar_for, signature):
     grammar, text = grammar_for(signature), CALLS[signature]
     assert grammar.accepts(text)
-    assert parsed(grammar, text * 2) == [("f", VALUE)] * 2
+    other = text.replace("-1.5", "-2.5")
+    assert parsed(grammar, text + other + text) == [("f", VALUE), ("f", VALUE | {"n": -2.5})]
     for good, bad in (("-1.5", "9.5"), ("-1.5", "x"), ("maybe", "code"), ("maybe", "s"), ("on", "off")):
         assert not grammar.accepts(text.replace(good, bad))
 
@@ -212,12 +213,13 @@ def test_harmonys_plain_text_goes_in_the_final_channel(puppet, part):
 
 def test_gemma_reasons_and_calls_twice(puppet):
     call = "<|tool_call>call:double{number:2}<tool_call|>"
-    puppet(templates.GEMMA).say(f"<|channel>thought\nHm.\n<channel|>{call}{call}<|tool_response>", "4")
+    calls = call + call.replace("2", "3")
+    puppet(templates.GEMMA).say(f"<|channel>thought\nHm.\n<channel|>{calls}<|tool_response>", "4")
     result = puppet(templates.GEMMA).run(ask(max_tokens=200))
     first, _ = result.details("answer").steps
     assert (first.reasoning, [run.result for run in first.calls], result["answer"]) == (
         "Hm.",
-        ["4", "4"],
+        ["4", "6"],
         "4",
     )
 

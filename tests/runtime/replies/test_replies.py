@@ -200,7 +200,10 @@ JSON = st.recursive(
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["name", "x"]), JSON), min_size=1, max_size=3), st.data())
-def test_streamed_calls_equal_whole_ones_however_the_text_is_cut(all_arguments, data):
+def test_streamed_calls_equal_whole_ones_however_the_text_is_cut(some_arguments, data):
+    all_arguments = [
+        one | {"index": index} for index, one in enumerate(some_arguments)
+    ]  # A repeat is dropped.
     listed = [{"name": 'a"b', "arguments": arguments} for arguments in all_arguments]
     text = f"<tool_call>{json.dumps(listed, ensure_ascii=False)}</tool_call>".encode()
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))

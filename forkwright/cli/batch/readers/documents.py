@@ -67,9 +67,7 @@ class Documents(NamedTuple):
 
     def _read(self, path: Path) -> str:
         if (kind := mimetypes.guess_type(path.name)[0] or "").startswith(_NOT_TEXT):
-            raise InputError(
-                f"it is {kind} by its name, but neither text, a PDF, nor an image in a format that is read"
-            )
+            raise InputError(f"it is not text, a readable PDF or an image: its name says {kind}")
         with open_text(path, self.encoding) as file:
             text = file.read(MAX_CHARACTERS + 1)
         if len(text) > MAX_CHARACTERS:

@@ -123,7 +123,7 @@ def windowed(tmp_path_factory, tokenizer):
 
 @pytest.mark.parametrize("options", [{"tensor_parallel": 2}, {"adapters": {"any": "."}}])
 def test_adapters_and_ranks_are_refused(windowed, options):
-    with pytest.raises(ModelError, match="neither adapters nor several ranks"):
+    with pytest.raises(ModelError, match="without adapters, draft heads or several ranks"):
         fw.Runtime(windowed[0], **options)
 
 
