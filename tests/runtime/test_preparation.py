@@ -28,7 +28,7 @@ def encodings(monkeypatch):
     class Threads(list):
         gate = threading.Event()
 
-    threads, encode = Threads(), Encoder.encode
+    threads, encode = Threads(), Encoder.prompt
 
     def recorded(self, transcript, *arguments, **options):
         threads.append(threading.current_thread().name)
@@ -36,7 +36,7 @@ def encodings(monkeypatch):
             assert threads.gate.wait(60)
         return encode(self, transcript, *arguments, **options)
 
-    monkeypatch.setattr(Encoder, "encode", recorded)
+    monkeypatch.setattr(Encoder, "prompt", recorded)
     yield threads
     threads.gate.set()
 

@@ -81,10 +81,16 @@ def thinking(value):
         ([thinking("Hm.")], [THOUGHT]),
         ([thinking([{"type": "text", "text": "Hm."}])], [THOUGHT]),
         ([CALLING, RESULT | {"content": {"é": [1, None]}}], [CALLING, RESULT]),
-        ([CALLING, {"role": "function", "name": "read", "content": RESULT["content"]}], [CALLING, RESULT]),
+        (
+            [CALLING, {"role": "function", "name": "read", "content": RESULT["content"]}],
+            [CALLING, RESULT | {"name": "read"}],
+        ),
         (
             [{"role": "assistant", "function_call": FUNCTION}, {"role": "function", "name": "read"}],
-            [CALLING | {"tool_calls": [{"function": FUNCTION}]}, {"role": "tool", "tool_call_id": ""}],
+            [
+                CALLING | {"tool_calls": [{"function": FUNCTION}]},
+                {"role": "tool", "tool_call_id": "", "name": "read"},
+            ],
         ),
     ],
 )

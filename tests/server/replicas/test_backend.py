@@ -141,7 +141,7 @@ def test_a_program_with_no_answer_yet_starts_again_elsewhere(replicas_client, wi
 
 def test_a_call_that_starts_again_is_announced_once(replicas_client, wires, monkeypatch):
     backend, heard = replicas_client()._backend, []
-    monkeypatch.setattr(wires[1].station._backend, "_prefetch", lambda sequence: asyncio.Event().wait())
+    monkeypatch.setattr(wires[1].station._backend, "prefetchers", [lambda sequence: asyncio.Event().wait()])
     channel = backend.open(SessionOptions(stream=True), lambda event: heard.append(type(event)))
     channel.send(Append(0, "Hello"))
     channel.send(Generate(0, 0, Sampling(max_tokens=2)))
