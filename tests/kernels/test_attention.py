@@ -114,7 +114,7 @@ def test_the_window_pool_needs_only_the_pages_in_the_window(full):
 )
 def test_a_plan_outside_the_window_pool_is_refused(window_pages, copies):
     plan = StepPlan([Chunk([1], 0, [0], window_pages=window_pages)], [], [], window_copies=copies)
-    with pytest.raises(EngineError, match="The (step|plan) has"):
+    with pytest.raises(EngineError, match=r"The (step|plan) has"):
         attender(cpu(window=CACHE), SLIDING)(plan)
 
 
