@@ -17,9 +17,14 @@ from forkwright.runtime.decoding.state import DecodeState
 from forkwright.runtime.engine.sequence import Sequence
 from forkwright.runtime.text.detokenizer import Detokenizer
 
+_DETOKENIZED_AT_ONCE = 64
+"""Where nothing reads the text before its end. In a large batch, that is quicker than one at a time."""
+
 
 class Generation:
     """`request.sampling` has its defaults filled in. `sequence` and `state` share one list of tokens."""
+
+    _parses_text = False
 
     def __init__(
         self,
@@ -34,6 +39,9 @@ class Generation:
         self._id = request.id
         self._on_delta = on_delta
         self._reported_tokens = 0
+        self._detokenized_at_once = (
+            1 if on_delta or sampling.stop or self._parses_text else _DETOKENIZED_AT_ONCE
+        )
         self._output = Detokenizer(sampling.stop or (), bool(sampling.include_stop_str_in_output))
         self._scores_prompt = sampling.prompt_logprobs is not None
         self._is_scored = bool(sampling.logprobs or sampling.top_logprobs or self._scores_prompt)
@@ -186,23 +194,25 @@ class Generation:
         if self._is_scored:
             is_top_forbidden = mask is not None and bool(output.top) and not allows(mask, output.top[0][0])
             self._scores.append(Score(output.token, output.logprob, list(output.top), is_top_forbidden))
-        self._lookahead = None
-        self.state.take(output.token)
-        if self.state.rollbacks:
-            del self._scores[len(self.state.tokens) - self._first_scored :]
-        self._detokenize()
+        state, self._lookahead = self.state, None
+        state.take(output.token)
+        if state.rollbacks:
+            del self._scores[len(state.tokens) - self._first_scored :]
+        if state.finish_reason or not len(state.tokens) % self._detokenized_at_once:
+            self._detokenize()
 
     def _update_sequence(self) -> None:
         if self._on_delta:
             self._report_progress(self._on_delta)
-        state, unscored = self.state, self._unscored
-        self.sequence.wanted_from = (
-            len(state.tokens) if state.finish_reason and self.finished else unscored - 1
+        state, sequence = self.state, self.sequence
+        sequence.wanted_from = (
+            len(state.tokens) if state.finish_reason and self.finished else self._unscored - 1
         )
         if state.healing is not None and not state.finish_reason and not self._lookahead:
             # The healed token is usually sampled again. As a draft token it then costs no extra step.
             self.lookahead.add_draft_token(state.healing)
-        self.sequence.draft = self._lookahead.draft if self._lookahead else []
+        if self._lookahead or sequence.draft:
+            sequence.draft = self._lookahead.draft if self._lookahead else []
 
     def _detokenize(self) -> None:
         state, texts = self.state, self._token_texts

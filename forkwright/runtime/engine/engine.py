@@ -235,9 +235,7 @@ class Engine:
         for sequence, entry in step.entries.items():
             if entry.positions and not sequence.first_logits_at:
                 sequence.first_logits_at = now
-            self._commit(
-                entry, {at: outputs[index] for index, at in enumerate(entry.positions, entry.first_output)}
-            )
+            self._commit(entry, entry.own(outputs))
 
     def _commit(self, entry: StepEntry, outputs: dict[int, SamplerOutput]) -> None:
         job, sequence = entry.job, entry.job.sequence

@@ -23,6 +23,12 @@ class StepEntry(msgspec.Struct, gc=False):
     is_ahead: bool = False
     """Whether the cache has taken the chunk already."""
 
+    def own(self, outputs: list[SamplerOutput]) -> dict[int, SamplerOutput]:
+        """Its part of the step's outputs, by position."""
+        if len(self.positions) == 1:
+            return {self.positions[0]: outputs[self.first_output]}
+        return {at: outputs[index] for index, at in enumerate(self.positions, self.first_output)}
+
 
 @dataclass
 class Step:

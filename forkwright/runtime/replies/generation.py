@@ -17,6 +17,8 @@ from forkwright.runtime.replies.stages import ReplyPart
 
 
 class ReplyGeneration(Generation):
+    _parses_text = True
+
     def __init__(
         self,
         request: Generate,
