@@ -73,7 +73,8 @@ class Vision:
         given["pixel_values"] = given["pixel_values"].to(self._dtype)
         output = self._encoder.get_image_features(**given, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return torch.stack([torch.cat(list(level)) for level in levels], dim=1).float().cpu().numpy()
+        # By its version, transformers gives a level as rows, or as a block of rows for each image.
+        return torch.stack([torch.vstack(list(level)) for level in levels], dim=1).float().cpu().numpy()
 
     def _picture(self, image: Image) -> PIL.Image.Image:
         picture = image.pixels()
