@@ -9,10 +9,13 @@ from forkwright.protocol.step import Mask
 class TokenConstraint(Protocol):
     """Restricts the tokens of one generation. It is deterministic, and not thread-safe."""
 
-    finished: bool
-    """Whether the output is complete and valid, and takes no more tokens."""
-    steered: bool
-    """Whether tokens were forced in order to close the value within the token budget."""
+    @property
+    def finished(self) -> bool:
+        """Whether the output is complete and valid, and takes no more tokens."""
+
+    @property
+    def steered(self) -> bool:
+        """Whether tokens were forced in order to close the value within the token budget."""
 
     @property
     def settled(self) -> int:
@@ -29,8 +32,8 @@ class TokenConstraint(Protocol):
     def mask(self) -> Mask:
         """The tokens that may come next. There is always at least one."""
 
-    def forced_tokens(self) -> list[int]:
-        """The tokens that must come next, for fast-forward. `advance` accepts each of them."""
+    def fast_forward(self, limit: int) -> list[int]:
+        """Take and return up to `limit` tokens that must come next. A further call may find more."""
 
     def copied_token(self) -> int | None:
         """Inside a quote, the token with which its source goes on. It makes a good draft."""

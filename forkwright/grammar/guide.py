@@ -48,14 +48,17 @@ class Guide:
             raise self._error(_NO_TOKEN)
         return mask
 
-    def forced_tokens(self) -> list[int]:
-        """The tokens to fast-forward. They are tried on a fork, so `advance` rolls none of them back."""
-        if self.finished or not (tokens := self._mask_builder.forced_tokens()[:_MAX_FORCED_TOKENS]):
+    def fast_forward(self, limit: int) -> list[int]:
+        """It stops before a token that would be rolled back: sampling that one may still go another way."""
+        if self.finished or not (tokens := self._mask_builder.forced_tokens()):
             return []
-        lookahead = self.fork()
+        tokens, before = tokens[: min(limit, _MAX_FORCED_TOKENS)], self.fork()
         for index, token in enumerate(tokens):
-            if lookahead.finished or lookahead._mask_builder.is_banned(token) or lookahead.advance(token):
+            if self.finished or self._mask_builder.is_banned(token):
                 return tokens[:index]
+            if self.advance(token):
+                vars(self).update(vars(before))
+                return self.fast_forward(index) if index else []
         return tokens
 
     def copied_token(self) -> int | None:

@@ -108,12 +108,19 @@ class _AfterNumber:
     is_free = False
 
     def __init__(self, guide: Guide, vocabulary: Vocabulary) -> None:
-        self.finished = self.steered = False
         self._guide = guide
         self._count = 0
         self._first_tokens = vocabulary.end_mask
         for delimiter in (b",", b"]", b"}"):
             self._first_tokens = self._first_tokens | vocabulary.starting_with(delimiter)
+
+    @property
+    def finished(self) -> bool:
+        return self._guide.finished
+
+    @property
+    def steered(self) -> bool:
+        return self._guide.steered
 
     @property
     def settled(self) -> int:
@@ -129,8 +136,10 @@ class _AfterNumber:
             raise ConstraintError("no token can continue the text")
         return mask
 
-    def forced_tokens(self) -> list[int]:
-        return self._guide.forced_tokens() if self._count else []
+    def fast_forward(self, limit: int) -> list[int]:
+        tokens = self._guide.fast_forward(limit) if self._count else []
+        self._count += len(tokens)
+        return tokens
 
     def copied_token(self) -> int | None:
         return self._guide.copied_token()
@@ -141,7 +150,6 @@ class _AfterNumber:
     def advance(self, token: int) -> int:
         rolled_back = self._guide.advance(token)
         self._count += 1 - rolled_back
-        self.finished, self.steered = self._guide.finished, self._guide.steered
         return rolled_back
 
     def fork(self) -> Self:

@@ -48,15 +48,13 @@ def generate(vocabulary):
     def generate(guide, likes=(), seed=0, budget=96, fast_forward=True, vocabulary=vocabulary):
         tokens = []
         while not guide.finished and len(tokens) < budget:
-            forced = guide.forced_tokens()[: budget - len(tokens)] if fast_forward else []
-            rng = random.Random(f"{seed} {len(tokens)}")
-            for token in forced or [draw(guide.mask(), likes, rng, vocabulary)]:
-                settled = guide.settled
-                tokens.append(token)
-                rolled_back = guide.advance(token)
-                del tokens[len(tokens) - rolled_back :]
-                assert not (forced and rolled_back)
-                assert settled <= guide.settled <= len(tokens)
+            settled = guide.settled
+            if fast_forward and (forced := guide.fast_forward(budget - len(tokens))):
+                tokens += forced
+            else:
+                tokens.append(draw(guide.mask(), likes, random.Random(f"{seed} {len(tokens)}"), vocabulary))
+                del tokens[len(tokens) - guide.advance(tokens[-1]) :]
+            assert settled <= guide.settled <= len(tokens)
         return vocabulary.join(tokens).decode(errors="replace")
 
     return generate

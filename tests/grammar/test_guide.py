@@ -46,7 +46,7 @@ def test_forced_tokens_are_the_tokenizers_own(compilers, vocabulary, engine, nam
     )
     guide, forced_count = compilers(engine).json_schema(NOTE).guide(), 0
     for index, token in enumerate(tokens):
-        forced = guide.forced_tokens()
+        forced = guide.fork().fast_forward(99)
         assert forced == tokens[index : index + len(forced)]
         assert allows(guide.mask(), token)
         assert not guide.advance(token)
@@ -171,7 +171,7 @@ def test_skipping_a_free_strings_tokens_changes_no_mask(compiler, vocabulary, mo
     def masks(tokens):
         guide, seen = grammar.guide(), []
         for token in tokens:
-            seen.append((guide.mask().tobytes(), guide.settled, guide.forced_tokens()))
+            seen.append((guide.mask().tobytes(), guide.settled, guide.fork().fast_forward(99)))
             assert not guide.advance(token)
         return seen, sum(not step.consumed for step in guide._history.steps[1:])
 

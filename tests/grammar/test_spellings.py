@@ -184,9 +184,8 @@ def test_a_model_is_not_forced_to_add_an_exponent(compiler, write, schema, meant
 )
 def test_other_spellings_do_not_stop_fast_forward(compiler, vocabulary, schema, prefill, forced):
     guide, tokens = compiler.json_schema(schema).after(prefill).guide(), []
-    while more := guide.forced_tokens():
+    while more := guide.fast_forward(99):
         tokens += more
-        assert not any(map(guide.advance, more))
     assert vocabulary.join(tokens).decode() == forced
 
 

@@ -333,7 +333,8 @@ class JsonReader(Struct, frozen=True, gc=False):
 
 
 def _string(text: bytes) -> str:
-    return str(json.loads(text.decode(errors="replace"), strict=False))
+    quoted = text.decode(errors="replace")
+    return str(json.loads(quoted, strict=False)) if "\\" in quoted else quoted[1:-1]
 
 
 def _narrow_by_tag(container: Container, tag: str) -> Container:

@@ -1,6 +1,7 @@
 """The one path by which a token joins an output, whether it was sampled, forced or drafted."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
@@ -104,7 +105,8 @@ class DecodeState:
 
     def take(self, token: int) -> None:
         """Add a sampled token, and then any tokens that the grammar forces."""
-        if self._add(token) and self.constraint:
+        endings = self._endings
+        if self._advance_constraint(token) and self._append(token, endings) and not self._end_if_due():
             self._take_forced()
 
     def stop(self) -> None:
@@ -122,32 +124,39 @@ class DecodeState:
         clone.config = replace(self.config, sampler=self.config.sampler.with_stream(random_stream))
         return clone
 
+    @property
+    def _endings(self) -> Collection[int]:
+        config, constraint = self.config, self.constraint
+        return config.endings if constraint is None or constraint.is_free else config.vocabulary.end_tokens
+
     def _take_forced(self) -> None:
-        while self.constraint and self.config.fast_forward and (forced := self.constraint.forced_tokens()):
+        while self.constraint and self.config.fast_forward:
+            endings, forced = self._endings, self.constraint.fast_forward(self.tokens_left)
             for token in forced:
                 self.forced.append(len(self.tokens))
-                if not self._add(token):
+                if not self._append(token, endings):
                     return
+            if not forced or self._end_if_due():
+                return
 
-    def _add(self, token: int) -> bool:
-        """Returns whether the token was kept and the output continues."""
-        config, constraint = self.config, self.constraint
-        endings = config.endings if constraint is None or constraint.is_free else config.vocabulary.end_tokens
-        if constraint and not self._advance_constraint(token):
-            return False
+    def _append(self, token: int, endings: Collection[int]) -> bool:
+        """Add a token that the constraint has taken. Returns False if it ends the output instead."""
         if token in endings and token != self.healing:
             self.finish_reason, self.sampled_end_token = "stop", True
             return False
-        if token == config.healed and len(self.tokens) == config.base:
+        if token == self.config.healed and len(self.tokens) == self.config.base:
             self.output_start += 1
         self.tokens.append(token)
-        if constraint and constraint.finished:
+        return True
+
+    def _end_if_due(self) -> bool:
+        if self.constraint and self.constraint.finished:
             self.finish_reason = "stop"
         elif self.tokens_left <= 0:
             self._end_at_max_tokens()
         else:
-            return True
-        return False
+            return False
+        return True
 
     def _end_at_max_tokens(self) -> None:
         """A value that is already valid where `max_tokens` falls counts as complete."""

@@ -54,8 +54,16 @@ class ReplyConstraint:
     def mask(self) -> Mask:
         return reduce(or_, [stage.mask() for stage in self._stages.values()])
 
-    def forced_tokens(self) -> list[int]:
-        return next(iter(self._stages.values())).forced_tokens() if len(self._stages) == 1 else []
+    def fast_forward(self, limit: int) -> list[int]:
+        if len(self._stages) != 1:
+            return []
+        [(part, stage)] = self._stages.items()
+        if tokens := stage.fast_forward(limit):
+            self._count += len(tokens)
+            self.steered |= stage.steered
+            if stage.finished:
+                self._finish_stage(part)
+        return tokens
 
     def copied_token(self) -> int | None:
         return next(iter(self._stages.values())).copied_token() if len(self._stages) == 1 else None

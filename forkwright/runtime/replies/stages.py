@@ -1,6 +1,7 @@
 """The stages of a reply that need no grammar. Each implements `TokenConstraint`."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import accumulate
@@ -42,15 +43,21 @@ class Trigger(NamedTuple):
     """Whether it counts only before any other text."""
 
 
-class _BaseStage:
+class _BaseStage(ABC):
     finished = False
     steered = False
     can_end = False
     is_free = False
     settled = 0
 
-    def forced_tokens(self) -> list[int]:
-        return []
+    def fast_forward(self, limit: int) -> list[int]:
+        tokens = self._forced_tokens()[:limit]
+        for token in tokens:
+            self.advance(token)
+        return tokens
+
+    @abstractmethod
+    def advance(self, token: int) -> int: ...
 
     def copied_token(self) -> int | None:
         return None
@@ -60,6 +67,9 @@ class _BaseStage:
 
     def fork(self) -> Self:
         return copy.copy(self)
+
+    @abstractmethod
+    def _forced_tokens(self) -> list[int]: ...
 
 
 class OneToken(_BaseStage):
@@ -73,7 +83,7 @@ class OneToken(_BaseStage):
     def mask(self) -> Mask:
         return mask_of(self._tokens, self._size)
 
-    def forced_tokens(self) -> list[int]:
+    def _forced_tokens(self) -> list[int]:
         return list(self._tokens) if len(self._tokens) == 1 else []
 
     def advance(self, token: int) -> int:
@@ -91,7 +101,7 @@ class Marker(_BaseStage):
     def mask(self) -> Mask:
         return mask_of([self._tokens[self.settled]], self._size)
 
-    def forced_tokens(self) -> list[int]:
+    def _forced_tokens(self) -> list[int]:
         return list(self._tokens[self.settled :])
 
     def advance(self, token: int) -> int:
@@ -133,7 +143,7 @@ class FreeText(_BaseStage):
         position, allowed = self._ban
         return allowed if position == self.settled + len(self._pending) else self._allowed
 
-    def forced_tokens(self) -> list[int]:
+    def _forced_tokens(self) -> list[int]:
         return list(self._leftover)
 
     def advance(self, token: int) -> int:
