@@ -41,6 +41,8 @@ class GrammarError(InputError):
 class ConstraintError(Error):
     """Generation did not produce a valid value: it ran out of tokens, say, or a validator refused it."""
 
+    _is_context_full = False
+
     def __init__(self, message: str, text: str = "") -> None:
         super().__init__(message)
         self.text = text

@@ -3,14 +3,15 @@
 import asyncio
 import copy
 import json
+from collections.abc import Sequence
 from datetime import date
 from enum import Enum
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, NewType
 
 import pytest
 from openai.types.chat import ChatCompletionMessage
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 import forkwright as fw
 from forkwright.programs.schemas.type_names import TypeName
@@ -100,9 +101,33 @@ def test_a_template_sees_names_and_the_day_of_the_save(tokenizer, tmp_path):
             s.save(path := tmp_path / "state")
         saved = json.loads(path.read_text())
         saved["transcript"]["time"] = "2001-02-03T04:05:06"
-        path.write_text(json.dumps(saved))
+        path.write_text(json.dumps(saved | {"checksum": None}))
         with puppet.state(saved=path) as s:
             assert s.text() == "2001 Ada: Hello : Hi"
+
+
+def test_a_file_may_be_laid_out_again(runtime, tmp_path):
+    text = json.dumps(json.loads(VERSION_1.read_text()), indent="\t", sort_keys=True)
+    (path := tmp_path / "state").write_text(text, "utf-8-sig", newline="\r\n")
+    with runtime.state(saved=path) as s, runtime.state(saved=VERSION_1) as original:
+        assert ids_of(s) == ids_of(original)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (Annotated[Literal["a", "b"], AfterValidator(str.upper)], '"b"', "B"),
+        (Sequence[Mood], "[1]", [Mood.GLAD]),
+        (NewType("Day", date), '"2026-01-02"', date(2026, 1, 2)),
+    ],
+)
+def test_a_value_of_a_type_without_a_name_comes_back(puppet, tmp_path, schema, text, value):
+    puppet.say(text)
+    with puppet.state() as s:
+        s += fw.user("Well?") + fw.gen("x", schema=schema)
+        s.save(tmp_path / "state")
+    with puppet.state(saved=tmp_path / "state") as s:
+        assert s["x"] == value
 
 
 def test_another_model_refuses_a_state_at_once(puppet_client):
@@ -114,13 +139,17 @@ def test_another_model_refuses_a_state_at_once(puppet_client):
 
 
 def with_turn(**fields):
-    return lambda saved: json.dumps(saved | {"transcript": {"turns": [{"role": "assistant", **fields}]}})
+    return lambda saved: json.dumps(
+        saved | {"transcript": {"turns": [{"role": "assistant", **fields}]}, "checksum": None}
+    )
 
 
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
         (lambda saved: json.dumps(saved)[:-40], "damaged"),
+        (lambda saved: json.dumps(saved).replace("Ramble", "Be brief"), "checksum"),
+        (lambda saved: json.dumps(saved).replace('"turns"', '"turnz"'), "checksum"),
         (lambda saved: "[]", "not a saved state"),
         (lambda saved: json.dumps(saved | {"version": 2, "transcript": 0}), "has version 2"),
         (with_turn(pieces=[{"type": "tokens", "text": "", "ids": [10**9]}]), "vocabulary ends"),

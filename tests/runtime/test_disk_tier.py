@@ -13,7 +13,8 @@ import pytest
 from transformers import LlamaForCausalLM
 
 import forkwright as fw
-from forkwright.runtime.transfer.entries import BLOCK_TOKENS
+from forkwright.hub.disk_cache import DiskCache
+from forkwright.runtime.transfer.entries import BLOCK_TOKENS, EntryFiles
 from tests.runtime.models.adapters import save_adapter
 from tests.runtime.models.families import tiny_model
 from tests.runtime.models.support import save_tiny
@@ -200,3 +201,11 @@ def test_writers_that_share_a_folder_and_are_killed_at_random_never_cause_a_wron
 def test_options_that_cannot_work_are_refused(dense, start, options):
     with pytest.raises(fw.InputError, match="cache_dir"):
         start(dense, **options)
+
+
+def test_a_deleted_folder_is_made_again(tmp_path):
+    files = EntryFiles(DiskCache(tmp_path / "kv", 10**6))
+    files.write("first", [])
+    shutil.rmtree(tmp_path / "kv")
+    files.write("second", [])
+    assert files.read("second", [])

@@ -1,10 +1,13 @@
 """`/v1/messages`, through the `anthropic` package."""
 
+import re
+
 import anthropic
 import pytest
 from anthropic.types import Message
 from pydantic import BaseModel
 
+import forkwright as fw
 from forkwright.protocol.errors import EngineError, Failure
 from forkwright.protocol.events import Details, Done, Failed, Started
 from forkwright.protocol.operations import AddMessage
@@ -83,6 +86,29 @@ def test_a_real_model_continues_a_prefill_and_fills_a_format(server_url, model_n
         assert client.messages.create(messages=prefill, **body).content[0].text.startswith(" 4")
 
 
+@pytest.mark.parametrize("prefill", ["", "Let me"])
+def test_a_prefill_may_go_on_to_a_call(thinker, create, prefill):
+    thinker.say(f"{NO_THOUGHT}Let me see.\n{call('weather', city='Oslo')}")
+    message = create(messages=[*HELLO, {"role": "assistant", "content": prefill}], tools=[WEATHER])
+    text, use = message.content
+    assert (prefill + text.text).strip() == "Let me see."
+    assert (use.input, message.stop_reason) == ({"city": "Oslo"}, "tool_use")
+
+
+def test_no_tokens_only_cache_the_prompt(thinker, messages):
+    thinker.say("Hi")
+    body = {"model": "puppet", "messages": [{"role": "user", "content": "Cache me. " * 50}]}
+    first, second = (messages.create(max_tokens=count, **body) for count in (0, 1))
+    assert (first.content, first.usage.output_tokens, first.stop_reason) == ([], 0, "max_tokens")
+    assert second.usage.input_tokens == 1
+
+
+def test_a_pdf_is_refused_with_advice(messages):
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE"}}
+    with pytest.raises(anthropic.BadRequestError, match="reads no files"):
+        messages.create(model="puppet", max_tokens=1, messages=[{"role": "user", "content": [pdf]}])
+
+
 def test_blocks_become_turns():
     document = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Body"}}
     use = {"type": "tool_use", "id": "a", "name": "f", "input": {"x": 1}}
@@ -155,3 +181,9 @@ def test_the_tool_runner_falls_back_from_threads_to_whole_conversations(thinker,
             .text
             == "Done."
         )
+
+
+def test_a_template_that_reads_one_system_turn_loses_none(thinker):
+    with thinker.state() as s:
+        s += fw.system("ONE") + fw.system("TWO") + fw.user("THREE") + fw.assistant("FOUR") + fw.system("FIVE")
+        assert re.findall("ONE|TWO|THREE|FOUR|FIVE", s.text()) == ["ONE", "TWO", "THREE", "FOUR", "FIVE"]

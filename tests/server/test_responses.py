@@ -11,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from forkwright.protocol.errors import EngineError, Failure, NotFoundError
 from forkwright.protocol.events import Delta, Failed, Started
 from forkwright.server.openai.responses.store import ResponseStore
+from forkwright.server.openai.responses.tools import Toolset
 from tests.server.support import KEY, THOUGHT, call, record
 from tests.server.test_scripted import Scripted
 
@@ -119,6 +120,7 @@ def test_a_function_keeps_its_namespace(thinker, create):
     [
         ({"type": "custom", "name": "calc"}, 'say "hi"\n', 'say "hi"\n'),
         (custom("regex", r"\d{2}|none"), "many", r"\d{2}|none"),
+        (custom("regex", "(?i)yes|no"), "No", "No"),
         (custom("lark", SUM), "12 + 30", r"12 \+ 30"),
         (custom("lark", SUM), "twelve plus 30", r"\d+ \+ \d+"),
     ],
@@ -132,6 +134,21 @@ def test_a_custom_tools_input_obeys_its_grammar(thinker, responses, create, tool
     thinker.say(f"{THOUGHT}Done.")
     result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "42"}
     assert create(input=[result], previous_response_id=response.id).output_text.strip() == "Done."
+
+
+def test_rewritten_inputs_do_not_repeat_a_call(thinker, create):
+    calls = call("calc", input="a"), call("calc", input="b"), call("weather", city="Oslo")
+    thinker.say(THOUGHT + "\n".join(calls))
+    response = create(input="Add.", tools=[custom("lark", 'start: "1 + 2"'), WEATHER])
+    assert [item.name for item in response.output[1:]] == ["calc", "weather"]
+
+
+def test_the_model_reads_a_namespaces_description_once():
+    tools = [{"type": "function", "name": name} for name in "ab"]
+    toolset = Toolset(
+        [{"type": "namespace", "name": "crm", "description": "Sales", "tools": tools}], "auto", True
+    )
+    assert [spec.description for spec in toolset.specs()] == ["About all crm__* tools: Sales", ""]
 
 
 def test_a_cut_response_is_incomplete(thinker, create):

@@ -15,7 +15,7 @@ from forkwright.programs.session.settings import check_seconds
 from forkwright.programs.session.threads import spawn
 from forkwright.programs.tools import Tool, by_name
 from forkwright.protocol import operations as ops
-from forkwright.protocol.errors import CancelledError, ContextLengthError, InputError
+from forkwright.protocol.errors import CancelledError, ConstraintError, ContextLengthError, InputError
 from forkwright.protocol.events import AgentStep, Details, FieldDetails, ToolRun, Usage
 from forkwright.protocol.sampling import SamplingArguments
 from forkwright.protocol.tools import ReplyOptions
@@ -131,8 +131,10 @@ class AgentLoop:
         pending = branch.new_result(owner=self.result)
         request = ops.Generate(branch.number, pending.id, sampling, step.constraint, reply=options)
         branch.submit(request, pending)
-        if pending.future.exception():
+        if error := pending.future.exception():
             self.result.cause = pending.cause
+            if isinstance(error, ConstraintError) and error._is_context_full and self._agent.tools:
+                raise ContextLengthError(str(error))
         details: Details = pending.future.result()
         if details.finish_reason == "length" and (written := details.usage.generated_tokens) < budget:
             raise ContextLengthError(f"The context ended {written} tokens into the answer")

@@ -1,14 +1,16 @@
 """Names a type in a file, and finds it again without importing anything."""
 
 import sys
+from collections import abc
 from functools import reduce
 from operator import or_
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, NewType, Union, get_args, get_origin
 
 import msgspec
 
 _CONTAINERS = {each.__name__: each for each in (list, tuple, set, frozenset, dict)}
+_CONCRETE = {abc.Sequence: list, abc.MutableSequence: list, abc.Mapping: dict, abc.Set: frozenset}
 _WORDS = {"None": NoneType, "...": Ellipsis}
 
 
@@ -26,7 +28,9 @@ class TypeName(msgspec.Struct, frozen=True, omit_defaults=True):
             return cls.of(arguments[0])
         if origin in (Union, UnionType):
             return cls("|", tuple(map(cls.of, arguments)))
-        if origin in _CONTAINERS.values():
+        if isinstance(annotation, NewType):
+            return cls.of(annotation.__supertype__)
+        if (origin := _CONCRETE.get(origin, origin)) in _CONTAINERS.values():
             return cls(origin.__name__, tuple(map(cls.of, arguments)))
         if isinstance(annotation, type) and annotation not in (Any, NoneType):
             return cls(f"{annotation.__module__}:{annotation.__qualname__}")

@@ -32,6 +32,8 @@ class ReplyPlanner:
 
     def as_reply(self, request: Generate, transcript: Transcript) -> Generate:
         """A prompt that is being scored must stay as it was given, so the model opens its answer itself."""
+        if self._always_opens_answer and request.continues:
+            return replace(request, reply=None)  # In such a format, no call follows the answer.
         is_scored = request.sampling.prompt_logprobs is not None and not (request.reply or request.constraint)
         if self._always_opens_answer and is_scored and transcript.is_at_reply_start:
             return replace(request, reply=ReplyOptions("none", reasoning_tokens=0), on_budget="cut")

@@ -157,7 +157,7 @@ class Branch:
     async def _call_model(self, request: ops.Generate | ops.Select) -> Details:
         # A model call straight after a user, system or tool turn opens an assistant turn.
         before = self._transcript.begin("assistant") if self._transcript.awaits_reply else self._transcript
-        if isinstance(request, ops.Generate) and request.reply:
+        if isinstance(request, ops.Generate) and request.reply and not request.continues:
             before = before.for_reply(request.reply)
         if self._preparer.must_close_reasoning(request, before):
             close = partial(self._preparer.close_reasoning, before)

@@ -129,13 +129,15 @@ class RequestRunner:
         self._trace(request, state.tokens[: state.config.base], state.token_origins())
         if state.is_cut and request.on_budget != "cut":
             limit, budget = self._preparer.limit, f"max_tokens={state.config.max_tokens}"
-            if len(state.tokens) >= limit.tokens:
+            if is_context_full := len(state.tokens) >= limit.tokens:
                 budget += f", all that is left of the {limit.tokens} tokens that {limit.source} holds"
             # A reply's `text` is only its answer, so it lacks the reasoning or the tool call that was cut.
             is_cut_in_value = request.constraint and details.text
             written = state.config.vocabulary.display_text(state.tokens[state.output_start :])
             text = details.text if is_cut_in_value else written
-            raise ConstraintError(f"The value was cut off by its token budget ({budget})", text)
+            error = ConstraintError(f"The value was cut off by its token budget ({budget})", text)
+            error._is_context_full = is_context_full
+            raise error
         return details
 
     def _random_stream(self, request: Generate) -> bytes:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
+from itertools import takewhile
 from operator import or_
 from typing import Any
 
@@ -32,7 +33,7 @@ class ChatTemplate:
         self.control_tokens = ControlTokens(vocabulary.control_tokens, source)
         self._sample = ""
         """A short conversation, which shows the markers that the template assembles from parts."""
-        self._keeps_system = True
+        self._keeps_system = self._keeps_later_systems = True
         self._needs_parts = False
         """Whether content must be a list of parts. Some multimodal templates drop a string."""
         self.reply_space = ""
@@ -93,6 +94,9 @@ class ChatTemplate:
         answered = self._apply([*question, {"role": "assistant", "content": "Probe"}])
         if answered.startswith(self._apply(question, add_generation_prompt=True) + " Probe"):
             self.reply_space = " "
+        systems = [{"role": "system", "content": f"Probe{number}"} for number in range(3)]
+        rendered = self._apply([*systems[:2], *question, {"role": "assistant", "content": "Hi"}, systems[2]])
+        self._keeps_later_systems = all(each["content"] in rendered for each in systems)
 
     def _apply(self, messages: list[Message], given: Sequence[str] = (), /, **options: Any) -> str:
         """`given` names the options that come from the request, for the error message."""
@@ -115,13 +119,19 @@ class ChatTemplate:
         Many require alternating roles, or allow a system turn only first, or not at all.
         """
         if self._keeps_system:
-            yield messages
-            yield _merged(messages[:1] + _without_system_role(messages[1:]))
+            if self._keeps_later_systems or not any(map(_is_system, messages[1:])):
+                yield messages
+            leading = list(takewhile(_is_system, messages))
+            yield _merged(leading + _without_system_role(messages[len(leading) :]))
         yield _merged(_without_system_role(messages))
 
 
+def _is_system(message: Message) -> bool:
+    return bool(message["role"] == "system")
+
+
 def _without_system_role(messages: list[Message]) -> list[Message]:
-    return [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+    return [message | {"role": "user"} if _is_system(message) else message for message in messages]
 
 
 def _merged(messages: list[Message]) -> list[Message]:

@@ -73,7 +73,7 @@ class EntryFiles:
     def write(self, name: str, arrays: Arrays) -> None:
         """Raises `OSError` if there is no room."""
         size = _CHECKSUM_BYTES + sum(each.nbytes for each in arrays)
-        if size > self._room:
+        if size > self._room or not self._folder.folder.is_dir():
             room = max(size, min(self._folder.limit // 16, _MOST_SPARE_BYTES))
             self._folder.make_room(room)
             self._room = room

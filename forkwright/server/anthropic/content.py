@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from forkwright.protocol.errors import InputError
 from forkwright.protocol.images import Image
 from forkwright.protocol.messages import FunctionCall, MessageToolCall
 from forkwright.protocol.operations import AddMessage, Content, content_of, parts_of
+from forkwright.server.core.chat import NO_FILES
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code's first system block. It differs in each request, so with it no prefix would be cached."""
@@ -26,13 +28,23 @@ class ContentSource(msgspec.Struct, tag="content"):
     content: str | list[TextBlock]
 
 
+class Base64Source(msgspec.Struct, tag="base64"):
+    data: str
+
+
+class UrlSource(msgspec.Struct, tag="url"):
+    url: str
+
+
 class Document(msgspec.Struct, tag="document"):
-    source: TextSource | ContentSource
+    source: TextSource | ContentSource | Base64Source | UrlSource
     title: str | None = None
     context: str | None = None
 
     @property
     def text(self) -> str:
+        if isinstance(self.source, Base64Source | UrlSource):
+            raise InputError(NO_FILES)
         body = self.source.data if isinstance(self.source, TextSource) else text_of(self.source.content)
         return "\n".join(filter(None, [self.title, self.context, body]))
 
@@ -49,14 +61,6 @@ class SearchResult(msgspec.Struct, tag="search_result"):
 
 class ToolReference(msgspec.Struct, tag="tool_reference"):
     text: str = msgspec.field(name="tool_name")
-
-
-class Base64Source(msgspec.Struct, tag="base64"):
-    data: str
-
-
-class UrlSource(msgspec.Struct, tag="url"):
-    url: str
 
 
 class ImageBlock(msgspec.Struct, tag="image"):

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -45,13 +46,17 @@ async def create_message(request: Request) -> Response:
     service, body = service_of(request), await read_body(request, _UNSUPPORTED)
     given, parameters, sampling = parse(body, MessagesRequest), parse(body, CommonParameters), _sampling(body)
     chat = given.chat()
+    # A prompt is computed only for the sake of a token.
+    only_caches = sampling.max_tokens == 0 and not parameters.stream
+    sampling = replace(sampling, max_tokens=1) if only_caches else sampling
     operations = [*chat.edits(), chat.generate(sampling, given.constraint())]
     with ExitStack() as stack:
         session = AsyncSession(service.backend, parameters.session_options(service), operations)
         stack.callback(session.close)
         encoder = _MessageEncoder(ReplyBlocks(session), parameters.model or service.model, sampling)
         if not parameters.stream:
-            return json_response(await encoder.whole())
+            message = await encoder.whole()
+            return json_response(_without_output(message) if only_caches else message)
         # The status goes out with the headers, so they wait until the request can no longer be rejected.
         started = await session.started()
         return EventStream(encoder.stream(started), stack.pop_all().close, _encode_error)
@@ -108,6 +113,12 @@ class _MessageEncoder:
         else:
             reason = "stop_sequence" if details.stop_string else "end_turn"
         return {"stop_reason": reason, "stop_sequence": details.stop_string}
+
+
+def _without_output(message: Json) -> Json:
+    ending = {"stop_reason": "max_tokens", "stop_sequence": None}
+    usage = message["usage"] | {"output_tokens": 0, "output_tokens_details": {"thinking_tokens": 0}}
+    return message | ending | {"content": [], "usage": usage}
 
 
 def _events(event: BlockEvent) -> Iterator[Json]:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from forkwright.protocol.errors import NotFoundError
-from forkwright.protocol.operations import Constraint
+from forkwright.protocol.operations import AddMessage, Constraint
 from forkwright.protocol.tools import ReplyOptions, ToolSpec
 from forkwright.server.anthropic.content import Message, TextBlock, system_turns, turns_of
 from forkwright.server.core.chat import MAX_MESSAGES, NO_PARAMETERS, Chat, schema_constraint
@@ -75,8 +75,10 @@ class MessagesRequest(msgspec.Struct):
             vars(error)["details"] = {"error_code": "thread_not_found"}
             raise error
         turns = list(turns_of(self.messages))
+        if len(turns) > 1 and turns[-1] == AddMessage(0, "assistant"):
+            turns.pop()
         reply, continues = self.tool_choice.reply_options(), turns[-1].role == "assistant"
-        if continues and (turns[-1].tool_calls or reply.tool_choice == "required"):
+        if continues and (turns[-1].tool_calls or turns[-1].reasoning or reply.tool_choice == "required"):
             raise bad_parameter("messages", "ends with an assistant's message, which can go on only as text")
         tools = tuple(
             ToolSpec(tool.name, tool.description or "", tool.input_schema or NO_PARAMETERS)

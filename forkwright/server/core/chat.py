@@ -13,6 +13,7 @@ from forkwright.protocol.transcript import Transcript, Turn
 from forkwright.server.core.thinking import Thinking
 
 MAX_MESSAGES = 4096
+NO_FILES = "This server reads no files: send a document's text, or its pages as images"
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 ANY_OBJECT = ops.JsonSchema({"type": "object"})
 
@@ -43,7 +44,9 @@ class Chat:
 
     def generate(self, sampling: Sampling, constraint: ops.Constraint | None) -> ops.Generate:
         if self.continues:
-            return ops.Generate(0, 0, sampling, constraint, on_budget="cut", continues=True)
+            may_call = self.tools and not constraint and self.reply.tool_choice == "auto"
+            rest = replace(self.reply, reasoning_tokens=0) if may_call else None
+            return ops.Generate(0, 0, sampling, constraint, on_budget="cut", reply=rest, continues=True)
         reply = replace(self.reply, reasoning_tokens=self.thinking.budget(sampling.max_tokens))
         return ops.Generate(0, 0, sampling, constraint, on_budget="cut", reply=reply)
 

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -47,8 +47,12 @@ class Predicate(msgspec.Struct, tag="predicate"):
 
 
 class Choice(msgspec.Struct):
-    value: str | bool
+    value: Any
     description: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, str | bool):  # As a field's type, it would let 1 pass for true.
+            raise ValueError("a value must be a string or a boolean")
 
 
 class ChoiceQuestion(msgspec.Struct, tag="choice"):

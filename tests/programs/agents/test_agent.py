@@ -322,3 +322,13 @@ def test_an_agent_says_when_its_context_is_full(tokenizer, tmp_path, words, comp
             fw.ContextLengthError, match=f"full at {complaint}.* from 'read', has {words * 5}"
         ):
             small.run(ask([fw.tool(lambda: "word " * words, name="read")]))
+
+
+def test_a_context_that_fills_during_a_call_is_named_too(tokenizer, tmp_path):
+    def write(text: str) -> None:
+        pass
+
+    with puppet_runtime(tokenizer, tmp_path, "<|im_start|>assistant\n", max_context=512) as small:
+        small.say(calls(("write", {"text": " ".join(map(str, range(300)))})))
+        with pytest.raises(fw.ContextLengthError, match="full at step 1"):
+            small.run(ask([write]))

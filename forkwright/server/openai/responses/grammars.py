@@ -36,6 +36,7 @@ class LarkInputs:
         self._session = session
         self._grammars = grammars
         self._sampling = sampling
+        self._calls: set[tuple[str, str]] = set()
         self._numbers = count(BEFORE_REPLY + 1)
 
     def __contains__(self, block: Block) -> bool:
@@ -51,17 +52,22 @@ class LarkInputs:
         if self._grammars:
             self._session.send(ops.Fork(0, (BEFORE_REPLY,)))
 
-    async def enforce(self, block: Block, spent_tokens: int) -> None:
-        """Rewrite the call's input if need be. The block is marked as cut if the tokens run out."""
+    async def enforce(self, block: Block, spent_tokens: int) -> bool:
+        """Rewrite the call's input if need be, and return whether it differs from the calls before it.
+
+        The block is marked as cut if the tokens run out.
+        """
         assert block.call
-        draft = partial_arguments(block.text).get(INPUT, "")
-        if block.is_cut or await self._matches(block.call.name, draft):
-            return
-        details = await self._rewrite(block.call.name, draft, spent_tokens + self.usage.generated_tokens)
-        block.pieces = [json.dumps({INPUT: details.text}, ensure_ascii=False)]
-        block.is_cut = details.finish_reason == "length"
-        self.usage += Usage(generated_tokens=details.usage.generated_tokens)
-        self.has_rewritten = True
+        name, text = block.call.name, partial_arguments(block.text).get(INPUT, "")
+        if not (block.is_cut or await self._matches(name, text)):
+            details = await self._rewrite(name, text, spent_tokens + self.usage.generated_tokens)
+            text, block.is_cut = details.text, details.finish_reason == "length"
+            block.pieces = [json.dumps({INPUT: text}, ensure_ascii=False)]
+            self.usage += Usage(generated_tokens=details.usage.generated_tokens)
+            self.has_rewritten = True
+        is_new = (name, text) not in self._calls
+        self._calls.add((name, text))
+        return is_new or block.is_cut
 
     async def _matches(self, name: str, text: str) -> bool:
         check = ops.Check(0, next(self._numbers), self._grammars[name], text)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from forkwright.protocol.errors import InputError
 from forkwright.protocol.images import Image
 from forkwright.protocol.operations import AddMessage, Content, content_of, parts_of
 from forkwright.protocol.tools import ToolCall
-from forkwright.server.core.chat import MAX_MESSAGES
+from forkwright.server.core.chat import MAX_MESSAGES, NO_FILES
 from forkwright.server.core.parameters import parse
 from forkwright.server.errors import bad_parameter
 from forkwright.server.openai.responses.tools import INPUT, function_name
@@ -25,6 +26,7 @@ class Part(msgspec.Struct):
         "refusal",
         "input_json",
         "input_image",
+        "input_file",
         "reasoning_text",
         "summary_text",
     ]
@@ -34,6 +36,8 @@ class Part(msgspec.Struct):
     image_url: str | None = None
 
     def content(self) -> str | Image:
+        if self.type == "input_file":
+            raise InputError(NO_FILES)
         if self.type == "input_image":
             return Image.from_url(self.image_url or "a file's id")
         return (

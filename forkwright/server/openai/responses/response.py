@@ -3,7 +3,8 @@
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from itertools import count
+from itertools import count, groupby
+from operator import attrgetter
 
 from forkwright.protocol.events import Saved, Usage
 from forkwright.protocol.operations import Generate, Save
@@ -95,10 +96,12 @@ class RunningResponse:
                 held.append(event)
             else:
                 yield event
-        for event in held:
-            if event.step == "start" and event.block in self._inputs:
-                await self._inputs.enforce(event.block, self._reply.details.usage.generated_tokens)
-            yield event
+        spent_tokens = self._reply.details.usage.generated_tokens
+        for block, events in groupby(held, attrgetter("block")):
+            if block not in self._inputs or await self._inputs.enforce(block, spent_tokens):
+                block.index = len(self._items)
+                for event in events:
+                    yield event
 
     def _item_events(self, event: BlockEvent) -> Iterator[Json]:
         if event.step == "start":

@@ -1,9 +1,11 @@
 """A request's tools. The model sees each one as a function, since that is all that chat templates know."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from forkwright.protocol.operations import Ebnf
 from forkwright.protocol.tools import ReplyOptions, ToolSpec
@@ -58,15 +60,30 @@ class CustomTool(msgspec.Struct, tag="custom", omit_defaults=True):
         if lark := self.lark:
             text["description"] = f"Text that follows this Lark grammar:\n{lark.text}"
         elif isinstance(self.format, GrammarFormat):
-            text["pattern"] = f"^(?:{self.format.definition})$"
+            text["pattern"] = _whole_match(self.format.definition)
         parameters = NO_PARAMETERS | {"properties": {INPUT: text}, "required": [INPUT]}
         return ToolSpec(name, self.description or "", parameters)
+
+
+def _whole_match(pattern: str) -> str:
+    """Flags such as `(?i)` may stand only at the start, so they become those of the group."""
+    if flagged := re.match(r"\(\?([a-z]+)\)", pattern):
+        return f"^(?{flagged[1]}:{pattern[flagged.end() :]})$"
+    return f"^(?:{pattern})$"
 
 
 class Namespace(msgspec.Struct, tag="namespace"):
     name: _Name
     tools: list[FunctionTool | CustomTool]
     description: str = ""
+
+    def described_tools(self) -> list[FunctionTool | CustomTool]:
+        """Only the first has the namespace's description, which may be long."""
+        if not (self.description and self.tools):
+            return self.tools
+        first, *others = self.tools
+        about = f"About all {function_name('*', self.name)} tools: {self.description}"
+        return [replace(first, description=f"{first.description or ''}\n{about}".lstrip()), *others]
 
 
 class NamedChoice(msgspec.Struct):
@@ -98,7 +115,7 @@ class Toolset:
         ]
         self.by_function: dict[str, Offered] = {}
         for each in self.listed:
-            for tool in each.tools if isinstance(each, Namespace) else [each]:
+            for tool in each.described_tools() if isinstance(each, Namespace) else [each]:
                 self._add(Offered(tool, each.name if isinstance(each, Namespace) else None))
         self.reply = self._choose(choice, parallel)
 
