@@ -95,6 +95,8 @@ class Guide:
     def _accept(self, token: int) -> None:
         history = self._history
         if self._mask_builder.end_number(token, self.settled):
+            if self._has_ending() and is_empty(self._mask_builder.mask()):
+                self._steer()  # The number can neither end nor go on, and its point is settled.
             return
         if token in history.vocabulary.end_tokens and not history.healing:
             if not history.matcher.can_end():

@@ -8,7 +8,7 @@ from itertools import permutations
 import pytest
 
 from forkwright.grammar.calls import CallLayout
-from forkwright.grammar.masks import allows, tokens_of
+from forkwright.grammar.masks import allows, first_token, tokens_of
 from forkwright.grammar.schema.formats import FORMAT_EXAMPLES
 from forkwright.protocol.tools import ToolSpec
 
@@ -193,3 +193,15 @@ def test_a_refused_token_ends_a_number(compiler, vocabulary):
     guide = compiler.json_schema(record(n=NUMBER)).after('{"n": 12').guide()
     assert guide.advance(*vocabulary.encode("\n")) == 1
     assert vocabulary.join(tokens_of(guide.mask())) == b"}"
+
+
+def test_a_settled_point_that_leads_nowhere_is_closed_within_the_budget(compiler, vocabulary):
+    """`4.` may still become `4.2e1`, but `4.000` may not."""
+    schema = record(m={"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 99})
+    guide, tokens = compiler.json_schema(schema).guide(None, 60), []
+    wanted = iter(vocabulary.encode('{"m": 4.' + "0" * 20 + " no" * 60))
+    while not guide.finished:
+        mask, token = guide.mask(), next(wanted)
+        tokens.append(token if allows(mask, token) else first_token(mask))
+        del tokens[len(tokens) - guide.advance(tokens[-1]) :]
+    assert json.loads(vocabulary.join(tokens))["m"] % 7 == 0
