@@ -51,7 +51,7 @@ class Writing:
 
     def __init__(self, tokens: list[int], limit: int, temperature: float, endings: set[int]) -> None:
         self.sequence = Sequence(list(tokens), len(tokens) - 1)
-        self.states: list[Tensor] = []
+        self.states: dict[int, Tensor] = {}
         self.finished = False
         self._limit, self._temperature, self._endings = len(tokens) + limit, temperature, endings
 
@@ -83,7 +83,8 @@ class Writer:
     def prepare(self, jobs: object, last_step: Step | None) -> None:
         for entry in last_step.entries.values() if last_step else ():
             rows = range(entry.first_row, entry.first_row + len(entry.chunk.tokens))
-            entry.job.states += torch.from_numpy(self._runner.exported(rows)).bfloat16()
+            states = torch.from_numpy(self._runner.exported(rows)).bfloat16()
+            entry.job.states.update(enumerate(states, entry.chunk.start))
 
     def write(self, count: int, prompts: list[str]) -> dict[str, Tensor]:
         """About `count` pairs of a final state and the token that followed it."""
@@ -93,10 +94,9 @@ class Writer:
                 size = min(4 * BATCH, -(-(count - len(tokens)) // REPLY_TOKENS))
                 questions = random.choices(prompts, k=size) if prompts else self._questions(size)
                 for job in self._run([self._ids(each) for each in questions], REPLY_TOKENS, TEMPERATURE):
-                    # The last step's states are not collected, so the last token goes without one.
-                    known = job.sequence.tokens[job.sequence.cached_tokens + 1 :][: len(job.states)]
-                    tokens += known
-                    states += job.states[: len(known)]
+                    known = sorted(job.states)  # Cached positions have none, nor has the last step.
+                    tokens += [job.sequence.tokens[position + 1] for position in known]
+                    states += [job.states[position] for position in known]
                     progress.update(len(known))
         self._runner.close()
         return {"tokens": torch.tensor(tokens), "states": torch.stack(states)}

@@ -24,6 +24,10 @@ class WindowGroup:
         self._span = window_span(layout.window, step_tokens)
         self._pages: dict[RadixNode, WindowPage] = {}
 
+    @property
+    def holds_any_length(self) -> bool:
+        return self.pool.total >= self._span
+
     def visible_pages(self, length: int) -> range:
         """The indices of the pages that the token after `length` others reads or appends to."""
         return range(max(length + 1 - self._window, 0) // PAGE_TOKENS, pages_for(length))

@@ -84,9 +84,10 @@ def test_a_model_exports_the_inputs_of_its_layers_and_of_its_lm_head(target, ker
 
 
 @pytest.mark.parametrize(
-    ("kernels", "is_nested"), [("cpu", False), ("reference", False), ("reference", True)]
+    ("kernels", "flag"),
+    [("cpu", None), ("reference", None), ("reference", "fc_norm"), ("cpu", "norm_before_fc")],
 )
-def test_eagle_3(target, tmp_path, kernels, is_nested):
+def test_eagle_3(target, tmp_path, kernels, flag):
     config = LlamaConfig(**TINY | SHAPE | {"num_hidden_layers": 1}, attn_implementation="sdpa")
     layer = llama.LlamaDecoderLayer(config, 0)
     layer.hidden_norm = llama.LlamaRMSNorm(SIZE)
@@ -101,6 +102,11 @@ def test_eagle_3(target, tmp_path, kernels, is_nested):
         "norm": llama.LlamaRMSNorm(SIZE),
         "lm_head": nn.Linear(SIZE, 20, False),
     }
+    if flag == "norm_before_fc":
+        parts["input_norm"] = llama.LlamaRMSNorm(3 * SIZE)
+    elif flag == "fc_norm":
+        parts["fc_norm"] = nn.ModuleList(llama.LlamaRMSNorm(SIZE) for _ in range(3))
+    is_nested = flag is not None
     head = randomized(
         nn.ModuleDict(parts | ({"layers": nn.ModuleList([layer])} if is_nested else {"midlayer": layer}))
     )
@@ -110,6 +116,8 @@ def test_eagle_3(target, tmp_path, kernels, is_nested):
             "speculators_model_type": "eagle3",
             "transformer_layer_config": fields,
             "norm_before_residual": True,
+            "norm_output": True,
+            flag: True,
         }
         save_file(tensors, tmp_path / "model.safetensors")
     else:
@@ -128,7 +136,13 @@ def test_eagle_3(target, tmp_path, kernels, is_nested):
         return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
     features = torch.randn(len(TOKENS) - 1, 3 * SIZE)
-    states = run(torch.cat([head.fc(features), run(head.fc(features))[-1:]]))
+    normed = head.input_norm(features) if flag == "norm_before_fc" else features
+    if flag == "fc_norm":
+        normed = torch.cat(
+            [norm(part) for norm, part in zip(head.fc_norm, features.chunk(3, 1), strict=True)], 1
+        )
+    own = run(head.fc(normed))[-1:]
+    states = run(torch.cat([head.fc(normed), head.norm(own) if is_nested else own]))
     with head_runner(tmp_path, target, kernels) as runner:
         assert runner.target_layers == (2, 3, 3)
         for output, state in zip(two_tokens(runner, features), states[-2:], strict=True):

@@ -68,7 +68,10 @@ class Scheduler:
     @property
     def capacity(self) -> int:
         """The longest sequence that can always run. One page is spare, for a copy-on-write."""
-        return (self.cache.pool.total - 1) * PAGE_TOKENS
+        pages, windows = self.cache.pool.total, self.cache.windows
+        if windows and not windows.holds_any_length:
+            pages = min(pages, windows.pool.total)
+        return (pages - 1) * PAGE_TOKENS
 
     @property
     def has_spare_states(self) -> bool:

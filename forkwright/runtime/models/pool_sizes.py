@@ -23,7 +23,8 @@ _WINDOW_SEQUENCES = 4
 
 _TOKENS_PER_STATE = 256
 _MIN_STATES = 4
-_MAX_STATES = 512
+_MAX_STATES = 1024
+"""Enough for 256 sequences to run a step ahead, with a quarter of the pool left for checkpoints."""
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,14 @@ class GlooGroup:
 class NcclGroup(GlooGroup):
     """Collectives are only queued on the CUDA stream. Shutdown aborts them, to unblock whatever waits."""
 
+    _abort: threading.Thread | None = None
+
+    def close(self) -> None:
+        """Call it after the runner has dropped its graphs."""
+        if self._abort:
+            self._abort.join(4 * HEARTBEAT_SECONDS)
+        super().close()
+
     def all_reduce(self, rows: Tensor) -> None:
         buffer = rows.contiguous()
         self._run(lambda backend: backend.allreduce([buffer]))
@@ -109,10 +117,15 @@ class NcclGroup(GlooGroup):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = distributed.ProcessGroupNCCL
         backend = nccl(store, group_rank, self.size, nccl.Options())
-        self._monitor.ending.add_done_callback(lambda _: backend.abort())
+        self._monitor.ending.add_done_callback(lambda _: self._start_abort(backend))
         # NCCL connects lazily. Make it connect now, and not in the middle of a step.
         backend.allreduce([torch.zeros(1, device=torch.device("cuda", self._monitor.info.local_rank))]).wait()
         return backend
+
+    def _start_abort(self, backend: Any) -> None:
+        """An abort frees the waiting ranks at once, but returns only when no graph holds a collective."""
+        self._abort = threading.Thread(target=backend.abort, daemon=True)
+        self._abort.start()
 
     def _wait(self, work: Any) -> None:
         work.wait()

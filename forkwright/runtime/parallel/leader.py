@@ -70,7 +70,7 @@ class Leader:
 
     def sample(self, requests: Sequence[LogitsRequest]) -> Sequence[SamplerOutput]:
         step = self._latest
-        if self._is_pipeline:
+        if step in self._queued:
             step.requests = requests
         else:
             step.outputs = self._sample(requests)
@@ -114,6 +114,8 @@ class Leader:
     def _wait(self, step: _QueuedStep) -> list[SamplerOutput]:
         while step in self._queued:
             self._run_oldest()
+        if self._queued and self._runner.overlap.depth > 1:
+            self._run_oldest()  # A GPU then works on it while the engine commits this step and builds masks.
         if isinstance(step.outputs, Error):
             raise step.outputs
         outputs = list(step.outputs)

@@ -36,7 +36,7 @@ class _Context:
         self._unread = 0
         self._length = 0
 
-    def add(self, start: int, states: NDArray[np.float32]) -> None:
+    def add(self, start: int, states: list[NDArray[np.float32]]) -> None:
         """After a gap or a rollback, the head starts afresh."""
         if start != self.stop:
             self._states.clear()
@@ -72,13 +72,18 @@ class HeadProposer:
     def observe(self, step: Step, drafts: list[DraftState]) -> None:
         exported = cast(HostTier, step.runner).exported
         assert exported
+        rows: list[int] = []
+        spans: dict[DraftState, range] = {}
         for draft in drafts:
             sequence = draft.generation.sequence
             if entry := step.entries.get(sequence):
                 start = max(entry.chunk.start, len(sequence.tokens) - _RECENT_ROWS)
                 if positions := range(start, sequence.computed):
-                    rows = [entry.first_row + at - entry.chunk.start for at in positions]
-                    self._context(draft, drafts).add(start, exported(rows))
+                    spans[draft] = positions
+                    rows += [entry.first_row + at - entry.chunk.start for at in positions]
+        states = iter(exported(rows) if rows else ())  # In one copy from the device.
+        for draft, positions in spans.items():
+            self._context(draft, drafts).add(positions.start, list(islice(states, len(positions))))
 
     def extend(self, drafts: list[DraftState]) -> None:
         self._typical.relax()

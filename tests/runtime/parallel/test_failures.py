@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -17,12 +17,12 @@ from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.options import RunnerOptions
 from forkwright.runtime.parallel import heartbeat
 from forkwright.runtime.parallel.follower import follow
-from forkwright.runtime.parallel.groups import GlooGroup
+from forkwright.runtime.parallel.groups import GlooGroup, NcclGroup
 from forkwright.runtime.parallel.heartbeat import HeartbeatMonitor, hosted_store
 from forkwright.runtime.parallel.layout import ParallelLayout
 from forkwright.runtime.parallel.leader import Leader
 from forkwright.runtime.parallel.rank_info import RankInfo
-from tests.polling import TIMEOUT_SECONDS
+from tests.polling import TIMEOUT_SECONDS, eventually
 from tests.runtime.models.support import expected_logprobs, logprobs, save_tiny
 from tests.runtime.parallel.support import in_threads
 
@@ -79,6 +79,20 @@ def test_a_collective_waits_until_the_other_rank_misses_its_heartbeats(port, mon
     assert "Rank 1 has stopped answering" in str(monitors[1].ending.result(TIMEOUT_SECONDS))
     for each in (*reversed(groups), *monitors):
         each.close()
+
+
+def test_ending_does_not_wait_for_an_abort_that_waits_for_the_graphs(port, monkeypatch):
+    graphs_dropped, aborted = threading.Event(), []
+    nccl = Mock()
+    nccl.return_value.abort = lambda: aborted.append(graphs_dropped.wait(TIMEOUT_SECONDS))
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", nccl, raising=False)
+    monkeypatch.setattr(torch, "zeros", Mock())
+    with patch.dict("os.environ"), closing(HeartbeatMonitor(RankInfo.local(0, 1, port))) as monitor:
+        group = NcclGroup(monitor, "alone", [0])
+        monitor.end(fw.CancelledError("Closed"))
+        graphs_dropped.set()
+        group.close()
+    assert eventually(lambda: aborted) == [True]
 
 
 @pytest.fixture

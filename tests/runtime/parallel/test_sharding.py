@@ -2,13 +2,24 @@
 
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import forkwright as fw
 from forkwright.kernels.host_tier import HostTier
-from forkwright.protocol.step import CacheKind, Chunk, LogitsRequest, StepPlan
+from forkwright.protocol.step import (
+    DEVICE_OVERLAP,
+    PAGE_TOKENS,
+    CacheKind,
+    CacheLayout,
+    Chunk,
+    LogitsRequest,
+    Pools,
+    StepPlan,
+)
+from forkwright.runtime.engine.scheduler import Scheduler
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.models.adapters import AdapterRegistry
 from forkwright.runtime.models.architecture import read_architecture
@@ -98,6 +109,26 @@ def test_the_first_stage_runs_a_step_before_the_last_has_run_the_one_before(bias
         eventually(lambda: sorted(started) == [0, 0, 1])
         logprobs = torch.tensor([each[0].targets[0] for each in outputs])
     torch.testing.assert_close(logprobs, expected_logprobs(biased, TOKENS[:4]), atol=2e-3, rtol=0)
+
+
+def test_a_device_gets_its_next_step_before_the_last_one_is_read(biased):
+    with in_threads(biased, pipeline=2) as runner:
+        runner._runner.overlap, outputs = DEVICE_OVERLAP, []
+        with patch.object(runner._runner, "forward", wraps=runner._runner.forward) as forward:
+            for start in range(3):
+                runner.forward(StepPlan([Chunk(TOKENS[start : start + 1], start, [0])], [0], []))
+                if outputs:
+                    assert len(list(outputs[-1])) == 1
+                    assert forward.call_count == start + 1
+                outputs.append(runner.sample([LogitsRequest(targets=[TOKENS[start + 1]])]))
+            logprobs = torch.tensor([each[0].targets[0] for each in outputs])
+    torch.testing.assert_close(logprobs, expected_logprobs(biased, TOKENS[:4]), atol=2e-3, rtol=0)
+
+
+def test_a_context_is_no_longer_than_its_windows_pages_allow():
+    """The joint pool of full pages may be the larger, when ranks share a context."""
+    layouts = [CacheLayout(Pools(40, pages, 0), window=64) for pages in (8, 20)]
+    assert [Scheduler(layout, 64).capacity // PAGE_TOKENS for layout in layouts] == [7, 39]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,14 @@ from forkwright.runtime.models.architecture import FINAL, Architecture, read_arc
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.decoder import find_text_model
 from forkwright.runtime.models.heads import FORMAT, MTP, VERSION
-from forkwright.runtime.models.heads.networks import Eagle3, Loader, Medusa, MultiTokenPredictor, Network
+from forkwright.runtime.models.heads.networks import (
+    Eagle3,
+    EagleNorms,
+    Loader,
+    Medusa,
+    MultiTokenPredictor,
+    Network,
+)
 from forkwright.runtime.models.layers.attention import AttentionSpec
 from forkwright.runtime.models.weights import Stored, Weights, index_safetensors
 
@@ -119,22 +126,24 @@ def _trained(config: Mapping[str, Any], own: dict[str, Stored], tables: TargetTa
 
 def _eagle_3(config: Mapping[str, Any], own: dict[str, Stored], tables: TargetTables) -> Head:
     """As SafeAILab and SpecForge write it, or as `speculators` does, with the layer's config nested."""
-    architecture = _layer(
-        config.get("transformer_layer_config", config), tables.architecture, model_type="llama"
-    )
+    layer = config.get("transformer_layer_config", config)
+    tensors = _renamed(own, {"midlayer.": "layers.0."})
+    if any(name.startswith(f"{ROOT}.layers.1.") for name in tensors):
+        raise ModelError("it has several layers, and only heads of one are read")
+    has_query_norm = f"{ROOT}.layers.0.self_attn.q_norm.weight" in tensors
+    architecture = _layer(layer, tables.architecture, model_type="qwen3" if has_query_norm else "llama")
     layers = _eagle_layers(config, tables.architecture.layer_count)
     embeddings = own["embed_tokens.weight"].read if "embed_tokens.weight" in own else tables.embeddings
-    norms_residual = bool(config.get("norm_before_residual", "transformer_layer_config" in config))
+    flags = {"norm_before_residual": layer is not config, **config, **(config.get("eagle_config") or {})}
+    norms = EagleNorms(*(bool(flags.get(name)) for name in EagleNorms._fields))
     network = partial(
         _with_embeddings,
-        partial(Eagle3, levels=len(layers), norms_residual=norms_residual),
+        partial(Eagle3, levels=len(layers), norms=norms),
         architecture,
         embeddings,
     )
     stage = Stage(network, own["lm_head.weight"].read if "lm_head.weight" in own else tables.lm_head)
-    return Head(
-        architecture, layers, _renamed(own, {"midlayer.": "layers.0."}), [stage], own_level=len(layers)
-    )
+    return Head(architecture, layers, tensors, [stage], own_level=len(layers))
 
 
 def _eagle_layers(config: Mapping[str, Any], layer_count: int) -> tuple[int, ...]:

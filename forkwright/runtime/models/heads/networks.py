@@ -1,6 +1,7 @@
 """The heads' forward passes. A row has a token, and hidden states that enter as an image's features do."""
 
-from typing import Any, Protocol
+from functools import reduce
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from msgspec import structs
@@ -63,6 +64,17 @@ class MultiTokenPredictor(_Recurrent):
         return hidden
 
 
+class EagleNorms(NamedTuple):
+    """The norms that only some EAGLE-3 heads have, by their names in a config."""
+
+    norm_before_residual: bool
+    norm_before_fc: bool
+    """One over all the model's layers that it reads."""
+    fc_norm: bool
+    """One for each of them."""
+    norm_output: bool
+
+
 class Eagle3(_Recurrent):
     """A row has either `levels` of the model's layers, or in one more level the head's own last state."""
 
@@ -72,31 +84,34 @@ class Eagle3(_Recurrent):
         loader: Loader,
         embeddings: Weight,
         levels: int,
-        norms_residual: bool,
+        norms: EagleNorms,
     ) -> None:
         super().__init__(architecture, loader, embeddings)
         size, (attention, mlp) = self._size, architecture.blocks
-        fuse = loader.projection(Linear("fc", size, levels * size))
-        self._fuse = [
-            loader.kernels.matrix(fuse.take_inputs(slice(at, at + size)))
-            for at in range(0, levels * size, size)
-        ]
+        self._levels, self._norms = levels, norms
+        self._fuse = loader.linear(Linear("fc", size, levels * size))
+        self._input_norms = [loader.norm("input_norm", levels * size)] if norms.norm_before_fc else []
+        if norms.fc_norm:
+            weights = [loader.norm_weight(f"fc_norm.{level}", size) for level in range(levels)]
+            self._input_norms.append(loader.norm_of(torch.cat(weights), size))
         self._embedding_norm = loader.norm("layers.0.input_layernorm", size)
         self._hidden_norm = loader.norm("layers.0.hidden_norm", size)
-        self._norms_residual = norms_residual
         self._attention = structs.replace(attention.sublayer, input_size=2 * size).load(loader)
         self._mlp = ResidualBlock(mlp, loader, size, 1)
 
     def __call__(self) -> Any:
         kernels, step = self._kernels, self._step()
-        hidden = self._features(step, len(self._fuse))
-        for level, matrix in enumerate(self._fuse):
-            hidden = kernels.linear(self._features(step, level), matrix, hidden)
+        layers = reduce(kernels.concatenate, [self._features(step, level) for level in range(self._levels)])
+        for norm in self._input_norms:
+            layers = norm(layers)
+        hidden = kernels.linear(layers, self._fuse, self._features(step, self._levels))
         normed = self._hidden_norm(hidden)
         both = kernels.concatenate(self._embedding_norm(step.embeddings), normed)
-        hidden = self._mlp(self._attention(both, step, normed if self._norms_residual else hidden), step)
-        kernels.export(hidden, 0)
-        return self._final_norm(hidden)
+        residual = normed if self._norms.norm_before_residual else hidden
+        hidden = self._mlp(self._attention(both, step, residual), step)
+        output = self._final_norm(hidden)
+        kernels.export(output if self._norms.norm_output else hidden, 0)
+        return output
 
 
 class Medusa:
