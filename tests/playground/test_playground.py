@@ -74,6 +74,27 @@ def test_a_value_is_corrected_kept_and_exported(page, thinker, puppet_url, tmp_p
     assert not page.all("main script, main img")
 
 
+def test_a_correction_keeps_within_bounds_and_two_tabs_share_their_examples(page, thinker, puppet_url):
+    thinker.say(NO_THOUGHT + '{"age": 36, "born": "1815-12-10"}')
+    schema = record(age={"type": "integer", "maximum": 120}, born={"type": "string", "format": "date"})
+    extract(page.open(puppet_url, "extract"), "Ada", schema)
+    page.shows("#confidence")
+    first = page.driver.current_window_handle
+    page.driver.switch_to.new_window("tab")
+    page.driver.get(f"{puppet_url}/#extract")
+    extract(page, "Bob", schema)
+    page.shows("#extract-form .status", "tokens in")
+    page.click("#keep")
+    page.driver.switch_to.window(first)
+    page.click("#keep")
+    assert page.texts("#example-count") == ["2"]
+    page.type("#field-0", "999")
+    page.type("#field-1", "10/12/1815")
+    assert page.texts(".field .error") == ["This must be at most 120.", "This must be a date, as YYYY-MM-DD."]
+    extract(page, "Ada", {"name": "string"})
+    assert page.shows("#schema-error", "allows any value")
+
+
 @pytest.mark.parametrize("language", ["python", "curl", "command"])
 def test_a_copied_job_runs(page, server_url, tmp_path, language):
     page.open(server_url, "extract")

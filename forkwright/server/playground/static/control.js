@@ -15,7 +15,7 @@ export function control(options, value) {
   const types = listed(options, "type");
   const others = types.filter((type) => type !== "null");
   const empty = types.includes("null") ? null : undefined;
-  const choices = others.join() === "boolean" ? [true, false] : listed(options, "enum");
+  const choices = others.join() === "boolean" ? [true, false] : choicesOf(options);
   if (choices.length) return menu([...new Set(empty === null ? [...choices, null] : choices)], value);
   const isText =
     others.join() === "string" || typeof value === "string" || (!others.length && value === undefined);
@@ -24,6 +24,15 @@ export function control(options, value) {
   input.placeholder = empty === null ? "null" : others.join(" or ");
   const read = () => (input.value === "" ? empty : isText ? input.value : typed(input.value, others));
   return { input, read };
+}
+
+/**
+ * None, if a variant also allows values that it does not list.
+ * @param {import("./schema.js").Schema[]} options
+ */
+function choicesOf(options) {
+  const isOpen = options.some((one) => one.type && one.type !== "null" && !one.enum && !("const" in one));
+  return isOpen ? [] : [...listed(options, "enum"), ...listed(options, "const")];
 }
 
 /**

@@ -6,19 +6,24 @@ import { load, save } from "./store.js";
 
 /** @typedef {import("./job.js").Example} Example */
 
+/** Read at each use, since another tab may have changed them. */
+function stored() {
+  return load("examples", /** @type {Record<string, Example[]>} */ ({}));
+}
+
 export class Examples {
-  /** By the names of a schema's fields. So each job has its own, and a new description loses none. */
-  #all = load("examples", /** @type {Record<string, Example[]>} */ ({}));
+  /** The names of a schema's fields. So each job has its own examples, and a new description loses none. */
   #key = "";
 
   /** @param {() => void} onChange */
   constructor(onChange) {
     this.onChange = onChange;
     find("#export", HTMLElement).onclick = () => this.#export();
+    addEventListener("storage", onChange);
   }
 
   get list() {
-    return this.#all[this.#key] ?? [];
+    return stored()[this.#key] ?? [];
   }
 
   /** @param {unknown} schema */
@@ -40,15 +45,14 @@ export class Examples {
 
   /** @param {Example[]} list */
   #set(list) {
-    this.#all[this.#key] = list;
-    save("examples", this.#all);
+    save("examples", { ...stored(), [this.#key]: list });
     this.#show();
     this.onChange();
   }
 
   #show() {
     const items = this.list.map((example) => {
-      const onclick = () => this.#set(this.list.filter((other) => other !== example));
+      const onclick = () => this.#set(this.list.filter(({ text }) => text !== example.text));
       const text = element(
         "span",
         { className: "quiet", title: JSON.stringify(example.value) },

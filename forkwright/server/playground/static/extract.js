@@ -13,6 +13,8 @@ import { Runner } from "./runner.js";
 import { SAMPLES } from "./samples.js";
 import { fill, load, remembered, save } from "./store.js";
 
+const KEYWORDS = ["type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"];
+
 const form = find("#extract-form", HTMLFormElement);
 const source = remembered(find("#source", HTMLTextAreaElement), SAMPLES[0]?.text);
 const schema = remembered(find("#schema", HTMLTextAreaElement), SAMPLES[0]?.schema);
@@ -52,6 +54,13 @@ async function extract(signal) {
   const job = currentJob();
   if (!job.picture && !job.text.trim()) {
     setText("#source-error", "Paste some text or drop a picture first.");
+    return "";
+  }
+  if (!KEYWORDS.some((keyword) => job.schema?.[keyword] !== undefined)) {
+    setText(
+      "#schema-error",
+      'This schema allows any value. Start it with {"type": "object", "properties": …',
+    );
     return "";
   }
   const started = { schema: job.schema, source: job.text, json: "" };

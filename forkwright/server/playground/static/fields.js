@@ -3,6 +3,7 @@
 import { control } from "./control.js";
 import { element, messageOf, percent } from "./dom.js";
 import { leaves, pointerOf } from "./json.js";
+import { checkLimits } from "./limits.js";
 import { listed, variantsAt } from "./schema.js";
 
 /**
@@ -43,6 +44,7 @@ export function fieldRows(answer, handlers) {
       try {
         const corrected = read() ?? (listed(options, "type").includes("null") ? null : "");
         if (corrected === "" && typeof value !== "string") throw new Error("This cannot be empty.");
+        checkLimits(options, corrected);
         const span = isQuote && typeof corrected === "string" ? quoted(corrected, answer.source) : null;
         if (answer.fields) answer.fields[pointerOf(path)] = { confidence: null, overruled: false, span };
         setNote(input, note, "");
