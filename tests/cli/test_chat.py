@@ -51,6 +51,18 @@ def test_branches_are_kept_apart(chat):
     assert saved() == ["a", "One.", "b", "Two.", "/etc/hosts?", "Three."]
 
 
+def test_saving_loses_no_chat_and_no_branch(chat):
+    for lines in ("a\r", "/fork\nb\n", "/fork\n// c\n"):
+        assert chat(lines, "--resume", "talk.json", "--save", "talk.json").exit_code == 0
+    assert "exists" in str(chat("d\n", "--save", "talk.json").exception)
+    assert [saved(f"talk{name}.json")[::2] for name in ("", ".1", ".2")] == [["a"], ["a", "b"], ["a", "// c"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_pipe_in_another_encoding_is_refused(chat, encoding):
+    assert "not UTF-8" in str(chat("café\n".encode(encoding)).exception)
+
+
 def test_a_saved_chat_resumes_only_on_its_model(chat, server_url):
     chat("a\n/save talk.json\n")
     assert chat("b\n", "--resume", "talk.json").stdout == "Two.\n"
@@ -64,6 +76,7 @@ def test_a_saved_chat_resumes_only_on_its_model(chat, server_url):
         ("/back 3", "has 1 of your messages"),
         ("/switch other", "no branch 'other'"),
         ("/load nothing.json", "nothing.json"),
+        ("/load ~talk.json", "~talk.json"),
         ("/image nothing.png", "nothing.png"),
         ("/schema nothing.json", "nothing.json"),
         ("word " * 9000, "too long"),

@@ -25,13 +25,17 @@ def chat(
     schema: Annotated[
         str | None, Option(help="For every reply: a JSON Schema file, or a class, as in app.py:Invoice.")
     ] = None,
-    image: Annotated[list[Path] | None, Option(help="A picture for the first message. Repeatable.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A picture for the first message. Repeatable.")
+    ] = None,
     mcp: Annotated[
         list[str] | None, Option(metavar="COMMAND|URL", help="An MCP server with tools. Repeatable.")
     ] = None,
     yes: Annotated[bool, Option("--yes", help="Run tools without asking.")] = False,
     resume: Annotated[Path | None, Option(help="Continue a saved conversation.")] = None,
-    save: Annotated[Path | None, Option(help="Save the conversation here after each change.")] = None,
+    save: Annotated[
+        Path | None, Option(help="Save here after each change, and other branches beside it.")
+    ] = None,
     history: Annotated[bool, Option(help="Keep typed lines, for the up arrow in later chats.")] = True,
     seed: Annotated[int | None, Option(help="The same seed gives the same replies.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
@@ -52,7 +56,10 @@ def chat(
             "Give either a model, as in `forkwright chat ibm-granite/granite-4.0-350m`, or --url"
         )
     # Files are read before the model loads, so that a mistake costs no time.
-    saved = StateFile.read(resume) if resume else None
+    is_kept_up = save is not None and resume is not None and save.resolve() == resume.resolve()
+    if save and save.exists() and not is_kept_up:
+        raise InputError(f"{save} exists: add --resume {save} to go on with it, or save to another file")
+    saved = StateFile.read(resume) if resume and (resume.exists() or not is_kept_up) else None
     reply_schema = load_schema(schema) if schema else None
     images = [fw.image(path) for path in image or []]
     terminal = Terminal(keeps_history=history, approves_all=yes)

@@ -1,6 +1,9 @@
 """A chat's branches. Each is a transcript with its token ids, so going back to one finds its KV cached."""
 
+import os
+from itertools import count, filterfalse
 from pathlib import Path
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -17,8 +20,7 @@ class Conversation:
         self._client = client
         self._autosave = autosave
         self.branch = FIRST_BRANCH
-        self.branches: dict[str, Transcript] = {}
-        self.load(saved)
+        self.branches = {FIRST_BRANCH: self._checked(saved)}
 
     @property
     def model(self) -> str:
@@ -33,14 +35,8 @@ class Conversation:
         self.branches[self.branch] = transcript
         self._save_change()
 
-    def load(self, saved: StateFile | None) -> None:
-        """Replace this branch. The engine refuses a file of another model."""
-        with self._client.state() as state:
-            if saved:
-                state._restore(saved.transcript, saved.model)
-            checked = StateFile.of(state._snapshot(), {})
-        self._file = replace(checked, variables=saved.variables) if saved else checked
-        self.branches[self.branch] = checked.transcript.end()
+    def load(self, saved: StateFile) -> None:
+        self.transcript = self._checked(saved)
 
     def save(self, path: Path) -> None:
         replace(self._file, transcript=self.transcript, messages=self.transcript.messages()).write(path)
@@ -61,8 +57,8 @@ class Conversation:
         return self._with_turns(turns[: asked[-back]]), turns[asked[-back]]
 
     def fork(self, name: str) -> None:
-        name = name or next(str(n) for n in range(1, len(self.branches) + 1) if str(n) not in self.branches)
-        if name in self.branches:
+        name = name or next(filterfalse(self._is_taken, map(str, count(1))))
+        if self._is_taken(name):
             raise InputError(f"There is a branch named {name!r} already")
         self.branches[name] = self.transcript
         self.branch = name
@@ -71,11 +67,27 @@ class Conversation:
         if name not in self.branches:
             raise InputError(f"There is no branch {name!r}; there are {', '.join(self.branches)}")
         self.branch = name
-        self._save_change()
+
+    def _checked(self, saved: StateFile | None) -> Transcript:
+        """The engine refuses a file of another model."""
+        with self._client.state() as state:
+            if saved:
+                state._restore(saved.transcript, saved.model)
+            checked = StateFile.of(state._snapshot(), {})
+        self._file = replace(checked, variables=saved.variables) if saved else checked
+        return checked.transcript.end()
+
+    def _is_taken(self, name: str) -> bool:
+        return name in self.branches or bool((path := self._file_of(name)) and os.path.exists(path))
+
+    def _file_of(self, branch: str) -> Path | None:
+        if not self._autosave or branch == FIRST_BRANCH:
+            return self._autosave
+        return self._autosave.with_stem(f"{self._autosave.stem}.{quote(branch, safe='')}")
 
     def _save_change(self) -> None:
-        if self._autosave:
-            self.save(self._autosave)
+        if path := self._file_of(self.branch):
+            self.save(path)
 
     def _system(self) -> tuple[Turn, ...]:
         return tuple(turn for turn in self.transcript.turns[:1] if turn.role == "system")

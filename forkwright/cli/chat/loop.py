@@ -1,6 +1,7 @@
 """Reads a chat's lines, and runs each as a message or as a command."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -64,17 +65,20 @@ class Chat:
         return succeeded or self._terminal.is_interactive
 
     def _attempt(self, line: str) -> bool:
+        images = len(self._images)
         try:
             self._dispatch(line)
         except fw.Error as error:
             hint = ". /back and /new make room" if isinstance(error, ContextLengthError) else ""
             self._terminal.note(f"{error}{hint}", color="red")
+            if images > len(self._images):
+                self._terminal.note("The message's pictures are no longer attached.")
             return False
         return True
 
     def _dispatch(self, line: str) -> None:
         if not (found := _COMMAND.fullmatch(line.strip())):
-            self._say(line.removeprefix("/") if line.startswith("//") else line)
+            self._say(line[1:] if line[0] == "/" and _COMMAND.fullmatch(line[1:].rstrip()) else line)
         elif command := self._commands.get(found[1].lower().replace("?", "help")):
             command(found[2] or "")
         else:
@@ -168,7 +172,7 @@ def _path(text: str) -> Path:
     """A terminal quotes or escapes the path of a file that is dropped on it."""
     if not text:
         raise InputError("This command takes a file's path")
-    return Path(text.strip("'\"").replace("\\ ", " ")).expanduser()
+    return Path(os.path.expanduser(text.strip("'\"").replace("\\ ", " ")))
 
 
 def _excerpt(text: str) -> str:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from io import TextIOWrapper
 from pathlib import Path
 
 import typer
@@ -22,7 +23,9 @@ _RESULT_CHARACTERS = 300
 
 class Terminal:
     def __init__(self, keeps_history: bool, approves_all: bool) -> None:
-        self.is_interactive = sys.stdin.isatty()
+        self.is_interactive = bool(sys.stdin and sys.stdin.isatty())
+        if isinstance(sys.stdout, TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         self._keeps_history = keeps_history
         self._approves_all = approves_all
         self._approved: set[str] = set()
@@ -95,8 +98,14 @@ class Terminal:
 
 
 def _piped_lines() -> Iterator[str]:
+    if not isinstance(sys.stdin, TextIOWrapper):
+        return
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     try:
-        yield from (line.decode("utf-8-sig") for line in sys.stdin.buffer)
+        for line in sys.stdin:
+            if "\0" in line:
+                raise InputError("The piped input is not UTF-8 text: it has a NUL, as UTF-16 does")
+            yield line
     except UnicodeDecodeError as error:
         raise InputError(f"The piped input is not UTF-8 text: {error.reason}") from None
 
