@@ -37,6 +37,7 @@ class _Group(TyperGroup, _PlainSwitches):
 app = typer.Typer(
     cls=_Group,
     help="A runtime for LLM programs: fork, join, call tools and return typed values.",
+    context_settings={"help_option_names": ["--help", "-h"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

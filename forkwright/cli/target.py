@@ -1,5 +1,6 @@
 """The engine that a command runs on: a model in this process or on replicas, or a server."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from forkwright.hub.digests import model_files
 from forkwright.programs.client import Client
 from forkwright.programs.remote.endpoint import Endpoint
 from forkwright.protocol.errors import InputError
-from forkwright.runtime.options import RuntimeOptions
+from forkwright.runtime.options import OPTIONS, RuntimeOptions
 
 if TYPE_CHECKING:
     from forkwright.server.replicas.config import ReplicaConfig
@@ -36,6 +37,11 @@ class Target:
 
     def open(self) -> Client:
         if self.model is None:
+            if given := [name for name, value in self.runtime.items() if value != OPTIONS[name].default]:
+                flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+                print(
+                    f"forkwright: The server at --url has its own options. Ignored: {flags}", file=sys.stderr
+                )
             return fw.connect(str(self.url), api_key=self.api_key)
         if not self.cluster_config:
             return fw.Runtime(self.model, **self.runtime)

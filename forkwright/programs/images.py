@@ -1,12 +1,13 @@
 """`image`: a picture as a part of a turn."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from forkwright.programs.parts import Part
 from forkwright.protocol.errors import InputError
@@ -23,12 +24,12 @@ class ImagePart(Part):
     image: Image
 
 
-def image(source: "str | os.PathLike[str] | bytes | PIL.Image.Image") -> Part:
+def image(source: "str | os.PathLike[str] | bytes | BinaryIO | PIL.Image.Image") -> Part:
     """An image, as a part of a turn: `fw.user(fw.image("scan.png"), "What is the total?")`.
 
     Args:
-        source: A path, a file's bytes, a `data:` URL or a PIL image. A program that a server runs by name
-            cannot give a path, since its client might have named it.
+        source: A path, a binary file or its bytes, a `data:` URL or a PIL image. A program that a server
+            runs by name cannot give a path, since its client might have named it.
 
     Raises:
         InputError: The file cannot be read, is not JPEG, PNG, WebP, GIF, TIFF or BMP, is truncated, or has
@@ -50,6 +51,8 @@ def without_paths() -> Iterator[None]:
 
 
 def _read(source: object) -> Image:
+    if isinstance(source, io.BufferedIOBase):
+        return Image(source.read(MAX_BYTES + 1))
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
         # JSON has no bytes, so that is how a served program's argument of this type arrives.

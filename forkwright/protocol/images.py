@@ -10,8 +10,8 @@ import binascii
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Self, cast
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ MAX_BYTES = 64 * 2**20
 
 _SIGNATURE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8[79]a)"
-    rb"|(?P<tiff>II\*\0|MM\0\*)|(?P<bmp>BM....\0\0\0\0)",
+    rb"|(?P<tiff>II[*+]\0|MM\0[*+])|(?P<bmp>BM....\0\0\0\0)",
     re.DOTALL,
 )
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -89,15 +89,32 @@ def check_size(width: int, height: int) -> None:
 
 
 def as_shown(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """In RGB, upright by its EXIF data, and on white where it is transparent."""
+    """In RGB, upright by its EXIF data, with square pixels, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):  # Converting would clip it.
-        picture = picture.convert("I").point(lambda value: value / 256).convert("L")
+    picture = _with_square_pixels(picture) if picture.format == "TIFF" else picture.copy()
+    with suppress(Exception):  # Having turned it, Pillow rewrites the other tags, and fails on a faulty one.
+        ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode[0] in "IF":
+        picture = _in_eight_bits(picture)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _with_square_pixels(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """A fax has half as many lines as columns to an inch."""
+    picture.load()
+    across, down = map(float, picture.info.get("dpi", (1, 1)))
+    is_fax = 0 < 1.5 * down < across < 2.5 * down
+    return picture.resize((picture.width, round(picture.height * (across / down if is_fax else 1))))
+
+
+def _in_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Converting would clip it. Nothing says what value is white, so the brightest is."""
+    picture = picture.convert("F")
+    scale = 255 / (cast(float, picture.getextrema()[1]) or 1)
+    return picture.point(lambda value: value * scale).convert("L")
 
 
 def as_png(picture: PIL.Image.Image) -> Image:

@@ -1,9 +1,11 @@
 """Pictures as people have them."""
 
 import base64
+import io
+import struct
 import subprocess
 import sys
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -13,9 +15,12 @@ import forkwright as fw
 from forkwright.cli.batch.readers.documents import Documents
 from forkwright.cli.batch.readers.notes import Notes
 from forkwright.cli.batch.readers.pictures import pages
+from forkwright.programs.extraction.pieces import Piece, merge
+from forkwright.programs.extraction.reading import Reading
 from tests.pictures import file_of, noise, sign
 
 SIGN = sign("CAT")
+FAULTY_EXIF = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 274, 3, 1, 6, 282, 2, 4, b"bad", 0)
 
 
 def rotated():
@@ -39,7 +44,14 @@ SAME = {
     "transparent PIL image": transparent(),
     "palette": file_of(SIGN.convert("P"), "GIF"),
     "grey": file_of(SIGN.convert("L")),
-    "16-bit grey": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.uint16) * 200 + 14000)),
+    "16-bit grey": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.uint16) * 257)),
+    "32-bit grey": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.int32) * 900), "TIFF"),
+    "floats": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.float32) / 255), "TIFF"),
+    "BigTIFF": file_of(SIGN, "TIFF", big_tiff=True),
+    "fax": file_of(SIGN.resize((SIGN.width, SIGN.height // 2)), "TIFF", dpi=(200, 100)),
+    "rotated TIFF": file_of(SIGN.rotate(90, expand=True), "TIFF", tiffinfo={ExifTags.Base.Orientation: 6}),
+    "rotated JPEG with a faulty tag": file_of(SIGN.rotate(90, expand=True), "JPEG", exif=FAULTY_EXIF),
+    "open file": io.BytesIO(file_of(SIGN)),
     "WebP": file_of(transparent(), "WEBP"),
     "TIFF": file_of(SIGN.convert("1"), "TIFF", compression="group4"),
     "URL with a wrong type and line breaks": "DATA:text/plain;base64,"
@@ -92,16 +104,51 @@ def test_text_alone_imports_nothing_for_images():
     assert not {"PIL", "pypdfium2", "torch", "transformers"} & set(modules.split())
 
 
-def text_pdf(text):
+def text_pdf(text=b"Total 5", before=b"", page=b"", catalog=b""):
     """PDFium rebuilds the table of offsets that this lacks."""
     return (
-        b"%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj\n"
+        b"%%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R%b>>endobj\n"
         b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
-        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 99]/Contents 4 0 R"
-        b"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>>>endobj\n"
-        b"4 0 obj<</Length 0>>stream\nBT /F 12 Tf 9 50 Td (" + text + b") Tj ET\nendstream endobj\n"
+        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 300]/Contents 4 0 R/Resources 6 0 R%b>>endobj\n"
+        b"4 0 obj<</Length 0>>stream\n%b BT /F 12 Tf 14 TL 9 250 Td (%b) Tj ET\nendstream endobj\n"
+        b"5 0 obj<</Type/Annot/Subtype/Widget/FT/Tx/T(name)/V(Ada)/DA(/F 12 Tf)/F 4"
+        b"/Rect[60 245 160 262]>>endobj\n"
+        b"6 0 obj<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>endobj\n"
         b"trailer<</Root 1 0 R>>"
-    )
+    ) % (catalog, page, before, text)
+
+
+LINES = b"Total 100) Tj (25 March, inter-) ' T* (national"
+PICTURE = b"q 300 0 0 300 0 0 cm BI /W 1 /H 1 /CS /G /BPC 8 ID x EI Q"
+
+
+@pytest.mark.parametrize(
+    ("pdf", "text"),
+    [
+        (text_pdf(LINES, page=b"/Rotate 90"), "Total 100\n25 March, inter-\nnational"),
+        (text_pdf(LINES, b"0 1 -1 0 300 0 cm", b"/Rotate 90"), "Total 100\n25 March, inter-\nnational"),
+        (text_pdf(LINES, b"0 -1 1 0 0 300 cm"), "Total 100\n25 March, inter-\nnational"),
+        (
+            text_pdf(b"Name:) Tj T* (Date:", b"", b"/Annots[5 0 R]", b"/AcroForm<</Fields[5 0 R]/DR 6 0 R>>"),
+            "Name: Ada\nDate:",
+        ),
+        (text_pdf(b"Scanned with an app", PICTURE), None),
+        (text_pdf(b"Read by OCR", PICTURE + b" 3 Tr"), "Read by OCR"),
+        (b"\xef\xbb\xbf" + text_pdf(), "Total 5"),
+    ],
+    ids=["sideways", "landscape", "turned", "form", "stamp", "OCR", "marked"],
+)
+def test_a_pdfs_text_is_what_its_page_shows(tmp_path, pdf, text):
+    (path := tmp_path / "a.pdf").write_bytes(pdf)
+    (row,) = Documents("a.pdf", {"a.pdf": path}, None).rows()
+    assert (row.data.get("text"), bool(row.picture)) == (text, text is None)
+
+
+def test_a_charge_on_two_pages_counts_twice():
+    value = {"charges": [{"sum": 3}], "tags": ["coffee"]}
+    readings = [Reading(value, 1.0, {})] * 2
+    merged = merge(Mock(fault=lambda *_: None), [Piece(0, "")] * 2, readings, "")
+    assert merged.value == {"charges": [{"sum": 3}] * 2, "tags": ["coffee"]}
 
 
 def test_a_pdf_is_its_text_or_else_its_pages(tmp_path):

@@ -60,7 +60,8 @@ def _launch(
         DateOrder | None, Option(help="Says whether 01/02/2024 has its day or its month first.")
     ] = None,
     keep: Annotated[
-        list[str] | None, Option(help="Fields of the input to carry into the output, as in id,date.")
+        list[str] | None,
+        Option(metavar="FIELDS", help="Fields of the input to carry into the output, as in id,date."),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again instead of resuming.")] = False,
     concurrency: Annotated[int, Option(min=1, max=4096, help="How many rows run at once.")] = 64,

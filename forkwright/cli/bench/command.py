@@ -31,7 +31,7 @@ class Target(Protocol):
 def bench(
     model: Annotated[str, typer.Option(help="A hub name or a folder, run in this process.")] = BENCH_MODEL,
     url: Annotated[
-        list[str] | None, typer.Option(help="Time these OpenAI-compatible servers instead.")
+        list[str] | None, typer.Option(metavar="URL", help="Time these OpenAI-compatible servers instead.")
     ] = None,
     workloads: Annotated[str, typer.Option(help=f"Any of {', '.join(WORKLOADS)}; or all.")] = "solo,shared",
     baseline: Annotated[bool, typer.Option(help="In process, time transformers' generate too.")] = True,

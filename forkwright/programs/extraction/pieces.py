@@ -122,12 +122,16 @@ def _choose(found: list[_Found], pointer: str, fields: dict[str, FieldDetails]) 
 
 
 def _items(lists: list[_Found]) -> list[_Found]:
-    """An item that two pieces both have is one item, unless its quotes stand in different places."""
+    """An item that two pieces both have is one item, unless its quotes stand in different places.
+
+    Pages that are images do not overlap, so there a charge that is listed twice counts twice.
+    """
     items: list[_Found] = []
     seen: set[object] = set()
     for each in lists:
         own = [each.part(index) for index in range(len(each.value))]
         keys = [(as_json(one.value), *(part.span for part in one.fields().values())) for one in own]
         items += [one for one, key in zip(own, keys, strict=True) if key not in seen]
-        seen.update(keys)
+        if each.piece.text or all(isinstance(one.value, str) for one in own):
+            seen.update(keys)
     return items

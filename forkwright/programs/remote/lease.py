@@ -111,7 +111,9 @@ class ClientLease:
                 raise ContextLengthError(
                     f"The server takes no text as long as {len(content.text)} characters"
                 )
-            raise TooLargeError(f"The server takes no operation as large as {len(command)} bytes")
+            raise TooLargeError(
+                f"The server takes no operation as large as {len(command)} bytes: raise its --max-body-bytes"
+            )
         return command
 
     def _send_loop(self) -> None:

@@ -78,7 +78,7 @@ class StateFile(_Header):
     @classmethod
     def read(cls, path: FilePath) -> Self:
         try:
-            data = Path(path).expanduser().read_text("utf-8-sig")
+            data = Path(os.path.expanduser(path)).read_text("utf-8-sig")
             header = msgspec.json.decode(data, type=_Header)
             if (header.format, header.version) == (FORMAT, VERSION):
                 state = msgspec.json.decode(data, type=cls)
@@ -97,7 +97,7 @@ class StateFile(_Header):
     def write(self, path: FilePath) -> None:
         """The file is replaced at once, so a process that is killed leaves the earlier state whole."""
         try:
-            target = Path(path).expanduser().resolve()
+            target = Path(os.path.expanduser(path)).resolve()
             with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
                 with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                     file.write(self._encoded())

@@ -75,7 +75,8 @@ def test_a_folder_gives_a_row_for_each_file(forkwright):
     Path("notes/a.txt").write_text("To Lima", encoding="utf-16")
     Path("notes/old/b.md").write_text("Lima")
     Path("notes/scan.pdf").write_text("%PDF")
-    Path("notes/.DS_Store").write_text("Hidden")
+    for name in (".DS_Store", "desktop.ini", "a.txt:Zone.Identifier", "old.jsonl", "old.jsonl.resume"):
+        Path("notes", name).write_text("No document")
     for _ in range(2):
         forkwright("extract --input notes --output notes/out.jsonl")
     found = map(json.loads, Path("notes/out.jsonl").read_text().splitlines())

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forkwright.cli.batch.readers.notes import Notes
-from forkwright.cli.batch.readers.pictures import pdf_texts, picture_kind
+from forkwright.cli.batch.readers.pdf import page_texts
+from forkwright.cli.batch.readers.pictures import picture_kind
 from forkwright.cli.batch.readers.row import Row
 from forkwright.cli.batch.readers.text import NOT_UTF8, has_invalid_bytes, open_text
 from forkwright.hub.digests import file_digest
@@ -15,6 +16,7 @@ from forkwright.protocol.errors import InputError
 
 MAX_CHARACTERS = 1 << 24
 _NOT_TEXT = ("application/pdf", "image/", "audio/", "video/")
+_WORD_PROCESSORS = (".doc", ".docx", ".odt", ".pages")
 
 
 class Documents(NamedTuple):
@@ -56,18 +58,20 @@ class Documents(NamedTuple):
         """None for a file that is to be read as images."""
         if (kind := picture_kind(path)) != "pdf":
             return None if kind else self._read(path)
-        texts = pdf_texts(path)
-        if not (text := "\n\n".join(filter(None, texts))).strip():
+        pages = page_texts(path)
+        if not any(page.text.strip() and not page.is_scan for page in pages):
             return None
-        if notes and (unread := [str(number) for number, each in enumerate(texts, 1) if each is None]):
+        if notes and (unread := [str(number) for number, page in enumerate(pages, 1) if page.is_scan]):
             notes.add_for_file(
                 f"{name} is read by its text, which these pages lack: {', '.join(unread):.200}"
             )
-        return text
+        return "\n\n".join(page.text for page in pages if page.text)
 
     def _read(self, path: Path) -> str:
         if (kind := mimetypes.guess_type(path.name)[0] or "").startswith(_NOT_TEXT):
             raise InputError(f"it is not text, a readable PDF or an image: its name says {kind}")
+        if path.suffix.lower() in _WORD_PROCESSORS:
+            raise InputError("it is a word processor's file: save it as a PDF or as text")
         with open_text(path, self.encoding) as file:
             text = file.read(MAX_CHARACTERS + 1)
         if len(text) > MAX_CHARACTERS:

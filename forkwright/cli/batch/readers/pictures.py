@@ -1,23 +1,25 @@
-"""Image files and PDFs as documents. A PDF is its own text if it has any, or else its pages as images."""
+"""Image files, and PDFs without text, as the pages that a model is shown."""
 
+from __future__ import annotations
+
+import codecs
 import io
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import forkwright as fw
-from forkwright.programs.images import ImagePart
+from forkwright.cli.batch.readers.pdf import page_pictures
 from forkwright.programs.parts import Part
 from forkwright.protocol.errors import InputError
-from forkwright.protocol.images import MAX_IMAGES, as_png, decoding, image_format
+from forkwright.protocol.images import MAX_IMAGES, as_shown, check_size, decoding, image_format
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 _PAGE_PIXELS = 2048
 """On a page's longer side: about 175 dots an inch for A4."""
-
-_pdfium = threading.Lock()
-"""PDFium is not thread-safe, and rows run on threads of their own."""
 
 
 def picture_kind(path: Path) -> str | None:
@@ -26,47 +28,41 @@ def picture_kind(path: Path) -> str | None:
         if path.is_file():
             with path.open("rb") as file:
                 start = file.read(32)
-            return "pdf" if start.lstrip().startswith(b"%PDF-") else image_format(start)
+            is_pdf = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"%PDF-")
+            return "pdf" if is_pdf else image_format(start)
     return None
 
 
-def pdf_texts(path: Path) -> list[str | None]:
-    """Each page's text. None for a page that shows something but has no text, as a scan does."""
-    with _opened_pdf(path) as pdf:
-        texts = [(page.get_textpage().get_text_bounded().replace("\r\n", "\n"), page) for page in pdf]
-        return [text if text.strip() or not any(page.get_objects()) else None for text, page in texts]
-
-
 def pages(path: Path) -> list[Part]:
-    kind = picture_kind(path)
-    if kind == "pdf":
-        with _opened_pdf(path) as pdf:
-            _check_count(len(pdf))
-            return [fw.image(page.render(_PAGE_PIXELS / max(page.get_size())).to_pil()) for page in pdf]
-    first = fw.image(path)
-    return _tiff_pages(first) if kind == "tiff" and isinstance(first, ImagePart) else [first]
+    match picture_kind(path):
+        case "pdf":
+            with closing(page_pictures(path, _PAGE_PIXELS)) as pictures:
+                return _as_parts(pictures)
+        case "tiff":
+            return _as_parts(_tiff_pages(path))
+    return [fw.image(path)]
 
 
-def _tiff_pages(file: ImagePart) -> list[Part]:
-    """Scanners and faxes put many pages in one."""
-    from PIL import Image, ImageSequence
+def _tiff_pages(path: Path) -> Iterator[PIL.Image.Image]:
+    """Scanners and faxes put many pages in one, and may add thumbnails."""
+    from PIL import ExifTags, Image, ImageSequence
 
-    with decoding(), Image.open(io.BytesIO(file.image.data)) as tiff:
-        _check_count(getattr(tiff, "n_frames", 1))
-        return [ImagePart(as_png(page)) for page in ImageSequence.Iterator(tiff)]
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_IMAGES:
-        raise InputError(f"it has {count} pages without text, and at most {MAX_IMAGES} are read as images")
+    with decoding(), Image.open(path, formats=["TIFF"]) as tiff:
+        for index, page in enumerate(ImageSequence.Iterator(tiff)):
+            if not (index and page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1):
+                check_size(*page.size)
+                yield as_shown(page)
 
 
-@contextmanager
-def _opened_pdf(path: Path) -> Iterator[Any]:
-    import pypdfium2
-
-    try:
-        with _pdfium, closing(pypdfium2.PdfDocument(path)) as pdf:
-            yield pdf
-    except pypdfium2.PdfiumError as error:
-        raise InputError(f"the PDF cannot be read: {error}") from None
+def _as_parts(pictures: Iterable[PIL.Image.Image]) -> list[Part]:
+    """As JPEG, since a scan's grain makes a PNG larger than a server takes."""
+    parts: list[Part] = []
+    for picture in pictures:
+        if len(parts) == MAX_IMAGES:
+            raise InputError(
+                f"it has more than {MAX_IMAGES} pages, which is the most that are read as images"
+            )
+        picture.thumbnail((_PAGE_PIXELS, _PAGE_PIXELS))
+        picture.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+        parts.append(fw.image(file.getvalue()))
+    return parts

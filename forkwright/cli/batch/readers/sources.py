@@ -1,6 +1,7 @@
 """Decides what `extract` reads: a file of rows, documents, a folder of them, or stdin."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -18,6 +19,8 @@ Source = InputFile | Documents
 STDIN = Path("-")
 _ROW_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _SAMPLED_ROWS = 20
+_HIDDEN = re.compile(r"\..*|~\$.*|desktop\.ini|thumbs\.db|.*:Zone\.Identifier", re.IGNORECASE)
+"""Windows hides its own files by an attribute, which a copy loses."""
 
 
 def spooled_stdin(folder: Path) -> Path:
@@ -58,8 +61,14 @@ def _files(path: Path, skipped: set[str]) -> Iterator[Path]:
         return
     for folder, folders, names in os.walk(path, onerror=_refuse):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        files = (Path(folder, name) for name in _documents_among(set(names)))
         yield from (file for file in files if os.path.realpath(file) not in skipped)
+
+
+def _documents_among(names: set[str]) -> list[str]:
+    """Not hidden files, nor the output of an earlier job, which has its manifest beside it."""
+    outputs = {each for name in names if f"{name}.resume" in names for each in (name, f"{name}.resume")}
+    return sorted(name for name in names - outputs if not _HIDDEN.fullmatch(name))
 
 
 def _refuse(error: OSError) -> None:
