@@ -6,7 +6,6 @@ The tokenizer, the grammars, the scheduler and the layout of the Triton kernels'
 is a clock: a step starts when it has been launched and the one before it has ended.
 """
 
-import gc
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -34,6 +33,7 @@ from forkwright.runtime.backend import LocalBackend
 from forkwright.runtime.context import EngineContext
 from forkwright.runtime.models import Checkpoint
 from forkwright.runtime.options import RuntimeOptions
+from forkwright.server.running import tune_garbage_collector
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP_SECONDS, SEQUENCES, STEP_TOKENS, PAGES = 0.016, 256, 2048, 2**15
@@ -115,7 +115,7 @@ def busy_share(overlap: Overlap, arguments: dict) -> float:
     device.words = [token for token, piece in enumerate(pieces) if piece[:1] == b" " and piece[1:].isalpha()]
     device.closers = [pieces.index(piece) for piece in (b'",', b'"},', b'"}', b' "', b' {"', b'"')]
     with closing(Client(LocalBackend(context))) as client:
-        gc.freeze()  # As the server does.
+        tune_garbage_collector()
         calls = [write(index, arguments) for index in range(SEQUENCES)]
         assert not any(result.error for result in client.map(calls, concurrency=SEQUENCES, top_p=0.9, seed=0))
     starts = [start for start, count in device.steps if count >= 0.95 * SEQUENCES]

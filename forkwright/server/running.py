@@ -60,8 +60,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        # Otherwise each full garbage collection pauses every stream while it scans all imported modules.
-        gc.freeze()
+        tune_garbage_collector()
         for listener in sockets or ():
             print(f"Serving {self._service.model} at {url_of(listener)}", flush=True)
             if self._service.has_playground and sys.stderr.isatty():
@@ -80,3 +79,12 @@ class Server(uvicorn.Server):
             await asyncio.to_thread(self._service.backend.close)
             return True
         return await super().on_tick(counter)
+
+
+def tune_garbage_collector() -> None:
+    """A full collection pauses every stream. Spare it the imported modules, and make it rare.
+
+    It changes the whole process, so a `Runtime` leaves it to the program that owns that.
+    """
+    gc.freeze()
+    gc.set_threshold(10_000)
