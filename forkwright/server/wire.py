@@ -6,6 +6,7 @@ disconnects. So a route must release its resources in a `finally` block, or thro
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
@@ -28,6 +29,7 @@ Json = dict[str, Any]
 logger = logging.getLogger("forkwright")
 
 _LARGE_BODY_BYTES = 2**18
+_LINE_BREAKS = re.compile("\x85|\u2028|\u2029".encode())
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -60,8 +62,12 @@ def error_response(error: BaseException, scope: Scope) -> Response:
 
 
 def encode_event(value: object) -> bytes:
-    """One server-sent event. Encoded JSON has no line breaks, so no text can end the event early."""
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+    """One server-sent event. Encoded JSON has no line breaks, so no text can end the event early.
+
+    Unicode's own are escaped too, since clients such as httpx split lines at them.
+    """
+    data = _LINE_BREAKS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), msgspec.json.encode(value))
+    return b"data: " + data + b"\n\n"
 
 
 def encode_named_event(value: Json) -> bytes:

@@ -1,5 +1,6 @@
 """`/v1/messages`, through the `anthropic` package."""
 
+import json
 import re
 
 import anthropic
@@ -12,6 +13,7 @@ from forkwright.protocol.errors import EngineError, Failure
 from forkwright.protocol.events import Details, Done, Failed, Started
 from forkwright.protocol.operations import AddMessage
 from forkwright.protocol.tools import ToolCall
+from forkwright.server.wire import encode_event
 from tests.server.support import HELLO, KEY, NO_THOUGHT, THOUGHT, call, record
 from tests.server.test_scripted import Scripted
 
@@ -187,3 +189,9 @@ def test_a_template_that_reads_one_system_turn_loses_none(thinker):
     with thinker.state() as s:
         s += fw.system("ONE") + fw.system("TWO") + fw.user("THREE") + fw.assistant("FOUR") + fw.system("FIVE")
         assert re.findall("ONE|TWO|THREE|FOUR|FIVE", s.text()) == ["ONE", "TWO", "THREE", "FOUR", "FIVE"]
+
+
+def test_no_character_breaks_an_events_line():
+    text = "a\u2028b\u2029c\x85"
+    line, _ = encode_event(text).decode().splitlines()
+    assert json.loads(line.removeprefix("data: ")) == text

@@ -21,6 +21,8 @@ from forkwright.grammar.work import WorkBudget
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = r"/[^\s\S]/"
 
+_ANY_BYTES = f"(~{NOTHING})"
+"""llguidance sees at once that its complement is empty. For `ANY_TEXT` it would search."""
 _PYTHON_STRING = r"""/"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'/"""
 _RAW_IN_PYTHON = union(characters_of('"\n\r\t'))
 _UNPRINTABLE_BYTES = ((0, 0x20), (0x7F, 0x100))
@@ -31,9 +33,9 @@ _LONG_MINIMUM = 64
 class _Intersected(Strings):
     """Strings whose terminals are intersections, which are slow to compile if the other side is large."""
 
-    def value(self, form: String) -> str:
+    def _bodies(self, form: String) -> list[str]:
         self.may_hang |= bool(form.all_patterns) or form.least > _LONG_MINIMUM
-        return super().value(form)
+        return super()._bodies(form)
 
 
 class PythonStrings(_Intersected):
@@ -70,6 +72,9 @@ class RawStrings(_Intersected):
         self._wrapper = wrapper
         self._longer = [one for one in openings if one.startswith(wrapper.opening) and one != wrapper.opening]
 
+    def value(self, form: String) -> str:
+        return self._enclosed(" & ".join(f"({body})" for body in self._bodies(form)))
+
     def literal(self, text: str) -> str:
         opening, closing = self._wrapper
         is_plain = (text + closing).index(closing) == len(text) and not self._longer
@@ -79,10 +84,15 @@ class RawStrings(_Intersected):
         return self._enclosed(rf"/[\[{{]/ {ANY_TEXT}")
 
     def _enclosed(self, body: str) -> str:
-        opening, closing = map(quoted, self._wrapper)
-        unwanted = [f"{opening} {ANY_TEXT} {closing} /(?s:.+)/"]
-        unwanted += [f"{quoted(one)} {ANY_TEXT}" for one in self._longer]
-        return self._definitions.terminal(f"({opening} {body} {closing}) & ~({' | '.join(unwanted)})")
+        """The markers stay outside the intersection: inside it, a large `maxLength` exhausts the lexer."""
+        opening, closing = self._wrapper
+        unwanted = [f"{_ANY_BYTES} {quoted(closing)} {_ANY_BYTES}"]
+        # The text must not end in a part of the marker that the marker's own start would complete.
+        overlaps = (at for at in range(1, len(closing)) if closing.startswith(closing[at:]))
+        unwanted += [f"{_ANY_BYTES} {quoted(closing[:at])}" for at in overlaps]
+        unwanted += [f"{quoted(one.removeprefix(opening))} {_ANY_BYTES}" for one in self._longer]
+        text = f"(({body}) & ~({' | '.join(unwanted)}))"
+        return self._definitions.terminal(f"{quoted(opening)} {text} {quoted(closing)}")
 
     def _spellings(self, characters: Characters, escaped: Characters) -> str:
         return _class(intersection(characters, ALL))

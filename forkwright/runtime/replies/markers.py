@@ -26,7 +26,6 @@ class ReplyMarkers:
         ends = (self._added[text] for text in form.turn_ends if text in self._added)
         self.turn_ends = list(dict.fromkeys([*vocabulary.end_tokens, *ends]))
         self.any_token = mask_of(range(vocabulary.size), vocabulary.size)
-        self.no_end_token = self.any_token & ~vocabulary.end_mask
         syntax = self.layout(1)
         self.call_vocabulary = (
             vocabulary.showing(tuple(syntax.markers())) if isinstance(syntax, CallSyntax) else vocabulary

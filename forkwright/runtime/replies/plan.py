@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from forkwright.grammar import Grammar
 from forkwright.grammar.constraint import TokenConstraint
 from forkwright.runtime.replies.markers import ReplyMarkers
-from forkwright.runtime.replies.stages import FreeText, Marker, OneToken, ReplyPart
+from forkwright.runtime.replies.stages import FreeText, Marker, OneToken, ReplyPart, Trigger
 
 OpenStages = dict[ReplyPart, TokenConstraint]
 """The stages that the next token may belong to, each with its constraint."""
@@ -51,7 +51,7 @@ class ReplyPlan:
             return self._after_calls(done)
         match done[-1]:
             case ReplyPart.REASONING_OPENING:
-                return self._reasoning()
+                return self._reasoning(tokens if ReplyPart.REASONING in done else 0)
             case ReplyPart.REASONING_CLOSING | ReplyPart.NEWLINE:
                 is_last = all(part is ReplyPart.NEWLINE for part in done[-_MOST_NEWLINES:])
                 return self._content(done, tokens) | ({} if is_last else self._newline())
@@ -89,7 +89,8 @@ class ReplyPlan:
             stages = self._answer(done, tokens)
             if not self.answer:  # Free text finds the start of the other parts itself.
                 return stages
-        if self.invites_reasoning and not has_reasoned:
+        may_resume = reasoning and reasoning.always_opens_answer and tokens < self.reasoning_tokens
+        if self.invites_reasoning and (may_resume or not has_reasoned):
             stages |= self._marker(ReplyPart.REASONING_OPENING)
         return stages | self._block()
 
@@ -115,15 +116,17 @@ class ReplyPlan:
     def _calls(self) -> OpenStages:
         return {ReplyPart.CALLS: self.calls.guide()} if self.calls else {}
 
-    def _reasoning(self) -> OpenStages:
-        if not self.reasoning_tokens:
+    def _reasoning(self, spent: int = 0) -> OpenStages:
+        if (budget := self.reasoning_tokens - spent) <= 0:
             return self._marker(ReplyPart.REASONING_CLOSING)
-        return self._text_until(ReplyPart.REASONING, ReplyPart.REASONING_CLOSING, self.reasoning_tokens)
+        return self._text_until(ReplyPart.REASONING, ReplyPart.REASONING_CLOSING, budget)
 
     def _text_until(self, part: ReplyPart, closing: ReplyPart, budget: int | None = None) -> OpenStages:
+        """A model that would end its turn here gets the closing marker instead, and goes on after it."""
         markers = self.markers
         triggers = [markers.trigger(self._text_of(closing), closing)]
-        return {part: FreeText(markers.vocabulary, markers.no_end_token, triggers, False, budget)}
+        triggers += [Trigger(closing, token, None, False) for token in markers.vocabulary.end_tokens]
+        return {part: FreeText(markers.vocabulary, markers.any_token, triggers, False, budget)}
 
     def _marker(self, part: ReplyPart) -> OpenStages:
         return {part: Marker(self.markers.tokens(self._text_of(part)), self.markers.vocabulary)}

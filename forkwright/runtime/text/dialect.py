@@ -1,7 +1,7 @@
 """Detects a chat template's support for tools, and builds messages that make up for what it lacks."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -9,13 +9,17 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.tools import ToolCall, ToolSpec
 from forkwright.protocol.transcript import Turn
 from forkwright.runtime.text.formats import BUILT_IN, NATIVE_FORMATS, ReplyFormat
-from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.jinja import REASONING_KEYS
 from forkwright.runtime.text.markup import Markup
+from forkwright.runtime.text.messages import Message
+from forkwright.runtime.text.pairing import paired
+from forkwright.runtime.text.schemas import SchemaSimplifier
 
 TOOLS_PROMPT = """\
 You can call these functions to find out what you do not know:
@@ -31,7 +35,9 @@ The functions returned:
 
 If that is all you need, answer my question in plain words."""
 
-_PROBE_TOOL = ToolSpec("probe", "Probes.", {"type": "object", "properties": {}})
+_PROBE_TOOL = ToolSpec(
+    "probe", "Probes.", {"type": "object", "properties": {}, "$defs": {"probe_definition": {}}}
+)
 _PROBE_CALL = ToolCall("probe0001", "probe", '{"x": "probe_argument"}')
 
 
@@ -41,6 +47,8 @@ class ToolDialect:
     renders_calls: bool = False
     """Whether the template renders a message's `tool_calls`. Some list the tools but drop the calls."""
     reasoning_key: str = REASONING_KEYS[0]
+    shows_definitions: bool = True
+    """Whether the template writes a schema's `$defs`. One that does not knows few keywords."""
 
     @classmethod
     def probe(cls, render: Callable[..., str]) -> "ToolDialect":
@@ -56,15 +64,21 @@ class ToolDialect:
             key = next((key for key, text in reasoning.items() if text in rendered), REASONING_KEYS[0])
             for form in NATIVE_FORMATS:
                 if form.signature in rendered and _PROBE_TOOL.description in rendered:
-                    return cls(form, "probe_argument" in rendered, key)
+                    return cls(form, "probe_argument" in rendered, key, "probe_definition" in rendered)
         return cls()
 
-    def options(self, tools: Sequence[ToolSpec], markup: Markup) -> dict[str, Any]:
-        is_native = tools and self.format is not BUILT_IN
-        return {"tools": markup.escape([_function(tool) for tool in tools])} if is_native else {}
+    def options(self, tools: Sequence[ToolSpec], markup: Markup) -> Iterator[dict[str, Any]]:
+        """The template's arguments for these tools, and then those to try if it raises."""
+        if not tools or self.format is BUILT_IN:
+            yield {}
+            return
+        for is_thorough in (False, True):
+            as_given = self.shows_definitions and not is_thorough
+            shown = tools if as_given else [_simplified(tool, is_thorough) for tool in tools]
+            yield {"tools": markup.escape(list(map(_function, shown)))}
 
     def messages(self, turns: Sequence[Turn], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:
-        messages = [self._message(turn, markup) for turn in turns]
+        messages = [self._message(turn, markup) for turn in paired(turns)]
         if self.format is not BUILT_IN:
             return self.format.arrange(messages)
         messages = _results_from_user(messages)
@@ -108,6 +122,12 @@ class ToolDialect:
 def _function(tool: ToolSpec) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+def _simplified(tool: ToolSpec, is_thorough: bool) -> ToolSpec:
+    return replace(
+        tool, parameters=SchemaSimplifier(tool.parameters, is_thorough).simplified(tool.parameters)
+    )
 
 
 def _with_tools_prompt(messages: list[Message], tools: Sequence[ToolSpec], markup: Markup) -> list[Message]:

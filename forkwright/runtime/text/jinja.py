@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from forkwright.hub.tokenizer_data import TokenizerData
-from forkwright.runtime.text.formats.base import Message
+from forkwright.runtime.text.messages import Message
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The names under which templates look for a message's reasoning."""

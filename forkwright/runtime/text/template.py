@@ -4,9 +4,6 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import reduce
-from itertools import takewhile
-from operator import or_
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,9 +15,15 @@ from forkwright.protocol.transcript import Transcript, Turn
 from forkwright.runtime.text.arguments import TemplateArguments
 from forkwright.runtime.text.dialect import ToolDialect
 from forkwright.runtime.text.formats import BUILT_IN
-from forkwright.runtime.text.formats.base import Message
 from forkwright.runtime.text.jinja import JinjaTemplate
 from forkwright.runtime.text.markup import IMAGE, ControlTokens, Markup
+from forkwright.runtime.text.messages import (
+    Message,
+    alternating,
+    is_system,
+    with_one_system,
+    without_system_role,
+)
 from forkwright.runtime.text.reasoning import ReasoningFormat
 
 logger = logging.getLogger("forkwright")
@@ -33,7 +36,7 @@ class ChatTemplate:
         self.control_tokens = ControlTokens(vocabulary.control_tokens, source)
         self._sample = ""
         """A short conversation, which shows the markers that the template assembles from parts."""
-        self._keeps_system = self._keeps_later_systems = True
+        self._keeps_system = self._keeps_later_systems = self._keeps_system_after_reply = True
         self._needs_parts = False
         """Whether content must be a list of parts. Some multimodal templates drop a string."""
         self.reply_space = ""
@@ -58,14 +61,19 @@ class ChatTemplate:
                 "This model's chat template speaks of tools, but in no format that Forkwright knows. "
                 "The built-in format is used, which the model may follow less well than its own."
             )
-        options |= self.dialect.options(transcript.tools, markup) | self._arguments.of(transcript, markup)
+        options |= self._arguments.of(transcript, markup)
         if time := transcript.time:
             options["strftime_now"] = lambda format: time.strftime(format)
         if self.reasoning and not self.reasoning.is_kept:
             turns = [replace(turn, verbatim=()) if not turn.tool_calls else turn for turn in turns]
         messages = self.dialect.messages([turn for turn in turns if turn.role], transcript.tools, markup)
-        rendered = self._apply(messages, list(transcript.template_arguments), **options)
-        return self.control_tokens.without_backslashes(rendered) if markup.has_escaped else rendered
+        for tools in self.dialect.options(transcript.tools, markup):
+            try:
+                rendered = self._apply(messages, list(transcript.template_arguments), **(tools | options))
+                return self.control_tokens.without_backslashes(rendered) if markup.has_escaped else rendered
+            except InputError as error:
+                refusal = error
+        raise refusal
 
     def image_text(self) -> str | None:
         """What it writes for a user's image. That serves where it takes no parts, as in a tool's result."""
@@ -94,8 +102,13 @@ class ChatTemplate:
         answered = self._apply([*question, {"role": "assistant", "content": "Probe"}])
         if answered.startswith(self._apply(question, add_generation_prompt=True) + " Probe"):
             self.reply_space = " "
+        self._probe_systems([*question, {"role": "assistant", "content": "Hi"}])
+
+    def _probe_systems(self, exchange: list[Message]) -> None:
+        """Some templates read only the first system turn, and some write it only before a last question."""
         systems = [{"role": "system", "content": f"Probe{number}"} for number in range(3)]
-        rendered = self._apply([*systems[:2], *question, {"role": "assistant", "content": "Hi"}, systems[2]])
+        self._keeps_system_after_reply = "Probe" in self._apply([systems[0], *exchange])
+        rendered = self._apply([*systems[:2], *exchange, systems[2]])
         self._keeps_later_systems = all(each["content"] in rendered for each in systems)
 
     def _apply(self, messages: list[Message], given: Sequence[str] = (), /, **options: Any) -> str:
@@ -118,29 +131,11 @@ class ChatTemplate:
 
         Many require alternating roles, or allow a system turn only first, or not at all.
         """
-        if self._keeps_system:
-            if self._keeps_later_systems or not any(map(_is_system, messages[1:])):
-                yield messages
-            leading = list(takewhile(_is_system, messages))
-            yield _merged(leading + _without_system_role(messages[len(leading) :]))
-        yield _merged(_without_system_role(messages))
-
-
-def _is_system(message: Message) -> bool:
-    return bool(message["role"] == "system")
-
-
-def _without_system_role(messages: list[Message]) -> list[Message]:
-    return [message | {"role": "user"} if _is_system(message) else message for message in messages]
-
-
-def _merged(messages: list[Message]) -> list[Message]:
-    """Merge consecutive messages of the same role into one, separated by blank lines."""
-    runs = [messages[:1]]
-    for message in messages[1:]:
-        last = runs[-1][-1]
-        if last["role"] == message["role"] != "tool" and "tool_calls" not in last:
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [reduce(or_, run) | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
+        is_system_shown = self._keeps_system_after_reply or messages[-1]["role"] == "user"
+        keeps_system = self._keeps_system and (is_system_shown or not is_system(messages[0]))
+        if keeps_system and (self._keeps_later_systems or not any(map(is_system, messages[1:]))):
+            yield messages
+        for arrange in (with_one_system, without_system_role) if keeps_system else (without_system_role,):
+            yield (arranged := arrange(messages))
+            if (strict := alternating(arranged)) and strict != arranged:
+                yield strict

@@ -61,8 +61,8 @@ def grammar_for():
     tokenizer = tokenizer_with()
     compiler = Compiler(Vocabulary(TokenizerData.of(tokenizer), len(tokenizer), [tokenizer.eos_token_id]))
 
-    def compile_calls(signature):
-        return compiler.calls(TOOLS, next(one.calls for one in NATIVE_FORMATS if signature in one.signature))
+    def compile_calls(signature, tools=TOOLS):
+        return compiler.calls(tools, next(one.calls for one in NATIVE_FORMATS if signature in one.signature))
 
     yield compile_calls
     compiler.close()
@@ -143,6 +143,21 @@ def test_keys_and_checked_keywords_hold(grammar_for, words):
     assert not grammar_for("<function=").accepts(qwen(words))
 
 
+@pytest.mark.parametrize("most", [12, 2000, 65536])
+@pytest.mark.parametrize("signature", ["<function=", "<arg_key>", "<param name", "call:probe"])
+def test_unquoted_text_keeps_to_its_length(grammar_for, signature, most):
+    bounded = {"type": ["string", "null"], "minLength": 12, "maxLength": most}
+    tool = ToolSpec("f", "", SCHEMA | {"properties": SCHEMA["properties"] | {"s": bounded}})
+    grammar = grammar_for(signature, [tool])
+    text = CALLS[signature].replace(TEXT, "a <b> \n text")
+    guide = grammar.guide()
+    for token in grammar._vocabulary.tokenize(text.encode()):
+        assert allows(guide.mask(), token)
+        assert not guide.advance(token)
+    assert parsed(grammar, text) == [("f", VALUE | {"s": "a <b> \n text"})]
+    assert not any(grammar.accepts(CALLS[signature].replace(TEXT, "a" * size)) for size in (11, most + 1))
+
+
 @pytest.mark.parametrize("form", [one for one in NATIVE_FORMATS if isinstance(one.calls, CallSyntax)])
 def test_random_calls_are_valid(grammar_for, form):
     grammar, random = grammar_for(form.signature), Random(form.signature)
@@ -209,6 +224,29 @@ def test_harmonys_plain_text_goes_in_the_final_channel(puppet, part):
         with s.assistant():
             s += part
             assert (s["x"], s.text().rpartition("<|assistant|>")[2]) == ("4", "<|channel|>final<|message|>4")
+
+
+def test_harmony_may_reason_twice(puppet):
+    puppet(templates.HARMONY).say(THOUGHT + THOUGHT + FINAL)
+    (step,) = puppet(templates.HARMONY).run(ask(max_tokens=300)).details("answer").steps
+    assert (step.reasoning, step.text) == ("Hm.Hm.", "4")
+
+
+def test_reasoning_that_would_end_the_turn_is_closed(puppet):
+    puppet(templates.HARMONY).say("<|channel|>analysis<|message|>Hm.")
+    result = puppet(templates.HARMONY).run(ask(max_tokens=300, schema=bool))
+    assert result.details("answer").steps[0].reasoning == "Hm."
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [(templates.QWEN_XML, "Write `<function=name>` for it."), (templates.LLAMA, '{"name": "Ada", "age": 3}')],
+    ids=["qwen", "llama"],
+)
+def test_text_that_only_starts_like_a_call_is_an_answer(puppet, template, text):
+    runtime = puppet(template, "<|assistant|>" if "<|assistant|>" in template else "<|im_start|>assistant\n")
+    runtime.say(text)
+    assert runtime.run(ask(max_tokens=200))["answer"] == text
 
 
 def test_gemma_reasons_and_calls_twice(puppet):

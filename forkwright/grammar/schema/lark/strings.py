@@ -35,10 +35,7 @@ class Strings:
         self._literal_characters: dict[str, str] = {}
 
     def value(self, form: String) -> str:
-        parts = [self._matching(pattern, is_name=False) for pattern in form.all_patterns]
-        if form.least or form.most < UNREACHABLE_COUNT or not parts:
-            parts.append(self._of_length(ALL, form.least, form.most))
-        self.may_hang |= bool(form.patterns) or len(parts) > 1
+        parts = list(map(self._enclosed, self._bodies(form)))
         return parts[0] if len(parts) == 1 else self._definitions.terminal(" & ".join(parts))
 
     def literal(self, text: str) -> str:
@@ -61,12 +58,20 @@ class Strings:
         """
         self.may_hang |= bool(pattern or others)
         excluded = [self.literal(name) for name in names]
-        excluded += [self._matching(other, is_name=True) for other in others]
+        excluded += [self._matching(other) for other in others]
         if pattern:
-            name = self._matching(pattern, is_name=True)
+            name = self._matching(pattern)
         else:
-            name = self._of_length(USUALLY_ESCAPED if excluded else ALL, 0, UNREACHABLE_COUNT)
+            name = self._enclosed(self._of_length(USUALLY_ESCAPED if excluded else ALL, 0, UNREACHABLE_COUNT))
         return self._definitions.terminal(f"{name} & ~({' | '.join(excluded)})") if excluded else name
+
+    def _bodies(self, form: String) -> list[str]:
+        """The expressions that the string's characters must all match."""
+        bodies = [self._term(pattern_tree(pattern), is_name=False) for pattern in form.all_patterns]
+        if form.least or form.most < UNREACHABLE_COUNT or not bodies:
+            bodies.append(self._of_length(ALL, form.least, form.most))
+        self.may_hang |= bool(form.patterns) or len(bodies) > 1
+        return bodies
 
     def _enclosed(self, body: str) -> str:
         """The terminal for a string whose characters match `body`."""
@@ -77,7 +82,7 @@ class Strings:
 
     def _of_length(self, escaped: Characters, least: int, most: float) -> str:
         character = self._definitions.terminal(self._spellings(ALL, escaped))
-        return self._enclosed(repeated(character, least, most))
+        return repeated(character, least, most)
 
     def _literal_character(self, character: str) -> str:
         if character not in self._literal_characters:
@@ -86,8 +91,8 @@ class Strings:
             self._literal_characters[character] = self._definitions.terminal(regex)
         return self._literal_characters[character]
 
-    def _matching(self, pattern: Pattern, is_name: bool) -> str:
-        return self._enclosed(self._term(pattern_tree(pattern), is_name))
+    def _matching(self, pattern: Pattern) -> str:
+        return self._enclosed(self._term(pattern_tree(pattern), is_name=True))
 
     def _term(self, term: Term, is_name: bool) -> str:
         match term:

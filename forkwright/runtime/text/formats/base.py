@@ -9,9 +9,8 @@ import pydantic_core
 
 from forkwright.grammar.calls import CallLayout, CallSyntax
 from forkwright.protocol.tools import ToolCall
+from forkwright.runtime.text.messages import Message
 from forkwright.runtime.text.reasoning import ReasoningFormat
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,24 +56,6 @@ class ReplyFormat:
         ]
         bodies = [f"[{', '.join(objects)}]"] if layout.most else objects
         return "\n".join(self.opening + layout.before + body + layout.after + self.closing for body in bodies)
-
-
-def one_call_each(messages: list[Message]) -> list[Message]:
-    """Follow each call with its own result, for a template that takes one call in a turn."""
-    arranged: list[Message] = []
-    waiting: list[Message] = []
-    for message in messages:
-        if waiting and message["role"] == "tool":
-            ids = [call["id"] for call in waiting]
-            call = waiting.pop(ids.index(message["tool_call_id"]) if message["tool_call_id"] in ids else 0)
-            if "tool_calls" in arranged[-1]:
-                arranged[-1] = arranged[-1] | {"tool_calls": [call]}
-            else:
-                arranged.append({"role": "assistant", "content": "", "tool_calls": [call]})
-        else:
-            waiting = list(message.get("tool_calls", ()))
-        arranged.append(message)
-    return arranged
 
 
 def parsed_arguments(call: ToolCall) -> Any:

@@ -2,7 +2,8 @@
 
 from forkwright.grammar.calls import CallSyntax
 from forkwright.grammar.calls.syntax import Notation
-from forkwright.runtime.text.formats.base import Message, ReplyFormat
+from forkwright.runtime.text.formats.base import ReplyFormat
+from forkwright.runtime.text.messages import Message
 from forkwright.runtime.text.reasoning import ReasoningFormat
 
 

@@ -3,7 +3,8 @@
 from itertools import product
 
 from forkwright.grammar.calls import CallSyntax
-from forkwright.runtime.text.formats.base import Message, ReplyFormat, one_call_each
+from forkwright.runtime.text.formats.base import ReplyFormat
+from forkwright.runtime.text.messages import Message, one_call_each
 from forkwright.runtime.text.reasoning import ReasoningFormat
 
 # The recipient may come before the channel, as the template has it, or after, as the model prefers.

@@ -17,6 +17,6 @@ FORMATS = (
             notation=PYTHON,
             endings=("</function>",),
         ),
-        trigger="<function name=",
+        trigger=r'<function name="[^"]{1,256}">\s?<',
     ),
 )

@@ -17,7 +17,8 @@ def _format(tag: str, value: Wrapper) -> ReplyFormat:
             endings=("</function>\n",),
         ),
         closing=f"</{tag}>",
-        trigger=f"<{tag}>|<function=",  # Qwen3-Coder often leaves out the outer tag after a sentence.
+        # Qwen3-Coder often leaves out the outer tag after a sentence.
+        trigger=rf"<{tag}>|<function=[^\s>]{{1,256}}>\n",
     )
 
 
