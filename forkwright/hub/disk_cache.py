@@ -126,9 +126,10 @@ class DiskCache:
         self._check_fits(size)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._remove_abandoned()
-        self._evict(self.limit - size)
-        if size > shutil.disk_usage(self.folder).free // 2:
+        held = sum(status.st_size for _, status in self._files(".entry"))
+        if (spare := held + shutil.disk_usage(self.folder).free - 2 * size) < 0:
             raise OSError(errno.ENOSPC, "it would take more than half of the disk's free space")
+        self._evict(min(self.limit - size, spare))
 
     @contextmanager
     def creating(self, name: str) -> Iterator[BinaryIO]:
@@ -165,11 +166,12 @@ class DiskCache:
             raise OSError(errno.EFBIG, f"it does not fit in {self.limit_name}={self.limit / 1e9:g}")
 
     def _evict(self, kept_bytes: int) -> None:
-        total = sum(status.st_size for _, status in self._files(".partial"))
+        """Partial files do not count, or one that a killed writer left could empty the folder."""
         for path, status in sorted(self._files(".entry"), key=lambda file: -file[1].st_mtime_ns):
-            total += status.st_size
-            if total > kept_bytes:
+            if status.st_size > kept_bytes:
                 _remove(path)
+            else:
+                kept_bytes -= status.st_size
 
     def _remove_abandoned(self) -> None:
         for path, status in self._files(".partial"):

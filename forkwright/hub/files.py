@@ -41,10 +41,10 @@ def local_folder(model: str) -> Path | None:
 
 
 def is_known(model: str, file: str) -> bool:
-    """Whether the model's file is on this machine, or is known not to exist."""
+    """Whether the model's file is on this machine, or is known not to exist. A GGUF file may come later."""
     if revision := cached_revision(model):
-        places = (_repository(model) / place / revision / file for place in ("snapshots", ".no_exist"))
-        return any(path.is_file() for path in places)
+        places = ("snapshots",) if is_gguf(file) else ("snapshots", ".no_exist")
+        return any((_repository(model) / place / revision / file).is_file() for place in places)
     return _is_folder(model)
 
 

@@ -6,6 +6,8 @@ transformers builds them, and takes seconds even to import. What it built is kep
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from huggingface_hub import constants
+
 from forkwright.hub.disk_cache import DiskCache, file_identity, library_identity, source_digest
 from forkwright.hub.files import (
     cached_revision,
@@ -66,8 +68,11 @@ def _sources(model: str) -> set[tuple[object, ...]]:
 
 
 def _is_complete(model: str, tokenizer: TokenizerData) -> bool:
-    """transformers goes on without an optional file that it fails to download, which must not last."""
-    if is_gguf(model):
+    """transformers goes on without an optional file that it fails to download, which must not last.
+
+    Offline, nothing was to be downloaded, and a file that comes later changes the entry's name.
+    """
+    if is_gguf(model) or constants.HF_HUB_OFFLINE:
         return True
     has_template = bool(tokenizer.chat_template) or is_known(model, "chat_template.jinja")
     return has_template and is_known(model, "generation_config.json")

@@ -2,6 +2,7 @@ import mmap
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -64,6 +65,27 @@ def test_an_entry_beyond_the_limit_is_refused_and_evicts_nothing(cache):
         file.write(bytes(101))
     assert read(cache, "a") == b"data"
     assert len(list(cache.folder.iterdir())) == 1
+
+
+def test_a_short_disk_evicts_only_for_an_entry_that_then_fits(cache, monkeypatch):
+    def usage(folder):
+        return Mock(free=70 - sum(path.stat().st_size for path in folder.iterdir()))
+
+    monkeypatch.setattr("shutil.disk_usage", usage)
+    for key in "abcd":
+        write(cache, key, bytes(20))
+        age(cache, 10)
+    with pytest.raises(OSError, match="free space"):
+        write(cache, "e", bytes(40))
+    assert [key for key in "abcde" if read(cache, key)] == ["c", "d"]
+
+
+def test_a_partial_file_evicts_nothing(cache):
+    with cache.writing(cache.name("test", "slow")) as file:
+        file.write(bytes(90))
+        file.flush()
+        write(cache, "a", b"a" * 80)
+        assert read(cache, "a")
 
 
 def test_two_writers_at_once_leave_one_whole_entry(cache):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -116,6 +117,7 @@ def test_the_hubs_cache_is_read_as_its_client_reads_it(repository, monkeypatch):
         huggingface_hub, "hf_hub_download", lambda *place, revision: asked.append(revision) or "new"
     )
     mark_absent(repository, "absent.json")
+    mark_absent(repository, "a.gguf")
     cached = huggingface_hub.try_to_load_from_cache
     assert files.find_file("owner/name", "tokenizer.json") == Path(cached("owner/name", "tokenizer.json"))
     assert cached("owner/name", "absent.json") is huggingface_hub._CACHED_NO_EXIST
@@ -126,7 +128,10 @@ def test_the_hubs_cache_is_read_as_its_client_reads_it(repository, monkeypatch):
     assert asked == [COMMIT, None, None]
 
 
-def test_a_tokenizer_is_not_stored_while_one_of_its_files_may_have_failed_to_download(repository, builds):
+def test_a_tokenizer_is_not_stored_while_one_of_its_files_may_have_failed_to_download(
+    repository, builds, monkeypatch
+):
+    monkeypatch.setattr("forkwright.hub.tokenizer.constants", SimpleNamespace(HF_HUB_OFFLINE=False))
     for _ in range(2):
         load_tokenizer("owner/name")
     mark_absent(repository, "generation_config.json")

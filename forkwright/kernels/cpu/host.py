@@ -1,4 +1,4 @@
-"""Detects the CPU's features. Numba's `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override them."""
+"""Detects the CPU's features. Numba's `NUMBA_CPU_FEATURES` overrides them."""
 
 import ctypes
 import os
@@ -37,6 +37,8 @@ def _features() -> frozenset[str]:
         return frozenset(
             name for name, places in _ARM_FEATURES.items() if _IS_ARM and _has_arm_feature(*places)
         )
+    if flags is None and not config.ENABLE_AVX:
+        return frozenset()
     if flags is None:
         flags = binding.get_host_cpu_features().flatten()
     return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))

@@ -53,26 +53,31 @@ class Checkpoint:
         if summary := cache.load(entry, Summary):
             checkpoint.summary = summary
         else:
-            cache.store(entry, checkpoint.summary)
+            summary = checkpoint.summary
+            if checkpoint.is_unchanged:
+                cache.store(entry, summary)
         return checkpoint
 
     def cache_key(self) -> object:
         """It changes with the config, and with any code that reads configs or packs weights."""
         code = source_digest("hub", "kernels", "protocol", "runtime/models")
-        files = list(map(file_identity, self._config_files()))
-        return [
-            VERSION,
-            files,
-            code,
-            library_identity("gguf", "torch", "transformers"),
-            self._exported_layers,
-        ]
+        libraries = library_identity("gguf", "torch", "transformers")
+        return [VERSION, self._config_identities, code, libraries, self._exported_layers]
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the config is still the one that `cache_key` stands for."""
+        return self._config_identities == list(map(file_identity, self._config_files()))
+
+    @cached_property
+    def _config_identities(self) -> list[object]:
+        return list(map(file_identity, self._config_files()))
 
     def exporting(self, layers: tuple[int, ...]) -> Checkpoint:
         """The same model, with `Architecture.exported_layers` set."""
         architecture = replace(self.architecture, exported_layers=layers)
         checkpoint = Checkpoint(self.name, self.description._replace(model=architecture))
-        checkpoint._exported_layers = layers
+        checkpoint._exported_layers, checkpoint._config_identities = layers, self._config_identities
         return checkpoint
 
     @cached_property

@@ -73,7 +73,8 @@ def _packed_model(checkpoint: Checkpoint, quantize: str | None) -> tuple[PackedM
         print(f"Packing the weights of {checkpoint.name} for this processor.", file=sys.stderr, flush=True)
     model = _pack(checkpoint, quantize)
     try:
-        store_mapped(cache, name, model)
+        if checkpoint.is_unchanged:
+            store_mapped(cache, name, model)
     except OSError as error:
         if cache.limit and is_noticeable:
             logger.warning("The packed weights cannot be kept in %s: %s", cache.folder, error.strerror)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from forkwright.hub.digests import content_digests, model_files
 from forkwright.hub.disk_cache import source_digest
+from forkwright.kernels.cpu import host
 from forkwright.kernels.host_tier import HostTier
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.step import PAGE_TOKENS, CacheKind, LogitsRequest, Pools, SamplerOutput
@@ -161,5 +162,6 @@ def _page_key(context: EngineContext, memory: HostTier) -> str:
         None if checkpoint.summary.is_tuned else version("transformers"),
     )
     layout = memory.page_format, memory.cache_layout.page_bytes
-    facts = content_digests(model_files(checkpoint.name)), precision, code, layout
+    rounding = sorted(host.FEATURES)  # Processors differ in how they round activations.
+    facts = content_digests(model_files(checkpoint.name)), precision, rounding, code, layout
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from forkwright.runtime.models import packed
+from forkwright.runtime.models import Checkpoint, packed
 from tests.runtime.models.families import tiny_model
 from tests.runtime.models.support import SMALL_MODEL, edit_config, load, logprobs, save_tiny
 
@@ -49,6 +49,14 @@ def test_a_warm_start_gives_the_same_bits_with_other_sizes(tmp_path, cache, pack
 def test_what_changes_the_results_is_packed_again(tmp_path, cache, change):
     before = scores(save_tiny(tmp_path))
     assert not torch.equal(scores(tmp_path, **change(tmp_path)), before)
+
+
+def test_a_config_that_is_edited_during_a_start_leaves_no_stale_entry(tmp_path, cache):
+    checkpoint = Checkpoint.open(save_tiny(tmp_path))
+    assert checkpoint.architecture
+    edit_config(tmp_path, rms_norm_eps=0.5)
+    packed._packed_model(checkpoint, None)
+    assert not list(cache.glob("*"))
 
 
 @pytest.mark.parametrize(
