@@ -155,7 +155,8 @@ def test_unquoted_text_keeps_to_its_length(grammar_for, signature, most):
         assert allows(guide.mask(), token)
         assert not guide.advance(token)
     assert parsed(grammar, text) == [("f", VALUE | {"s": "a <b> \n text"})]
-    assert not any(grammar.accepts(CALLS[signature].replace(TEXT, "a" * size)) for size in (11, most + 1))
+    for size in (11, 13, 2001):
+        assert grammar.accepts(CALLS[signature].replace(TEXT, "a" * size)) == (12 <= size <= most)
 
 
 @pytest.mark.parametrize("form", [one for one in NATIVE_FORMATS if isinstance(one.calls, CallSyntax)])
