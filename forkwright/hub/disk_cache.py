@@ -120,16 +120,17 @@ class DiskCache:
             file.flush()
             self._check_fits(os.fstat(file.fileno()).st_size)
             os.fsync(file.fileno())  # Otherwise a power cut could leave a whole-sized file of zeros.
-        self._evict(self.limit)
+        _evict(self._files(".entry"), self.limit)
 
     def make_room(self, size: int) -> None:
         self._check_fits(size)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._remove_abandoned()
-        held = sum(status.st_size for _, status in self._files(".entry"))
+        entries = self._files(".entry")
+        held = sum(status.st_size for _, status in entries)
         if (spare := held + shutil.disk_usage(self.folder).free - 2 * size) < 0:
             raise OSError(errno.ENOSPC, "it would take more than half of the disk's free space")
-        self._evict(min(self.limit - size, spare))
+        _evict(entries, min(self.limit - size, spare))
 
     @contextmanager
     def creating(self, name: str) -> Iterator[BinaryIO]:
@@ -165,14 +166,6 @@ class DiskCache:
         if not self.limit or size > self.limit:
             raise OSError(errno.EFBIG, f"it does not fit in {self.limit_name}={self.limit / 1e9:g}")
 
-    def _evict(self, kept_bytes: int) -> None:
-        """Partial files do not count, or one that a killed writer left could empty the folder."""
-        for path, status in sorted(self._files(".entry"), key=lambda file: -file[1].st_mtime_ns):
-            if status.st_size > kept_bytes:
-                _remove(path)
-            else:
-                kept_bytes -= status.st_size
-
     def _remove_abandoned(self) -> None:
         for path, status in self._files(".partial"):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
@@ -185,6 +178,15 @@ class DiskCache:
                 with suppress(OSError):  # Another process may have removed it.
                     files.append((path, path.stat()))
         return files
+
+
+def _evict(entries: list[tuple[Path, os.stat_result]], kept_bytes: int) -> None:
+    """Partial files do not count, or one that a killed writer left could empty the folder."""
+    for path, status in sorted(entries, key=lambda file: -file[1].st_mtime_ns):
+        if status.st_size > kept_bytes:
+            _remove(path)
+        else:
+            kept_bytes -= status.st_size
 
 
 def _limit_bytes() -> int:

@@ -126,8 +126,7 @@ class DecodeState:
 
     @property
     def _endings(self) -> Collection[int]:
-        config, constraint = self.config, self.constraint
-        return config.endings if constraint is None or constraint.is_free else config.vocabulary.end_tokens
+        return self.config.endings if self.is_free else self.config.vocabulary.end_tokens
 
     def _take_forced(self) -> None:
         while self.constraint and self.config.fast_forward:

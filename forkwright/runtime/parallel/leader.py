@@ -65,8 +65,7 @@ class Leader:
             self._rank.send(plan)
             self._queued.append(step := _QueuedStep(plan))
             self._latest = step
-            while len(self._queued) > (self.overlap.depth if self._is_pipeline else 0):
-                self._run_oldest()
+            self._run_down_to(self.overlap.depth if self._is_pipeline else 0)
 
     def sample(self, requests: Sequence[LogitsRequest]) -> Sequence[SamplerOutput]:
         step = self._latest
@@ -78,18 +77,20 @@ class Leader:
 
     def add_adapter(self, loras: dict[str, LoraWeights]) -> None:
         with self._stop_all_on_error():
-            while self._queued:
-                self._run_oldest()
+            self._run_down_to(0)
             self._rank.send(loras)
             self._rank.add_adapter(loras)
 
     def close(self) -> None:
         with suppress(Error):
-            while self._queued:
-                self._run_oldest()
+            self._run_down_to(0)
             self._rank.send(None)
         self._monitor.end(CancelledError("The runtime is closed"))
         self._resources.close()
+
+    def _run_down_to(self, queued: int) -> None:
+        while len(self._queued) > queued:
+            self._run_oldest()
 
     def _run_oldest(self) -> None:
         step = self._queued.popleft()

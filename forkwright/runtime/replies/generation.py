@@ -31,7 +31,6 @@ class ReplyGeneration(Generation):
         self._markers = state.constraint.plan.markers
         self._parser = ReplyParser(state.config.sampler.key(state.config.base), state.constraint.plan.calls)
         self._reasoning_tokens = 0
-        self._continues = request.continues
         super().__init__(request, state, sequence, report)
 
     def usage(self) -> Usage:
@@ -54,7 +53,7 @@ class ReplyGeneration(Generation):
             if self._markers.reasoning and self._markers.reasoning.always_opens_answer:
                 return transcript.skip_reasoning().append(content)
             return transcript.append(self._with_full_text(written)).append(rest)
-        prefill = transcript.turns[-1].pieces if self._continues else ()
+        prefill = transcript.turns[-1].pieces
         # The generated ids would lack the prefill, or show a repeated call.
         verbatim = () if prefill or self._parser.has_repeated else (self._with_full_text(written), rest)
         turn = Turn("assistant", (*prefill, content), calls, None, reasoning, verbatim)

@@ -25,8 +25,9 @@ class Speculator:
         drafting = [job for job in jobs if isinstance(job, Generation)] if self.pays_for(len(jobs)) else []
         self._drafts = {job: self._drafts.get(job) or DraftState(job) for job in drafting}
         drafts = [draft for draft in self._drafts.values() if draft.generation.is_ready_to_draft]
+        costs = CostModel(self._step_overhead, len(jobs))
         for draft in drafts:
-            draft.begin(CostModel(self._step_overhead, len(jobs)))
+            draft.begin(costs)
         for proposer in self.proposers:
             if last_step:
                 proposer.observe(last_step, list(self._drafts.values()))

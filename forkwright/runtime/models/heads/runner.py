@@ -11,6 +11,7 @@ from tqdm import tqdm
 from forkwright.kernels.projection import Projection
 from forkwright.protocol.errors import ModelError
 from forkwright.protocol.step import PAGE_TOKENS, Chunk, ImageRows, LogitsRequest, Pools, StepPlan
+from forkwright.radix import pages_for
 from forkwright.runtime.models.checkpoint import Checkpoint
 from forkwright.runtime.models.devices import choose_back_end
 from forkwright.runtime.models.heads.formats import ROOT, Head, Stage, read_head
@@ -120,7 +121,7 @@ class HeadRunner:
         features = np.zeros((count, self._levels * self._width), np.float32)
         column = (self._own_level or 0) * self._width if given.is_own else 0
         features[:, column : column + given.features.shape[1]] = given.features
-        pages = range(first_page, first_page + -(-(given.start + count) // PAGE_TOKENS))
+        pages = range(first_page, first_page + pages_for(given.start + count))
         rows = ImageRows(list(range(given.start, given.start + count)), features.tobytes())
         return Chunk(
             given.tokens if self.is_recurrent else [0] * count,
