@@ -136,7 +136,8 @@ class RequestRunner:
             written = state.config.vocabulary.display_text(state.tokens[state.output_start :])
             text = details.text if is_cut_in_value else written
             error = ConstraintError(f"The value was cut off by its token budget ({budget})", text)
-            error._is_context_full = is_context_full
+            if is_context_full:  # An error's own attributes go into HTTP bodies.
+                error._is_context_full = True
             raise error
         return details
 
