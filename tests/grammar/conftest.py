@@ -48,9 +48,10 @@ def generate(vocabulary):
     def generate(guide, likes=(), seed=0, budget=96, fast_forward=True, vocabulary=vocabulary):
         tokens = []
         while not guide.finished and len(tokens) < budget:
-            settled = guide.settled
+            settled, before = guide.settled, guide.fork()
             if fast_forward and (forced := guide.fast_forward(budget - len(tokens))):
                 tokens += forced
+                assert not any(map(before.advance, forced))
             else:
                 tokens.append(draw(guide.mask(), likes, random.Random(f"{seed} {len(tokens)}"), vocabulary))
                 del tokens[len(tokens) - guide.advance(tokens[-1]) :]

@@ -44,7 +44,7 @@ SAME = {
     "transparent PIL image": transparent(),
     "palette": file_of(SIGN.convert("P"), "GIF"),
     "grey": file_of(SIGN.convert("L")),
-    "16-bit grey": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.uint16) * 257)),
+    "16-bit grey": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.uint16) * 200 + 14000)),
     "32-bit grey": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.int32) * 900), "TIFF"),
     "floats": file_of(Image.fromarray(np.asarray(SIGN.convert("L"), np.float32) / 255), "TIFF"),
     "BigTIFF": file_of(SIGN, "TIFF", big_tiff=True),
@@ -142,6 +142,18 @@ def test_a_pdfs_text_is_what_its_page_shows(tmp_path, pdf, text):
     (path := tmp_path / "a.pdf").write_bytes(pdf)
     (row,) = Documents("a.pdf", {"a.pdf": path}, None).rows()
     assert (row.data.get("text"), bool(row.picture)) == (text, text is None)
+
+
+@pytest.mark.parametrize("kind", ["PDF", "TIFF"])
+def test_too_many_pages_are_refused_before_any_is_decoded(tmp_path, kind):
+    dot = Image.new("RGB", (8, 8))
+    (path := tmp_path / "scan").write_bytes(file_of(dot, kind, save_all=True, append_images=[dot] * 64))
+    with (
+        patch("forkwright.cli.batch.readers.pictures.as_shown") as shown,
+        pytest.raises(fw.InputError, match="has 65 pages"),
+    ):
+        pages(path)
+    assert not shown.called
 
 
 def test_a_charge_on_two_pages_counts_twice():

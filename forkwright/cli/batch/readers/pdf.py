@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,11 +35,11 @@ def page_texts(path: Path) -> list[PageText]:
         return list(map(_text_of, pdf))
 
 
-def page_pictures(path: Path, side: int) -> Generator[PIL.Image.Image, None, None]:
-    """Each has `side` pixels on its longer side. Close the iterator, which holds a lock."""
+@contextmanager
+def page_pictures(path: Path, side: int) -> Iterator[tuple[int, Iterator[PIL.Image.Image]]]:
+    """The count of pages, and their pictures, which have `side` pixels on their longer side."""
     with _opened(path) as pdf:
-        for page in pdf:
-            yield page.render(side / max(page.get_size())).to_pil()
+        yield len(pdf), (page.render(side / max(page.get_size())).to_pil() for page in pdf)
 
 
 def _text_of(page: Any) -> PageText:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import codecs
 import io
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import forkwright as fw
 from forkwright.cli.batch.readers.pdf import page_pictures
+from forkwright.programs.images import ImagePart
 from forkwright.programs.parts import Part
 from forkwright.protocol.errors import InputError
 from forkwright.protocol.images import MAX_IMAGES, as_shown, check_size, decoding, image_format
@@ -34,35 +34,34 @@ def picture_kind(path: Path) -> str | None:
 
 
 def pages(path: Path) -> list[Part]:
-    match picture_kind(path):
-        case "pdf":
-            with closing(page_pictures(path, _PAGE_PIXELS)) as pictures:
-                return _as_parts(pictures)
-        case "tiff":
-            return _as_parts(_tiff_pages(path))
-    return [fw.image(path)]
+    if (kind := picture_kind(path)) == "pdf":
+        with page_pictures(path, _PAGE_PIXELS) as (count, pictures):
+            _check_count(count)
+            return list(map(_as_part, pictures))
+    first = fw.image(path)
+    return _tiff_pages(first) if kind == "tiff" and isinstance(first, ImagePart) else [first]
 
 
-def _tiff_pages(path: Path) -> Iterator[PIL.Image.Image]:
+def _tiff_pages(file: ImagePart) -> list[Part]:
     """Scanners and faxes put many pages in one, and may add thumbnails."""
     from PIL import ExifTags, Image, ImageSequence
 
-    with decoding(), Image.open(path, formats=["TIFF"]) as tiff:
-        for index, page in enumerate(ImageSequence.Iterator(tiff)):
-            if not (index and page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1):
-                check_size(*page.size)
-                yield as_shown(page)
+    with decoding(), Image.open(io.BytesIO(file.image.data)) as tiff:
+        frames = ImageSequence.Iterator(tiff)
+        kinds = [frame.getexif().get(ExifTags.Base.NewSubfileType, 0) for frame in frames]
+        numbers = [number for number, kind in enumerate(kinds) if not (number and kind & 1)]
+        _check_count(len(numbers))
+        return [_as_part(frames[number]) for number in numbers]
 
 
-def _as_parts(pictures: Iterable[PIL.Image.Image]) -> list[Part]:
+def _check_count(count: int) -> None:
+    if count > MAX_IMAGES:
+        raise InputError(f"it has {count} pages without text, and at most {MAX_IMAGES} are read as images")
+
+
+def _as_part(page: PIL.Image.Image) -> Part:
     """As JPEG, since a scan's grain makes a PNG larger than a server takes."""
-    parts: list[Part] = []
-    for picture in pictures:
-        if len(parts) == MAX_IMAGES:
-            raise InputError(
-                f"it has more than {MAX_IMAGES} pages, which is the most that are read as images"
-            )
-        picture.thumbnail((_PAGE_PIXELS, _PAGE_PIXELS))
-        picture.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
-        parts.append(fw.image(file.getvalue()))
-    return parts
+    check_size(*page.size)
+    (picture := as_shown(page)).thumbnail((_PAGE_PIXELS, _PAGE_PIXELS))
+    picture.save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return fw.image(file.getvalue())
